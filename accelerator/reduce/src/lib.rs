@@ -1,0 +1,1 @@
+//! Internal to genz: data types, operators and filters over slices.

@@ -1,0 +1,1 @@
+//! Internal to genz: the endpoint, its offload engine and the host algorithms.

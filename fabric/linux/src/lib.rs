@@ -1,0 +1,1 @@
+//! Internal to genz: the network-namespace driver.

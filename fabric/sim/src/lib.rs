@@ -1,0 +1,1 @@
+//! Internal to genz: the virtual-time driver.

@@ -1,0 +1,39 @@
+//! What a driver needs of the state machines that it runs.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Time;
+
+/// A node's index in its topology.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+/// A component with one port that makes and consumes packets: an endpoint or an accelerator.
+///
+/// `handle_*` puts in and `poll_*` takes out. After any `handle_*` the driver drains [`Node::poll_event`], calls
+/// [`Node::poll_transmit`] whenever the port has room until it gives `None`, and then reads [`Node::poll_deadline`].
+/// Transmitting can itself raise an event or move the deadline.
+pub trait Node {
+    /// What is sent to the node out of band.
+    type Control;
+    /// What the node reports out of band.
+    type Event;
+
+    /// Takes one packet as it came off the link. The node checks its `ecrc`.
+    fn handle_packet(&mut self, now: Time, packet: &[u8]);
+
+    /// Takes one out-of-band message.
+    fn handle_control(&mut self, now: Time, control: Self::Control);
+
+    /// Does whatever was due by `now`. Calling it early is harmless.
+    fn handle_timeout(&mut self, now: Time);
+
+    /// Encodes the next packet at the start of `space`, which holds at least the longest packet, and gives its length.
+    fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize>;
+
+    /// The next thing to report.
+    fn poll_event(&mut self) -> Option<Self::Event>;
+
+    /// When [`Node::handle_timeout`] is next needed.
+    fn poll_deadline(&self) -> Option<Time>;
+}

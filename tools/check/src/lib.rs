@@ -1,0 +1,1 @@
+//! Internal to genz: protocol rules, conformance, capture analysis and the fault campaign.

@@ -1,0 +1,10 @@
+//! The checks commands.
+
+use crate::failure::{Failure, Status};
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub fn run(command: Command) -> Result<Status, Failure> {
+    match command {}
+}

@@ -1,0 +1,58 @@
+//! How a command ends: its exit status, and one message when it could not do its job.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+/// The end of a command that has already said all it has to say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Exit status 0.
+    Success,
+    /// Exit status 1: the run or the check failed.
+    Failed,
+}
+
+/// Why a command stopped early.
+#[derive(Debug)]
+pub enum Failure {
+    /// Exit status 2: a bad argument or an unusable file.
+    Usage(String),
+    /// Exit status 1: the work began and could not be finished.
+    Run(String),
+    /// Whoever read standard output has gone, which is no error.
+    ClosedPipe,
+}
+
+impl Failure {
+    /// A bad argument or an unusable file.
+    pub fn usage(cause: impl Display) -> Self {
+        Self::Usage(cause.to_string())
+    }
+
+    /// Work that began and could not be finished.
+    pub fn run(cause: impl Display) -> Self {
+        Self::Run(cause.to_string())
+    }
+
+    /// A failed write to standard output.
+    pub fn output(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::BrokenPipe => Self::ClosedPipe,
+            _ => Self::Run(format!("cannot write to standard output: {error}")),
+        }
+    }
+}
+
+/// Prints a failure's message and gives the exit status.
+pub fn exit_code(outcome: Result<Status, Failure>) -> ExitCode {
+    let (code, message) = match outcome {
+        Ok(Status::Success) | Err(Failure::ClosedPipe) => return ExitCode::SUCCESS,
+        Ok(Status::Failed) => return ExitCode::from(1),
+        Err(Failure::Run(message)) => (1, message),
+        Err(Failure::Usage(message)) => (2, message),
+    };
+    // With standard error gone too, the status is all that is left to say.
+    let _ = writeln!(io::stderr(), "error: {message}");
+    ExitCode::from(code)
+}

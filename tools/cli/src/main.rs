@@ -1,0 +1,70 @@
+//! `genz`: a Gen-Z fabric emulator for collective operations.
+
+mod analysis;
+mod checks;
+mod failure;
+mod live;
+mod packets;
+mod runs;
+mod schedules;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use failure::{Failure, Status};
+
+/// A Gen-Z fabric emulator for collective operations.
+///
+/// The packet header and CRCs are Gen-Z 1.1. The collective bodies are this project's own.
+#[derive(Parser)]
+#[command(name = "genz", version, after_help = "Examples:\n  genz demo\n  genz sim all-reduce --topology tree:4x8")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "one value exists, for the life of the process")]
+enum Command {
+    #[command(flatten)]
+    Runs(runs::Command),
+    #[command(flatten)]
+    Packets(packets::Command),
+    #[command(flatten)]
+    Analysis(analysis::Command),
+    #[command(flatten)]
+    Checks(checks::Command),
+    #[command(flatten)]
+    Schedules(schedules::Command),
+    #[command(flatten)]
+    Live(live::Command),
+    /// Print a completion script for a shell
+    #[command(after_help = "Examples:\n  genz completions bash > ~/.local/share/bash-completion/completions/genz")]
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Runs(command) => runs::run(command),
+        Command::Packets(command) => packets::run(command),
+        Command::Analysis(command) => analysis::run(command),
+        Command::Checks(command) => checks::run(command),
+        Command::Schedules(command) => schedules::run(command),
+        Command::Live(command) => live::run(command),
+        Command::Completions { shell } => completions(shell),
+    };
+    failure::exit_code(outcome)
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<Status, Failure> {
+    // `generate` panics on a write error, so it writes to memory first.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "genz", &mut script);
+    std::io::stdout().write_all(&script).map_err(Failure::output)?;
+    Ok(Status::Success)
+}

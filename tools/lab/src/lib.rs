@@ -1,0 +1,1 @@
+//! Assembles an emulated Gen-Z fabric and lets programs join it.

@@ -1,0 +1,1 @@
+//! Internal to genz: reads and writes captures, hex and hardware traces.
