@@ -1,1 +1,25 @@
 //! Assembles an emulated Gen-Z fabric and lets programs join it.
+//!
+//! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
+
+mod error;
+pub mod report;
+pub mod scenario;
+
+pub use error::{Error, Result};
+pub use genz_fabric::Span;
+pub use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
+pub use report::Report;
+pub use scenario::Scenario;
+
+/// Runs a scenario to its end.
+pub fn run(scenario: &Scenario) -> Result<Report> {
+    match scenario.workloads.len() {
+        0 => Err(Error::input("the scenario has no workload")),
+        _ => Err(Error::run(format_args!("this build has no {} driver", scenario.driver))),
+    }
+}
+
+/// What the `genz` command needs of this crate. It may change in any release.
+#[doc(hidden)]
+pub mod internal {}

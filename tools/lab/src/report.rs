@@ -1,0 +1,233 @@
+//! What happened in a run. Serialized, it is what `--json` prints.
+//!
+//! Ranks are the scenario's own. Times count from the first workload's start, and warm-up is in no figure.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::scenario::Driver;
+
+/// The outcome of [`run`](crate::run()).
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this layout. Adding a field does not change it.
+    pub version: u32,
+    /// The worst of the workloads' ends.
+    pub status: Status,
+    /// What ran it.
+    pub driver: Driver,
+    /// First entry to last completion, divided by the rounds and, if there is one workload, by its iterations.
+    pub time_ns: u64,
+    /// Ranks that a failure is blamed on.
+    pub missing: Vec<u32>,
+    /// Ranks in the first phase's result of the last collective whose skew mode is not `wait`.
+    pub contributors: Vec<u32>,
+    /// Requests sent again, by endpoints and accelerators.
+    pub retransmissions: u64,
+    /// Polls of a late or silent peer.
+    pub polls: u64,
+    /// Why the status is not `ok`: errors, wrong results, and who waits for whom in a stall.
+    pub errors: Vec<String>,
+    /// Whether the run stopped with ranks still waiting.
+    pub stalled: bool,
+    /// What a reader of the figures should know, such as which costs were free.
+    pub notes: Vec<String>,
+    /// Every setting in force, by its key in a scenario file.
+    pub settings: BTreeMap<String, serde_json::Value>,
+    /// In the scenario's order.
+    pub workloads: Vec<Workload>,
+    /// In rank order.
+    pub ranks: Vec<Rank>,
+    /// Each direction of each link that carried anything.
+    pub links: Vec<Link>,
+    /// Whatever else was counted, summed over the fabric, by name.
+    pub counters: BTreeMap<String, u64>,
+    /// Living nodes that still held part of a collective at the end.
+    pub leftover: Vec<String>,
+    /// On namespaces, the most memory that any endpoint's or accelerator's process held.
+    pub peak_node_bytes: Option<u64>,
+    /// Each rank's first collectives, for drawing. It is not part of the JSON.
+    #[serde(skip)]
+    pub timeline: Vec<Visit>,
+}
+
+/// How a run, a workload or one collective ended. Worse ends compare greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// Everything finished, and no result was wrong.
+    #[default]
+    Ok,
+    /// A member sent an Abort or All-Abort.
+    Aborted,
+    /// A collective ended in an error or never ended, or a result was wrong.
+    Failed,
+}
+
+/// One workload's part of a run. Counts are of collectives times ranks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Workload {
+    /// As in the scenario, or else the collective's.
+    pub name: String,
+    /// The collective's name, or `goal`.
+    pub collective: String,
+    /// The name of its group.
+    pub group: String,
+    /// How many members the group had.
+    pub members: u32,
+    /// The worst end of any iteration.
+    pub status: Status,
+    /// The algorithm that ran.
+    pub path: String,
+    /// Why that is not the one asked for.
+    pub fallback: Option<String>,
+    /// The group's tree of accelerators, as pairs of child and parent, members included. It is not part of the JSON.
+    #[serde(skip)]
+    pub tree: Vec<(String, String)>,
+    /// The longest input or result of a rank.
+    pub bytes: u64,
+    /// Timed iterations asked for, over all rounds.
+    pub iterations: u64,
+    /// First entry to last completion, divided by the iterations.
+    pub time_ns: u64,
+    /// Ended with a result.
+    pub completed: u64,
+    /// Ended by an abort.
+    pub aborted: u64,
+    /// Ended by another error.
+    pub failed: u64,
+    /// Results checked against the model.
+    pub checked: u64,
+    /// Results that differed from it, or from another member's.
+    pub wrong: u64,
+    /// Whether a float overflowed.
+    pub overflow: bool,
+    /// Whether a float operation was invalid.
+    pub invalid: bool,
+    /// Ranks in the last iteration's first phase, when the skew mode is not `wait`.
+    pub contributors: Vec<u32>,
+    /// The first few elements of the lowest rank's last result, as text.
+    pub result: Vec<String>,
+    /// From an iteration's first entry to its last completion.
+    pub duration: Summary,
+    /// From its first entry to its last entry.
+    pub arrival_skew: Summary,
+    /// Mean time in the collective of the punctual ranks: those that came in the first half of the arrival skew.
+    pub punctual_wait: Summary,
+    /// From its first entry until the last punctual rank had the partial result.
+    pub to_partial: Option<Summary>,
+    /// From its last entry to its last completion.
+    pub after_last: Summary,
+    /// Who came last most often, worst first: at most eight, and none where all came at once.
+    pub last: Vec<Straggler>,
+}
+
+/// One time's spread over the iterations. Percentiles are good to 1%.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The mean.
+    pub mean_ns: u64,
+    /// The median.
+    pub median_ns: u64,
+    /// The 99th percentile.
+    pub p99_ns: u64,
+    /// The longest.
+    pub max_ns: u64,
+}
+
+/// A rank that came last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Straggler {
+    /// Which.
+    pub rank: u32,
+    /// In how many iterations.
+    pub times: u64,
+}
+
+/// One rank's part of a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rank {
+    /// Its number.
+    pub rank: u32,
+    /// The endpoint that it ran on.
+    pub node: String,
+    /// When it entered its first collective.
+    pub entered_ns: Option<u64>,
+    /// When it left its last, with a result or an error.
+    pub done_ns: Option<u64>,
+    /// When it last got a partial result.
+    pub partial_ns: Option<u64>,
+    /// The responder count of its last collective.
+    pub responders: u32,
+    /// Calls of its completion handler.
+    pub handler_calls: u64,
+    /// Packets that it sent and received.
+    pub packets: u64,
+    /// Requests that it sent again.
+    pub retransmissions: u64,
+    /// Its first error.
+    pub error: Option<String>,
+}
+
+/// The load on one direction of a link.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Link {
+    /// As in a capture: `e3-s1`.
+    pub link: String,
+    /// The sending end.
+    pub from: String,
+    /// The receiving end.
+    pub to: String,
+    /// Packets sent.
+    pub packets: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Packets lost, to faults or to a full queue.
+    pub drops: u64,
+    /// Packets marked for congestion.
+    pub ecn_marks: u64,
+    /// Packets dropped because their deadline had run out.
+    pub expired: u64,
+    /// The longest that its queue grew.
+    pub peak_queue_bytes: u64,
+}
+
+/// One rank's stay in one collective.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Visit {
+    /// Who.
+    pub rank: u32,
+    /// An index into [`Report::workloads`].
+    pub workload: u32,
+    /// Counted from 0, over all rounds.
+    pub iteration: u64,
+    /// When it entered.
+    pub entered_ns: u64,
+    /// When it got the partial result.
+    pub partial_ns: Option<u64>,
+    /// When it left.
+    pub done_ns: u64,
+    /// Requests that its endpoint sent again meanwhile.
+    pub retransmissions: u32,
+    /// How it ended.
+    pub status: Status,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::Aborted => "aborted",
+            Self::Failed => "failed",
+        })
+    }
+}
