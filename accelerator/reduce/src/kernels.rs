@@ -35,7 +35,9 @@ pub(crate) fn select(data_type: DataType, op: Op) -> Option<Kernel> {
     match op {
         Op::Count => Some(fastest::<Sum<u64>>()),
         Op::ReproSum => matches!(data_type, DataType::F32 | DataType::F64).then_some(Kernel(repro::combine)),
-        _ => with_element!(data_type, T => arithmetic::<T>(op)).or_else(|| bitwise(op).filter(|_| !is_float(data_type))),
+        _ => {
+            with_element!(data_type, T => arithmetic::<T>(op)).or_else(|| bitwise(op).filter(|_| !is_float(data_type)))
+        }
     }
 }
 

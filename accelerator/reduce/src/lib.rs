@@ -104,7 +104,8 @@ impl Reduction {
 
     /// Whether [`lift`](Self::lift) and [`finish`](Self::finish) would only copy.
     pub fn is_plain(&self) -> bool {
-        self.filter.is_none() && matches!(self.op, Op::Sum | Op::Product | Op::Min | Op::Max | Op::And | Op::Or | Op::Xor)
+        self.filter.is_none()
+            && matches!(self.op, Op::Sum | Op::Product | Op::Min | Op::Max | Op::And | Op::Or | Op::Xor)
     }
 
     /// Whether the grouping of operands can change the result. Swapping two operands never does.

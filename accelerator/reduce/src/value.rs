@@ -98,8 +98,11 @@ fn parse_float<F: Float>(word: &str) -> Option<U256> {
 /// The fewest digits that read back to the same bits.
 fn format_float<F: Float>(bits: U256) -> String {
     let value = F::from_bits(bits.as_u128());
-    let shortest = (1..=40).map(|digits| format!("{value:6.digits$}")).find(|text| parse_float::<F>(text) == Some(bits));
-    shortest.unwrap_or_else(|| value.to_string()).trim_start_matches('+').to_ascii_lowercase()
+    let reads_back = |text: &String| parse_float::<F>(text) == Some(bits);
+    let shortest = (1..=40).map(|digits| format!("{value:.digits$}")).find(reads_back).unwrap_or(value.to_string());
+    // The standard library's spelling is the familiar one: 1500, not 1.5E+3.
+    let familiar = shortest.parse::<f64>().ok().map(|near| format!("{near:?}").trim_end_matches(".0").to_owned());
+    familiar.filter(reads_back).unwrap_or(shortest).trim_start_matches('+').to_ascii_lowercase()
 }
 
 fn parse_integer(data_type: DataType, word: &str) -> Option<U256> {
