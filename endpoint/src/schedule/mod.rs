@@ -14,15 +14,14 @@
 //! 3. A message takes the earliest started receive that it matches, and a receive the earliest message. Two messages
 //!    from one peer never overtake each other. A message that comes before its receive, or before its run, waits.
 //! 4. A message longer than its receive's region is cut to fit. Empty messages are sent like any other.
-//! 5. A run finishes when every step that is not [`Step::optional`] has completed and every send is acknowledged. A
-//!    schedule without steps finishes at once.
+//! 5. A run finishes when every step that is not [`Step::optional`] has completed; the engine goes on resending
+//!    what is not yet acknowledged. A schedule without steps finishes at once.
 //!
 //! # What a schedule promises
 //!
 //! 1. It passes [`Schedule::validate`], and its regions lie inside their buffers.
-//! 2. It writes no byte that a send has read until the peer has the message: either the send is `confirmed`, or the
-//!    write depends on something that the peer did after receiving. So the engine may resend from the buffer, and
-//!    need never copy. Writing the value that a byte already has is allowed.
+//! 2. It changes no byte that a send is reading: the write depends on the send, or on a message that the peer sends
+//!    after receiving. Writing the value that a byte already has is allowed.
 //! 3. It reads no byte of `Output` or `Scratch` that it has not written, unless the value does not matter (GOAL).
 
 use genz_fabric::time::Span;
@@ -62,7 +61,7 @@ pub struct Step {
 /// What a step does. Peers are ranks of the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// Sends a message reliably. It completes when its last byte has left.
+    /// Sends a message reliably. It completes when its last byte has left, and `from` is then free to change.
     Send {
         /// The receiver, which may be this rank.
         to: u32,
@@ -70,8 +69,6 @@ pub enum Action {
         tag: u32,
         /// The message.
         from: Region,
-        /// Complete only when the peer has acknowledged all of it, after which `from` may be overwritten.
-        confirmed: bool,
     },
     /// Sends a message once to the group's multicast address: switches copy it, and nobody acknowledges or resends it.
     /// It completes when its last byte has left.
@@ -340,6 +337,6 @@ mod tests {
         assert!(problem(Action::Copy { into: scratch(0, 4), from: scratch(5, 4) }).contains("past the end"));
         let input = Region::new(Area::Input, 0, 4);
         assert!(problem(Action::Recv { from: None, tag: None, into: input }).contains("read-only"));
-        assert!(problem(Action::Send { to: 2, tag: 0, from: input, confirmed: false }).contains("rank 2"));
+        assert!(problem(Action::Send { to: 2, tag: 0, from: input }).contains("rank 2"));
     }
 }
