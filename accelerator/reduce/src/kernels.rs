@@ -5,7 +5,7 @@
 use std::marker::PhantomData;
 
 use crate::element::{Bits, Element, with_element};
-use crate::{DataType, Flags, Op, is_float, repro};
+use crate::{DataType, Flags, Op, repro};
 
 /// The widest vector instructions that kernels use on this processor: `avx512`, `avx2` or `baseline`.
 pub fn instruction_set() -> &'static str {
@@ -36,7 +36,7 @@ pub(crate) fn select(data_type: DataType, op: Op) -> Option<Kernel> {
         Op::Count => Some(fastest::<Sum<u64>>()),
         Op::ReproSum => matches!(data_type, DataType::F32 | DataType::F64).then_some(Kernel(repro::combine)),
         _ => {
-            with_element!(data_type, T => arithmetic::<T>(op)).or_else(|| bitwise(op).filter(|_| !is_float(data_type)))
+            with_element!(data_type, T => arithmetic::<T>(op)).or_else(|| bitwise(op).filter(|_| !data_type.is_float()))
         }
     }
 }

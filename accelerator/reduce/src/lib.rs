@@ -110,7 +110,7 @@ impl Reduction {
 
     /// Whether the grouping of operands can change the result. Swapping two operands never does.
     pub fn order_matters(&self) -> bool {
-        is_float(self.data_type) && matches!(self.op, Op::Sum | Op::Product)
+        self.data_type.is_float() && matches!(self.op, Op::Sum | Op::Product)
     }
 
     /// Puts a member's input into carried form. An element that fails the filter becomes the identity.
@@ -202,10 +202,6 @@ impl BitOrAssign for Flags {
     fn bitor_assign(&mut self, other: Self) {
         *self = *self | other;
     }
-}
-
-fn is_float(data_type: DataType) -> bool {
-    matches!(data_type, DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64 | DataType::F128)
 }
 
 /// Compares as IEEE 754 does: the two zeros are equal, and a NaN passes only `ne`.

@@ -4,7 +4,7 @@ use ethnum::{I256, U256};
 use rustc_apfloat::ieee::{BFloat, Double, Half, Quad, Single};
 use rustc_apfloat::{Float, Round, Status};
 
-use crate::{DataType, Error, is_float};
+use crate::{DataType, Error};
 
 /// Reads one value, zero-extended to 32 bytes.
 ///
@@ -121,7 +121,7 @@ fn parse_integer(data_type: DataType, word: &str) -> Option<U256> {
 
 fn range(data_type: DataType) -> String {
     let spare = spare_bits(data_type);
-    if is_float(data_type) {
+    if data_type.is_float() {
         "a decimal number within its range, `inf` or `nan`".into()
     } else if is_signed(data_type) {
         format!("a whole number from {} to {}", I256::MIN >> spare, I256::MAX >> spare)

@@ -3,6 +3,8 @@
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
 mod error;
+#[doc(hidden)]
+pub mod model;
 pub mod report;
 pub mod scenario;
 
