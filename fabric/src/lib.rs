@@ -2,8 +2,16 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+pub mod driver;
+pub mod limits;
 pub mod node;
+pub mod rng;
+pub mod routes;
+pub mod switch;
+pub mod text;
 pub mod time;
+pub mod topology;
+pub mod units;
 
 pub use node::{Node, NodeId};
 pub use time::{Span, Time};

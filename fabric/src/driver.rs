@@ -1,0 +1,232 @@
+//! What the simulator and the Linux driver have in common: their settings, their verbs and their counters.
+
+use std::io;
+use std::ops::AddAssign;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::switch::SwitchControl;
+use crate::topology::{LinkId, Topology};
+use crate::units::Rate;
+use crate::{Node, NodeId, Span, Time};
+
+/// Runs a topology's switches and links, and an `N` in the place of each endpoint and accelerator.
+pub trait Driver<N: Node> {
+    /// `sim`, `veth` or `tap`.
+    fn name(&self) -> &'static str;
+
+    /// The topology that is running.
+    fn topology(&self) -> &Arc<Topology>;
+
+    /// The fabric's time.
+    fn now(&self) -> Time;
+
+    /// Sends a node an out-of-band message, reliably and in order. A dead node ignores it.
+    fn control(&mut self, node: NodeId, control: N::Control) -> Result<()>;
+
+    /// Changes a switch's tables. The change is in force when this returns.
+    fn configure(&mut self, switch: NodeId, control: SwitchControl) -> Result<()>;
+
+    /// Runs until a node reports something, or gives `None` at `until`.
+    ///
+    /// Given [`Time::NEVER`], the simulator returns `None` once nothing is left to happen, and its clock stays at the
+    /// last thing that did.
+    fn next_event(&mut self, until: Time) -> Result<Option<(NodeId, N::Event)>>;
+
+    /// Stops a node for good at `at`, or at once if that has passed. A switch takes the accelerator inside it along.
+    fn kill(&mut self, node: NodeId, at: Time) -> Result<()>;
+
+    /// Replaces the faults of one link, or of all, from `at` on.
+    fn set_faults(&mut self, link: Option<LinkId>, faults: Faults, at: Time) -> Result<()>;
+
+    /// Completes the capture in progress, if any, and starts one to `path`, if given.
+    fn capture(&mut self, path: Option<&Path>) -> Result<()>;
+
+    /// The counters so far.
+    fn stats(&mut self) -> Result<Stats>;
+
+    /// Stops the fabric, completes the capture and gives the final counters.
+    fn finish(&mut self) -> Result<Stats>;
+
+    /// How many packets one peer may have in flight before buffers overflow, if they are bounded.
+    fn window_limit(&self) -> Option<u32>;
+}
+
+/// A driver's result.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a driver cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The system refused something.
+    #[error("cannot {doing}: {cause}")]
+    Io {
+        /// What was being done, to follow "cannot".
+        doing: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// This machine or these settings cannot run the fabric. The text gives the remedy.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A node's process ended without being told to.
+    #[error("{name} crashed: {how}")]
+    Crashed {
+        /// The node.
+        node: NodeId,
+        /// Its name.
+        name: String,
+        /// Its exit status or signal.
+        how: String,
+    },
+}
+
+/// How to run a topology.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    /// Decides every fault.
+    pub seed: u64,
+    /// The faults that every link starts with. Links inside a switch never have any.
+    pub faults: Faults,
+    /// What the simulator charges for relaying and combining.
+    pub costs: Costs,
+    /// Where to write a pcapng of every link.
+    pub capture: Option<PathBuf>,
+    /// The MTU of the Linux driver's links, if not its own choice.
+    pub mtu: Option<u32>,
+    /// The most packets that the Linux driver puts in a frame, if not as many as fit.
+    pub packets_per_frame: Option<u32>,
+    /// Whether switches copy multicast packets.
+    pub replicate: bool,
+    /// A packet that finds more bytes than this ahead of it is marked with ECN. The default is half a link's buffer.
+    pub ecn_threshold_bytes: Option<u64>,
+}
+
+/// The chance of each fault, for each packet on a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Faults {
+    /// It never arrives.
+    pub loss: f64,
+    /// It arrives twice.
+    pub duplicate: f64,
+    /// It is held for a bounded time while others pass.
+    pub reorder: f64,
+    /// One of its bits is flipped.
+    pub corrupt: f64,
+    /// The link has failed and carries nothing.
+    pub down: bool,
+}
+
+/// The simulator's costs. The default is that everything is free.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Costs {
+    /// Added once each time that a packet enters a switch from outside.
+    pub switch_latency: Span,
+    /// Added each time that a packet enters an accelerator.
+    pub accelerator_latency: Span,
+    /// How fast an accelerator takes packet bytes in, if slower than its port.
+    pub accelerator_rate: Option<Rate>,
+    /// A switch starts to relay a packet when its first byte arrives, not its last.
+    pub cut_through: bool,
+    /// Only payload bytes take time on a link, as in LogGP. Headers and acknowledgments are free.
+    pub payload_only: bool,
+}
+
+/// What the links have carried.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stats {
+    /// Indexed by link, then by end: `links[l][i]` is the port of `ends[i]` on link `l`.
+    pub links: Vec<[PortStats; 2]>,
+}
+
+/// One port's counters. All are about what it sent, except where they say otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortStats {
+    /// Packets put on the link, whatever then became of them.
+    pub packets: u64,
+    /// The bytes of those packets.
+    pub bytes: u64,
+    /// Packets that found the buffer full.
+    pub dropped: u64,
+    /// Packets whose deadline ran out in the queue.
+    pub expired: u64,
+    /// Packets marked with ECN.
+    pub ecn_marked: u64,
+    /// The longest that the queue has been.
+    pub peak_queue_bytes: u64,
+    /// Packets lost to a fault or a failed link.
+    pub lost: u64,
+    /// Packets that a fault doubled.
+    pub duplicated: u64,
+    /// Packets that a fault held back.
+    pub reordered: u64,
+    /// Packets that a fault damaged.
+    pub corrupted: u64,
+    /// Packets that a switch received here and did not relay.
+    pub refused: u64,
+    /// Frames for this port that the kernel dropped.
+    pub kernel_drops: u64,
+}
+
+impl Error {
+    /// For `map_err`: the system refused what `doing` says.
+    pub fn io(doing: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { doing: doing.into(), cause }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            faults: Faults::default(),
+            costs: Costs::default(),
+            capture: None,
+            mtu: None,
+            packets_per_frame: None,
+            replicate: true,
+            ecn_threshold_bytes: None,
+        }
+    }
+}
+
+impl Faults {
+    /// Whether anything can go wrong.
+    pub fn any(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+impl Stats {
+    /// The sum over all ports, with the highest of their peaks.
+    pub fn total(&self) -> PortStats {
+        let mut total = PortStats::default();
+        self.links.iter().flatten().for_each(|&port| total += port);
+        total
+    }
+
+    /// The link outside a switch that carried the most bytes in one direction, and how many.
+    pub fn busiest(&self, topology: &Topology) -> Option<(LinkId, u64)> {
+        let loads = (0..).map(LinkId).zip(&self.links).map(|(link, [a, b])| (link, a.bytes.max(b.bytes)));
+        loads.filter(|&(link, _)| !topology.link(link).internal).min_by_key(|&(_, bytes)| std::cmp::Reverse(bytes))
+    }
+}
+
+impl AddAssign for PortStats {
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+        self.dropped += other.dropped;
+        self.expired += other.expired;
+        self.ecn_marked += other.ecn_marked;
+        self.peak_queue_bytes = self.peak_queue_bytes.max(other.peak_queue_bytes);
+        self.lost += other.lost;
+        self.duplicated += other.duplicated;
+        self.reordered += other.reordered;
+        self.corrupted += other.corrupted;
+        self.refused += other.refused;
+        self.kernel_drops += other.kernel_drops;
+    }
+}

@@ -1,0 +1,54 @@
+//! Every limit of the product. Each is set above real use, and passing one is refused at once, by name.
+
+use thiserror::Error;
+
+/// A named upper bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit {
+    /// What is counted, in the plural.
+    pub what: &'static str,
+    /// The most that is allowed.
+    pub max: u64,
+}
+
+/// Something asked for more than a [`Limit`] allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
+#[error("{asked} {} is over the limit of {}", limit.what, limit.max)]
+pub struct Exceeded {
+    /// The limit that was passed.
+    pub limit: Limit,
+    /// How much was asked for.
+    pub asked: u64,
+}
+
+impl Limit {
+    /// Refuses more than the limit.
+    pub fn check(self, asked: u64) -> Result<(), Exceeded> {
+        if asked <= self.max { Ok(()) } else { Err(Exceeded { limit: self, asked }) }
+    }
+}
+
+/// Endpoints in one topology, and so members of one group.
+pub const ENDPOINTS: Limit = Limit { what: "endpoints", max: 1 << 20 };
+/// Switches in one topology.
+pub const SWITCHES: Limit = Limit { what: "switches", max: 1 << 16 };
+/// Subnets: a subnet id has 16 bits.
+pub const SUBNETS: Limit = Limit { what: "subnets", max: 1 << 16 };
+/// Links between switches.
+pub const TRUNKS: Limit = Limit { what: "links between switches", max: 1 << 22 };
+/// Levels of a tree, or dimensions of a mesh or torus.
+pub const LEVELS: Limit = Limit { what: "levels or dimensions", max: 32 };
+/// How many links one link may count as.
+pub const LINK_WIDTH: Limit = Limit { what: "lanes in a link's width", max: 1 << 10 };
+/// The length of a node's or a host's name.
+pub const NAME_BYTES: Limit = Limit { what: "bytes in a name", max: 64 };
+/// Nodes that one machine runs as processes.
+pub const PROCESSES: Limit = Limit { what: "nodes on namespaces", max: 1 << 12 };
+/// One rank's input or result.
+pub const VECTOR_BYTES: Limit = Limit { what: "bytes in one rank's vector", max: 1 << 34 };
+/// Groups on one fabric at one time.
+pub const GROUPS: Limit = Limit { what: "groups", max: 1 << 16 };
+/// A topology, scenario, schedule or table of arrivals.
+pub const FILE_BYTES: Limit = Limit { what: "bytes in a text file", max: 1 << 28 };
+/// Runs in one sweep of `genz bench`.
+pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };

@@ -1,0 +1,138 @@
+//! Shortest paths, with flows spread over those of equal cost.
+//!
+//! A route leads to the destination's switch, which in a large fabric is to say its subnet. Regular shapes compute
+//! it and keep no table. Other graphs, and shapes with failures, share one row of distances for each subnet that is
+//! sent to from further than next door, made when the first such packet comes.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use genz_wire::GlobalId;
+
+use crate::NodeId;
+use crate::topology::{Flow, LinkId, NodeKind, Port, Step, Topology};
+
+/// The routes of every switch in a topology. One source, destination and virtual channel always take one path.
+#[derive(Debug)]
+pub struct Routes {
+    topology: Arc<Topology>,
+    avoided: Avoided,
+    /// For each destination switch, the hops to it from every switch.
+    rows: Vec<OnceLock<Vec<u32>>>,
+    /// The last result of [`Routes::avoiding`], so that switches told the same thing share their rows.
+    successor: Mutex<Weak<Routes>>,
+}
+
+impl Routes {
+    /// The routes of a topology in which everything works.
+    pub fn new(topology: Arc<Topology>) -> Arc<Self> {
+        Self::around(topology, Avoided::default())
+    }
+
+    /// The routes that use none of these nodes and links, whatever `self` avoids.
+    pub fn avoiding(&self, nodes: &[NodeId], links: &[LinkId]) -> Arc<Self> {
+        let avoided = Avoided { nodes: nodes.iter().copied().collect(), links: links.iter().copied().collect() };
+        let mut successor = self.successor.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = successor.upgrade().filter(|routes| routes.avoided == avoided);
+        let routes = known.unwrap_or_else(|| Self::around(Arc::clone(&self.topology), avoided));
+        *successor = Arc::downgrade(&routes);
+        routes
+    }
+
+    /// The topology that they cross.
+    #[inline]
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    /// The index of the port by which `switch` sends a packet on to the endpoint or accelerator `to`.
+    #[inline]
+    pub fn next_port(&self, switch: NodeId, source: GlobalId, to: NodeId, vc: u8) -> Option<usize> {
+        if self.topology.kind(to) == NodeKind::Switch {
+            return None;
+        }
+        let last = self.topology.uplink(to);
+        if last.peer == switch {
+            return Some(last.peer_port as usize);
+        }
+        self.trunk_toward(switch, last.peer, Flow { lane: to.0 + u32::from(vc), source: source.0 })
+    }
+
+    /// The ports that a packet leaves by on its way from one endpoint or accelerator to another.
+    pub fn path(&self, from: NodeId, to: NodeId) -> Option<Vec<Port>> {
+        let mut port = *self.topology.uplink(from);
+        let mut path = vec![port];
+        while port.peer != to {
+            port = self.topology.ports(port.peer)[self.next_port(port.peer, self.topology.address(from), to, 0)?];
+            path.push(port);
+        }
+        Some(path)
+    }
+
+    fn around(topology: Arc<Topology>, avoided: Avoided) -> Arc<Self> {
+        let rows = topology.switches().iter().map(|_| OnceLock::new()).collect();
+        Arc::new(Self { topology, avoided, rows, successor: Mutex::default() })
+    }
+
+    fn trunk_toward(&self, from: NodeId, to: NodeId, flow: Flow) -> Option<usize> {
+        let topology = &*self.topology;
+        let first = topology.switches()[0].0;
+        if let Some(shape) = topology.shape().filter(|_| self.avoided.is_empty()) {
+            return match shape.route(from.0 - first, to.0 - first, flow) {
+                Step::Port(port) => Some(port as usize),
+                Step::Switch(next) => topology.port_to(from, NodeId(first + next)),
+            };
+        }
+        let trunks = topology.trunks(from);
+        if let Some(direct) = trunks.iter().position(|port| port.peer == to && self.avoided.allows(port)) {
+            return Some(direct);
+        }
+        let row =
+            self.rows[(to.0 - first) as usize].get_or_init(|| hops_from(topology, to, |p| self.avoided.allows(p)));
+        let hops = |switch: NodeId| row[(switch.0 - first) as usize];
+        let closer = || {
+            let ports = trunks.iter().enumerate().filter(|(_, port)| hops(port.peer) < hops(from));
+            ports.filter(|(_, port)| self.avoided.allows(port)).map(|(index, _)| index)
+        };
+        // Choosing by the destination alone suits the first step up; further in, every switch would choose alike.
+        let at_edge = topology.ports(from).get(trunks.len()).is_some_and(|port| port.peer.0 < first);
+        let choice = if at_edge { u64::from(flow.lane) } else { flow.hash(from.0) };
+        closer().nth(choice.checked_rem(closer().count() as u64)? as usize)
+    }
+}
+
+/// The distance of a switch that no path leads to.
+pub(crate) const UNREACHABLE: u32 = u32::MAX;
+
+/// The hops from `start` to every switch, through ports that are `usable`.
+pub(crate) fn hops_from(topology: &Topology, start: NodeId, usable: impl Fn(&Port) -> bool) -> Vec<u32> {
+    let index = |switch: NodeId| (switch.0 - topology.switches()[0].0) as usize;
+    let mut hops = vec![UNREACHABLE; topology.switches().len()];
+    hops[index(start)] = 0;
+    let mut queue = VecDeque::from([start]);
+    while let Some(switch) = queue.pop_front() {
+        for port in topology.trunks(switch) {
+            if hops[index(port.peer)] == UNREACHABLE && usable(port) {
+                hops[index(port.peer)] = hops[index(switch)] + 1;
+                queue.push_back(port.peer);
+            }
+        }
+    }
+    hops
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Avoided {
+    nodes: BTreeSet<NodeId>,
+    links: BTreeSet<LinkId>,
+}
+
+impl Avoided {
+    fn is_empty(&self) -> bool {
+        self.nodes.is_empty() && self.links.is_empty()
+    }
+
+    fn allows(&self, port: &Port) -> bool {
+        !self.nodes.contains(&port.peer) && !self.links.contains(&port.link)
+    }
+}

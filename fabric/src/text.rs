@@ -1,0 +1,99 @@
+//! Reading TOML as people save it, with errors that give the line and suggest the nearest key.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+
+use crate::limits;
+
+/// What is wrong with a file or a flag, and where.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    /// The line, from 1, if one is to blame.
+    pub line: Option<usize>,
+    /// The cause and its remedy.
+    pub message: String,
+    /// The name that the message is about, by which [`Error::locate`] finds the line.
+    subject: Option<String>,
+}
+
+/// Reads a TOML document. It may have a byte-order mark and any kind of line ending.
+pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+    limits::FILE_BYTES.check(text.len() as u64)?;
+    let text = normalize(text);
+    toml::from_str(&text).map_err(|error| Error {
+        line: error.span().filter(|span| span.end > 0).map(|span| line_at(&text, span.start)),
+        ..Error::new(with_suggestion(error.message()))
+    })
+}
+
+/// The choice that `word` is most likely a slip for, if any is close.
+pub fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.to_lowercase().chars().take(2 * limits::NAME_BYTES.max as usize).collect();
+    let distances = choices.into_iter().map(|choice| (strsim::osa_distance(&word, &choice.to_lowercase()), choice));
+    let (distance, choice) = distances.min_by_key(|&(distance, _)| distance)?;
+    (distance <= word.len().div_ceil(3)).then_some(choice)
+}
+
+/// `; did you mean "..."?`, to end a message with, or nothing if no choice is close.
+pub fn suggestion<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(word, choices).map(|choice| format!("; did you mean {choice:?}?")).unwrap_or_default()
+}
+
+impl Error {
+    /// An error with no line.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { line: None, message: message.into(), subject: None }
+    }
+
+    /// An error about something that the file names in quotes.
+    pub fn about(name: &str, message: impl Into<String>) -> Self {
+        Self { subject: Some(name.to_owned()), ..Self::new(message) }
+    }
+
+    /// Points an error that has no line at the first line of `text` that quotes its subject.
+    #[must_use]
+    pub fn locate(mut self, text: &str) -> Self {
+        if let (None, Some(name)) = (self.line, &self.subject) {
+            let quoted = [format!("\"{name}\""), format!("'{name}'")];
+            let names_it = |line: &str| !line.trim_start().starts_with('#') && quoted.iter().any(|q| line.contains(q));
+            self.line = normalize(text).lines().position(names_it).map(|index| index + 1);
+        }
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            Some(line) => write!(f, "line {line}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<limits::Exceeded> for Error {
+    fn from(exceeded: limits::Exceeded) -> Self {
+        Self::new(exceeded.to_string())
+    }
+}
+
+fn normalize(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
+/// Adds the nearest choice to serde's "unknown field `a`, expected one of `b`, `c`".
+fn with_suggestion(message: &str) -> String {
+    let message = message.trim_end().replace("unknown field", "unknown key").replace("missing field", "missing key");
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match quoted.next().filter(|_| message.starts_with("unknown ")).and_then(|word| nearest(word, quoted)) {
+        Some(choice) => format!("{}; did you mean `{choice}`?", message.split(", expected").next().unwrap_or_default()),
+        None => message,
+    }
+}

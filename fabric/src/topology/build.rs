@@ -1,0 +1,333 @@
+//! Checks a [`Spec`] and turns it into a [`Topology`], in time linear in its size.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
+
+use genz_wire::GlobalId;
+
+use super::{
+    Accelerators, DEFAULT_DELAY, DEFAULT_RATE, Error, Link, LinkId, LinkSpec, NodeEntry, NodeKind, Port, Shape, Spec,
+    Topology,
+};
+use crate::routes::{UNREACHABLE, hops_from};
+use crate::units::Rate;
+use crate::{NodeId, Span, limits, text};
+
+const SUBNET_SIZE: usize = 1 << 12;
+
+pub(super) fn build(spec: &Spec) -> Result<Topology, Error> {
+    let mut topology = name_nodes(spec)?;
+    mark_external(&mut topology, spec)?;
+    let written = written_links(&topology, spec)?;
+    let neighbours = neighbours(&mut topology, &written)?;
+    assign_hosts(&mut topology, spec, &neighbours)?;
+    add_links(&mut topology, &neighbours, &written);
+    measure(&mut topology)?;
+    assign_addresses(&mut topology)?;
+    Ok(topology)
+}
+
+/// The links that the description lists, by their ends in rising order.
+type Written<'a> = BTreeMap<[NodeId; 2], &'a LinkSpec>;
+
+/// A topology that has its nodes and nothing else.
+fn name_nodes(spec: &Spec) -> Result<Topology, Error> {
+    let (endpoints, switches) = declared_names(spec)?;
+    let accelerators = accelerator_names(&spec.accelerators, &switches)?;
+    let (first_switch, first_accelerator) = (endpoints.len(), endpoints.len() + switches.len());
+    let nodes: Vec<_> = (endpoints.into_iter().chain(switches).chain(accelerators))
+        .map(|name| NodeEntry { name: name.into(), address: GlobalId(0), host: None, external: false })
+        .collect();
+    let topology = Topology {
+        spec: spec.clone(),
+        shape: spec.shape.clone(),
+        ids: (0..nodes.len() as u32).map(NodeId).collect(),
+        nodes,
+        first_switch,
+        first_accelerator,
+        links: Vec::new(),
+        ports: Vec::new(),
+        first_port: Vec::new(),
+        by_address: Vec::new(),
+        first_in_subnet: Vec::new(),
+        by_name: OnceLock::new(),
+        diameter_hops: 0,
+        diameter_time: Span::ZERO,
+    };
+    if spec.shape.is_none() {
+        for pair in topology.by_name().windows(2) {
+            let name = topology.name(pair[1]);
+            if topology.name(pair[0]).eq_ignore_ascii_case(name) {
+                return Err(Error::about(name, format!("two nodes are named {name:?}; rename one")));
+            }
+        }
+    }
+    Ok(topology)
+}
+
+fn declared_names(spec: &Spec) -> Result<(Vec<String>, Vec<String>), Error> {
+    match (&spec.shape, spec.endpoints.len(), spec.switches.len()) {
+        (Some(shape), 0, 0) => {
+            shape.check()?;
+            let (endpoints, switches, _) = shape.counts();
+            let numbered = |letter: char, count: u64| (0..count).map(|index| format!("{letter}{index}")).collect();
+            Ok((numbered('e', endpoints), numbered('s', switches)))
+        }
+        (None, endpoints @ 1.., switches @ 1..) => {
+            limits::ENDPOINTS.check(endpoints as u64)?;
+            limits::SWITCHES.check(switches as u64)?;
+            spec.endpoints.iter().chain(&spec.switches).try_for_each(|name| check_name(name))?;
+            Ok((spec.endpoints.clone(), spec.switches.clone()))
+        }
+        _ => Err(Error::new("a topology needs either `shape`, or both `switches` and `endpoints`")),
+    }
+}
+
+fn check_name(name: &str) -> Result<(), Error> {
+    limits::NAME_BYTES.check(name.len() as u64).map_err(|exceeded| Error::about(name, exceeded.to_string()))?;
+    if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
+        let rule = "it must not be empty, hold control characters, or start or end with a space";
+        return Err(Error::about(name, format!("{name:?} cannot be a name: {rule}")));
+    }
+    Ok(())
+}
+
+fn accelerator_name(switch: &str) -> String {
+    match switch.strip_prefix(['s', 'S']) {
+        Some(number) if number.parse::<u32>().is_ok() => format!("a{number}"),
+        _ => format!("{switch}.a"),
+    }
+}
+
+/// The names of the chosen accelerators, in the order of their switches.
+fn accelerator_names(chosen: &Accelerators, switches: &[String]) -> Result<Vec<String>, Error> {
+    let Accelerators::Only(words) = chosen else {
+        return Ok(switches.iter().map(|switch| accelerator_name(switch)).collect());
+    };
+    let by_name: BTreeMap<String, usize> = (switches.iter().enumerate())
+        .flat_map(|(index, name)| [name.clone(), accelerator_name(name)].map(|key| (key.to_ascii_lowercase(), index)))
+        .collect();
+    let index_of = |word: &String| {
+        let numbered = || word.parse().ok().filter(|&index| index < switches.len());
+        by_name.get(&word.to_ascii_lowercase()).copied().or_else(numbered).ok_or_else(|| {
+            let hint = text::suggestion(word, ["all", "none"].into_iter().chain(switches.iter().map(String::as_str)));
+            Error::about(word, format!("there is no switch {word:?} to give an accelerator{hint}"))
+        })
+    };
+    let indexes = words.iter().map(index_of).collect::<Result<BTreeSet<_>, _>>()?;
+    Ok(indexes.into_iter().map(|index| accelerator_name(&switches[index])).collect())
+}
+
+fn mark_external(topology: &mut Topology, spec: &Spec) -> Result<(), Error> {
+    for name in &spec.external {
+        let node = topology.require(name)?;
+        if topology.kind(node) == NodeKind::Switch {
+            return Err(Error::about(name, format!("{name:?} is a switch; only other nodes can be external")));
+        }
+        topology.nodes[node.0 as usize].external = true;
+    }
+    Ok(())
+}
+
+fn written_links<'a>(topology: &Topology, spec: &'a Spec) -> Result<Written<'a>, Error> {
+    limits::TRUNKS.check(spec.links.len().saturating_sub(topology.len()) as u64)?;
+    let mut written = Written::new();
+    for link in &spec.links {
+        let [a, b] = link.ends.as_slice() else {
+            let subject = link.ends.first().map_or("", String::as_str);
+            return Err(Error::about(subject, format!("a link has two ends, not {:?}", link.ends)));
+        };
+        let refuse = |why: &str| Err(Error::about(a, format!("the link from {a:?} to {b:?} {why}")));
+        let mut ends = [topology.require(a)?, topology.require(b)?];
+        ends.sort();
+        limits::LINK_WIDTH.check(link.width.unwrap_or(1).into())?;
+        if ends[0] == ends[1] {
+            return refuse("must join two different nodes");
+        } else if ends.iter().all(|&end| topology.kind(end) != NodeKind::Switch) {
+            return refuse("needs a switch at one end");
+        } else if link.width == Some(0) {
+            return refuse("needs a width of at least 1");
+        } else if written.insert(ends, link).is_some() {
+            return refuse("is listed twice; for parallel links, list it once with `width = 2`");
+        }
+    }
+    Ok(written)
+}
+
+/// Every node's neighbours, in the order of its ports.
+fn neighbours(topology: &mut Topology, written: &Written<'_>) -> Result<Vec<Vec<NodeId>>, Error> {
+    let mut lists = vec![Vec::new(); topology.len()];
+    let switches = topology.switches();
+    if let Some(shape) = &topology.shape {
+        for (index, switch) in (0..).zip(switches) {
+            lists[switch.0 as usize] = shape.neighbours(index).into_iter().map(|at| switches[at as usize]).collect();
+        }
+        for endpoint in topology.endpoints() {
+            lists[endpoint.0 as usize].push(switches[shape.switch_of(endpoint.0) as usize]);
+        }
+    }
+    let mut accelerators = topology.accelerators().iter().peekable();
+    for &switch in switches {
+        let name = accelerator_name(topology.name(switch));
+        if let Some(accelerator) = accelerators.next_if(|&&next| topology.name(next) == name) {
+            lists[accelerator.0 as usize].push(switch);
+        }
+    }
+    for &[a, b] in written.keys() {
+        let (node, switch) = if topology.kind(b) == NodeKind::Switch { (a, b) } else { (b, a) };
+        if topology.spec.shape.is_some() || topology.kind(node) == NodeKind::Accelerator {
+            if lists[node.0 as usize].contains(&switch) {
+                continue;
+            }
+            // A link that the shape lacks makes its routes wrong.
+            topology.shape = None;
+        }
+        lists[node.0 as usize].push(switch);
+        if topology.kind(node) == NodeKind::Switch {
+            lists[switch.0 as usize].push(node);
+        }
+    }
+    for &node in topology.endpoints().iter().chain(topology.accelerators()) {
+        let [switch] = lists[node.0 as usize][..] else {
+            let (kind, name, count) = (topology.kind(node).name(), topology.name(node), lists[node.0 as usize].len());
+            return Err(Error::about(name, format!("{kind} {name:?} has {count} links; it needs one, to its switch")));
+        };
+        lists[switch.0 as usize].push(node);
+    }
+    Ok(lists)
+}
+
+fn assign_hosts(topology: &mut Topology, spec: &Spec, neighbours: &[Vec<NodeId>]) -> Result<(), Error> {
+    if spec.hosts.is_empty() {
+        return Ok(());
+    }
+    for (index, (host, names)) in (0..).zip(&spec.hosts) {
+        check_name(host)?;
+        for name in names {
+            let node = topology.require(name)?;
+            if topology.nodes[node.0 as usize].host.replace(index).is_some() {
+                return Err(Error::about(name, format!("{name:?} is listed twice under `hosts`")));
+            }
+        }
+    }
+    if let Some(&switch) = topology.switches().iter().find(|&&switch| topology.entry(switch).host.is_none()) {
+        let name = topology.name(switch);
+        return Err(Error::about(name, format!("switch {name:?} has no host; list every switch under `hosts`")));
+    }
+    for (index, list) in neighbours.iter().enumerate() {
+        topology.nodes[index].host = topology.nodes[index].host.or_else(|| topology.entry(list[0]).host);
+    }
+    Ok(())
+}
+
+/// Makes links and ports. Accelerators come last, when the rates that their ports must match are known.
+fn add_links(topology: &mut Topology, neighbours: &[Vec<NodeId>], written: &Written<'_>) {
+    let mut total = 0;
+    for list in neighbours {
+        topology.first_port.push(total);
+        total += list.len() as u32;
+    }
+    topology.first_port.push(total);
+    topology.ports = vec![Port::default(); total as usize];
+
+    // The far port of each link whose lower node has been visited, waiting for the higher one.
+    let mut waiting: Vec<Vec<Port>> = vec![Vec::new(); neighbours.len()];
+    for (node, list) in (0..).map(NodeId).zip(neighbours) {
+        let arrived = std::mem::take(&mut waiting[node.0 as usize]);
+        for (index, &peer) in (0..).zip(list) {
+            let at = (topology.first_port[node.0 as usize] + index) as usize;
+            if let Ok(found) = arrived.binary_search_by_key(&peer, |port| port.peer) {
+                let port = arrived[found];
+                topology.ports[at] = port;
+                topology.ports[(topology.first_port[peer.0 as usize] + port.peer_port) as usize].peer_port = index;
+            } else {
+                let link = make_link(topology, [node, peer], neighbours, written.get(&[node, peer]).copied());
+                let (id, side) = (LinkId(topology.links.len() as u32), u8::from(link.ends[0] != node));
+                topology.links.push(link);
+                topology.ports[at] = Port { peer, link: id, side, peer_port: 0 };
+                waiting[peer.0 as usize].push(Port { peer: node, link: id, side: 1 - side, peer_port: index });
+            }
+        }
+    }
+}
+
+fn make_link(topology: &Topology, ends: [NodeId; 2], neighbours: &[Vec<NodeId>], own: Option<&LinkSpec>) -> Link {
+    let [low, high] = ends;
+    let to_accelerator = topology.kind(high) == NodeKind::Accelerator;
+    let apart = || topology.is_external(high) || topology.entry(high).host != topology.entry(low).host;
+    let ends = if to_accelerator { [high, low] } else { ends };
+    if to_accelerator && own.is_none() && !apart() {
+        return internal_link(topology, ends);
+    }
+    let in_grid = matches!(topology.spec.shape, Some(Shape::Grid { .. })) && topology.kind(low) == NodeKind::Endpoint;
+    let trunks = || neighbours[high.0 as usize].iter().filter(|&&peer| topology.kind(peer) == NodeKind::Switch).count();
+    let width = own.and_then(|own| own.width).unwrap_or_else(|| if in_grid { trunks().max(1) as u32 } else { 1 });
+    let rate = own.and_then(|own| own.rate).or(topology.spec.rate);
+    let delay = own.and_then(|own| own.delay).or(topology.spec.delay);
+    Link {
+        ends,
+        rate: Rate::from_bps(rate.unwrap_or(DEFAULT_RATE).as_bps().saturating_mul(width.into())),
+        delay: delay.map_or(DEFAULT_DELAY, |delay| delay.0),
+        buffer: own.and_then(|own| own.buffer).or(topology.spec.buffer).map(|size| size.0),
+        width,
+        internal: false,
+        rate_given: rate.is_some(),
+        delay_given: delay.is_some(),
+    }
+}
+
+/// A port inside a switch, as fast as all its others together.
+fn internal_link(topology: &Topology, ends: [NodeId; 2]) -> Link {
+    let ports = topology.ports(ends[1]);
+    let others = || ports[..ports.len() - 1].iter().map(|port| topology.link(port.link));
+    Link {
+        ends,
+        rate: Rate::from_bps(others().fold(0, |sum, link| link.rate.as_bps().saturating_add(sum))),
+        delay: Span::ZERO,
+        buffer: None,
+        width: others().fold(0, |sum, link| link.width.saturating_add(sum)),
+        internal: true,
+        rate_given: false,
+        delay_given: false,
+    }
+}
+
+/// Checks that the switches are connected, and bounds the diameter by twice the first one's eccentricity.
+fn measure(topology: &mut Topology) -> Result<(), Error> {
+    let switches = topology.switches();
+    let hops = hops_from(topology, switches[0], |_| true);
+    if let Some(at) = hops.iter().position(|&hops| hops == UNREACHABLE) {
+        let (first, name) = (topology.name(switches[0]), topology.name(switches[at]));
+        let message = format!("the topology is disconnected: no links lead from {first:?} to {name:?}; add one");
+        return Err(Error::about(name, message));
+    }
+    let trunk_hops = (2 * hops.into_iter().max().unwrap_or(0)).min(switches.len() as u32 - 1);
+    let slowest = |trunk: bool| {
+        let links = topology.links.iter().filter(|link| (topology.kind(link.ends[0]) == NodeKind::Switch) == trunk);
+        links.map(Link::crossing_time).max().unwrap_or_default()
+    };
+    topology.diameter_time = slowest(true) * trunk_hops.into() + slowest(false) * 2;
+    topology.diameter_hops = trunk_hops + 2;
+    Ok(())
+}
+
+/// A fabric that fits in one subnet has its node ids as component ids. In a larger one each switch starts a subnet
+/// for itself and the nodes on it, so that other switches can route by subnet alone.
+fn assign_addresses(topology: &mut Topology) -> Result<(), Error> {
+    let families: Vec<Vec<NodeId>> = if topology.len() <= SUBNET_SIZE {
+        vec![topology.ids.clone()]
+    } else {
+        let attached = |switch| topology.ports(switch)[topology.trunks(switch).len()..].iter().map(|port| port.peer);
+        topology.switches().iter().map(|&switch| attached(switch).chain([switch]).collect()).collect()
+    };
+    limits::SUBNETS.check(families.iter().map(|family| family.len().div_ceil(SUBNET_SIZE) as u64).sum())?;
+    for (sid, subnet) in (0..).zip(families.iter().flat_map(|family| family.chunks(SUBNET_SIZE))) {
+        topology.first_in_subnet.push(topology.by_address.len() as u32);
+        topology.by_address.extend(subnet);
+        for (cid, node) in (0..).zip(subnet) {
+            topology.nodes[node.0 as usize].address = GlobalId(sid << 12 | cid);
+        }
+    }
+    topology.first_in_subnet.push(topology.by_address.len() as u32);
+    Ok(())
+}

@@ -1,0 +1,254 @@
+//! A topology as it is written: a shape, a file, or a table in a scenario.
+//!
+//! ```toml
+//! version = 1
+//! switches = ["left", "right"]        # or: shape = "tree:2x4"
+//! endpoints = ["e0", "e1"]
+//! accelerators = ["left"]             # or "all", the default, or "none"
+//! external = ["e1"]                   # run by someone else's implementation
+//! rate = "100Gb/s"                    # with delay and buffer, for links that give none
+//! links = [
+//!     { ends = ["e0", "left"] },
+//!     { ends = ["e1", "right"], rate = "25Gb/s" },
+//!     { ends = ["left", "right"], delay = "2us", width = 2 },
+//! ]
+//! hosts = { alpha = ["left"], beta = ["right"] }   # other nodes follow their switch
+//! ```
+//!
+//! With a shape, `links` changes the links that it names and adds the others. The accelerator of `s3` is `a3`, and
+//! that of `left` is `left.a`; naming one in `links` moves it out of its switch, onto a real link.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::{Error, Shape, Topology};
+use crate::text;
+use crate::units::{Duration, Rate, Size};
+
+/// A description of a topology, not yet checked. It is read from a table, or from a string that gives only a shape.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self", default, deny_unknown_fields)]
+pub struct Spec {
+    /// The version of the format. A file must give it; a table in a scenario need not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
+    /// A regular shape, in place of `switches` and `endpoints`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Shape>,
+    /// The names of the switches.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub switches: Vec<String>,
+    /// The names of the endpoints, in the order that ranks fill them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<String>,
+    /// Which switches have an accelerator.
+    pub accelerators: Accelerators,
+    /// Endpoints and accelerators that are left for someone else's implementation.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub external: Vec<String>,
+    /// The rate of links that give none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// The delay of links that give none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Duration>,
+    /// The buffer of links that give none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub buffer: Option<Size>,
+    /// The links.
+    #[serde(alias = "link", skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<LinkSpec>,
+    /// The nodes that each machine runs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub hosts: BTreeMap<String, Vec<String>>,
+}
+
+/// One link as it is written.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LinkSpec {
+    /// The names of the two nodes that it joins.
+    pub ends: Vec<String>,
+    /// The rate of each of the `width` links that it counts as.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// Its delay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Duration>,
+    /// What a switch can queue for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub buffer: Option<Size>,
+    /// How many parallel links it stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub width: Option<u32>,
+}
+
+/// Which switches have an accelerator.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Accelerators {
+    /// Every one.
+    #[default]
+    All,
+    /// These, each given by the switch's name, its accelerator's name or its number. The list may be empty.
+    Only(Vec<String>),
+}
+
+impl Spec {
+    /// The version of the format that this release reads.
+    pub const VERSION: u32 = 1;
+
+    /// Reads the text of a topology file, and checks that it can be built.
+    pub fn from_toml(text: &str) -> Result<Self, Error> {
+        // The version comes first, since a newer file's unknown keys are not mistakes.
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<u32>,
+        }
+        let missing = || Error::new(format!("a topology file must start with `version = {}`", Self::VERSION));
+        check_version(text::from_toml::<Versioned>(text)?.version.ok_or_else(missing)?)?;
+        let spec: Self = text::from_toml(text)?;
+        spec.build().map_err(|error| error.locate(text))?;
+        Ok(spec)
+    }
+
+    /// Checks the description and makes the topology.
+    pub fn build(&self) -> Result<Topology, Error> {
+        check_version(self.version.unwrap_or(Self::VERSION))?;
+        super::build::build(self)
+    }
+}
+
+impl Accelerators {
+    /// No switch has one.
+    pub const NONE: Self = Self::Only(Vec::new());
+}
+
+impl From<Shape> for Spec {
+    fn from(shape: Shape) -> Self {
+        Self { shape: Some(shape), ..Self::default() }
+    }
+}
+
+impl FromStr for Spec {
+    type Err = Error;
+    fn from_str(shape: &str) -> Result<Self, Error> {
+        shape.parse::<Shape>().map(Self::from)
+    }
+}
+
+impl FromStr for Accelerators {
+    type Err = Error;
+
+    /// Reads `all`, `none` or a list such as `s0,s2`.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.trim().to_lowercase().as_str() {
+            "all" => Ok(Self::All),
+            "none" => Ok(Self::NONE),
+            "" => Err(Error::new("no accelerators are named; write all, none or a list of switches such as s0,s2")),
+            _ => Ok(Self::Only(split_list(text))),
+        }
+    }
+}
+
+impl fmt::Display for Accelerators {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.pad("all"),
+            Self::Only(names) if names.is_empty() => f.pad("none"),
+            Self::Only(names) => f.pad(&names.join(",")),
+        }
+    }
+}
+
+impl Serialize for Spec {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Spec {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct ShapeOrTable;
+        impl<'de> de::Visitor<'de> for ShapeOrTable {
+            type Value = Spec;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a shape such as \"tree:4x8\", or a table of switches, endpoints and links")
+            }
+
+            fn visit_str<E: de::Error>(self, shape: &str) -> Result<Spec, E> {
+                shape.parse().map_err(E::custom)
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Spec, A::Error> {
+                Spec::deserialize(MapAccessDeserializer::new(table))
+            }
+        }
+        deserializer.deserialize_any(ShapeOrTable)
+    }
+}
+
+impl Serialize for Accelerators {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Only(names) if !names.is_empty() => names.serialize(serializer),
+            _ => serializer.collect_str(self),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Accelerators {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        word_or_list(deserializer, Self::Only)
+    }
+}
+
+/// Reads a string through `FromStr`, or an array of names and numbers through `from_list`.
+pub(super) fn word_or_list<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
+    deserializer: D,
+    from_list: fn(Vec<String>) -> T,
+) -> Result<T, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a name or a number")]
+    enum Item {
+        Name(String),
+        Number(u32),
+    }
+
+    struct WordOrList<T>(fn(Vec<String>) -> T);
+    impl<'de, T: FromStr<Err = Error>> de::Visitor<'de> for WordOrList<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a word in quotes, or an array of names")
+        }
+
+        fn visit_str<E: de::Error>(self, word: &str) -> Result<T, E> {
+            word.parse().map_err(E::custom)
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<T, A::Error> {
+            let names = Vec::deserialize(SeqAccessDeserializer::new(list))?.into_iter().map(|item| match item {
+                Item::Name(name) => name,
+                Item::Number(number) => number.to_string(),
+            });
+            Ok(self.0(names.collect()))
+        }
+    }
+    deserializer.deserialize_any(WordOrList(from_list))
+}
+
+pub(super) fn split_list(text: &str) -> Vec<String> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+fn check_version(version: u32) -> Result<(), Error> {
+    if version == Spec::VERSION {
+        return Ok(());
+    }
+    Err(Error::new(format!("this genz reads topology version {}, not {version}; try a newer genz", Spec::VERSION)))
+}
