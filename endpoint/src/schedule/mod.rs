@@ -24,7 +24,9 @@
 //!    after receiving. Writing the value that a byte already has is allowed.
 //! 3. It reads no byte of `Output` or `Scratch` that it has not written, unless the value does not matter (GOAL).
 
-use genz_fabric::time::Span;
+pub mod goal;
+
+use genz_fabric::Span;
 use serde::{Deserialize, Serialize};
 
 /// A step's position in [`Schedule::steps`].
