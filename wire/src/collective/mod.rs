@@ -1,9 +1,11 @@
 //! CollectiveReq and CollectiveRsp. The opcodes are Gen-Z's; **the bodies are this project's own**.
 
+mod codec;
 mod codes;
 
 use serde::{Deserialize, Serialize};
 
+pub use codec::{Acked, Collective};
 pub use codes::{
     Activate, Algorithm, CauseCode, DataType, Field, Filter, Flow, Kind, Op, Skew, Transfer, Trigger, UnknownWord,
 };

@@ -1,0 +1,176 @@
+//! Packet formats as data, and a codec that reads and writes any of them by field name.
+//!
+//! Tools use this. Nodes use the typed bodies, which are faster and take their bit positions from the same table.
+
+pub(crate) mod section;
+pub(crate) mod table;
+
+use std::sync::{LazyLock, OnceLock};
+
+pub use section::{Section, Slice};
+pub use table::ACKED;
+
+use crate::Operation;
+use crate::collective::{
+    Activate, Algorithm, CauseCode, DataType, Field as Mismatched, Filter, Flow, Kind, Op, Skew, Transfer, Trigger,
+};
+
+/// The layout of one opcode's packets.
+#[derive(Debug)]
+pub struct Format {
+    name: &'static str,
+    origin: Origin,
+    sections: &'static [Section],
+    renames: &'static [(&'static str, &'static str)],
+    fields: OnceLock<Vec<Field>>,
+}
+
+/// Who defined a format's body. The common header and both CRCs are always Gen-Z's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Gen-Z 1.1, as genz-utils implements it.
+    GenZ,
+    /// This project. Gen-Z hardware would put another body under the same opcode.
+    Project,
+    /// Not known: the body is shown as bytes.
+    Unknown,
+}
+
+/// One field of a format, gathered from its slices.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Field {
+    /// Its name. Reserved bits are `reserved0`, `reserved1` and so on, in wire order.
+    pub name: String,
+    /// Its number of bits, or 0 if it takes what `len` leaves.
+    pub width: u32,
+    /// Its slices, each with the index of its section.
+    pub slices: Vec<(usize, Slice)>,
+    /// How its value is written down.
+    pub style: Style,
+}
+
+/// How a field's value is written down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Style {
+    /// A number of up to 32 bits.
+    Number,
+    /// A wider number, in hexadecimal after `0x`.
+    Wide,
+    /// Bytes in wire order, in hexadecimal.
+    Bytes,
+    /// One of these words, each with its code. Any other code is not supported, except that 0 may mean none.
+    Words(&'static [(u8, &'static str)]),
+    /// A number that senders leave 0, and that is shown only when it is not.
+    Reserved,
+}
+
+impl Format {
+    /// Every format whose body is known.
+    pub fn all() -> &'static [Self] {
+        &table::FORMATS
+    }
+
+    /// The format of an operation's packets, which is [`Format::raw`] if its body is not known.
+    pub fn of(operation: Operation) -> &'static Self {
+        static INDEX: LazyLock<Vec<&Format>> = LazyLock::new(|| {
+            let find = |op: Operation| Format::all().iter().find(|format| format.name == op.name());
+            Operation::all().map(|operation| find(operation).unwrap_or(Format::raw(operation))).collect()
+        });
+        INDEX[operation.index()]
+    }
+
+    /// The format that shows any packet of an operation as a header, bytes and an `ecrc`.
+    pub fn raw(operation: Operation) -> &'static Self {
+        if operation.is_multicast() { &table::RAW_MULTICAST } else { &table::RAW_UNICAST }
+    }
+
+    /// The name of its operation, or `raw`.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Who defined its body.
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// Its sections in wire order. The first two share the header's three words.
+    pub fn sections(&self) -> &'static [Section] {
+        self.sections
+    }
+
+    /// Its fields, in the order in which they start on the wire.
+    pub fn fields(&self) -> &[Field] {
+        self.fields.get_or_init(|| self.gather())
+    }
+
+    /// The field of this name.
+    pub fn field(&self, name: &str) -> Option<&Field> {
+        self.fields().iter().find(|field| field.name == name)
+    }
+
+    const fn new(name: &'static str, origin: Origin, sections: &'static [Section], renames: Renames) -> Self {
+        Self { name, origin, sections, renames, fields: OnceLock::new() }
+    }
+
+    fn gather(&self) -> Vec<Field> {
+        let (mut fields, mut reserved) = (Vec::<Field>::new(), 0);
+        for (index, section) in self.sections.iter().enumerate() {
+            for slice in section.slices() {
+                let mut name = self.renames.iter().find(|r| r.0 == slice.name).map_or(slice.name, |r| r.1).to_owned();
+                if name == "_" {
+                    name = format!("reserved{reserved}");
+                    reserved += 1;
+                }
+                let at = fields.iter().position(|field| field.name == name).unwrap_or_else(|| {
+                    fields.push(Field { name, width: 0, slices: Vec::new(), style: Style::Number });
+                    fields.len() - 1
+                });
+                let field = &mut fields[at];
+                field.width += slice.width;
+                field.slices.push((index, slice));
+                field.style = style(slice.name, field.width);
+            }
+        }
+        fields
+    }
+}
+
+type Renames = &'static [(&'static str, &'static str)];
+
+impl Origin {
+    /// `gen-z-1.1`, `project` or `unknown`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::GenZ => "gen-z-1.1",
+            Self::Project => "project",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+fn style(name: &str, width: u32) -> Style {
+    match name {
+        "_" => Style::Reserved,
+        "kind" | "subject" => Style::Words(Kind::WORDS),
+        "flow" => Style::Words(Flow::WORDS),
+        "type" => Style::Words(DataType::WORDS),
+        "op" => Style::Words(Op::WORDS),
+        "filter" => Style::Words(Filter::WORDS),
+        "algorithm" => Style::Words(Algorithm::WORDS),
+        "skew" => Style::Words(Skew::WORDS),
+        "transfer" => Style::Words(Transfer::WORDS),
+        "trigger" => Style::Words(Trigger::WORDS),
+        "activate" => Style::Words(Activate::WORDS),
+        "cause" => Style::Words(CauseCode::WORDS),
+        "field" => Style::Words(Mismatched::WORDS),
+        _ => match width {
+            1..=32 => Style::Number,
+            33..=96 => Style::Wide,
+            _ => Style::Bytes,
+        },
+    }
+}
