@@ -2,7 +2,10 @@
 //!
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
+mod arrivals;
 mod error;
+mod files;
+mod setup;
 #[doc(hidden)]
 pub mod model;
 pub mod report;
@@ -24,4 +27,13 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 
 /// What the `genz` command needs of this crate. It may change in any release.
 #[doc(hidden)]
-pub mod internal {}
+pub mod internal {
+    pub use crate::files::read_text;
+    pub use crate::scenario::values::rank_list;
+    pub use crate::setup::{driver_config, placement, topology};
+
+    /// The tables that flags and scenario files are made from.
+    pub mod settings {
+        pub use crate::scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
+    }
+}

@@ -1,5 +1,7 @@
 //! The runs commands.
 
+pub mod flags;
+
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]

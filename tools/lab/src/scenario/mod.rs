@@ -3,6 +3,10 @@
 //! Each field has the name of its key in a scenario file and of its flag. Every rank number is the scenario's own,
 //! from 0 to [`Scenario::ranks`], whichever group it is used in. Every time counts from the first workload's start.
 
+mod file;
+pub(crate) mod settings;
+pub(crate) mod values;
+
 use std::path::PathBuf;
 
 use genz_fabric::Span;
@@ -40,8 +44,8 @@ pub struct Scenario {
     pub delay: Option<Span>,
     /// Of each link's queue, in bytes.
     pub buffer: Option<u64>,
-    /// Which switches have an accelerator: `all`, `none`, or a list.
-    pub accelerators: String,
+    /// Which switches have an accelerator: `all`, `none`, or a list. `None` is all, unless a topology file says.
+    pub accelerators: Option<String>,
     /// Segments that each accelerator can hold.
     pub slots: Option<u32>,
     /// Whether switches copy multicast packets.
@@ -137,8 +141,8 @@ pub struct Group {
     pub ranks: Vec<u32>,
     /// Its access key, from 0 to 63. Switches keep an endpoint to the keys of its own groups.
     pub tenant: u8,
-    /// Members that know no accelerator, and reach the first one by multicast encapsulation.
-    pub encapsulate: Vec<u32>,
+    /// Whether its members know no accelerator, and reach the first one by multicast encapsulation.
+    pub encapsulate: bool,
 }
 
 /// One collective, run some number of times by one group.
@@ -199,6 +203,8 @@ pub struct Workload {
     pub activate: Activate,
     /// Aborts that members send.
     pub aborts: Vec<Abort>,
+    /// Members that post something else, to show how a disagreement ends.
+    pub dissent: Vec<Dissent>,
     /// Whether it runs at once with the workload before it, and not after.
     pub concurrent: bool,
     /// Whether the fabric first makes its groups again, without whoever has been blamed for a failure.
@@ -251,6 +257,18 @@ pub struct Abort {
     pub at: Span,
     /// Whether it ends all of the group's open collectives, and not only the sender's oldest.
     pub all: bool,
+}
+
+/// A member that posts a workload with one setting changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dissent {
+    /// Who.
+    pub rank: u32,
+    /// The setting, such as `count`.
+    pub key: String,
+    /// Its value at that member.
+    pub value: String,
 }
 
 /// What a link does to packets for a while. Chances are for each packet, from 0 to 1.
@@ -310,7 +328,7 @@ impl Default for Scenario {
             rate: None,
             delay: None,
             buffer: None,
-            accelerators: "all".into(),
+            accelerators: None,
             slots: None,
             replicate: true,
             switch_latency: Span::ZERO,
@@ -388,6 +406,7 @@ impl Workload {
             late_trigger: Trigger::All,
             activate: Activate::Any,
             aborts: Vec::new(),
+            dissent: Vec::new(),
             concurrent: false,
             regroup: false,
             input: None,
@@ -417,6 +436,13 @@ impl Abort {
     /// An All-Abort, which ends all that are open in the group.
     pub fn all(rank: u32, at: Span) -> Self {
         Self { rank, at, all: true }
+    }
+}
+
+impl Dissent {
+    /// This rank has this value for this setting.
+    pub fn new(rank: u32, key: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { rank, key: key.into(), value: value.into() }
     }
 }
 
