@@ -1,5 +1,8 @@
 //! The analysis commands.
 
+mod pictures;
+
+pub use self::pictures::{PictureFlags, SweepPoint};
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]

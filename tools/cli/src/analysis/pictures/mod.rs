@@ -1,0 +1,147 @@
+//! Pictures of runs, sweeps and captures: an HTML report, SVG plots and a Perfetto trace.
+
+mod map;
+mod page;
+mod plot;
+mod runs;
+mod svg;
+mod timeline;
+mod trace;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use genz_capture::AtomicFile;
+use genz_fabric::topology::Topology;
+use genz_lab::Report;
+
+use self::map::Map;
+use self::page::Page;
+pub use self::plot::SweepPoint;
+use self::svg::Figure;
+use self::timeline::Timeline;
+use crate::failure::Failure;
+
+/// Where to write pictures.
+#[derive(clap::Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Pictures")]
+pub struct PictureFlags {
+    /// Write one self-contained page with every picture
+    #[arg(long, value_name = "FILE.html")]
+    pub report: Option<PathBuf>,
+    /// Write the timeline, or a sweep's curves, as SVG
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+    /// Write the timeline as a trace that Perfetto opens (not for a sweep)
+    #[arg(long, value_name = "FILE.json")]
+    pub trace: Option<PathBuf>,
+}
+
+impl PictureFlags {
+    /// Whether any picture was asked for.
+    pub fn wanted(&self) -> bool {
+        self.paths().next().is_some()
+    }
+
+    /// Refuses a file that cannot be made. Call it before the work, so that none is wasted.
+    pub fn check(&self) -> Result<(), Failure> {
+        for (nth, path) in self.paths().enumerate() {
+            if self.paths().take(nth).any(|earlier| earlier == path) {
+                return Err(Failure::usage(format_args!(
+                    "{} is named for two pictures: give each its own file",
+                    path.display()
+                )));
+            }
+            // Opening a pipe and closing it again would tell its reader that all has been written.
+            if !path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+                create(path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Draws runs on one topology, each with its label. Several are compared.
+    pub fn write_runs(&self, topology: &Topology, runs: &[(&str, &Report)]) -> Result<(), Failure> {
+        self.write(|| runs::pictures(topology, runs))
+    }
+
+    /// Draws time and bandwidth against size.
+    pub fn write_sweep(&self, title: &str, points: &[SweepPoint]) -> Result<(), Failure> {
+        if self.trace.is_some() {
+            return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
+        }
+        self.write(|| sweep(title, points))
+    }
+
+    fn write(&self, draw: impl FnOnce() -> Pictures) -> Result<(), Failure> {
+        if !self.wanted() {
+            return Ok(());
+        }
+        let Pictures { page, plots, timelines } = draw();
+        let plots = Figure::stack(plots.iter().map(|(heading, figure)| (&**heading, figure)));
+        let timelines: Vec<_> = timelines.iter().map(|(name, timeline)| (&**name, timeline)).collect();
+        save(&self.report, |out| write!(out, "{page}"))?;
+        save(&self.plot, |out| write!(out, "{plots}"))?;
+        save(&self.trace, |out| trace::write(out, &timelines))
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.report, &self.plot, &self.trace].into_iter().flatten()
+    }
+}
+
+/// What goes into each of the three files.
+struct Pictures {
+    page: Page,
+    plots: Vec<(String, Figure)>,
+    timelines: Vec<(String, Timeline)>,
+}
+
+impl Pictures {
+    fn new(page: Page) -> Self {
+        Self { page, plots: Vec::new(), timelines: Vec::new() }
+    }
+
+    /// Adds a figure to both the page and the SVG file.
+    fn plot(&mut self, heading: &str, figure: Figure) {
+        self.page.figure(heading, &figure);
+        self.plots.push((heading.into(), figure));
+    }
+
+    fn timeline(&mut self, heading: &str, timeline: Timeline) {
+        if !timeline.stays.is_empty() {
+            self.plot(heading, timeline.figure());
+            self.timelines.push((heading.into(), timeline));
+        }
+    }
+
+    fn loads(&mut self, map: &Map) {
+        if map.links.iter().any(|link| link.bytes != [0, 0]) {
+            self.page.figure("Load on each link", &map.loads());
+            self.page.figure("Busiest links", &map.busiest());
+        }
+    }
+}
+
+fn sweep(title: &str, points: &[SweepPoint]) -> Pictures {
+    let mut pictures = Pictures::new(Page::new(title));
+    pictures.plot(&format!("Time: {title}"), plot::time_curves(points));
+    pictures.plot(&format!("Bus bandwidth: {title}"), plot::bandwidth_curves(points));
+    let rows = points.iter().map(|point| {
+        let [median, p99] = [point.time_ns, point.p99_ns].map(svg::time);
+        [point.series.clone(), svg::size(point.bytes as f64), median, p99, svg::number(point.bus_bandwidth)]
+    });
+    pictures.page.details("Figures", ["Curve", "Size", "Median", "99th percentile", "Bus GB/s"], rows);
+    pictures
+}
+
+fn create(path: &Path) -> Result<AtomicFile, Failure> {
+    AtomicFile::create(path).map_err(|error| Failure::usage(format_args!("cannot create {}: {error}", path.display())))
+}
+
+fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let Some(path) = path else { return Ok(()) };
+    let mut file = create(path)?;
+    let written = fill(&mut file).and_then(|()| file.commit());
+    written.map_err(|error| Failure::run(format_args!("cannot write {}: {error}", path.display())))
+}

@@ -1,0 +1,167 @@
+//! The page for `run` and `sim`, made from their reports.
+
+use std::collections::BTreeMap;
+
+use genz_fabric::NodeId;
+use genz_fabric::topology::{NodeKind, Shape, Topology};
+use genz_lab::Report;
+use genz_lab::report::Status;
+use genz_lab::scenario::Driver;
+
+use super::map::{Edge, Map, Place};
+use super::page::Page;
+use super::svg::{self, Figure};
+use super::timeline::{Stay, Timeline};
+use super::{Pictures, plot};
+
+/// Draws runs on one topology. Several are first compared.
+pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
+    let mut names: Vec<_> =
+        runs.iter().flat_map(|(_, report)| &report.workloads).map(|workload| &*workload.name).collect();
+    names.dedup();
+    let mut pictures = Pictures::new(Page::new(format_args!("{} on {topology}", svg::clipped(&names.join(", "), 60))));
+    if runs.len() > 1 {
+        pictures.plot("Time from the first entry to the last completion", comparison(runs));
+    }
+    for &(label, report) in runs {
+        if runs.len() > 1 {
+            pictures.page.section(label);
+        }
+        summarise(&mut pictures.page, report);
+        let heading = if runs.len() > 1 { format!("Timeline: {label}") } else { "Timeline".into() };
+        pictures.timeline(&format!("{heading} ({})", report.driver), timeline(report));
+        draw_fabric(&mut pictures, topology, report);
+        let settings = report
+            .settings
+            .iter()
+            .map(|(key, value)| [key.clone(), value.as_str().map_or(value.to_string(), Into::into)]);
+        pictures.page.details("Settings", ["Setting", "Value"], settings);
+    }
+    pictures
+}
+
+const MOST_TREES: usize = 4;
+const MOST_ERRORS: usize = 10;
+
+fn comparison(runs: &[(&str, &Report)]) -> Figure {
+    let bar = |&(label, report): &(&str, &Report)| {
+        let partial = report.workloads.iter().find_map(|workload| workload.to_partial);
+        let partial =
+            partial.map_or(String::new(), |time| format!("; partial result at {}", svg::time(time.mean_ns as f64)));
+        (format!("{label} ({})", report.driver), report.time_ns as f64, svg::time(report.time_ns as f64) + &partial)
+    };
+    plot::bars(&runs.iter().map(bar).collect::<Vec<_>>())
+}
+
+fn summarise(page: &mut Page, report: &Report) {
+    page.note(match report.driver {
+        Driver::Sim => "Simulated in virtual time: the times predict a fabric.".into(),
+        driver => format!("Run on network namespaces over {driver}: the times describe the machine that ran it."),
+    });
+    let time = |ns: u64| svg::time(ns as f64);
+    page.facts(&[
+        ("Status", report.status.to_string()),
+        ("Time", time(report.time_ns)),
+        ("Ranks", report.ranks.len().to_string()),
+        ("Retransmissions", report.retransmissions.to_string()),
+        ("Polls", report.polls.to_string()),
+        ("Packets lost", report.links.iter().map(|link| link.drops).sum::<u64>().to_string()),
+    ]);
+    report.errors.iter().take(MOST_ERRORS).for_each(|error| page.error(error));
+    let header = [
+        "Workload",
+        "Members",
+        "Size",
+        "Path",
+        "Median",
+        "99th percentile",
+        "Arrival skew",
+        "Most often last",
+        "Status",
+    ];
+    let rows = report.workloads.iter().map(|workload| {
+        let fallback = workload.fallback.as_ref().map_or(String::new(), |why| format!(" ({why})"));
+        [
+            workload.name.clone(),
+            workload.members.to_string(),
+            svg::size(workload.bytes as f64),
+            format!("{}{fallback}", workload.path),
+            time(workload.duration.median_ns),
+            time(workload.duration.p99_ns),
+            time(workload.arrival_skew.median_ns),
+            workload.last.first().map_or("–".into(), |straggler| format!("rank {}", straggler.rank)),
+            workload.status.to_string(),
+        ]
+    });
+    page.table(header, rows);
+    report.notes.iter().for_each(|note| page.note(note));
+}
+
+fn timeline(report: &Report) -> Timeline {
+    let rows: BTreeMap<_, _> = report.ranks.iter().map(|rank| rank.rank).zip(0..).collect();
+    let mut timeline =
+        Timeline { rows: rows.keys().map(|rank| format!("rank {rank}")).collect(), ..Timeline::default() };
+    let mut collectives = BTreeMap::new();
+    for visit in &report.timeline {
+        let (Some(&row), Some(workload)) = (rows.get(&visit.rank), report.workloads.get(visit.workload as usize))
+        else {
+            continue;
+        };
+        let collective = *collectives.entry((visit.workload, visit.iteration)).or_insert_with(|| {
+            timeline.collectives.push(format!("{} {}", workload.name, visit.iteration));
+            timeline.collectives.len() - 1
+        });
+        timeline.stays.push(Stay {
+            row,
+            collective,
+            entered_ns: visit.entered_ns,
+            partial_ns: visit.partial_ns,
+            done_ns: visit.done_ns,
+            retries: visit.retransmissions.into(),
+            succeeded: visit.status == Status::Ok,
+        });
+    }
+    timeline
+}
+
+fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
+    let (map, places) = map(topology, report);
+    pictures.loads(&map);
+    let mut trees = BTreeMap::new();
+    for workload in report.workloads.iter().filter(|workload| !workload.tree.is_empty()) {
+        trees.entry(&workload.group).or_insert(&workload.tree);
+    }
+    let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
+    for (group, tree) in trees.iter().take(MOST_TREES) {
+        let edges: Vec<_> = tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect();
+        pictures.page.figure(format_args!("Aggregation tree of group {group}"), &map.tree(&edges));
+    }
+    if let more @ 1.. = trees.len().saturating_sub(MOST_TREES) {
+        pictures.page.note(format_args!("The trees of {more} more groups are left out."));
+    }
+}
+
+/// The map, and each node's place on it. An accelerator inside its switch shares the switch's.
+fn map(topology: &Topology, report: &Report) -> (Map, Vec<usize>) {
+    let mut map = Map::default();
+    if let Some(Shape::Grid { sizes, .. }) = topology.shape() {
+        map.columns = sizes.first().filter(|_| sizes.len() > 1).map(|&columns| columns as usize);
+    }
+    let mut places = Vec::new();
+    for &node in topology.nodes() {
+        let kind = topology.kind(node);
+        if kind == NodeKind::Accelerator && topology.link(topology.uplink(node).link).internal {
+            places.push(places[topology.switch_of(node).0 as usize]);
+        } else {
+            places.push(map.nodes.len());
+            map.nodes.push(Place { name: topology.name(node).into(), is_switch: kind == NodeKind::Switch });
+        }
+    }
+    let sent: BTreeMap<_, _> = report.links.iter().map(|load| ((&*load.from, &*load.to), load.bytes)).collect();
+    let bytes = |from: NodeId, to: NodeId| sent.get(&(topology.name(from), topology.name(to))).copied().unwrap_or(0);
+    for link in topology.links().iter().filter(|link| !link.internal) {
+        let [a, b] = link.ends;
+        map.links.push(Edge { ends: link.ends.map(|node| places[node.0 as usize]), bytes: [bytes(a, b), bytes(b, a)] });
+    }
+    (map, places)
+}
