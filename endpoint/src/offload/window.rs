@@ -1,0 +1,234 @@
+//! The two ends of a reliable, ordered stream of packets.
+//!
+//! Nothing is resent on a guess. Each transmission gets a stamp, and the path keeps packets in order, so a packet is
+//! lost if it is missing although something with a later stamp has arrived: another packet, or a poll.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use genz_wire::MAX_PAYLOAD;
+
+use super::packet::precedes;
+
+/// The widest window: a report has one bit for each of its packets.
+pub const MAX_WINDOW: u32 = 8 * MAX_PAYLOAD as u32;
+
+/// The longest run of packets that one acknowledgment is asked to cover.
+const MAX_RUN: u32 = 64;
+
+/// Room for a Write MSG packet with every option.
+const COPY_BYTES: usize = 320;
+
+/// Copies of the packets in flight to all peers, which free a message's buffer as soon as its last packet has left.
+#[derive(Debug, Default)]
+pub struct Copies {
+    packets: Vec<[u8; COPY_BYTES]>,
+    free: Vec<u32>,
+}
+
+/// The sending end.
+#[derive(Debug)]
+pub struct Sender {
+    window: u32,
+    /// The sequence number of the first packet in `flight`.
+    base: u32,
+    flight: VecDeque<Flight>,
+    lost: VecDeque<u32>,
+    stamp: u32,
+    unasked: u32,
+}
+
+#[derive(Debug)]
+struct Flight {
+    copy: u32,
+    len: u16,
+    queued: bool,
+    first_stamp: u32,
+    last_stamp: u32,
+}
+
+/// The receiving end.
+#[derive(Debug, Default)]
+pub struct Receiver {
+    expected: u32,
+    early: BTreeMap<u32, Box<[u8]>>,
+}
+
+impl Copies {
+    pub fn is_empty(&self) -> bool {
+        self.free.len() == self.packets.len()
+    }
+
+    #[inline]
+    fn keep(&mut self, packet: &[u8]) -> u32 {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.packets.push([0; COPY_BYTES]);
+            self.packets.len() as u32 - 1
+        });
+        self.packets[slot as usize][..packet.len()].copy_from_slice(packet);
+        slot
+    }
+}
+
+impl Sender {
+    pub fn new(window: u32) -> Self {
+        let window = window.clamp(1, MAX_WINDOW);
+        Self { window, base: 0, flight: VecDeque::new(), lost: VecDeque::new(), stamp: 0, unasked: 0 }
+    }
+
+    pub fn next_sequence(&self) -> u32 {
+        self.base.wrapping_add(self.flight.len() as u32)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.flight.len() < self.window as usize
+    }
+
+    pub fn has_lost(&self) -> bool {
+        !self.lost.is_empty()
+    }
+
+    /// Whether every packet has been acknowledged.
+    pub fn is_idle(&self) -> bool {
+        self.flight.is_empty()
+    }
+
+    /// Whether the next packet asks for an acknowledgment: four times in a window, and before any pause.
+    #[inline]
+    pub fn asks(&mut self, pausing: bool) -> bool {
+        self.unasked += 1;
+        let asks = pausing || self.unasked >= (self.window / 4).min(MAX_RUN);
+        if asks {
+            self.unasked = 0;
+        }
+        asks
+    }
+
+    /// A stamp later than that of everything sent so far.
+    pub fn stamp(&mut self) -> u32 {
+        self.stamp = self.stamp.wrapping_add(1);
+        self.stamp
+    }
+
+    /// Records the packet numbered [`Sender::next_sequence`].
+    #[inline]
+    pub fn sent(&mut self, packet: &[u8], copies: &mut Copies) {
+        let (copy, len, stamp) = (copies.keep(packet), packet.len() as u16, self.stamp());
+        self.flight.push_back(Flight { copy, len, queued: false, first_stamp: stamp, last_stamp: stamp });
+    }
+
+    /// Forgets the packets before `expected`, and gives their number; `None` if the news is old or impossible.
+    pub fn acknowledge(&mut self, expected: u32, copies: &mut Copies) -> Option<usize> {
+        let count = expected.wrapping_sub(self.base) as usize;
+        if count > self.flight.len() {
+            return None;
+        }
+        copies.free.extend(self.flight.drain(..count).map(|flight| flight.copy));
+        self.lost.retain(|&sequence| !precedes(sequence, expected));
+        self.base = expected;
+        Some(count)
+    }
+
+    /// Queues what a report shows to be lost. `held` counts from the oldest packet in flight.
+    pub fn find_lost(&mut self, held: &[u8], poll_stamp: Option<u32>) {
+        let is_held = |index: usize| held.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1);
+        // A packet that was sent twice may have arrived from its first sending, which therefore is all it proves.
+        let newest = || (0..self.flight.len()).rfind(|&index| is_held(index)).map(|at| self.flight[at].first_stamp);
+        let Some(proof) = poll_stamp.or_else(newest) else { return };
+        for (index, flight) in self.flight.iter_mut().enumerate() {
+            if !is_held(index) && !flight.queued && precedes(flight.last_stamp, proof) {
+                flight.queued = true;
+                self.lost.push_back(self.base.wrapping_add(index as u32));
+            }
+        }
+    }
+
+    /// Writes the next lost packet again.
+    pub fn resend(&mut self, copies: &Copies, space: &mut [u8]) -> Option<usize> {
+        let index = self.lost.pop_front()?.wrapping_sub(self.base) as usize;
+        let stamp = self.stamp();
+        let flight = &mut self.flight[index];
+        (flight.queued, flight.last_stamp) = (false, stamp);
+        let len = usize::from(flight.len);
+        space[..len].copy_from_slice(&copies.packets[flight.copy as usize][..len]);
+        Some(len)
+    }
+}
+
+impl Receiver {
+    pub fn expected(&self) -> u32 {
+        self.expected
+    }
+
+    pub fn has_gap(&self) -> bool {
+        !self.early.is_empty()
+    }
+
+    /// Whether the packet is the next in order. One that is early is kept for [`Receiver::next_early`].
+    #[inline]
+    pub fn accept(&mut self, sequence: u32, packet: &[u8]) -> bool {
+        let ahead = sequence.wrapping_sub(self.expected);
+        if ahead == 0 {
+            self.expected = self.expected.wrapping_add(1);
+        } else if ahead < MAX_WINDOW {
+            self.early.entry(sequence).or_insert_with(|| packet.into());
+        }
+        ahead == 0
+    }
+
+    /// A packet that came early and whose turn it now is.
+    #[inline]
+    pub fn next_early(&mut self) -> Option<Box<[u8]>> {
+        if self.early.is_empty() {
+            return None;
+        }
+        let packet = self.early.remove(&self.expected)?;
+        self.expected = self.expected.wrapping_add(1);
+        Some(packet)
+    }
+
+    /// A bit for each packet that came early, counted from the expected one.
+    pub fn held<'a>(&self, bitmap: &'a mut [u8; MAX_PAYLOAD]) -> &'a [u8] {
+        let mut len = 0;
+        for index in self.early.keys().map(|sequence| sequence.wrapping_sub(self.expected) as usize) {
+            bitmap[index / 8] |= 1 << (index % 8);
+            len = len.max(index / 8 + 1);
+        }
+        &bitmap[..len]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resent(sender: &mut Sender, copies: &Copies) -> Vec<u8> {
+        let mut space = [0];
+        std::iter::from_fn(|| sender.resend(copies, &mut space).map(|_| space[0])).collect()
+    }
+
+    #[test]
+    fn only_proven_losses_are_resent_as_the_numbers_wrap() {
+        let first = u32::MAX - 1;
+        let mut copies = Copies::default();
+        let mut sender = Sender { base: first, stamp: first, ..Sender::new(8) };
+        let mut receiver = Receiver { expected: first, ..Receiver::default() };
+        (0..5).for_each(|byte| sender.sent(&[byte], &mut copies));
+        assert!(receiver.accept(first, &[0]));
+        assert!(!receiver.accept(first.wrapping_add(3), &[3]));
+        assert_eq!(sender.acknowledge(receiver.expected(), &mut copies), Some(1));
+        assert_eq!(sender.acknowledge(first, &mut copies), None);
+
+        let mut bitmap = [0; MAX_PAYLOAD];
+        let held = receiver.held(&mut bitmap);
+        let early_poll = sender.stamp();
+        sender.find_lost(held, None);
+        assert_eq!(resent(&mut sender, &copies), [1, 2], "packet 4 may still be on its way");
+        sender.find_lost(held, Some(early_poll));
+        assert_eq!(resent(&mut sender, &copies), [4], "1 and 2 were resent after that poll");
+
+        assert!(receiver.accept(first.wrapping_add(1), &[1]) && receiver.accept(first.wrapping_add(2), &[2]));
+        assert_eq!(receiver.next_early().as_deref(), Some(&[3][..]));
+        assert_eq!(sender.acknowledge(first.wrapping_add(5), &mut copies), Some(4));
+        assert!(copies.is_empty());
+    }
+}
