@@ -4,6 +4,7 @@
 
 pub mod driver;
 pub mod limits;
+pub mod link;
 pub mod node;
 pub mod rng;
 pub mod routes;

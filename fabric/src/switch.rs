@@ -1,10 +1,52 @@
 //! The switch: it looks at a packet's header and says where it goes. Queues belong to [`crate::link`].
 
-use genz_wire::GlobalId;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use genz_wire::{Class, GlobalId, Header, Packet};
 use serde::{Deserialize, Serialize};
 
 use crate::NodeId;
-use crate::topology::LinkId;
+use crate::routes::Routes;
+use crate::topology::{LinkId, NodeKind};
+
+/// One switch's tables. Ports are numbered as in [`crate::topology::Topology::ports`].
+#[derive(Debug)]
+pub struct Switch {
+    node: NodeId,
+    routes: Arc<Routes>,
+    gates: Vec<Gate>,
+    replicate: bool,
+    groups: BTreeMap<GlobalId, Group>,
+    /// The ports of the last [`Decision::Copy`], kept so that multicast allocates nothing.
+    copies: Vec<usize>,
+}
+
+/// What to do with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision<'a> {
+    /// Send it out of this port.
+    Relay(usize),
+    /// Send a copy out of each of these ports.
+    Copy(&'a [usize]),
+    /// Drop it, and count it as refused on the port that it came in by.
+    Refuse(Refusal),
+}
+
+/// Why a switch did not relay a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Its length or its `pcrc` is wrong.
+    Damaged,
+    /// Its source is not the node on the port that it came in by.
+    WrongSource,
+    /// Its access key may not pass the port in or the port out.
+    AccessKey,
+    /// No node has its address, or no path leads there.
+    NoRoute,
+    /// It is for a multicast group that the switch does not carry from that port.
+    NoGroup,
+}
 
 /// A change to a switch's tables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,4 +74,178 @@ pub enum SwitchControl {
         /// Failed links.
         links: Vec<LinkId>,
     },
+}
+
+impl Switch {
+    /// The switch `node` of a topology. One that does not `replicate` relays only encapsulated multicast requests.
+    pub fn new(routes: Arc<Routes>, node: NodeId, replicate: bool) -> Self {
+        let topology = routes.topology();
+        let source = |peer| (topology.kind(peer) != NodeKind::Switch).then(|| topology.address(peer));
+        let gates = topology.ports(node).iter().map(|port| Gate { source: source(port.peer), keys: !0 }).collect();
+        Self { node, routes, gates, replicate, groups: BTreeMap::new(), copies: Vec::new() }
+    }
+
+    /// Changes its tables. Nodes that are not its neighbours are ignored.
+    pub fn configure(&mut self, control: SwitchControl) {
+        let topology = self.routes.topology();
+        match control {
+            SwitchControl::Multicast { mgid, ports, first } if ports.is_empty() && first.is_empty() => {
+                self.groups.remove(&mgid);
+            }
+            SwitchControl::Multicast { mgid, ports, mut first } => {
+                let mut ports: Vec<_> = ports.iter().filter_map(|&peer| topology.port_to(self.node, peer)).collect();
+                ports.sort_unstable();
+                ports.dedup();
+                first.sort_unstable();
+                self.groups.insert(mgid, Group { ports, first });
+            }
+            SwitchControl::AccessKeys { neighbour, mask } => {
+                if let Some(port) = topology.port_to(self.node, neighbour) {
+                    self.gates[port].keys = mask;
+                }
+            }
+            SwitchControl::Avoid { nodes, links } => self.routes = self.routes.avoiding(&nodes, &links),
+        }
+    }
+
+    /// Decides on one packet that came in by port `ingress`. The `ecrc` is left to whoever consumes it.
+    #[inline]
+    pub fn forward(&mut self, ingress: usize, packet: &[u8]) -> Decision<'_> {
+        let Some(packet) = Packet::new(packet).ok().filter(|parsed| parsed.bytes().len() == packet.len()) else {
+            return Decision::Refuse(Refusal::Damaged);
+        };
+        let (header, gate) = (packet.header(), self.gates[ingress]);
+        if gate.source.is_some_and(|source| source != header.src) {
+            Decision::Refuse(Refusal::WrongSource)
+        } else if !gate.passes(header.akey) {
+            Decision::Refuse(Refusal::AccessKey)
+        } else if packet.is_multicast() {
+            self.multicast(ingress, packet)
+        } else {
+            self.unicast(&header, header.dst)
+        }
+    }
+
+    /// How many multicast groups it holds.
+    pub fn groups(&self) -> usize {
+        self.groups.len()
+    }
+
+    #[inline]
+    fn unicast(&self, header: &Header, to: GlobalId) -> Decision<'static> {
+        let to = self.routes.topology().node_at(to);
+        match to.and_then(|to| self.routes.next_port(self.node, header.src, to, header.vc)) {
+            Some(port) if self.gates[port].passes(header.akey) => Decision::Relay(port),
+            Some(_) => Decision::Refuse(Refusal::AccessKey),
+            None => Decision::Refuse(Refusal::NoRoute),
+        }
+    }
+
+    fn multicast(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
+        let header = packet.header();
+        match self.groups.get(&header.dst) {
+            // Taking copies only from the tree is what keeps multicast free of loops and closed to outsiders.
+            Some(group) if self.replicate && group.ports.binary_search(&ingress).is_ok() => {
+                let open = |&&port: &&usize| port != ingress && self.gates[port].passes(header.akey);
+                self.copies.clear();
+                self.copies.extend(group.ports.iter().filter(open));
+                Decision::Copy(&self.copies)
+            }
+            Some(group) if packet.class() == Class::Encap => {
+                match group.first.binary_search_by_key(&header.src, |&(member, _)| member) {
+                    Ok(at) => self.unicast(&header, group.first[at].1),
+                    Err(_) => Decision::Refuse(Refusal::NoGroup),
+                }
+            }
+            _ => Decision::Refuse(Refusal::NoGroup),
+        }
+    }
+}
+
+/// What a port lets through.
+#[derive(Clone, Copy, Debug)]
+struct Gate {
+    /// The only source allowed in, unless the port leads to another switch.
+    source: Option<GlobalId>,
+    keys: u64,
+}
+
+impl Gate {
+    #[inline]
+    fn passes(self, akey: u8) -> bool {
+        self.keys >> (akey & 63) & 1 == 1
+    }
+}
+
+#[derive(Debug)]
+struct Group {
+    ports: Vec<usize>,
+    first: Vec<(GlobalId, GlobalId)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use genz_wire::MAX_PACKET;
+    use genz_wire::ack::Ack;
+    use genz_wire::multicast::Encap;
+
+    use super::Decision::{Copy, Refuse, Relay};
+    use super::*;
+    use crate::topology::Topology;
+
+    const GROUP: GlobalId = GlobalId(9);
+
+    /// The switch of `star:4`, where endpoint n has address n and port n, and the accelerator address 5 and port 4.
+    fn star(replicate: bool) -> Switch {
+        let mut switch = Switch::new(Routes::new(Arc::new(Topology::parse("star:4").unwrap())), NodeId(4), replicate);
+        let (ports, first) = ([0, 1, 2, 5].map(NodeId).to_vec(), vec![(GlobalId(0), GlobalId(5))]);
+        switch.configure(SwitchControl::Multicast { mgid: GROUP, ports, first });
+        switch
+    }
+
+    fn unicast(from: u32, to: u32, akey: u8) -> Vec<u8> {
+        let (header, mut space) = (Header { akey, ..Header::new(GlobalId(from), GlobalId(to)) }, [0; MAX_PACKET]);
+        let len = Ack { header, ..Ack::default() }.encode(&mut space);
+        space[..len].to_vec()
+    }
+
+    fn encapsulated(from: u32) -> Vec<u8> {
+        let (header, mut space) = (Header::new(GlobalId(from), GROUP), [0; MAX_PACKET]);
+        let len = Encap { header, reliable: true, inner: &unicast(from, 0, 0) }.encode(&mut space);
+        space[..len].to_vec()
+    }
+
+    #[test]
+    fn only_whole_packets_from_the_right_port_to_a_real_node_are_relayed() {
+        let (mut switch, good) = (star(true), unicast(0, 3, 0));
+        assert_eq!(switch.forward(0, &good), Relay(3));
+        assert_eq!(switch.forward(1, &good), Refuse(Refusal::WrongSource));
+        assert_eq!(switch.forward(0, &unicast(0, 77, 0)), Refuse(Refusal::NoRoute));
+        assert_eq!(switch.forward(0, &unicast(0, 4, 0)), Refuse(Refusal::NoRoute));
+        for len in 0..good.len() {
+            assert_eq!(switch.forward(0, &good[..len]), Refuse(Refusal::Damaged));
+        }
+    }
+
+    #[test]
+    fn access_keys_are_checked_in_and_out() {
+        let mut switch = star(true);
+        switch.configure(SwitchControl::AccessKeys { neighbour: NodeId(1), mask: 1 << 63 });
+        assert_eq!(switch.forward(0, &unicast(0, 1, 63)), Relay(1));
+        assert_eq!(switch.forward(0, &unicast(0, 1, 2)), Refuse(Refusal::AccessKey));
+        assert_eq!(switch.forward(1, &unicast(1, 0, 2)), Refuse(Refusal::AccessKey));
+        assert_eq!(switch.forward(0, &encapsulated(0)), Copy(&[2, 4]));
+    }
+
+    #[test]
+    fn multicast_is_copied_along_the_tree_or_sent_to_the_first_accelerator() {
+        for (replicate, expected) in [(true, Copy(&[1, 2, 4])), (false, Relay(4))] {
+            let mut switch = star(replicate);
+            assert_eq!(switch.forward(0, &encapsulated(0)), expected);
+            assert_eq!(switch.forward(3, &encapsulated(3)), Refuse(Refusal::NoGroup));
+            switch.configure(SwitchControl::Multicast { mgid: GROUP, ports: vec![], first: vec![] });
+            assert_eq!(switch.forward(0, &encapsulated(0)), Refuse(Refusal::NoGroup));
+            assert_eq!(switch.groups(), 0);
+        }
+    }
 }
