@@ -52,3 +52,5 @@ pub const GROUPS: Limit = Limit { what: "groups", max: 1 << 16 };
 pub const FILE_BYTES: Limit = Limit { what: "bytes in a text file", max: 1 << 28 };
 /// Runs in one sweep of `genz bench`.
 pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };
+/// Ranks times the pieces that each handles, in one collective by a host algorithm. A ring of 1,024 just fits.
+pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 20 };
