@@ -1,0 +1,137 @@
+//! Starting a fabric's processes, and ending them. [`crate::process`] says why there is a keeper and an init.
+
+use std::collections::HashMap;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+
+use genz_fabric::Time;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::channel::Channel;
+use crate::error::{Context, Error};
+use crate::message::Notice;
+use crate::poller::{Patience, Poller, Source};
+use crate::wiring::{Attachment, Layout, Wiring};
+use crate::{Clock, process};
+
+/// A fabric's processes. Dropping it ends them all, and waits until they are gone.
+pub(crate) struct Family {
+    keeper: Pid,
+    /// Brings [`Notice`]s.
+    pub lifeline: Channel,
+}
+
+impl Family {
+    /// Starts a process for each of `names`, wired as `layout` says, and gives a channel to each.
+    ///
+    /// `body` runs in each process, and is told which. This returns before they have started.
+    pub fn launch(
+        layout: &Layout,
+        names: &[&str],
+        mut body: impl FnMut(usize, Vec<Attachment>, Channel),
+    ) -> Result<(Self, Vec<Channel>), Error> {
+        process::raise_file_limit();
+        let (lifeline, mut far_lifeline) = pair()?;
+        let (near, far): (Vec<_>, Vec<_>) = names.iter().map(|_| pair()).collect::<Result<_, _>>()?;
+        let keeper = process::spawn("keeper", move || {
+            process::close_all_but(far.iter().chain([&far_lifeline]).map(|end| end.as_fd().as_raw_fd()).collect());
+            process::detach();
+            let outcome = Wiring::begin(layout).and_then(|wiring| {
+                process::isolate()?;
+                let lifeline = &mut far_lifeline;
+                process::spawn("init", move || {
+                    if let Err(error) =
+                        start(wiring, names, far, &mut body).and_then(|children| watch(&children, lifeline))
+                    {
+                        give_up(lifeline, error);
+                    }
+                })
+            });
+            match outcome {
+                Ok(init) => {
+                    drop(far_lifeline);
+                    process::reap(init);
+                }
+                Err(error) => give_up(&mut far_lifeline, error),
+            }
+        })?;
+        Ok((Self { keeper, lifeline }, near))
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        // Closing would not do if another thread's child held a copy of the socket just now.
+        let _ = self.lifeline.stream().shutdown(Shutdown::Both);
+        process::reap(self.keeper);
+    }
+}
+
+fn pair() -> Result<(Channel, Channel), Error> {
+    UnixStream::pair().and_then(|(a, b)| Ok((Channel::new(a)?, Channel::new(b)?))).context("make a socket pair")
+}
+
+fn give_up(lifeline: &mut Channel, error: Error) {
+    // If this fails, nobody is left to tell.
+    let _ = lifeline.push(&Notice::Failed(error)).and_then(|()| lifeline.drain());
+}
+
+/// Init's first job: the namespaces, their links and their processes.
+fn start(
+    wiring: Wiring,
+    names: &[&str],
+    channels: Vec<Channel>,
+    body: &mut impl FnMut(usize, Vec<Attachment>, Channel),
+) -> Result<HashMap<Pid, usize>, Error> {
+    let homes = wiring.finish()?;
+    let mut children = HashMap::new();
+    for (index, ((namespace, attachments), channel)) in homes.into_iter().zip(channels).enumerate() {
+        namespace.enter()?;
+        let child = process::spawn(names[index], || {
+            let kept = attachments.iter().filter_map(Attachment::fd).chain([channel.as_fd().as_raw_fd()]);
+            process::close_all_but(kept.collect());
+            body(index, attachments, channel);
+        })?;
+        children.insert(child, index);
+    }
+    // Staying would keep the last node's interfaces alive after its death.
+    process::Namespace::create()?;
+    Ok(children)
+}
+
+/// Init's second job: saying how each child ended, until the supervisor has gone.
+fn watch(children: &HashMap<Pid, usize>, lifeline: &mut Channel) -> Result<(), Error> {
+    let mut watching = || -> std::io::Result<()> {
+        let deaths = SigSet::from(Signal::SIGCHLD);
+        deaths.thread_block()?;
+        let signals = SignalFd::with_flags(&deaths, SfdFlags::SFD_NONBLOCK)?;
+        let mut poller = Poller::new(Clock::start())?;
+        poller.add(&signals, Source::Device(0))?;
+        poller.add(&*lifeline, Source::Channel(0))?;
+        while lifeline.fill() {
+            signals.read_signal()?;
+            while let Some((child, how)) = next_death() {
+                if let Some(&process) = children.get(&child) {
+                    lifeline.push(&Notice::Exited { process, how })?;
+                }
+            }
+            lifeline.flush(&poller, Source::Channel(0))?;
+            poller.wait(Patience::Until(Time::NEVER), &mut Vec::new())?;
+        }
+        Ok(())
+    };
+    watching().context("watch the nodes' processes")
+}
+
+fn next_death() -> Option<(Pid, String)> {
+    match waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()? {
+        WaitStatus::Exited(child, process::PANICKED) => Some((child, "it panicked".to_owned())),
+        WaitStatus::Exited(child, status) => Some((child, format!("it exited with status {status}"))),
+        WaitStatus::Signaled(child, signal, _) => Some((child, format!("it was killed by {signal}"))),
+        _ => None,
+    }
+}

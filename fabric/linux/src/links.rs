@@ -1,0 +1,152 @@
+//! Rate, delay and faults in front of the real ports, by the same link model that the simulator uses.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use genz_fabric::driver::{Config, Faults};
+use genz_fabric::link::Transmitter;
+use genz_fabric::topology::{LinkId, Port, Topology};
+use genz_fabric::{Span, Time};
+use genz_wire::MAX_PACKET;
+
+use crate::message::Counters;
+use crate::ports::Ports;
+
+/// How far ahead of a shaped link a node is asked for packets. Without it the link would idle at each late wake-up.
+const RUN_AHEAD: Span = Span::from_us(200);
+
+/// The sending side of a node's links.
+pub(crate) struct Links {
+    pub ports: Ports,
+    ends: Vec<(Port, Transmitter)>,
+    /// Packets that are still under way in the model, soonest first.
+    waiting: BinaryHeap<Reverse<Waiting>>,
+    offered: u64,
+    /// Buffers that packets have waited in, kept for the next.
+    spare: Vec<Vec<u8>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Waiting {
+    at: Time,
+    order: u64,
+    port: usize,
+    damaged: bool,
+    packet: Vec<u8>,
+}
+
+impl Links {
+    pub fn new(topology: &Topology, ends: &[Port], config: &Config, ports: Ports) -> Self {
+        let ends = ends.iter().map(|port| (*port, Transmitter::real(topology, port, config))).collect();
+        Self { ports, ends, waiting: BinaryHeap::new(), offered: 0, spare: Vec::new() }
+    }
+
+    /// Sends a switch's packet, which queues if the link is busy.
+    #[inline]
+    pub fn relay(&mut self, now: Time, port: usize, packet: &[u8]) {
+        if self.ends[port].1.is_transparent() {
+            self.count(port, packet.len());
+            self.ports.push(port, packet);
+        } else {
+            self.offer(now, now, port, packet);
+        }
+    }
+
+    /// Sends the packet that `encode` writes, if it has one, and gives its length.
+    #[inline]
+    pub fn originate(
+        &mut self,
+        now: Time,
+        port: usize,
+        encode: impl FnOnce(&mut [u8]) -> Option<usize>,
+    ) -> Option<usize> {
+        if self.ends[port].1.is_transparent() {
+            return self.ports.write(port, encode).inspect(|&length| self.count(port, length));
+        }
+        let mut space = [0; MAX_PACKET];
+        let length = encode(&mut space)?;
+        // The node was asked early, so its packet is offered when the link is free and not counted as queued.
+        self.offer(now, now.max(self.ends[port].1.free_at()), port, &space[..length]);
+        Some(length)
+    }
+
+    /// When to ask for more packets, if the link is too busy for that now.
+    #[inline]
+    pub fn busy_until(&self, now: Time, port: usize) -> Option<Time> {
+        let free_at = self.ends[port].1.free_at();
+        (free_at > now + RUN_AHEAD).then(|| now + (free_at - now - RUN_AHEAD / 2))
+    }
+
+    /// Counts a packet that took no part in the model.
+    #[inline]
+    pub fn count(&mut self, port: usize, bytes: usize) {
+        let counters = &mut self.ends[port].1.counters;
+        counters.packets += 1;
+        counters.bytes += bytes as u64;
+    }
+
+    /// Counts a packet or frame that came in by `port` and went no further.
+    pub fn refuse(&mut self, port: usize) {
+        self.ends[port].1.counters.refused += 1;
+    }
+
+    /// Puts on the real links what has arrived in the model.
+    #[inline]
+    pub fn release(&mut self, now: Time) {
+        while self.next_release().is_some_and(|at| at <= now) {
+            let Some(Reverse(Waiting { port, damaged, packet, .. })) = self.waiting.pop() else { break };
+            self.put(port, &packet, damaged);
+            self.spare.push(packet);
+        }
+    }
+
+    #[inline]
+    pub fn next_release(&self) -> Option<Time> {
+        self.waiting.peek().map(|Reverse(next)| next.at)
+    }
+
+    pub fn set_faults(&mut self, link: Option<LinkId>, faults: Faults) {
+        for (_, transmitter) in self.ends.iter_mut().filter(|(port, _)| link.is_none_or(|link| link == port.link)) {
+            transmitter.set_faults(faults);
+        }
+    }
+
+    pub fn counters(&mut self) -> Counters {
+        let mut counters: Counters =
+            self.ends.iter().map(|(port, model)| (port.link, port.side, model.stats())).collect();
+        for ((_, _, stats), drops) in counters.iter_mut().zip(self.ports.kernel_drops()) {
+            stats.kernel_drops = drops;
+        }
+        counters
+    }
+
+    fn offer(&mut self, now: Time, offered_at: Time, port: usize, packet: &[u8]) {
+        let mut space = [0; MAX_PACKET];
+        let bytes = &mut space[..packet.len()];
+        bytes.copy_from_slice(packet);
+        let transmitter = &mut self.ends[port].1;
+        let corrupted = transmitter.counters.corrupted;
+        let Some(delivery) = transmitter.send(offered_at, bytes) else { return };
+        let damaged = transmitter.counters.corrupted != corrupted;
+        for _ in 0..=u8::from(delivery.twice) {
+            if delivery.at <= now {
+                self.release(now);
+                self.put(port, bytes, damaged);
+            } else {
+                let mut packet = self.spare.pop().unwrap_or_default();
+                packet.clear();
+                packet.extend_from_slice(bytes);
+                self.offered += 1;
+                self.waiting.push(Reverse(Waiting { at: delivery.at, order: self.offered, port, damaged, packet }));
+            }
+        }
+    }
+
+    fn put(&mut self, port: usize, packet: &[u8], damaged: bool) {
+        self.ports.push(port, packet);
+        // A damaged length would lose the rest of the frame, and a fault is meant to cost one packet.
+        if damaged {
+            self.ports.end_frame(port);
+        }
+    }
+}

@@ -1,0 +1,319 @@
+//! A process's ends of its links: packets gathered into frames, and frames into system calls.
+//!
+//! A packet is never held back to wait for more. A frame leaves when it is full, or when the loop has nothing left to do.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use genz_wire::MAX_PACKET;
+
+use crate::device::{Batch, Messages, PacketSocket, SEND_BATCH, Tap};
+use crate::error::{Context, Error};
+use crate::netlink::Netlink;
+use crate::plan::LEAST_MTU;
+use crate::poller::{Poller, Source};
+use crate::recording::Recorder;
+use crate::wiring::{Access, Attachment};
+
+/// The receive buffer asked for each port. It is a limit: only frames that wait take memory.
+pub(crate) const PORT_BUFFER_BYTES: usize = 8 << 20;
+/// With less than this for each port in a shared socket, ports get sockets of their own.
+const SHARED_BUFFER_BYTES: usize = 400 << 10;
+/// Closing a packet socket waits out an RCU grace period, so a process with more ports than this always shares one.
+const MOST_SOCKETS: usize = 32;
+/// Full frames are sent as soon as this much of them has gathered, while it is still in the cache.
+const SEND_BYTES: usize = 48 << 10;
+/// Destination, source and EtherType, which an MTU does not count.
+const ETHERNET_HEADER: usize = 14;
+
+/// What starts every frame of a port.
+pub(crate) type FrameHeader = [u8; 16];
+
+pub(crate) struct Ports {
+    devices: Vec<Device>,
+    ports: Vec<Port>,
+    /// For the shared socket: the port of each interface index.
+    port_at: Vec<Option<usize>>,
+    netlink: Netlink,
+    buffer_bytes: usize,
+    packets_per_frame: usize,
+    /// Frames are built here, each in a slot with room for one packet more than fits.
+    slab: Vec<u8>,
+    free: Vec<usize>,
+    /// Ports that may have an open frame.
+    opened: Vec<usize>,
+    closed: Vec<Frame>,
+    closed_bytes: usize,
+    messages: Messages,
+    /// Gets a copy of each frame sent.
+    pub recorder: Option<Recorder>,
+}
+
+enum Device {
+    /// One socket for every interface of the namespace, so that one call serves all ports.
+    Shared(PacketSocket),
+    Socket(PacketSocket, usize),
+    File(Tap, usize),
+}
+
+#[derive(Clone, Default)]
+struct Port {
+    device: usize,
+    interface: i32,
+    header: FrameHeader,
+    frame_bytes: usize,
+    open: Option<Frame>,
+    drops: u64,
+    /// The name of its interface, if that is a TAP, whose queue counts its own drops.
+    tap: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Frame {
+    port: usize,
+    device: usize,
+    /// Its slot's offset in the slab.
+    start: usize,
+    length: usize,
+    packets: usize,
+}
+
+impl Ports {
+    /// Opens the sockets, and waits until every interface can send. `headers` has an entry for each port of the node.
+    pub fn open(
+        attachments: Vec<Attachment>,
+        headers: Vec<FrameHeader>,
+        packets_per_frame: usize,
+    ) -> Result<Self, Error> {
+        let slot_bytes = attachments.iter().map(|end| end.mtu).max().unwrap_or(0) + ETHERNET_HEADER + MAX_PACKET;
+        let slots = attachments.len() + SEND_BATCH + 1;
+        let mut this = Self {
+            devices: Vec::new(),
+            ports: headers.into_iter().map(|header| Port { header, ..Port::default() }).collect(),
+            port_at: Vec::new(),
+            netlink: Netlink::open().context("open a netlink socket")?,
+            buffer_bytes: PORT_BUFFER_BYTES,
+            packets_per_frame,
+            slab: vec![0; slots * slot_bytes],
+            free: (0..slots).rev().map(|slot| slot * slot_bytes).collect(),
+            opened: Vec::new(),
+            closed: Vec::new(),
+            closed_bytes: 0,
+            messages: Messages::new(),
+            recorder: None,
+        };
+        let inside = attachments.iter().filter(|end| matches!(end.access, Access::Interface { .. })).count();
+        let shared = this.share_socket(inside).context("open a raw socket")?;
+        for attachment in attachments {
+            this.attach(attachment, shared).context("open a link")?;
+        }
+        Ok(this)
+    }
+
+    pub fn watch(&self, poller: &Poller) -> io::Result<()> {
+        self.devices.iter().zip(0..).try_for_each(|(device, index)| poller.add(device, Source::Device(index)))
+    }
+
+    /// The least receive buffer that any port can count on.
+    pub fn buffer_bytes(&self) -> usize {
+        self.buffer_bytes
+    }
+
+    /// For each port, the frames that the kernel has dropped on their way in or out, for want of room.
+    ///
+    /// A shared socket does not say whose frames it dropped, so they count for its first port.
+    pub fn kernel_drops(&mut self) -> impl Iterator<Item = u64> {
+        for port in self.ports.iter_mut().filter(|port| port.frame_bytes > 0) {
+            if let Device::Shared(socket) | Device::Socket(socket, _) = &self.devices[port.device] {
+                port.drops += socket.take_drops();
+            }
+        }
+        let queue = |name: &String| self.netlink.interface(name).map_or(0, |interface| interface.transmit_drops);
+        self.ports.iter().map(move |port| port.drops + port.tap.as_ref().map_or(0, queue))
+    }
+
+    /// Fills `batch` from a device that is ready.
+    pub fn receive(&self, device: u32, batch: &mut Batch, poller: &Poller) -> io::Result<()> {
+        match &self.devices[device as usize] {
+            Device::Shared(socket) | Device::Socket(socket, _) => socket.receive_batch(batch),
+            // Its interface went with a dead neighbour, and the file would be "ready" for ever.
+            Device::File(tap, _) => tap.receive_batch(batch).or_else(|_| poller.remove(tap))?,
+        }
+        Ok(())
+    }
+
+    /// The port by which a frame of [`Batch::frames`] came.
+    pub fn port_of(&self, device: u32, interface: i32) -> Option<usize> {
+        match self.devices[device as usize] {
+            Device::Shared(_) => *self.port_at.get(interface as usize)?,
+            Device::Socket(_, port) | Device::File(_, port) => Some(port),
+        }
+    }
+
+    /// Lets `encode` write one packet straight into the port's open frame, and gives the length that it gave.
+    #[inline]
+    pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
+        let mut frame = match self.ports[port].open {
+            Some(frame) => frame,
+            None => self.begin(port),
+        };
+        let at = frame.start + frame.length;
+        let length = encode(&mut self.slab[at..at + MAX_PACKET])?;
+        if frame.packets > 0
+            && (frame.length + length > self.ports[port].frame_bytes || frame.packets == self.packets_per_frame)
+        {
+            frame = self.spill(frame, length);
+        }
+        self.ports[port].open = Some(Frame { length: frame.length + length, packets: frame.packets + 1, ..frame });
+        Some(length)
+    }
+
+    /// Copies a packet into the port's open frame.
+    #[inline]
+    pub fn push(&mut self, port: usize, packet: &[u8]) {
+        self.write(port, |space| {
+            space.get_mut(..packet.len()).map(|to| to.copy_from_slice(packet)).map(|()| packet.len())
+        });
+    }
+
+    /// Ends the port's open frame, so that the next packet starts another.
+    pub fn end_frame(&mut self, port: usize) {
+        match self.ports[port].open.take() {
+            Some(frame) if frame.packets > 0 => self.close(frame),
+            Some(frame) => self.free.push(frame.start),
+            None => {}
+        }
+    }
+
+    /// Sends all that has been written.
+    pub fn flush(&mut self) {
+        for index in 0..self.opened.len() {
+            self.end_frame(self.opened[index]);
+        }
+        self.opened.clear();
+        self.send_closed();
+    }
+
+    fn begin(&mut self, port: usize) -> Frame {
+        let start = self.free.pop().expect("there is a slot for each port, for a batch, and for one spill");
+        let header = self.ports[port].header;
+        self.slab[start..start + header.len()].copy_from_slice(&header);
+        let frame = Frame { port, device: self.ports[port].device, start, length: header.len(), packets: 0 };
+        if self.ports[port].open.replace(frame).is_none() {
+            self.opened.push(port);
+        }
+        frame
+    }
+
+    /// Moves the packet that was written past the end of `full` to a new frame.
+    #[cold]
+    fn spill(&mut self, full: Frame, length: usize) -> Frame {
+        let next = self.begin(full.port);
+        let from = full.start + full.length;
+        self.slab.copy_within(from..from + length, next.start + next.length);
+        self.close(full);
+        next
+    }
+
+    fn close(&mut self, frame: Frame) {
+        self.closed.push(frame);
+        self.closed_bytes += frame.length;
+        if self.closed.len() == SEND_BATCH || self.closed_bytes >= SEND_BYTES {
+            self.send_closed();
+        }
+    }
+
+    fn send_closed(&mut self) {
+        let slab = &self.slab;
+        let bytes = |frame: &Frame| &slab[frame.start..frame.start + frame.length];
+        // Stamped before it is sent, so that in a capture no answer precedes its request.
+        if let Some(recorder) = &mut self.recorder {
+            self.closed.iter().for_each(|frame| recorder.sent(frame.port, bytes(frame)));
+        }
+        for run in self.closed.chunk_by(|a, b| a.device == b.device) {
+            match &self.devices[run[0].device] {
+                Device::Shared(socket) | Device::Socket(socket, _) => {
+                    let frames = run.iter().map(|frame| (self.ports[frame.port].interface, bytes(frame)));
+                    let dropped = socket.send(frames, &mut self.messages);
+                    self.ports[run[0].port].drops += dropped;
+                }
+                // It fails only when the neighbour is dead.
+                Device::File(tap, _) => run.iter().for_each(|frame| drop(tap.send(bytes(frame)))),
+            }
+        }
+        self.free.extend(self.closed.drain(..).map(|frame| frame.start));
+        self.closed_bytes = 0;
+    }
+
+    /// Opens the socket that `interfaces` ports will share, unless its buffer would be spread too thin.
+    fn share_socket(&mut self, interfaces: usize) -> io::Result<bool> {
+        if interfaces == 0 {
+            return Ok(false);
+        }
+        let socket = PacketSocket::open(interfaces * PORT_BUFFER_BYTES)?;
+        let share = socket.buffer_bytes()? / interfaces;
+        if share < SHARED_BUFFER_BYTES && (2..=MOST_SOCKETS).contains(&interfaces) {
+            return Ok(false);
+        }
+        socket.bind(None)?;
+        self.buffer_bytes = self.buffer_bytes.min(share);
+        self.devices.push(Device::Shared(socket));
+        Ok(true)
+    }
+
+    fn attach(&mut self, Attachment { port, mtu, access }: Attachment, shared: bool) -> io::Result<()> {
+        if mtu < LEAST_MTU {
+            return Err(io::Error::other(format!("its MTU is {mtu}, and the longest packet needs {LEAST_MTU}")));
+        }
+        self.ports[port].frame_bytes = mtu + ETHERNET_HEADER;
+        let (socket, interface) = match access {
+            Access::File(tap) => {
+                self.add_device(port, Device::File(tap, port));
+                return Ok(());
+            }
+            Access::Host { socket, interface } => (Some(socket), interface),
+            Access::Interface { name, is_tap } => {
+                let interface = self.await_running(&name)?;
+                self.ports[port].tap = is_tap.then_some(name);
+                self.port_at.resize(self.port_at.len().max(interface as usize + 1), None);
+                self.port_at[interface as usize] = Some(port);
+                let own = (!shared).then(|| PacketSocket::open(PORT_BUFFER_BYTES)).transpose()?;
+                own.iter().try_for_each(|socket| socket.bind(Some(interface)))?;
+                (own, interface)
+            }
+        };
+        self.ports[port].interface = interface;
+        if let Some(socket) = socket {
+            self.buffer_bytes = self.buffer_bytes.min(socket.buffer_bytes()?);
+            self.add_device(port, Device::Socket(socket, port));
+        }
+        Ok(())
+    }
+
+    fn add_device(&mut self, port: usize, device: Device) {
+        self.ports[port].device = self.devices.len();
+        self.devices.push(device);
+    }
+
+    /// The kernel starts an interface's queue a moment after its carrier comes, and drops what is sent before.
+    fn await_running(&self, name: &str) -> io::Result<i32> {
+        for _ in 0..5_000 {
+            let interface = self.netlink.interface(name)?;
+            if interface.running {
+                return Ok(interface.index);
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Err(io::Error::other(format!("{name} did not come up in 10 s")))
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Shared(socket) | Self::Socket(socket, _) => socket.as_fd(),
+            Self::File(tap, _) => tap.as_fd(),
+        }
+    }
+}

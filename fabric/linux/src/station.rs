@@ -1,0 +1,324 @@
+//! The loop of one process: an endpoint, an accelerator on a real link, or a switch with the accelerator inside it.
+//!
+//! A turn is one wait, one batched receive and one batched send, whatever the number of ports.
+
+use std::io;
+use std::sync::Arc;
+
+use genz_fabric::driver::{Config, PortStats};
+use genz_fabric::routes::Routes;
+use genz_fabric::switch::{Decision, Switch};
+use genz_fabric::time::earliest;
+use genz_fabric::topology::{NodeKind, Port, Topology};
+use genz_fabric::{NodeId, Time};
+use genz_wire::{MAX_PACKET, Packet, frame};
+
+use crate::channel::Channel;
+use crate::device::Batch;
+use crate::error::{Context, Error};
+use crate::links::Links;
+use crate::message::{Change, Counters, Order, Report};
+use crate::poller::{Patience, Poller, Resident, Source};
+use crate::ports::Ports;
+use crate::recording::Recorder;
+use crate::wiring::Attachment;
+use crate::{Clock, process};
+
+/// After sending this much, a node looks at what has come in before it sends more.
+const TURN_BYTES: usize = 512 << 10;
+const CHANNEL: Source = Source::Channel(0);
+
+/// What every process of a fabric starts from.
+pub(crate) struct Common<'a> {
+    pub routes: Arc<Routes>,
+    pub config: &'a Config,
+    pub clock: Clock,
+    /// For each node, the process that runs it, if it is on this host.
+    pub process_of: &'a [Option<usize>],
+}
+
+/// Runs `node` until it is killed or the supervisor has gone.
+pub(crate) fn run<N: Resident>(
+    common: &Common,
+    node: NodeId,
+    attachments: Vec<Attachment>,
+    mut channel: Channel,
+    make: impl FnOnce(NodeId) -> N,
+) {
+    let last_word = match Station::new(common, node, attachments, &channel, make) {
+        Ok(mut station) => match station.serve(&mut channel) {
+            Ok(()) => Report::<N::Event>::Stopped(station.counters()),
+            Err(error) => Report::Failed(Error::new(error)),
+        },
+        Err(error) => Report::Failed(error),
+    };
+    // If this fails, nobody is left to tell.
+    let _ = channel.push(&last_word).and_then(|()| channel.drain());
+}
+
+struct Station<N> {
+    node: NodeId,
+    topology: Arc<Topology>,
+    clock: Clock,
+    poller: Poller,
+    /// The endpoint or accelerator, until it is killed.
+    resident: Option<N>,
+    relay: Option<Relay>,
+    links: Links,
+    /// For each port, whether its peer is on another host.
+    leaves_host: Vec<bool>,
+    /// Latest first.
+    changes: Vec<(Time, Change)>,
+    stopped: bool,
+}
+
+struct Relay {
+    switch: Switch,
+    /// The port of the accelerator inside the switch, and what that has sent.
+    inner_port: Option<usize>,
+    inner_sent: PortStats,
+}
+
+impl<N: Resident> Station<N> {
+    fn new(
+        common: &Common,
+        node: NodeId,
+        attachments: Vec<Attachment>,
+        channel: &Channel,
+        make: impl FnOnce(NodeId) -> N,
+    ) -> Result<Self, Error> {
+        let (topology, config) = (common.routes.topology().clone(), common.config);
+        let ends = topology.ports(node);
+        let headers = ends.iter().map(|port| frame::header(topology.mac(port.peer), topology.mac(node))).collect();
+        let ports =
+            Ports::open(attachments, headers, config.packets_per_frame.map_or(usize::MAX, |most| most as usize))?;
+        let poller = Poller::new(common.clock).context("make an epoll set")?;
+        ports.watch(&poller).and_then(|()| poller.add(channel, CHANNEL)).context("watch the links")?;
+
+        let relay = (topology.kind(node) == NodeKind::Switch).then(|| Relay {
+            switch: Switch::new(common.routes.clone(), node, config.replicate),
+            inner_port: ends.iter().position(|port| topology.link(port.link).internal),
+            inner_sent: PortStats::default(),
+        });
+        let resident_id = relay.as_ref().map_or(Some(node), |relay| relay.inner_port.map(|port| ends[port].peer));
+        let mut resident = resident_id.map(make);
+        resident.iter_mut().try_for_each(|resident| resident.start(poller.watcher())).map_err(Error::new)?;
+        Ok(Self {
+            node,
+            clock: common.clock,
+            poller,
+            resident,
+            relay,
+            links: Links::new(&topology, ends, config, ports),
+            leaves_host: ends.iter().map(|port| common.process_of[port.peer.0 as usize].is_none()).collect(),
+            changes: Vec::new(),
+            stopped: false,
+            topology,
+        })
+    }
+
+    fn serve(&mut self, channel: &mut Channel) -> io::Result<()> {
+        let (pid, buffer_bytes) = (process::outside_pid()?, self.links.ports.buffer_bytes());
+        channel.push(&Report::<N::Event>::Ready { pid, buffer_bytes })?;
+        let (mut batch, mut ready) = (Batch::new(), Vec::new());
+        let mut now = self.clock.now();
+        while !self.stopped {
+            let more_at = self.transmit(now);
+            self.report(channel)?;
+            channel.flush(&self.poller, CHANNEL)?;
+            let patience = match earliest(more_at, self.deadline()) {
+                Some(deadline) if deadline <= now => Patience::None,
+                deadline => Patience::Until(deadline.unwrap_or(Time::NEVER)),
+            };
+            self.poller.wait(patience, &mut ready)?;
+
+            now = self.clock.now();
+            self.apply_changes(now);
+            // Orders go first: a packet may be about a group that the order makes.
+            if ready.contains(&CHANNEL) {
+                self.obey(channel)?;
+                now = self.clock.now();
+            }
+            for &source in &ready {
+                match (source, &mut self.resident) {
+                    _ if self.stopped => {}
+                    (Source::Device(device), _) => self.receive(now, device, &mut batch)?,
+                    (Source::Node(token), Some(resident)) => resident.handle_ready(now, token),
+                    _ => {}
+                }
+            }
+            // After the packets, so that an answer which waited for this process to be run is not taken for lost.
+            if let Some(resident) = &mut self.resident
+                && resident.poll_deadline().is_some_and(|deadline| deadline <= now)
+            {
+                resident.handle_timeout(now);
+            }
+        }
+        self.report(channel)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        let own = earliest(self.links.next_release(), self.changes.last().map(|&(at, _)| at));
+        earliest(own, self.resident.as_ref().and_then(N::poll_deadline))
+    }
+
+    fn receive(&mut self, now: Time, device: u32, batch: &mut Batch) -> io::Result<()> {
+        self.links.ports.receive(device, batch, &self.poller)?;
+        for (interface, frame) in batch.frames() {
+            let Some(port) = self.links.ports.port_of(device, interface) else { continue };
+            if let Some(recorder) = self.links.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
+                recorder.received(port, frame);
+            }
+            let Ok(Some(packets)) = frame::packets(frame) else {
+                self.links.refuse(port);
+                continue;
+            };
+            for packet in packets {
+                match (packet, &mut self.relay, &mut self.resident) {
+                    (Ok(packet), Some(relay), resident) => relay.forward(now, port, packet, &mut self.links, resident),
+                    (Ok(packet), None, Some(resident)) => resident.handle_packet(now, packet.bytes()),
+                    _ => self.links.refuse(port),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends what there is room for, and says when to come back for more.
+    fn transmit(&mut self, now: Time) -> Option<Time> {
+        self.links.release(now);
+        let mut sent = 0;
+        let mut space = [0; MAX_PACKET];
+        let more_at = loop {
+            let Some(resident) = &mut self.resident else { break None };
+            if sent >= TURN_BYTES {
+                break Some(now);
+            }
+            let length = match &mut self.relay {
+                Some(relay) => {
+                    let Some(length) = resident.poll_transmit(now, &mut space) else { break None };
+                    relay.forward_inner(now, &space[..length], &mut self.links, &mut self.resident);
+                    Some(length)
+                }
+                None => match self.links.busy_until(now, 0) {
+                    Some(until) => break Some(until),
+                    None => self.links.originate(now, 0, |space| resident.poll_transmit(now, space)),
+                },
+            };
+            let Some(length) = length else { break None };
+            sent += length;
+        };
+        self.links.ports.flush();
+        more_at
+    }
+
+    /// Queues the resident's events, and the frames that were recorded.
+    fn report(&mut self, channel: &mut Channel) -> io::Result<()> {
+        if let Some(recorder) = self.links.ports.recorder.as_mut().filter(|recorder| !recorder.records.is_empty()) {
+            channel.push(&Report::<N::Event>::Frames(std::mem::take(&mut recorder.records)))?;
+        }
+        while let Some(event) = self.resident.as_mut().and_then(N::poll_event) {
+            channel.push(&Report::Event(event))?;
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, channel: &mut Channel) -> io::Result<()> {
+        self.stopped |= !channel.fill();
+        while let Some(order) = channel.pop::<Order<N::Control>>()?.filter(|_| !self.stopped) {
+            let now = self.clock.now();
+            let answer: Report<N::Event> = match order {
+                Order::Control(control) => {
+                    self.resident
+                        .iter_mut()
+                        .zip([control])
+                        .for_each(|(node, control)| node.handle_control(now, control));
+                    continue;
+                }
+                Order::At(at, change) => {
+                    self.changes.insert(self.changes.partition_point(|&(other, _)| other > at), (at, change));
+                    self.report(channel)?;
+                    self.apply_changes(now);
+                    continue;
+                }
+                Order::Configure(control) => {
+                    self.relay.iter_mut().zip([control]).for_each(|(relay, control)| relay.switch.configure(control));
+                    Report::Done
+                }
+                Order::Record(on) => {
+                    self.report(channel)?;
+                    self.links.ports.recorder = on.then(|| Recorder::new(self.clock, self.ends()));
+                    Report::Done
+                }
+                Order::Count => Report::Counters(self.counters()),
+            };
+            // So that the answer follows the events of every order before it.
+            self.report(channel)?;
+            channel.push(&answer)?;
+        }
+        Ok(())
+    }
+
+    fn apply_changes(&mut self, now: Time) {
+        while let Some((_, change)) = self.changes.pop_if(|(at, _)| *at <= now) {
+            match change {
+                Change::Kill(node) => {
+                    self.stopped |= node == self.node;
+                    self.resident = None;
+                }
+                Change::Faults(link, faults) => self.links.set_faults(link, faults),
+            }
+        }
+    }
+
+    fn counters(&mut self) -> Counters {
+        let mut counters = self.links.counters();
+        if let Some(Relay { inner_port: Some(port), inner_sent, .. }) = self.relay {
+            counters.push((self.ends()[port].link, 1 - self.ends()[port].side, inner_sent));
+        }
+        counters
+    }
+
+    fn ends(&self) -> &[Port] {
+        self.topology.ports(self.node)
+    }
+}
+
+impl Relay {
+    #[inline]
+    fn forward<N: Resident>(
+        &mut self,
+        now: Time,
+        from: usize,
+        packet: Packet,
+        links: &mut Links,
+        inner: &mut Option<N>,
+    ) {
+        let inner_port = self.inner_port;
+        let mut send = |port: usize| {
+            if Some(port) != inner_port {
+                return links.relay(now, port, packet.bytes());
+            }
+            links.count(port, packet.bytes().len());
+            if let Some(accelerator) = inner {
+                accelerator.handle_packet(now, packet.bytes());
+            }
+        };
+        match self.switch.forward(from, packet.bytes()) {
+            Decision::Relay(port) => send(port),
+            Decision::Copy(ports) => ports.iter().copied().for_each(send),
+            Decision::Refuse(_) => links.refuse(from),
+        }
+    }
+
+    #[inline]
+    fn forward_inner<N: Resident>(&mut self, now: Time, packet: &[u8], links: &mut Links, inner: &mut Option<N>) {
+        let Some(port) = self.inner_port else { return };
+        self.inner_sent.packets += 1;
+        self.inner_sent.bytes += packet.len() as u64;
+        match Packet::new(packet) {
+            Ok(packet) => self.forward(now, port, packet, links, inner),
+            Err(_) => links.refuse(port),
+        }
+    }
+}
