@@ -111,9 +111,15 @@ impl Switch {
     /// Decides on one packet that came in by port `ingress`. The `ecrc` is left to whoever consumes it.
     #[inline]
     pub fn forward(&mut self, ingress: usize, packet: &[u8]) -> Decision<'_> {
-        let Some(packet) = Packet::new(packet).ok().filter(|parsed| parsed.bytes().len() == packet.len()) else {
-            return Decision::Refuse(Refusal::Damaged);
-        };
+        match Packet::new(packet) {
+            Ok(parsed) if parsed.bytes().len() == packet.len() => self.route(ingress, parsed),
+            _ => Decision::Refuse(Refusal::Damaged),
+        }
+    }
+
+    /// Like [`Switch::forward`], for a packet whose length and `pcrc` have been checked.
+    #[inline]
+    pub fn route(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
         let (header, gate) = (packet.header(), self.gates[ingress]);
         if gate.source.is_some_and(|source| source != header.src) {
             Decision::Refuse(Refusal::WrongSource)
