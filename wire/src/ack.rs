@@ -44,7 +44,7 @@ pub mod reason {
     macro_rules! reasons {
         ($($constant:ident = $code:literal $name:literal,)+) => {
             $(#[doc = concat!($name, ".")] pub const $constant: u8 = $code;)+
-            pub(crate) const NAMES: &[(u8, &str)] = &[$(($code, $name)),+];
+            const NAMES: &[(u8, &str)] = &[$(($code, $name)),+];
         };
     }
 

@@ -9,29 +9,14 @@ pub struct Writer<W: Write> {
     /// The blocks that are due before the next frame.
     pending: Vec<u8>,
     links: u32,
-    resolution: Resolution,
-}
-
-/// The unit of a capture's times.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resolution {
-    /// For times of day: 64 bits of picoseconds last only 213 days.
-    Nanoseconds = 9,
-    /// For the fabric's time.
-    Picoseconds = 12,
 }
 
 impl<W: Write> Writer<W> {
-    /// Starts a capture whose times are in picoseconds. Nothing is written until the first frame, or the finish.
+    /// Starts a capture. Nothing is written until the first frame, or the finish.
     pub fn new(out: W) -> Self {
-        Self::with_resolution(out, Resolution::Picoseconds)
-    }
-
-    /// Starts a capture whose times are in the given unit.
-    pub fn with_resolution(out: W, resolution: Resolution) -> Self {
         let mut body = [0x1a2b_3c4d, 1, u32::MAX, u32::MAX].map(u32::to_le_bytes).concat();
         option(&mut body, SHB_USERAPPL, b"genz");
-        Self { out, pending: block(SECTION_HEADER, body), links: 0, resolution }
+        Self { out, pending: block(SECTION_HEADER, body), links: 0 }
     }
 
     /// Declares a link, named for its two ends as in `e0-s0`, and gives its number. An empty name is left out.
@@ -40,23 +25,24 @@ impl<W: Write> Writer<W> {
         if !name.is_empty() {
             option(&mut body, IF_NAME, &name.as_bytes()[..name.floor_char_boundary(usize::from(u16::MAX))]);
         }
-        option(&mut body, IF_TSRESOL, &[self.resolution as u8]);
+        option(&mut body, IF_TSRESOL, &[NANOSECONDS]);
         self.pending.extend(block(INTERFACE, body));
         self.links += 1;
         self.links - 1
     }
 
-    /// Records an Ethernet frame at `time`, in the capture's unit. `outbound` means from the end that is named first.
-    pub fn write(&mut self, link: u32, time: u64, outbound: bool, frame: &[u8]) -> io::Result<()> {
-        self.write_directed(link, time, Some(outbound), frame)
+    /// Records an Ethernet frame at a time of the fabric's, rounded down to a nanosecond.
+    /// `outbound` means from the end that is named first.
+    pub fn write(&mut self, link: u32, time_ps: u64, outbound: bool, frame: &[u8]) -> io::Result<()> {
+        self.write_ns(link, time_ps / 1000, Some(outbound), frame)
     }
 
-    /// As [`Writer::write`], for a frame whose direction may not be known.
-    pub fn write_directed(&mut self, link: u32, time: u64, outbound: Option<bool>, frame: &[u8]) -> io::Result<()> {
+    /// As [`Writer::write`], in nanoseconds, for a frame whose direction may not be known.
+    pub fn write_ns(&mut self, link: u32, time_ns: u64, outbound: Option<bool>, frame: &[u8]) -> io::Result<()> {
         self.write_pending()?;
         let (length, padding) = (frame.len() as u32, frame.len().wrapping_neg() % 4);
         let size = 44 + length + padding as u32;
-        let head = [ENHANCED_PACKET, size, link, (time >> 32) as u32, time as u32, length, length];
+        let head = [ENHANCED_PACKET, size, link, (time_ns >> 32) as u32, time_ns as u32, length, length];
         let direction = outbound.map_or(0, |outbound| if outbound { 2 } else { 1 });
         let tail = [0, 4 << 16 | u32::from(EPB_FLAGS), direction, 0, size];
         self.out.write_all(head.map(u32::to_le_bytes).as_flattened())?;
@@ -89,6 +75,8 @@ const IF_NAME: u16 = 2;
 const IF_TSRESOL: u16 = 9;
 const EPB_FLAGS: u16 = 2;
 const LINKTYPE_ETHERNET: u32 = 1;
+/// The format allows picoseconds, but Wireshark 4.0 overflows on them and shows 1.5 s as 1.0019 s.
+const NANOSECONDS: u8 = 9;
 const SNAP_LENGTH: u32 = 262_144;
 
 fn option(body: &mut Vec<u8>, code: u16, value: &[u8]) {

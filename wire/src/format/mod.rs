@@ -2,11 +2,15 @@
 //!
 //! Tools use this. Nodes use the typed bodies, which are faster and take their bit positions from the same table.
 
+mod dissection;
+mod draft;
 pub(crate) mod section;
 pub(crate) mod table;
 
 use std::sync::{LazyLock, OnceLock};
 
+pub use dissection::{Dissection, Value};
+pub use draft::{Draft, DraftError, Wrong};
 pub use section::{Section, Slice};
 pub use table::ACKED;
 
@@ -15,6 +19,9 @@ use crate::collective::{
     Activate, Algorithm, CauseCode, DataType, Field as Mismatched, Filter, Flow, Kind, Op, Skew, Transfer, Trigger,
 };
 
+/// Fields that, unless 0, add further fields whose layout is not known.
+pub const UNKNOWN_FLAGS: &[&str] = &["lp", "ms"];
+
 /// The layout of one opcode's packets.
 #[derive(Debug)]
 pub struct Format {
@@ -22,7 +29,7 @@ pub struct Format {
     origin: Origin,
     sections: &'static [Section],
     renames: &'static [(&'static str, &'static str)],
-    fields: OnceLock<Vec<Field>>,
+    index: OnceLock<Index>,
 }
 
 /// Who defined a format's body. The common header and both CRCs are always Gen-Z's.
@@ -43,7 +50,7 @@ pub enum Origin {
 pub struct Field {
     /// Its name. Reserved bits are `reserved0`, `reserved1` and so on, in wire order.
     pub name: String,
-    /// Its number of bits, or 0 if it takes what `len` leaves.
+    /// Its number of bits, or 0 if that depends on `len`.
     pub width: u32,
     /// Its slices, each with the index of its section.
     pub slices: Vec<(usize, Slice)>,
@@ -61,8 +68,10 @@ pub enum Style {
     Wide,
     /// Bytes in wire order, in hexadecimal.
     Bytes,
-    /// One of these words, each with its code. Any other code is not supported, except that 0 may mean none.
+    /// One of these words, each with its code. Code 0 means none if it has no word; other codes are not supported.
     Words(&'static [(u8, &'static str)]),
+    /// The bytes that round a payload up to whole words. Senders leave them 0, and they are shown only when not.
+    Padding,
     /// A number that senders leave 0, and that is shown only when it is not.
     Reserved,
 }
@@ -104,7 +113,7 @@ impl Format {
 
     /// Its fields, in the order in which they start on the wire.
     pub fn fields(&self) -> &[Field] {
-        self.fields.get_or_init(|| self.gather())
+        &self.index().fields
     }
 
     /// The field of this name.
@@ -113,7 +122,25 @@ impl Format {
     }
 
     const fn new(name: &'static str, origin: Origin, sections: &'static [Section], renames: Renames) -> Self {
-        Self { name, origin, sections, renames, fields: OnceLock::new() }
+        Self { name, origin, sections, renames, index: OnceLock::new() }
+    }
+
+    fn index(&self) -> &Index {
+        self.index.get_or_init(|| {
+            let fields = self.gather();
+            let find = |name: &str| fields.iter().position(|field| field.name == name);
+            let step = |section: &Section| Step {
+                bytes: section.end_bit().div_ceil(32) as usize * 4,
+                flag: section.option.and_then(|(_, flag)| find(flag)),
+            };
+            Index {
+                steps: self.sections[2..].iter().map(step).collect(),
+                padcnt: find("padcnt"),
+                unknown_flags: UNKNOWN_FLAGS.iter().filter_map(|name| find(name)).collect(),
+                coded: (0..fields.len()).filter(|&at| matches!(fields[at].style, Style::Words(_))).collect(),
+                fields,
+            }
+        })
     }
 
     fn gather(&self) -> Vec<Field> {
@@ -133,21 +160,53 @@ impl Format {
                 field.width += slice.width;
                 field.slices.push((index, slice));
                 field.style = style(slice.name, field.width);
+                if (slice.name, slice.width) == ("payload", 0) {
+                    let slices = vec![(index, slice)];
+                    fields.push(Field { name: "padding".to_owned(), width: 0, slices, style: Style::Padding });
+                }
             }
         }
         fields
     }
 }
 
+/// What a format's notation comes to, worked out once. Its numbers are places in `fields`.
+#[derive(Debug)]
+struct Index {
+    fields: Vec<Field>,
+    /// The sections after the header's three words.
+    steps: Vec<Step>,
+    padcnt: Option<usize>,
+    unknown_flags: Vec<usize>,
+    coded: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Step {
+    /// 0 if it takes what `len` leaves.
+    bytes: usize,
+    flag: Option<usize>,
+}
+
+/// Where each section starts, in bytes, if it is present.
+type Starts = [Option<u16>; 12];
+
 type Renames = &'static [(&'static str, &'static str)];
 
+impl Field {
+    /// The word for a value of this field, if it is coded and the value has one.
+    pub fn word(&self, value: u128) -> Option<&'static str> {
+        let Style::Words(words) = self.style else { return None };
+        words.iter().find(|word| u128::from(word.0) == value).map(|word| word.1)
+    }
+}
+
 impl Origin {
-    /// `gen-z-1.1`, `project` or `unknown`.
+    /// `project`, or else `gen-z-1.1`: all that is named in a packet with an unknown body is Gen-Z's.
     pub const fn name(self) -> &'static str {
         match self {
-            Self::GenZ => "gen-z-1.1",
+            Self::GenZ | Self::Unknown => "gen-z-1.1",
             Self::Project => "project",
-            Self::Unknown => "unknown",
         }
     }
 }

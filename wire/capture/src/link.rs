@@ -1,0 +1,141 @@
+//! Link headers: Ethernet with any VLAN tags, and the "cooked" ones of `tcpdump -i any`.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use deku::{DekuContainerRead, DekuRead};
+use etherparse::{EtherType, Ethernet2HeaderSlice, SingleVlanHeaderSlice};
+use genz_wire::{Error, frame};
+
+use crate::frame::Content;
+
+/// The link types that can carry these frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkType {
+    Ethernet,
+    Sll,
+    Sll2,
+}
+
+/// Where a cooked capture saw a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sighting {
+    pub(crate) interface: Option<u32>,
+    pub(crate) outbound: bool,
+    sender: [u8; 8],
+}
+
+/// Tells a frame that is seen again further on its way from one that was sent again.
+///
+/// A frame that is sent twice passes each place twice. So a sighting is an echo if some other place is already ahead
+/// in its count of those bytes.
+#[derive(Default)]
+pub(crate) struct Echoes {
+    recent: HashMap<u64, Vec<(Sighting, u32)>>,
+    older: HashMap<u64, Vec<(Sighting, u32)>>,
+}
+
+impl LinkType {
+    pub(crate) const ALL: [Self; 3] = [Self::Ethernet, Self::Sll, Self::Sll2];
+
+    /// From a capture's `LINKTYPE_` number, whose high bits tell of an FCS.
+    pub(crate) fn from_code(code: i32) -> Option<Self> {
+        match code & 0xffff {
+            1 => Some(Self::Ethernet),
+            113 => Some(Self::Sll),
+            276 => Some(Self::Sll2),
+            _ => None,
+        }
+    }
+
+    /// Takes the link headers off a frame. `cut` says that the capture lacks its end.
+    pub(crate) fn open(self, frame: &[u8], cut: bool) -> (Content<'_>, Option<Sighting>) {
+        let Some((ethertype, payload, sighting)) = self.header(frame) else { return (Content::Foreign, None) };
+        match strip_tags(ethertype, payload) {
+            Some((frame::ETHERTYPE, [] | [frame::SUBTYPE])) if cut => (Content::Framed(&[]), sighting),
+            Some((frame::ETHERTYPE, payload)) => (after_ethertype(payload), sighting),
+            _ => (Content::Foreign, None),
+        }
+    }
+
+    fn header(self, frame: &[u8]) -> Option<(u16, &[u8], Option<Sighting>)> {
+        const PACKET_OUTGOING: u16 = 4;
+        let sighting =
+            |interface, kind, sender| Some(Sighting { interface, outbound: kind == PACKET_OUTGOING, sender });
+        Some(match self {
+            Self::Ethernet => {
+                let header = Ethernet2HeaderSlice::from_slice(frame).ok()?;
+                (header.ether_type().0, &frame[header.slice().len()..], None)
+            }
+            Self::Sll => {
+                let ((payload, _), header) = Sll::from_bytes((frame, 0)).ok()?;
+                (header.protocol, payload, sighting(None, header.kind, header.address))
+            }
+            Self::Sll2 => {
+                let ((payload, _), header) = Sll2::from_bytes((frame, 0)).ok()?;
+                (header.protocol, payload, sighting(Some(header.interface), header.kind.into(), header.address))
+            }
+        })
+    }
+}
+
+impl Echoes {
+    pub(crate) fn is_echo(&mut self, sighting: Sighting, bytes: &[u8]) -> bool {
+        const FRAMES_KEPT: usize = 1 << 12;
+        const PLACES_KEPT: usize = 32;
+        if self.recent.len() == FRAMES_KEPT {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes);
+        let counts = self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_default());
+        let furthest = counts.iter().map(|count| count.1).max().unwrap_or(0);
+        let Some((_, count)) = counts.iter_mut().find(|count| count.0 == sighting) else {
+            if counts.len() < PLACES_KEPT {
+                counts.push((sighting, 1));
+            }
+            return furthest > 0;
+        };
+        *count = count.saturating_add(1);
+        *count <= furthest
+    }
+}
+
+pub(crate) fn after_ethertype(payload: &[u8]) -> Content<'_> {
+    match frame::after_ethertype(payload) {
+        Ok(Some(packets)) => Content::Framed(packets.rest()),
+        Err(Error::Version(version)) => Content::Version(version, payload),
+        _ => Content::Foreign,
+    }
+}
+
+// etherparse has no SLL2, and its SLL refuses most hardware types, loopback among them.
+#[derive(DekuRead)]
+#[deku(endian = "big")]
+struct Sll {
+    kind: u16,
+    #[deku(pad_bytes_before = "4")]
+    address: [u8; 8],
+    protocol: u16,
+}
+
+#[derive(DekuRead)]
+#[deku(endian = "big")]
+struct Sll2 {
+    protocol: u16,
+    #[deku(pad_bytes_before = "2")]
+    interface: u32,
+    #[deku(pad_bytes_before = "2")]
+    kind: u8,
+    #[deku(pad_bytes_before = "1")]
+    address: [u8; 8],
+}
+
+fn strip_tags(mut ethertype: u16, mut payload: &[u8]) -> Option<(u16, &[u8])> {
+    const TAGS: [EtherType; 3] =
+        [EtherType::VLAN_TAGGED_FRAME, EtherType::PROVIDER_BRIDGING, EtherType::VLAN_DOUBLE_TAGGED_FRAME];
+    while TAGS.contains(&EtherType(ethertype)) {
+        let tag = SingleVlanHeaderSlice::from_slice(payload).ok()?;
+        (ethertype, payload) = (tag.ether_type().0, &payload[tag.slice().len()..]);
+    }
+    Some((ethertype, payload))
+}

@@ -1,0 +1,260 @@
+//! pcap and pcapng. `pcap-parser` reads each record; the lengths, the buffering and the times are checked here.
+
+use std::ops::Range;
+
+use pcap_parser::{Block, EnhancedPacketBlock, InterfaceDescriptionBlock, OptionCode, PcapHeader, PcapNGOption};
+
+use crate::link::LinkType;
+use crate::reader::ReadError;
+use crate::window::{CAPACITY, Window};
+
+/// The most interfaces in one section of a pcapng file, and the most bytes of their names.
+const MOST_INTERFACES: usize = 400_000;
+const MOST_NAME_BYTES: usize = 8 << 20;
+const LONGEST_NAME: usize = 256;
+
+const SECTION_HEADER: u32 = 0x0a0d_0d0a;
+const INTERFACE: u32 = 1;
+const OBSOLETE_PACKET: u32 = 2;
+const SIMPLE_PACKET: u32 = 3;
+const ENHANCED_PACKET: u32 = 6;
+
+/// A pcap or pcapng file being read.
+pub(crate) struct Capture<'a> {
+    window: Window<'a>,
+    /// Of a pcap file. A pcapng file has none.
+    header: Option<PcapHeader>,
+    big_endian: bool,
+    interfaces: Vec<Interface>,
+    names: String,
+    /// The interfaces of earlier sections, so that each has a place of its own.
+    earlier: u32,
+}
+
+/// One captured frame, whose bytes stay in the window until the next is read.
+pub(crate) struct Record {
+    /// How far before the window's start its bytes lie, and how many they are.
+    back: usize,
+    length: usize,
+    original: usize,
+    interface: usize,
+    ticks: Option<u64>,
+    pub(crate) outbound: Option<bool>,
+}
+
+struct Interface {
+    link_type: i32,
+    snap_length: u32,
+    name: Range<u32>,
+    resolution: u8,
+    offset_s: i64,
+}
+
+impl<'a> Capture<'a> {
+    /// Whether a stream with this start is a capture.
+    pub(crate) fn recognises(start: &[u8]) -> bool {
+        let Some(magic) = start.first_chunk().copied() else { return false };
+        let known = [SECTION_HEADER, 0xa1b2_c3d4, 0xa1b2_3c4d, 0xa1b2_cd34];
+        known.contains(&u32::from_le_bytes(magic)) || known[..3].contains(&u32::from_be_bytes(magic))
+    }
+
+    pub(crate) fn new(window: Window<'a>) -> Result<Self, ReadError> {
+        let mut this =
+            Self { window, header: None, big_endian: false, interfaces: Vec::new(), names: String::new(), earlier: 0 };
+        if this.word(0) != SECTION_HEADER {
+            this.require(24)?;
+            let (_, header) =
+                pcap_parser::parse_pcap_header(this.window.advance(24)).map_err(|_| damaged(0, "header"))?;
+            let link_type = header.network.0;
+            if LinkType::from_code(link_type).is_none() {
+                return Err(ReadError::LinkType(link_type));
+            }
+            let resolution = if header.is_nanosecond_precision() { 9 } else { 6 };
+            this.interfaces.push(Interface { link_type, snap_length: 0, name: 0..0, resolution, offset_s: 0 });
+            (this.big_endian, this.header) = (header.is_bigendian(), Some(header));
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
+        while !self.window.fill(1)?.is_empty() {
+            let record = match &self.header {
+                Some(header) => Some(self.pcap_record(header.is_modified_format())?),
+                None => self.block()?,
+            };
+            if record.is_some() {
+                return Ok(record);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The latest record's bytes, and how many more the frame had.
+    pub(crate) fn bytes(&self, record: &Record) -> (&[u8], usize) {
+        (&self.window.passed(record.back)[..record.length], record.original.saturating_sub(record.length))
+    }
+
+    pub(crate) fn link_type(&self, record: &Record) -> i32 {
+        self.interfaces[record.interface].link_type
+    }
+
+    pub(crate) fn link(&self, record: &Record) -> Option<&str> {
+        let name = &self.interfaces[record.interface].name;
+        Some(&self.names[name.start as usize..name.end as usize]).filter(|name| !name.is_empty())
+    }
+
+    pub(crate) fn place(&self, record: &Record) -> u32 {
+        self.earlier.wrapping_add(record.interface as u32)
+    }
+
+    /// `pcap-parser`'s own helpers mishandle powers of two, picoseconds and big-endian offsets.
+    pub(crate) fn time_ns(&self, record: &Record) -> Option<u64> {
+        let (ticks, interface) = (record.ticks?, &self.interfaces[record.interface]);
+        let since = match interface.resolution {
+            power @ 0..=9 => i128::from(ticks) * 10_i128.pow(9 - u32::from(power)),
+            power @ 10..=127 => 10_i128.checked_pow(u32::from(power) - 9).map_or(0, |unit| i128::from(ticks) / unit),
+            power => (i128::from(ticks) * 1_000_000_000) >> (power & 127),
+        };
+        Some((since + i128::from(interface.offset_s) * 1_000_000_000).clamp(0, u64::MAX.into()) as u64)
+    }
+
+    fn pcap_record(&mut self, modified: bool) -> Result<Record, ReadError> {
+        let (offset, head) = (self.window.offset(), if modified { 24 } else { 16 });
+        self.require(head)?;
+        let size = head + self.word(8) as usize;
+        self.require(size)?;
+        let parse = match (modified, self.big_endian) {
+            (true, _) => pcap_parser::parse_pcap_frame_modified,
+            (_, true) => pcap_parser::parse_pcap_frame_be,
+            (_, false) => pcap_parser::parse_pcap_frame,
+        };
+        let (_, frame) = parse(self.window.advance(size)).map_err(|_| damaged(offset, "record"))?;
+        let per_second = 10_u64.pow(self.interfaces[0].resolution.into());
+        let ticks = Some(u64::from(frame.ts_sec) * per_second + u64::from(frame.ts_usec));
+        let length = frame.data.len();
+        Ok(Record { back: length, length, original: frame.origlen as usize, interface: 0, ticks, outbound: None })
+    }
+
+    /// Reads one block, which may or may not be a frame.
+    fn block(&mut self) -> Result<Option<Record>, ReadError> {
+        let offset = self.window.offset();
+        self.require(12)?;
+        if self.word(0) == SECTION_HEADER {
+            self.start_section(offset)?;
+        }
+        let (kind, size) = (self.word(0), self.word(4) as usize);
+        if size < 12 || size % 4 != 0 {
+            return Err(damaged(offset, "block length"));
+        }
+        if ![INTERFACE, OBSOLETE_PACKET, SIMPLE_PACKET, ENHANCED_PACKET].contains(&kind) {
+            return if self.window.skip(size)? { Ok(None) } else { Err(ReadError::EndsEarly) };
+        }
+        self.require(size)?;
+        let parse = if self.big_endian { pcap_parser::parse_block_be } else { pcap_parser::parse_block_le };
+        let record = match parse(&self.window.held()[..size]).map_err(|_| damaged(offset, "block"))?.1 {
+            Block::InterfaceDescription(block) => {
+                let (interface, name) = describe(&block, self.big_endian);
+                self.add_interface(interface, &name)?;
+                None
+            }
+            Block::EnhancedPacket(block) => Some(enhanced(&block, size, self.big_endian)),
+            Block::SimplePacket(block) => Some(self.simple(block.origlen as usize, size)),
+            _ => Some(self.obsolete(size).ok_or_else(|| damaged(offset, "block"))?),
+        };
+        if record.as_ref().is_some_and(|record| record.interface >= self.interfaces.len()) {
+            return Err(damaged(offset, "interface number"));
+        }
+        self.window.advance(size);
+        Ok(record)
+    }
+
+    fn start_section(&mut self, offset: u64) -> Result<(), ReadError> {
+        self.big_endian = match self.window.held()[8..12] {
+            [0x1a, 0x2b, 0x3c, 0x4d] => true,
+            [0x4d, 0x3c, 0x2b, 0x1a] => false,
+            _ => return Err(damaged(offset, "byte-order mark")),
+        };
+        self.earlier = self.earlier.wrapping_add(self.interfaces.len() as u32);
+        self.interfaces.clear();
+        self.names.clear();
+        Ok(())
+    }
+
+    fn add_interface(&mut self, interface: Interface, name: &str) -> Result<(), ReadError> {
+        if self.interfaces.len() == MOST_INTERFACES || self.names.len() > MOST_NAME_BYTES {
+            return Err(ReadError::TooManyInterfaces(self.interfaces.len()));
+        }
+        let start = self.names.len() as u32;
+        self.names.push_str(&name[..name.floor_char_boundary(LONGEST_NAME)]);
+        self.interfaces.push(Interface { name: start..self.names.len() as u32, ..interface });
+        Ok(())
+    }
+
+    fn simple(&self, original: usize, size: usize) -> Record {
+        let snap = self.interfaces.first().map(|first| first.snap_length as usize).filter(|&snap| snap > 0);
+        let length = original.min(size - 16).min(snap.unwrap_or(usize::MAX));
+        Record { back: size - 12, length, original, interface: 0, ticks: None, outbound: None }
+    }
+
+    fn obsolete(&self, size: usize) -> Option<Record> {
+        let room = size.checked_sub(32)?;
+        let length = Some(self.word(20) as usize).filter(|&length| length <= room)?;
+        let interface = if self.big_endian { self.word(8) >> 16 } else { self.word(8) & 0xffff } as usize;
+        let ticks = Some(u64::from(self.word(12)) << 32 | u64::from(self.word(16)));
+        Some(Record { back: size - 28, length, original: self.word(24) as usize, interface, ticks, outbound: None })
+    }
+
+    fn require(&mut self, size: usize) -> Result<(), ReadError> {
+        if size > CAPACITY {
+            return Err(damaged(self.window.offset(), "length, over 1 MiB"));
+        }
+        if self.window.fill(size)?.len() < size { Err(ReadError::EndsEarly) } else { Ok(()) }
+    }
+
+    fn word(&self, at: usize) -> u32 {
+        number(&self.window.held()[at..at + 4], self.big_endian) as u32
+    }
+}
+
+fn describe(block: &InterfaceDescriptionBlock<'_>, big_endian: bool) -> (Interface, String) {
+    let name = option(&block.options, OptionCode::IfName).unwrap_or_default();
+    let interface = Interface {
+        link_type: block.linktype.0,
+        snap_length: block.snaplen,
+        name: 0..0,
+        resolution: option(&block.options, OptionCode::IfTsresol).and_then(<[u8]>::first).map_or(6, |&power| power),
+        offset_s: option(&block.options, OptionCode::IfTsoffset).map_or(0, |bytes| number(bytes, big_endian) as i64),
+    };
+    // A name is printed on people's terminals.
+    let name = String::from_utf8_lossy(name).trim_end_matches('\0').replace(char::is_control, "\u{fffd}");
+    (interface, name)
+}
+
+fn enhanced(block: &EnhancedPacketBlock<'_>, size: usize, big_endian: bool) -> Record {
+    const EPB_FLAGS: OptionCode = OptionCode(2);
+    Record {
+        back: size - 28,
+        length: block.caplen as usize,
+        original: block.origlen as usize,
+        interface: block.if_id as usize,
+        ticks: Some(u64::from(block.ts_high) << 32 | u64::from(block.ts_low)),
+        outbound: match option(&block.options, EPB_FLAGS).map_or(0, |flags| number(flags, big_endian) & 3) {
+            1 => Some(false),
+            2 => Some(true),
+            _ => None,
+        },
+    }
+}
+
+fn option<'a>(options: &'a [PcapNGOption<'_>], code: OptionCode) -> Option<&'a [u8]> {
+    options.iter().find(|option| option.code == code)?.as_bytes().ok()
+}
+
+fn number(bytes: &[u8], big_endian: bool) -> u64 {
+    let push = |number: u64, &byte: &u8| number << 8 | u64::from(byte);
+    if big_endian { bytes.iter().fold(0, push) } else { bytes.iter().rev().fold(0, push) }
+}
+
+fn damaged(offset: u64, what: &'static str) -> ReadError {
+    ReadError::Damaged { offset, what }
+}

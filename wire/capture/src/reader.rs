@@ -1,0 +1,209 @@
+//! One reader for every input, which it tells by content.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+use std::time::{Instant, SystemTime};
+
+use flate2::read::MultiGzDecoder;
+
+use crate::Interface;
+use crate::frame::{Content, Frame};
+use crate::link::{Echoes, LinkType};
+use crate::pcap::{Capture, Record};
+use crate::text::Text;
+use crate::window::Window;
+
+/// Streams frames from pcap, pcapng, hex or an OHB trace, gzipped or not, or from an interface, in bounded memory.
+pub struct Reader<'a> {
+    source: Source<'a>,
+    counts: Counts,
+    echoes: Echoes,
+    /// The name of the latest frame's link, where the input has only a number for it.
+    link: String,
+    own_bodies: bool,
+}
+
+/// What has been read so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// All frames.
+    pub frames: u64,
+    /// Frames of other protocols, which have no packets.
+    pub foreign: u64,
+    /// The latest link type met that cannot carry these frames.
+    pub foreign_link_type: Option<i32>,
+    /// Lines of a trace that continue a packet whose start it lacks.
+    pub orphan_lines: u64,
+}
+
+/// Why reading stopped.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say what each variant and field is")]
+pub enum ReadError {
+    #[error("{0}")]
+    Io(io::Error),
+    #[error("it ends in the middle of a record; it was cut short, or is still being written")]
+    EndsEarly,
+    #[error("it is damaged at byte {offset} (bad {what}), and nothing after that can be read")]
+    Damaged { offset: u64, what: &'static str },
+    #[error("its compressed data is damaged ({0}), and nothing after that can be read")]
+    Compression(io::Error),
+    #[error("its link type is {0}; capture on an Ethernet interface, or on `any`")]
+    LinkType(i32),
+    #[error("it describes more than {0} interfaces, or their names pass 8 MiB; capture fewer links")]
+    TooManyInterfaces(usize),
+    #[error("it is {0} data; unpack it first, or pipe it in")]
+    Packed(&'static str),
+    #[error("it is not pcap, pcapng, gzip, hex or an OHB trace")]
+    NotRecognised,
+    #[error("line {line}: {problem}")]
+    Text { line: u64, problem: String },
+}
+
+enum Source<'a> {
+    Capture(Capture<'a>),
+    Text(Text<'a>),
+    Live { interface: Interface, until: Option<Instant>, frame: Vec<u8> },
+}
+
+impl<'a> Reader<'a> {
+    /// Reads a file, or standard input if the path is `-`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        match path.as_ref() {
+            path if path == Path::new("-") => Self::new(io::stdin()),
+            path => Self::new(File::open(path)?),
+        }
+    }
+
+    /// Reads a stream, which need not be buffered.
+    pub fn new(input: impl Read + 'a) -> Result<Self, ReadError> {
+        let mut window = Window::new(input);
+        if window.fill(2)?.starts_with(&[0x1f, 0x8b]) {
+            window = Window::new(MultiGzDecoder::new(window));
+        }
+        let start = window.fill(12)?;
+        if let Some(packer) = packer(start) {
+            return Err(ReadError::Packed(packer));
+        }
+        // pcapng's magic is made of line ends, so blank lines of text can look like it.
+        let is_text = start.len() > 4 && start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+        Ok(Self::of(match Capture::recognises(start) && !is_text {
+            true => Source::Capture(Capture::new(window)?),
+            false => Source::Text(Text::new(window)?),
+        }))
+    }
+
+    /// Reads frames from an interface as they pass, for ever or until the given time.
+    pub fn live(interface: Interface, until: Option<Instant>) -> Self {
+        Self::of(Source::Live { interface, until, frame: Vec::new() })
+    }
+
+    /// Reads this project's bodies in a hardware trace too.
+    pub fn assume_own_bodies(&mut self) {
+        self.own_bodies = true;
+    }
+
+    /// The next frame, of this protocol or another. `None` at the end.
+    pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
+        let frame = match &mut self.source {
+            Source::Capture(capture) => capture
+                .next_record()?
+                .map(|record| captured(capture, &record, &mut self.echoes, &mut self.link, &mut self.counts)),
+            Source::Text(text) => text.next_frame(&mut self.link, &mut self.counts)?,
+            Source::Live { interface, until, frame } => receive(interface, *until, frame)?,
+        };
+        let Some(frame) = frame else { return Ok(None) };
+        self.counts.frames += 1;
+        self.counts.foreign += u64::from(frame.content == Content::Foreign);
+        Ok(Some(Frame { number: self.counts.frames, hardware: frame.hardware && !self.own_bodies, ..frame }))
+    }
+
+    /// What has been read so far.
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    fn of(source: Source<'a>) -> Self {
+        Self { source, counts: Counts::default(), echoes: Echoes::default(), link: String::new(), own_bodies: false }
+    }
+}
+
+impl ReadError {
+    /// Whether the input is of a known kind and broke off, as against being unusable.
+    pub fn broke_off(&self) -> bool {
+        matches!(self, Self::EndsEarly | Self::Damaged { .. } | Self::Compression(_))
+    }
+}
+
+impl From<io::Error> for ReadError {
+    fn from(error: io::Error) -> Self {
+        // Only the decompressor makes errors of these kinds that the system did not.
+        match (error.raw_os_error(), error.kind()) {
+            (None, ErrorKind::UnexpectedEof) => Self::EndsEarly,
+            (None, ErrorKind::InvalidInput | ErrorKind::InvalidData) => Self::Compression(error),
+            _ => Self::Io(error),
+        }
+    }
+}
+
+fn captured<'a>(
+    capture: &'a Capture<'_>,
+    record: &Record,
+    echoes: &mut Echoes,
+    link: &'a mut String,
+    counts: &mut Counts,
+) -> Frame<'a> {
+    let Some(link_type) = LinkType::from_code(capture.link_type(record)) else {
+        counts.foreign_link_type = Some(capture.link_type(record));
+        return Frame::default();
+    };
+    let (bytes, cut) = capture.bytes(record);
+    let (content, sighting) = link_type.open(bytes, cut > 0);
+    let (time_ns, place) = (capture.time_ns(record), capture.place(record));
+    let mut frame = Frame {
+        time_ns,
+        link: capture.link(record),
+        outbound: record.outbound,
+        place,
+        cut,
+        content,
+        ..Frame::default()
+    };
+    if let (Some(sighting), Content::Framed(packets)) = (sighting, content) {
+        (frame.echo, frame.outbound) = (echoes.is_echo(sighting, packets), Some(sighting.outbound));
+        if let Some(index) = sighting.interface {
+            *link = format!("if{index}");
+            frame.link = Some(link);
+        }
+    }
+    frame
+}
+
+fn receive<'a>(
+    interface: &'a mut Interface,
+    until: Option<Instant>,
+    frame: &'a mut Vec<u8>,
+) -> Result<Option<Frame<'a>>, ReadError> {
+    while until.is_none_or(|until| Instant::now() < until) {
+        if let Some(bytes) = interface.receive().map_err(ReadError::Io)? {
+            bytes.clone_into(frame);
+            let time_ns = SystemTime::UNIX_EPOCH.elapsed().ok().map(|since| since.as_nanos() as u64);
+            let (content, _) = LinkType::Ethernet.open(frame, false);
+            return Ok(Some(Frame { time_ns, link: Some(interface.name()), content, ..Frame::default() }));
+        }
+    }
+    Ok(None)
+}
+
+fn packer(start: &[u8]) -> Option<&'static str> {
+    let magics: [(&[u8], _); 6] = [
+        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (b"\xfd7zXZ", "xz"),
+        (b"BZh", "bzip2"),
+        (b"PK\x03\x04", "zip"),
+        (b"\x04\x22\x4d\x18", "lz4"),
+        (b"\x1f\x8b", "twice-gzipped"),
+    ];
+    magics.into_iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, name)| name)
+}
