@@ -20,6 +20,11 @@ pub trait Driver<N: Node> {
     /// The topology that is running.
     fn topology(&self) -> &Arc<Topology>;
 
+    /// Whether a node runs under this driver, and not on another host or under someone else's implementation.
+    fn runs(&self, _node: NodeId) -> bool {
+        true
+    }
+
     /// The fabric's time.
     fn now(&self) -> Time;
 
