@@ -1,5 +1,8 @@
 //! The queue of things that will happen, in an order that depends on nothing but what they are.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use genz_fabric::Time;
 
 /// Something that will happen. At one instant they come in this order, and within a kind by their number.
@@ -17,63 +20,119 @@ pub(crate) enum Due {
     Room(u32),
 }
 
-/// A binary min-heap of events, each packed into one integer.
+/// A calendar queue. Most events are due within a packet's time or a link's delay, and go unsorted into a wheel of
+/// buckets that are about a nanosecond wide; a bucket is sorted when its turn comes. The rest go into a heap.
 ///
-/// Nearly every event schedules another, so `pop` leaves the root vacant for the next `push` to fill. That is one
-/// pass down the heap where `BinaryHeap` would make one down and one up.
-#[derive(Default)]
+/// A heap alone costs more than all else in a hop, and grows slower with the size of the fabric.
 pub(crate) struct Agenda {
-    heap: Vec<u128>,
-    root_vacant: bool,
+    /// The bucket whose turn it is, sorted, and how much of it has been taken.
+    current: Vec<Key>,
+    taken: usize,
+    /// The number of that bucket, counted from the start of time.
+    turn: u64,
+    wheel: Box<[Vec<Key>; BUCKETS]>,
+    /// A bit for each bucket of the wheel that holds anything, and a bit for each word of those that is not zero.
+    filled: [u64; BUCKETS / 64],
+    filled_words: u64,
+    /// Emptied buckets, so that memory goes with the events and not with every place on the wheel.
+    spare: Vec<Vec<Key>>,
+    others: BinaryHeap<Reverse<Key>>,
 }
 
+/// An event's time above its packed [`Due`].
+type Key = u128;
+
+const BUCKETS: usize = 4096;
+const BUCKET_BITS: u32 = 10;
+
 impl Agenda {
+    pub fn new() -> Self {
+        Self {
+            current: Vec::new(),
+            taken: 0,
+            turn: 0,
+            wheel: Box::new([const { Vec::new() }; BUCKETS]),
+            filled: [0; BUCKETS / 64],
+            filled_words: 0,
+            spare: Vec::new(),
+            others: BinaryHeap::new(),
+        }
+    }
+
     #[inline]
     pub fn push(&mut self, at: Time, due: Due) {
-        let key = u128::from(at.as_ps()) << 64 | u128::from(due.pack());
-        if std::mem::take(&mut self.root_vacant) {
-            return self.sink(key);
+        let key = Key::from(at.as_ps()) << 64 | Key::from(due.pack());
+        let turn = at.as_ps() >> BUCKET_BITS;
+        if !(1..BUCKETS as u64).contains(&turn.wrapping_sub(self.turn)) {
+            return self.others.push(Reverse(key));
         }
-        let mut hole = self.heap.len();
-        self.heap.push(key);
-        while hole > 0 && key < self.heap[(hole - 1) / 2] {
-            self.heap[hole] = self.heap[(hole - 1) / 2];
-            hole = (hole - 1) / 2;
+        let place = turn as usize % BUCKETS;
+        if self.wheel[place].is_empty() {
+            self.wheel[place] = self.spare.pop().unwrap_or_default();
+            self.filled[place / 64] |= 1 << (place % 64);
+            self.filled_words |= 1 << (place / 64);
         }
-        self.heap[hole] = key;
+        self.wheel[place].push(key);
     }
 
     /// The first event, unless it comes after `until`.
     #[inline]
     pub fn pop(&mut self, until: Time) -> Option<(Time, Due)> {
-        if std::mem::take(&mut self.root_vacant) {
-            let last = self.heap.pop()?;
-            if !self.heap.is_empty() {
-                self.sink(last);
-            }
+        let other = self.others.peek().map_or(Key::MAX, |first| first.0);
+        if self.taken == self.current.len() {
+            self.advance(until.min(time_of(other)));
         }
-        let key = *self.heap.first()?;
-        let at = Time::from_ps((key >> 64) as u64);
-        self.root_vacant = at <= until;
-        self.root_vacant.then(|| (at, Due::unpack(key as u64)))
+        let key = self.current.get(self.taken).map_or(other, |&first| first.min(other));
+        // Time saturates at `NEVER`, and what is due then does not happen.
+        if time_of(key) > until || time_of(key) == Time::NEVER {
+            return None;
+        }
+        if key == other {
+            self.others.pop();
+        } else {
+            self.taken += 1;
+        }
+        Some((time_of(key), Due::unpack(key as u64)))
     }
 
-    /// Puts `key` in the place of the root.
-    #[inline]
-    fn sink(&mut self, key: u128) {
-        let heap = self.heap.as_mut_slice();
-        let mut hole = 0;
-        while let Some(&left) = heap.get(2 * hole + 1) {
-            let right = heap.get(2 * hole + 2).copied().unwrap_or(u128::MAX);
-            let child = 2 * hole + 1 + usize::from(right < left);
-            if key <= heap[child] {
-                break;
+    /// Turns the wheel to the next bucket that holds anything, but no further than `limit`.
+    fn advance(&mut self, limit: Time) {
+        let last = limit.as_ps() >> BUCKET_BITS;
+        let Some(turn) = self.next_filled().filter(|&turn| turn <= last) else {
+            if limit != Time::NEVER {
+                self.turn = self.turn.max(last);
             }
-            heap[hole] = heap[child];
-            hole = child;
-        }
-        heap[hole] = key;
+            return;
+        };
+        let place = turn as usize % BUCKETS;
+        self.filled[place / 64] &= !(1 << (place % 64));
+        self.filled_words &= !(u64::from(self.filled[place / 64] == 0) << (place / 64));
+        let mut emptied = std::mem::replace(&mut self.current, std::mem::take(&mut self.wheel[place]));
+        emptied.clear();
+        self.spare.push(emptied);
+        self.current.sort_unstable();
+        (self.turn, self.taken) = (turn, 0);
     }
+
+    #[inline]
+    fn next_filled(&self) -> Option<u64> {
+        let place = self.turn as usize % BUCKETS;
+        let (word, bit) = (place / 64, place % 64);
+        let ahead = match self.filled[word] >> bit {
+            0 if self.filled_words == 0 => return None,
+            0 => {
+                let words = 1 + self.filled_words.rotate_right(word as u32 + 1).trailing_zeros() as usize;
+                64 * words + self.filled[(word + words) % 64].trailing_zeros() as usize - bit
+            }
+            bits => bits.trailing_zeros() as usize,
+        };
+        Some(self.turn + ahead as u64)
+    }
+}
+
+#[inline]
+fn time_of(key: Key) -> Time {
+    Time::from_ps((key >> 64) as u64)
 }
 
 impl Due {
@@ -103,25 +162,25 @@ impl Due {
 
 #[cfg(test)]
 mod tests {
-    use std::cmp::Reverse;
-    use std::collections::BinaryHeap;
-
+    use genz_fabric::Span;
     use genz_fabric::rng::Rng;
 
     use super::*;
 
     #[test]
-    fn it_agrees_with_the_standard_heap() {
-        let (mut agenda, mut model, mut rng) = (Agenda::default(), BinaryHeap::new(), Rng::new(1));
-        for step in 0..20_000 {
-            let at = Time::from_ps(rng.below(1_000));
-            if rng.chance(if step / 1_000 % 2 == 0 { 0.6 } else { 0.1 }) {
+    fn it_agrees_with_a_plain_heap_at_every_distance() {
+        let (mut agenda, mut model, mut rng, mut now) = (Agenda::new(), BinaryHeap::new(), Rng::new(1), Time::ZERO);
+        for step in 0..200_000 {
+            let reach = 1 << rng.below(26);
+            let at = now + Span::from_ps(rng.below(reach));
+            if rng.chance(if step / 500 % 2 == 0 { 0.6 } else { 0.1 }) {
                 agenda.push(at, Due::Room(step));
                 model.push(Reverse((at, step)));
             } else {
                 let due = model.peek().is_some_and(|first| first.0.0 <= at);
                 let expected = due.then(|| model.pop().unwrap()).map(|Reverse((at, step))| (at, Due::Room(step)));
                 assert_eq!(agenda.pop(at), expected);
+                now = expected.map_or(at, |(at, _)| at);
             }
         }
     }

@@ -282,10 +282,8 @@ impl<N: Node> Driver<N> for Sim<N> {
     }
 
     fn next_event(&mut self, until: Time) -> Result<Option<(NodeId, N::Event)>> {
-        // Time saturates at `NEVER`, and what is due then does not happen.
-        let last = until.min(Time::from_ps(u64::MAX - 1));
         while self.reports.is_empty() {
-            let Some((at, due)) = self.wires.agenda.pop(last) else {
+            let Some((at, due)) = self.wires.agenda.pop(until) else {
                 if until != Time::NEVER {
                     self.now = self.now.max(until);
                 }

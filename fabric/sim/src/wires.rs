@@ -45,7 +45,7 @@ impl Wires {
                 channels.push(Channel { to: port.peer, to_port: port.peer_port, first: NONE, last: NONE, transmitter });
             }
         }
-        Self { agenda: Agenda::default(), channels, slots: Vec::new(), free: Vec::new() }
+        Self { agenda: Agenda::new(), channels, slots: Vec::new(), free: Vec::new() }
     }
 
     /// Lends `encode` the space for a packet, and gives the slot if it wrote one.
