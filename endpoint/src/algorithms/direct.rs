@@ -1,0 +1,72 @@
+//! `direct`: each rank owns a share, receives it from all, and sends its result to all.
+//!
+//! In turn `t` every rank sends to the one `t` places on, so no receiver has two senders at once.
+
+use super::builder::{Builder, Hop, Links, Tag};
+use super::lineup::Lineup;
+use super::{Call, Pattern, output};
+
+/// How far a rank's sends may run ahead of its receives: more than is in flight on a long, fast link.
+const LEAD_BYTES: usize = 256 << 10;
+
+pub(super) fn run(call: &Call, builder: &mut Builder) {
+    let ring = Lineup::ring(call.plan, call.members);
+    let (size, mut message_bytes) = (ring.len() as u32, call.bytes());
+    match call.pattern {
+        Pattern::AllToAll => all_to_all(call, builder, &ring),
+        Pattern::Scatter | Pattern::Gather => pass_blocks(call, builder, &ring),
+        _ => {
+            for (owner, share) in call.shares(&ring.ranks) {
+                message_bytes = share.len();
+                let tree = match call.pattern {
+                    Pattern::Broadcast | Pattern::Reduce => star_behind(&ring, call.root, ring.ranks[owner], call.me),
+                    _ => star(&ring, ring.ranks[owner], call.me).after(size),
+                };
+                call.flow(builder, owner, share, &tree.backwards(2 * size - 1), &tree.after(size));
+            }
+        }
+    }
+    builder.send_one_at_a_time();
+    builder.limit_lead((LEAD_BYTES / message_bytes.max(1)).max(2) as u32);
+}
+
+fn star(ring: &Lineup, centre: u32, me: u32) -> Links {
+    let hop = |rank, leaf| Hop { rank, turn: ring.distance(centre, leaf) as u32 };
+    if me != centre {
+        return Links { parent: Some(hop(centre, me)), children: Vec::new() };
+    }
+    let leaves = (1..ring.len()).map(|places| ring.after(me, places));
+    Links { parent: None, children: leaves.map(|leaf| hop(leaf, leaf)).collect() }
+}
+
+/// The star of `centre`, hung from `root`. The root has a round of turns before the stars have theirs.
+fn star_behind(ring: &Lineup, root: u32, centre: u32, me: u32) -> Links {
+    let mut links = star(ring, centre, me).after(ring.len() as u32);
+    let turn = ring.distance(root, centre) as u32;
+    if centre != root && me == root {
+        links = Links { parent: None, children: vec![Hop { rank: centre, turn }] };
+    } else if centre != root && me == centre {
+        links.parent = Some(Hop { rank: root, turn });
+        links.children.retain(|child| child.rank != root);
+    }
+    links
+}
+
+fn pass_blocks(call: &Call, builder: &mut Builder, ring: &Lineup) {
+    let owners = if call.me == call.root { &ring.ranks[..] } else { &[call.me] };
+    for &owner in owners {
+        let (first, last) = if call.pattern == Pattern::Scatter { (call.root, owner) } else { (owner, call.root) };
+        let path = Links::new((call.me != first).then_some(first), (call.me != last).then_some(last));
+        call.relay(builder, owner, &path);
+    }
+}
+
+fn all_to_all(call: &Call, builder: &mut Builder, ring: &Lineup) {
+    builder.copy(call.input.part(call.block(call.me)), output(call.block(call.me)));
+    for places in 1..ring.len() {
+        let (to, from) = (ring.after(call.me, places), ring.after(call.me, ring.len() - places));
+        let (tag, turn) = (Tag::down(places), places as u32);
+        builder.receive(Hop { rank: from, turn }, tag, output(call.block(from)));
+        builder.send(Hop { rank: to, turn }, tag, call.input.part(call.block(to)));
+    }
+}
