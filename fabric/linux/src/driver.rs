@@ -289,6 +289,10 @@ impl<N: Resident> Driver<N> for Linux<N> {
         &self.topology
     }
 
+    fn runs(&self, node: NodeId) -> bool {
+        self.process_of[node.0 as usize].is_some()
+    }
+
     fn now(&self) -> Time {
         self.clock.now()
     }

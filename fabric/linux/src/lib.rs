@@ -46,7 +46,8 @@ pub fn probe(link: LinkKind) -> Result<(), Error> {
     Linux::new(topology, Config::default(), Options { link, ..Options::default() }, |_| Idle).map(drop)
 }
 
-struct Idle;
+/// A node that does nothing, for a fabric whose links and switches are all that is wanted.
+pub struct Idle;
 
 impl Resident for Idle {}
 

@@ -120,6 +120,7 @@ impl Links {
         counters
     }
 
+    #[inline(never)]
     fn offer(&mut self, now: Time, offered_at: Time, port: usize, packet: &[u8]) {
         let mut space = [0; MAX_PACKET];
         let bytes = &mut space[..packet.len()];

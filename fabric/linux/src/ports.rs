@@ -3,6 +3,7 @@
 //! A packet is never held back to wait for more. A frame leaves when it is full, or when the loop has nothing left to do.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -73,10 +74,20 @@ struct Port {
 struct Frame {
     port: usize,
     device: usize,
-    /// Its slot's offset in the slab.
+    /// Where it lies in the slab.
     start: usize,
-    length: usize,
+    end: usize,
     packets: usize,
+}
+
+impl Frame {
+    /// Makes it one packet longer, and gives that packet's place.
+    #[inline]
+    fn append(&mut self, length: usize) -> usize {
+        self.packets += 1;
+        self.end += length;
+        self.end - length
+    }
 }
 
 impl Ports {
@@ -154,27 +165,22 @@ impl Ports {
     /// Lets `encode` write one packet straight into the port's open frame, and gives the length that it gave.
     #[inline]
     pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
-        let mut frame = match self.ports[port].open {
-            Some(frame) => frame,
-            None => self.begin(port),
-        };
-        let at = frame.start + frame.length;
+        let at = self.ports[port].open.map(|frame| frame.end).unwrap_or_else(|| self.begin(port).end);
         let length = encode(&mut self.slab[at..at + MAX_PACKET])?;
-        if frame.packets > 0
-            && (frame.length + length > self.ports[port].frame_bytes || frame.packets == self.packets_per_frame)
-        {
-            frame = self.spill(frame, length);
+        if self.claim(port, length).is_none() {
+            self.spill(port, at..at + length);
         }
-        self.ports[port].open = Some(Frame { length: frame.length + length, packets: frame.packets + 1, ..frame });
         Some(length)
     }
 
     /// Copies a packet into the port's open frame.
     #[inline]
     pub fn push(&mut self, port: usize, packet: &[u8]) {
-        self.write(port, |space| {
-            space.get_mut(..packet.len()).map(|to| to.copy_from_slice(packet)).map(|()| packet.len())
+        let at = self.claim(port, packet.len()).unwrap_or_else(|| {
+            self.end_frame(port);
+            self.begin(port).append(packet.len())
         });
+        self.slab[at..at + packet.len()].copy_from_slice(packet);
     }
 
     /// Ends the port's open frame, so that the next packet starts another.
@@ -195,30 +201,37 @@ impl Ports {
         self.send_closed();
     }
 
-    fn begin(&mut self, port: usize) -> Frame {
-        let start = self.free.pop().expect("there is a slot for each port, for a batch, and for one spill");
-        let header = self.ports[port].header;
-        self.slab[start..start + header.len()].copy_from_slice(&header);
-        let frame = Frame { port, device: self.ports[port].device, start, length: header.len(), packets: 0 };
-        if self.ports[port].open.replace(frame).is_none() {
-            self.opened.push(port);
-        }
-        frame
+    /// Where a packet goes in the port's open frame, if there is one with room for it.
+    #[inline]
+    fn claim(&mut self, port: usize, length: usize) -> Option<usize> {
+        let Port { open, frame_bytes, .. } = &mut self.ports[port];
+        let frame = open.as_mut()?;
+        let fits = frame.end - frame.start + length <= *frame_bytes && frame.packets < self.packets_per_frame;
+        fits.then(|| frame.append(length))
     }
 
-    /// Moves the packet that was written past the end of `full` to a new frame.
     #[cold]
-    fn spill(&mut self, full: Frame, length: usize) -> Frame {
-        let next = self.begin(full.port);
-        let from = full.start + full.length;
-        self.slab.copy_within(from..from + length, next.start + next.length);
-        self.close(full);
-        next
+    fn begin(&mut self, index: usize) -> &mut Frame {
+        let start = self.free.pop().expect("there is a slot for each port, for a batch, and for one spill");
+        let port = &mut self.ports[index];
+        let end = start + port.header.len();
+        self.slab[start..end].copy_from_slice(&port.header);
+        self.opened.push(index);
+        port.open.insert(Frame { port: index, device: port.device, start, end, packets: 0 })
+    }
+
+    /// Moves a packet that was written past the end of a full frame to a new one.
+    #[cold]
+    fn spill(&mut self, port: usize, packet: Range<usize>) {
+        let full = self.ports[port].open.take();
+        let at = self.begin(port).append(packet.len());
+        self.slab.copy_within(packet, at);
+        full.into_iter().for_each(|frame| self.close(frame));
     }
 
     fn close(&mut self, frame: Frame) {
         self.closed.push(frame);
-        self.closed_bytes += frame.length;
+        self.closed_bytes += frame.end - frame.start;
         if self.closed.len() == SEND_BATCH || self.closed_bytes >= SEND_BYTES {
             self.send_closed();
         }
@@ -226,7 +239,7 @@ impl Ports {
 
     fn send_closed(&mut self) {
         let slab = &self.slab;
-        let bytes = |frame: &Frame| &slab[frame.start..frame.start + frame.length];
+        let bytes = |frame: &Frame| &slab[frame.start..frame.end];
         // Stamped before it is sent, so that in a capture no answer precedes its request.
         if let Some(recorder) = &mut self.recorder {
             self.closed.iter().for_each(|frame| recorder.sent(frame.port, bytes(frame)));

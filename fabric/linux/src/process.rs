@@ -160,6 +160,8 @@ impl Namespace {
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         let file = File::open("/proc/self/ns/net").context("open /proc/self/ns/net")?;
         let netlink = Netlink::open().needing(Needs::Namespaces, "open a netlink socket")?;
+        // For programs that users run in a node.
+        netlink.set_up("lo").needing(Needs::Namespaces, "bring up a loopback interface")?;
         Ok(Self { file, netlink })
     }
 

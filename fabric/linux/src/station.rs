@@ -304,7 +304,7 @@ impl Relay {
                 accelerator.handle_packet(now, packet.bytes());
             }
         };
-        match self.switch.forward(from, packet.bytes()) {
+        match self.switch.route(from, packet) {
             Decision::Relay(port) => send(port),
             Decision::Copy(ports) => ports.iter().copied().for_each(send),
             Decision::Refuse(_) => links.refuse(from),

@@ -113,7 +113,8 @@ impl Fabric {
         let make = |node| Tester { header: Header::new(topology.address(node), GlobalId(0)), ..Tester::default() };
         match Linux::new(topology.clone(), config, Options { link, ..Options::default() }, make) {
             Err(error) if error.is_forbidden() && std::env::var_os("CI").is_none() => {
-                writeln!(io::stderr(), "skipped: {error}").unwrap();
+                // The test harness hides what `eprintln!` prints in a test that passes.
+                let _ = writeln!(io::stderr(), "skipped: {error}");
                 None
             }
             started => Some(Self(started.unwrap())),
