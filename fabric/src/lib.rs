@@ -3,6 +3,7 @@
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
 pub mod driver;
+pub mod group;
 pub mod limits;
 pub mod link;
 pub mod node;

@@ -54,3 +54,7 @@ pub const FILE_BYTES: Limit = Limit { what: "bytes in a text file", max: 1 << 28
 pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };
 /// Ranks times the pieces that each handles, in one collective by a host algorithm. A ring of 1,024 just fits.
 pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 20 };
+/// Collectives of one group that a member has posted, counted from its oldest unfinished one.
+pub const OPEN_COLLECTIVES: Limit = Limit { what: "open collectives in a group", max: 1 << 12 };
+/// Pieces of a pipelined schedule: the field has 24 bits.
+pub const TILES: Limit = Limit { what: "tiles", max: (1 << 24) - 1 };
