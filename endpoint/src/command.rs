@@ -1,0 +1,167 @@
+//! What a program tells its endpoint, and what it hears back.
+
+use std::sync::Arc;
+
+use genz_fabric::Time;
+use genz_fabric::group::{GroupPlan, RankSet, Terms, Verdict};
+use genz_wire::collective::{Algorithm, Transfer};
+use serde::{Deserialize, Serialize};
+
+use crate::Buffer;
+use crate::schedule::Schedule;
+
+/// From a program, or from the manager. A `token` is the program's own name for an operation, and comes back with it.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Command {
+    /// Become `rank` of a group. Confirmed by [`Event::Joined`].
+    Join { plan: Arc<GroupPlan>, rank: u32 },
+    /// Forget a group; its open collectives end with [`Error::NoSuchGroup`]. Confirmed by [`Event::Left`].
+    Leave { group: u32 },
+    /// Post the group's next collective. Every member must post the same ones in the same order.
+    Post(Box<Post>),
+    /// Enter a collective that was posted ahead.
+    Enter { group: u32, token: u64 },
+    /// End collectives at every member.
+    Abort { group: u32, target: AbortTarget },
+    /// Send a tagged message to rank `to`.
+    Send { group: u32, token: u64, to: u32, tag: u32, buffer: Buffer },
+    /// Receive a message into `buffer`; `None` matches any.
+    Receive { group: u32, token: u64, from: Option<u32>, tag: Option<u32>, buffer: Buffer },
+    /// The program computes `until` then, which holds up schedules that run on the host.
+    Compute { until: Time },
+}
+
+/// Which collectives to abort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AbortTarget {
+    /// The one posted with this token, if it is still open.
+    Token(u64),
+    /// This member's oldest open one or, if it has none, the one that it would post next.
+    Oldest,
+    /// All that any member has posted: an All-Abort.
+    All,
+}
+
+/// One member's part in a collective.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Post {
+    /// The group's id.
+    pub group: u32,
+    /// The program's name for it.
+    pub token: u64,
+    /// What the members agree on.
+    pub terms: Terms,
+    /// What this rank gives, of the length that [`crate::Sizes`] states. Ignored where it gives nothing.
+    pub input: Buffer,
+    /// Where the result goes. One of another length is replaced, so an empty one will do.
+    pub output: Buffer,
+    /// Sets CH on this member's requests.
+    pub ch: bool,
+    /// Hands it to the offload engine without entering it. A solo collective can then run before [`Command::Enter`].
+    pub ahead: bool,
+    /// A schedule to run on the buffers as they are, in place of the terms' algorithm.
+    pub schedule: Option<Arc<Schedule>>,
+}
+
+/// To a program, or to the manager.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Event {
+    /// The group is usable here.
+    Joined { group: u32 },
+    /// The group is gone from here.
+    Left { group: u32 },
+    /// The first phase of a two-phase collective has ended, with this rank in it.
+    Partial { group: u32, token: u64, at: Time, contributors: RankSet, output: Buffer },
+    /// A collective has ended. Every post gets exactly one.
+    Completed(Box<Completion>),
+    /// A message has been delivered, or cannot be.
+    Sent { group: u32, token: u64, result: Result<(), Error>, buffer: Buffer },
+    /// A message has arrived, or cannot.
+    Received { group: u32, token: u64, result: Result<Envelope, Error>, buffer: Buffer },
+}
+
+/// Where a message came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Envelope {
+    /// The sender's rank.
+    pub from: u32,
+    /// Its tag.
+    pub tag: u32,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+/// The end of a collective at one member.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Completion {
+    /// The group's id.
+    pub group: u32,
+    /// As posted.
+    pub token: u64,
+    /// When the program entered it.
+    pub entered: Time,
+    /// When it ended.
+    pub done: Time,
+    /// What came of it.
+    pub result: Result<Outcome, Error>,
+    /// As posted, for reuse.
+    pub input: Buffer,
+    /// The result, if there is one.
+    pub output: Buffer,
+}
+
+/// A collective that gave its result.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Members whose part is in the result, the root among them.
+    pub responders: u32,
+    /// The ranks in the first phase, unless the skew mode is `wait`.
+    pub contributors: Option<RankSet>,
+    /// A float overflowed.
+    pub overflow: bool,
+    /// A float operation was invalid.
+    pub invalid: bool,
+    /// A requester set CH: the program's completion handler is to be called, once.
+    pub call_handler: bool,
+}
+
+/// How a collective is carried out. Every member works out the same from the plan and the terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// What runs it.
+    pub algorithm: Algorithm,
+    /// How its data moves.
+    pub transfer: Transfer,
+    /// Why either differs from what was asked for.
+    pub fallback: Option<&'static str>,
+}
+
+/// Why an operation gave no result.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Error {
+    /// The group ended it.
+    #[error("{message}")]
+    Ended {
+        /// The cause and the missing ranks.
+        verdict: Verdict,
+        /// The name of the node that the cause concerns.
+        node: String,
+        /// All of it in words.
+        message: String,
+    },
+    /// It was refused as posted. A refused collective takes no number, so the other members go on waiting.
+    #[error("{0}")]
+    Refused(String),
+    /// The endpoint is not, or no longer, in the group.
+    #[error("this endpoint is not a member of group {0}")]
+    NoSuchGroup(u32),
+}
+
+impl Post {
+    /// A collective that is entered at once, without CH.
+    pub fn new(group: u32, token: u64, terms: Terms, input: Buffer) -> Self {
+        Self { group, token, terms, input, output: Buffer::default(), ch: false, ahead: false, schedule: None }
+    }
+}
