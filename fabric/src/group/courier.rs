@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use genz_wire::ack::reason;
-use genz_wire::collective::{Cause, Collective, Flow, Head, Kind};
+use genz_wire::collective::{Cause, CauseCode, Collective, Flow, Head, Kind};
 
 use super::retry::acknowledge;
 use super::{GroupPlan, Patience, Peer, RankSet, Terms, Timers};
@@ -102,6 +102,17 @@ impl Notice {
     }
 }
 
+impl Line {
+    fn is_dead(&self, now: Time, timers: &Timers) -> bool {
+        let is_last_call = |errand: &Errand| {
+            errand.notice.kind == Kind::RollCall
+                && errand.notice.cause.is_some_and(|cause| cause.code == CauseCode::Timeout)
+        };
+        now - self.silent_since
+            >= if self.errands.values().any(is_last_call) { timers.last_call() } else { timers.give_up }
+    }
+}
+
 impl Courier {
     /// Sends `notice` until it is answered. If its like is still unanswered, their bitmaps are merged.
     pub fn send(&mut self, now: Time, timers: &Timers, peer: Peer, notice: &Arc<Notice>) {
@@ -176,7 +187,7 @@ impl Courier {
         self.deadline = None;
         for (&peer, line) in &mut self.lines {
             if line.patience.expired(now, timers) {
-                if now - line.silent_since >= timers.give_up {
+                if line.is_dead(now, timers) {
                     dead.push((peer, line.errands.keys().copied().collect()));
                     continue;
                 }

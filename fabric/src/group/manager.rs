@@ -371,26 +371,33 @@ fn adopt_children(plan: &mut GroupPlan) {
     }
 }
 
+#[derive(Default)]
+struct Table {
+    ports: Vec<NodeId>,
+    first: Vec<(GlobalId, GlobalId)>,
+}
+
 fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(NodeId, SwitchControl)> {
     let topology = &*plan.topology;
-    let mut tables: BTreeMap<NodeId, (Vec<NodeId>, Vec<(GlobalId, GlobalId)>)> = BTreeMap::new();
+    let mut tables: BTreeMap<NodeId, Table> = BTreeMap::new();
     for (switch, parent) in switches.iter().filter_map(|&switch| Some((switch, paths.parent(switch)?))) {
-        tables.entry(switch).or_default().0.push(parent);
-        tables.entry(parent).or_default().0.push(switch);
+        tables.entry(switch).or_default().ports.push(parent);
+        tables.entry(parent).or_default().ports.push(switch);
     }
     // Accelerators listen to the group's address only if members may call them by it.
     for vertex in plan.members.iter().chain(plan.accelerators.iter().filter(|_| plan.encapsulate)) {
-        tables.entry(topology.switch_of(vertex.node)).or_default().0.push(vertex.node);
+        tables.entry(topology.switch_of(vertex.node)).or_default().ports.push(vertex.node);
     }
     for member in plan.members.iter().filter(|_| plan.encapsulate) {
         let Some(first) = member.parent.map(|parent| plan.vertex(parent)) else { continue };
         let mut next = Some(topology.switch_of(member.node));
         while let Some(switch) = next {
-            tables.entry(switch).or_default().1.push((member.address, first.address));
+            tables.entry(switch).or_default().first.push((member.address, first.address));
             next = paths.parent(switch).filter(|_| switch != topology.switch_of(first.node));
         }
     }
-    let control = |(switch, (ports, first))| (switch, SwitchControl::Multicast { mgid: plan.multicast, ports, first });
+    let control =
+        |(switch, Table { ports, first })| (switch, SwitchControl::Multicast { mgid: plan.multicast, ports, first });
     tables.into_iter().map(control).collect()
 }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use genz_wire::collective::Head;
+use genz_wire::collective::{Acked, Head};
 use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
 
@@ -158,6 +158,12 @@ impl GroupPlan {
             && head.header.dst == here.address
             && head.route.is_none_or(|route| route.target < self.size() && route.origin < self.size());
         right.then_some(peer)
+    }
+
+    /// The neighbour that sent an acknowledgment to `vertex`, if it belongs to this group.
+    pub fn admit_ack(&self, header: &Header, acked: &Acked, vertex: u32) -> Option<Peer> {
+        let right = (acked.group, acked.epoch, header.akey) == (self.id, self.epoch, self.akey);
+        self.neighbour(vertex, header.src).filter(|_| right)
     }
 }
 

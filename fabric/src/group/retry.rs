@@ -85,7 +85,8 @@ pub struct Segments {
 impl Timers {
     /// Timers that first poll after `poll`, which should be a few idle round trips.
     pub fn new(poll: Span, timeout: Span) -> Self {
-        Self { poll: poll.max(Span::from_ns(1)), give_up: (timeout / 4).min(Span::from_ms(5_000)), timeout }
+        let poll = poll.max(Span::from_ns(1));
+        Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout }
     }
 
     /// The pause before the next poll, after `waited` without progress.
@@ -103,7 +104,12 @@ impl Timers {
 
     /// How long a member waits before it asks for a verdict, early enough for that to arrive within the timeout.
     pub fn overdue(&self) -> Span {
-        self.timeout - self.timeout / 16
+        self.timeout - (self.timeout / 16).max(self.poll * 4).min(self.timeout / 2)
+    }
+
+    /// In place of `give_up` during the roll call for that verdict, which has no more time than this.
+    pub fn last_call(&self) -> Span {
+        (self.timeout / 32).max(self.poll * 8).min(self.give_up)
     }
 }
 

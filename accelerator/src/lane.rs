@@ -1,0 +1,131 @@
+//! A lane: the slots that collectives `c`, `c + lanes`, `c + 2 * lanes` and so on use in turn.
+
+use std::sync::Arc;
+
+use genz_fabric::Time;
+use genz_fabric::group::{Peer, RankSet, Segments, Terms};
+use genz_fabric::time::earliest;
+use genz_wire::ack::reason;
+use genz_wire::collective::{Collective, Flow, Head};
+
+use crate::Shared;
+use crate::fan_in::FanIn;
+use crate::fan_out::FanOut;
+use crate::outbox::{Audience, Seat};
+
+/// One phase of one collective. Later streams compare greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stream {
+    pub collective: u64,
+    pub phase: u16,
+}
+
+#[derive(Default)]
+pub struct Lane {
+    current: Option<Stream>,
+    /// Those of the first member to be heard from.
+    pub terms: Option<Terms>,
+    /// Whether an earlier phase of the current collective was its last for those who took part.
+    committed: bool,
+    fan_in: FanIn,
+    fan_out: FanOut,
+}
+
+impl Lane {
+    #[inline]
+    pub fn current(&self) -> Option<Stream> {
+        self.current
+    }
+
+    /// Turns to a later stream, which all children take part in, or `only` these.
+    pub fn begin(&mut self, seat: &Seat, stream: Stream, only: Option<Arc<RankSet>>, shared: &mut Shared) {
+        self.committed = self.is_complete(stream.collective);
+        (self.current, self.terms) = (Some(stream), None);
+        self.fan_in.begin(seat, stream, only, shared);
+        self.fan_out.abandon(seat, shared);
+    }
+
+    pub fn abandon(&mut self, seat: &Seat, shared: &mut Shared) {
+        self.fan_in.abandon(seat, shared);
+        self.fan_out.abandon(seat, shared);
+    }
+
+    /// Whether `collective` has given its last result here. A member begins the next only after that.
+    pub fn is_complete(&self, collective: u64) -> bool {
+        self.current.is_some_and(|current| {
+            current.collective > collective
+                || current.collective == collective && (self.committed || self.fan_in.is_complete())
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.fan_in.is_idle() && self.fan_out.is_idle()
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        earliest(self.fan_in.deadline(), self.fan_out.deadline())
+    }
+
+    /// Takes a packet of this lane's current stream, or of an earlier one.
+    #[inline]
+    pub fn handle_packet(
+        &mut self,
+        now: Time,
+        seat: &Seat,
+        peer: Peer,
+        stream: Stream,
+        packet: &Collective<'_>,
+        shared: &mut Shared,
+    ) {
+        let (head, current) = (&packet.head, self.current == Some(stream));
+        match (head.flow, head.response, peer) {
+            (Flow::Addressed, ..) if current => relay(seat, peer, packet, shared),
+            (Flow::FanIn, false, Peer::Child(child)) if head.poll => {
+                answer_poll(seat, peer, packet, |segment| current && self.fan_in.holds(seat, child, segment), shared);
+            }
+            (Flow::FanIn, false, Peer::Child(child)) => {
+                if !self.fan_in.repeat(seat, child, stream, head, shared) && current {
+                    self.fan_in.request(now, seat, child, packet, shared);
+                }
+            }
+            (Flow::FanIn, true, Peer::Parent) if current => self.fan_in.response(now, seat, packet, shared),
+            (Flow::FanOut, false, _) if current && head.poll => {
+                answer_poll(seat, peer, packet, |segment| self.fan_out.holds(seat, peer, segment), shared);
+            }
+            (Flow::FanOut, false, _) if current => self.fan_out.request(now, seat, peer, packet, shared),
+            (Flow::FanOut, true, _) if current => self.fan_out.response(now, seat, peer, packet, shared),
+            _ => shared.counters.duplicates += 1,
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Time, seat: &Seat, shared: &mut Shared) {
+        self.fan_in.handle_timeout(now, seat, shared);
+        self.fan_out.handle_timeout(now, seat, shared);
+    }
+}
+
+fn answer_poll(seat: &Seat, peer: Peer, poll: &Collective<'_>, held: impl Fn(u32) -> bool, shared: &mut Shared) {
+    let lost = Segments::not_held(&poll.head, poll.payload, held);
+    if lost.offsets.is_empty() {
+        shared.outbox.acknowledge(seat, peer, &poll.head, reason::RESP_NOT_READY_0);
+    } else {
+        shared.outbox.poll(seat, peer, &Head { response: true, ..poll.head }, &lost);
+    }
+}
+
+/// Passes on a request for one member, or its response. There is nothing to add up, so it takes no slot, and its
+/// origin retries it from end to end.
+fn relay(seat: &Seat, peer: Peer, packet: &Collective<'_>, shared: &mut Shared) {
+    let ends = packet.head.route.map(|route| match packet.head.response {
+        false => (seat.towards(route.origin), seat.towards(route.target)),
+        true => (seat.towards(route.target), seat.towards(route.origin)),
+    });
+    match ends {
+        Some((from, to)) if from == peer && to != peer => {
+            let letter = shared.outbox.letter(packet.head, packet.descriptor(), packet.payload);
+            shared.outbox.send(seat, letter, Audience::One(to));
+        }
+        _ => shared.counters.rejected += 1,
+    }
+}

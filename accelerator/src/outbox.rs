@@ -1,0 +1,227 @@
+//! Everything that an accelerator has yet to send, in one queue.
+//!
+//! One queue keeps a poll behind the requests that it asks about, and its reply behind the answers. A packet for many
+//! neighbours is queued once and encoded for each as the port has room.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use genz_fabric::group::retry::acknowledge;
+use genz_fabric::group::{GroupPlan, Peer, RankSet, Segments};
+use genz_wire::MAX_PAYLOAD;
+use genz_wire::collective::{Descriptor, Head};
+
+#[derive(Default)]
+pub struct Outbox {
+    queue: VecDeque<Item>,
+    pub cells: Cells,
+}
+
+/// A packet before it is addressed.
+pub struct Letter {
+    pub head: Head,
+    pub descriptor: Option<Box<Descriptor>>,
+    pub payload: Option<Cell>,
+}
+
+/// The neighbours that a letter goes to.
+pub enum Audience {
+    One(Peer),
+    /// The children, or `only` these. If `data_for` is set, the others get no payload.
+    Children {
+        only: Option<Arc<RankSet>>,
+        data_for: Option<Peer>,
+    },
+    AllBut(Peer),
+}
+
+/// An accelerator's place in a group.
+#[derive(Clone)]
+pub struct Seat {
+    pub plan: Arc<GroupPlan>,
+    pub vertex: u32,
+}
+
+/// One payload's worth of memory.
+pub struct Cell(Box<Bytes>);
+
+/// Spare cells. The most recently freed goes out first, while it is still in the cache.
+#[derive(Default)]
+pub struct Cells(Vec<Cell>);
+
+#[repr(align(32))]
+struct Bytes {
+    data: [u8; MAX_PAYLOAD],
+    len: usize,
+}
+
+enum Item {
+    Letter { seat: Seat, letter: Letter, audience: Audience, next: u32 },
+    Encoded(Box<[u8]>),
+}
+
+impl Outbox {
+    #[inline]
+    pub fn send(&mut self, seat: &Seat, letter: Letter, audience: Audience) {
+        self.queue.push_back(Item::Letter { seat: seat.clone(), letter, audience, next: 0 });
+    }
+
+    pub fn send_encoded(&mut self, packet: &[u8]) {
+        self.queue.push_back(Item::Encoded(packet.into()));
+    }
+
+    /// Answers `request` with a Standalone Acknowledgment.
+    pub fn acknowledge(&mut self, seat: &Seat, peer: Peer, request: &Head, reason: u8) {
+        let (mut head, mut space) = (Head { response: true, ..*request }, [0; genz_wire::MAX_PACKET]);
+        seat.plan.address(&mut head, seat.vertex, peer);
+        let len = acknowledge(&head, reason, &mut space);
+        self.send_encoded(&space[..len]);
+    }
+
+    /// Sends a poll or, if `head` is a response, the reply to one.
+    pub fn poll(&mut self, seat: &Seat, peer: Peer, head: &Head, segments: &Segments) {
+        let head = Head { poll: true, segment: segments.first, responders: 0, route: None, ..*head };
+        let letter = self.letter(head, None, segments.bitmap());
+        self.send(seat, letter, Audience::One(peer));
+    }
+
+    #[inline]
+    pub fn letter(&mut self, head: Head, descriptor: Option<Descriptor>, payload: &[u8]) -> Letter {
+        Letter { head, descriptor: descriptor.map(Box::new), payload: self.cells.copy(payload) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[inline]
+    pub fn poll_transmit(&mut self, space: &mut [u8]) -> Option<usize> {
+        loop {
+            let (len, last) = match self.queue.front_mut()? {
+                Item::Encoded(packet) => {
+                    space[..packet.len()].copy_from_slice(packet);
+                    (Some(packet.len()), true)
+                }
+                Item::Letter { seat, letter, audience, next } => match audience.next(seat, next) {
+                    Some((peer, with_data)) => {
+                        seat.plan.address(&mut letter.head, seat.vertex, peer);
+                        let payload = if with_data { bytes(&letter.payload) } else { &[] };
+                        let len = letter.head.encode(letter.descriptor.as_deref(), None, payload, space);
+                        (Some(len), matches!(audience, Audience::One(_)))
+                    }
+                    None => (None, true),
+                },
+            };
+            if last && let Some(Item::Letter { letter, .. }) = self.queue.pop_front() {
+                self.cells.free(letter.payload);
+            }
+            if len.is_some() {
+                return len;
+            }
+        }
+    }
+}
+
+impl Audience {
+    /// The neighbour at or after position `next`, and whether it gets the payload.
+    #[inline]
+    fn next(&self, seat: &Seat, next: &mut u32) -> Option<(Peer, bool)> {
+        loop {
+            let position = *next;
+            *next += 1;
+            match self {
+                Self::One(peer) => return Some((*peer, true)),
+                Self::Children { .. } if position >= seat.children() => return None,
+                Self::Children { only, data_for } => {
+                    if only.as_ref().is_none_or(|only| only.contains(position)) {
+                        let peer = Peer::Child(position);
+                        return Some((peer, data_for.is_none_or(|chosen| chosen == peer)));
+                    }
+                }
+                Self::AllBut(_) if position >= seat.neighbours() => return None,
+                Self::AllBut(source) => {
+                    if seat.at(position) != *source {
+                        return Some((seat.at(position), true));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Seat {
+    #[inline]
+    pub fn children(&self) -> u32 {
+        self.plan.vertex(self.vertex).children.len() as u32
+    }
+
+    #[inline]
+    pub fn is_top(&self) -> bool {
+        self.plan.vertex(self.vertex).parent.is_none()
+    }
+
+    pub fn neighbours(&self) -> u32 {
+        self.children() + u32::from(!self.is_top())
+    }
+
+    /// A neighbour's position: the children, then the parent.
+    pub fn position(&self, peer: Peer) -> u32 {
+        match peer {
+            Peer::Child(position) => position,
+            Peer::Parent => self.children(),
+        }
+    }
+
+    pub fn at(&self, position: u32) -> Peer {
+        if position < self.children() { Peer::Child(position) } else { Peer::Parent }
+    }
+
+    pub fn towards(&self, rank: u32) -> Peer {
+        self.plan.towards(self.vertex, rank)
+    }
+}
+
+impl Cells {
+    /// A cell that holds `payload`, unless that is empty.
+    #[inline]
+    pub fn copy(&mut self, payload: &[u8]) -> Option<Cell> {
+        if payload.is_empty() {
+            return None;
+        }
+        let mut cell = self.0.pop().unwrap_or_else(|| Cell(Box::new(Bytes { data: [0; MAX_PAYLOAD], len: 0 })));
+        cell.0.len = payload.len();
+        // A copy of a known length is a few vector moves rather than a call.
+        match <&[u8; MAX_PAYLOAD]>::try_from(payload) {
+            Ok(full) => cell.0.data = *full,
+            Err(_) => cell.copy_from_slice(payload),
+        }
+        Some(cell)
+    }
+
+    #[inline]
+    pub fn free(&mut self, cell: Option<Cell>) {
+        self.0.extend(cell);
+    }
+}
+
+/// What a cell holds, or nothing.
+#[inline]
+pub fn bytes(cell: &Option<Cell>) -> &[u8] {
+    cell.as_deref().unwrap_or_default()
+}
+
+impl Deref for Cell {
+    type Target = [u8];
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0.data[..self.0.len]
+    }
+}
+
+impl DerefMut for Cell {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0.data[..self.0.len]
+    }
+}
