@@ -110,6 +110,13 @@ impl FanIn {
         self.patience.deadline()
     }
 
+    /// Whether a slot in use waits for `peer`.
+    pub fn awaits(&self, peer: Peer) -> bool {
+        let Peer::Child(child) = peer else { return self.sent_up > 0 };
+        let lacks = |slot: &Slot| slot.work.stage == Stage::Gathering && !slot.work.seen.contains(child);
+        self.only.as_ref().is_none_or(|only| only.contains(child)) && self.slots.iter().any(lacks)
+    }
+
     /// Answers a request from memory if its slot has finished it or gone past it, and says whether that was so.
     #[inline]
     pub fn repeat(&self, seat: &Seat, child: u32, stream: Stream, head: &Head, shared: &mut Shared) -> bool {

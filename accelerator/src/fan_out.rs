@@ -48,6 +48,11 @@ impl FanOut {
         self.patience.deadline()
     }
 
+    /// Whether the neighbour at `position` owes a response.
+    pub fn awaits(&self, position: u32) -> bool {
+        self.slots.iter().flatten().any(|slot| !slot.answered.contains(position))
+    }
+
     /// Whether a request is here and will be answered.
     pub fn holds(&self, seat: &Seat, peer: Peer, segment: u32) -> bool {
         self.source == Some(peer) && self.slot(seat, segment).is_some_and(|slot| slot.waiting > 0)

@@ -60,6 +60,11 @@ impl Group {
         self.deadline
     }
 
+    pub fn waits(&self) -> impl Iterator<Item = String> {
+        let lanes = self.lanes.waiting.iter().chain(&self.lanes.skewed);
+        lanes.filter_map(|lane| lane.wait(&self.seat)).chain(self.coordinator.waits())
+    }
+
     /// Gives whether the packet is from a neighbour in this group.
     #[inline]
     pub fn handle_packet(&mut self, now: Time, packet: &Collective<'_>, shared: &mut Shared) -> bool {

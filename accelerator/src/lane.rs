@@ -67,6 +67,14 @@ impl Lane {
         earliest(self.fan_in.deadline(), self.fan_out.deadline())
     }
 
+    /// Whom it waits for, in words.
+    pub fn wait(&self, seat: &Seat) -> Option<String> {
+        let current = self.current.filter(|_| !self.is_idle())?;
+        let awaited = |&peer: &Peer| self.fan_in.awaits(peer) || self.fan_out.awaits(seat.position(peer));
+        let vertices = seat.plan.neighbours(seat.vertex).filter(awaited).map(|peer| seat.plan.peer(seat.vertex, peer));
+        Some(seat.plan.describe_wait(current.collective, vertices))
+    }
+
     /// Takes a packet of this lane's current stream, or of an earlier one.
     #[inline]
     pub fn handle_packet(

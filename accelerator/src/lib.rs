@@ -96,6 +96,11 @@ impl Accelerator {
         self.shared.outbox.is_empty() && self.groups.values().all(Group::is_idle)
     }
 
+    /// Whom each open collective waits for here, in words.
+    pub fn waits(&self) -> Vec<String> {
+        self.groups.values().flat_map(Group::waits).collect()
+    }
+
     /// Gives whether the packet was for this accelerator's groups.
     #[inline]
     fn receive(&mut self, now: Time, bytes: &[u8]) -> genz_wire::Result<bool> {

@@ -159,6 +159,13 @@ pub enum Error {
     NoSuchGroup(u32),
 }
 
+impl Error {
+    pub(crate) fn ended(plan: &GroupPlan, verdict: Verdict) -> Self {
+        let node = plan.topology.node_at(verdict.cause.node).map_or("an unknown node", |node| plan.topology.name(node));
+        Self::Ended { message: verdict.describe(node), node: node.to_owned(), verdict }
+    }
+}
+
 impl Post {
     /// A collective that is entered at once, without CH.
     pub fn new(group: u32, token: u64, terms: Terms, input: Buffer) -> Self {

@@ -1,10 +1,25 @@
 //! The endpoint: a NIC that outlives programs. They post [`Command`]s and get [`Event`]s back.
 //!
+//! Start at `operation`, the life of one collective. It runs a `stream` through the accelerators, or has the `offload`
+//! engine run a [`schedule`] that one of the [`algorithms`] made.
+//!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+pub mod algorithms;
 mod buffer;
 mod command;
+mod context;
+mod endpoint;
+mod layout;
+mod memory;
+mod messages;
+mod offload;
+mod operation;
 pub mod schedule;
+mod stream;
 
 pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
+pub use endpoint::{Config, Endpoint};
+pub use layout::Sizes;
+pub use offload::{Costs, Execute, Gaps};

@@ -116,6 +116,16 @@ impl Arbiter {
         self.deadline
     }
 
+    /// The collectives that some members have yet to enter, and those members.
+    pub fn absentees(&self, size: u32) -> impl Iterator<Item = (u64, RankSet)> {
+        let absent =
+            move |contest: &Contest| RankSet::all(size).without(&contest.ready.ranks.union(&contest.collected.ranks));
+        self.open
+            .iter()
+            .map(move |(&collective, contest)| (collective, absent(contest)))
+            .filter(|(_, absent)| !absent.is_empty())
+    }
+
     pub fn is_idle(&self) -> bool {
         self.open.is_empty()
     }

@@ -135,6 +135,19 @@ impl GroupPlan {
         Peer::Parent
     }
 
+    /// One line of a status report: for which vertices `collective` waits.
+    pub fn describe_wait(&self, collective: u64, vertices: impl IntoIterator<Item = u32>) -> String {
+        const NAMED: usize = 8;
+        let name = |vertex: u32| match self.topology.name(self.vertex(vertex).node) {
+            name if vertex < self.size() => format!("rank {vertex} ({name})"),
+            name => name.to_owned(),
+        };
+        let mut vertices = vertices.into_iter();
+        let mut names: Vec<String> = vertices.by_ref().take(NAMED).map(name).collect();
+        names.extend(Some(vertices.count()).filter(|&more| more > 0).map(|more| format!("{more} more")));
+        format!("collective {collective} of group {} waits for {}", self.id, names.join(", "))
+    }
+
     /// Makes `head` a packet of this group from `vertex` to `peer`.
     #[inline]
     pub fn address(&self, head: &mut Head, vertex: u32, peer: Peer) {

@@ -256,6 +256,12 @@ impl Coordinator {
         self.courier.is_idle() && self.rounds.is_empty() && self.top.as_deref().is_none_or(Top::is_idle)
     }
 
+    /// At the top: who has yet to enter each skewed collective, in words.
+    pub fn waits(&self) -> impl Iterator<Item = String> {
+        let absentees = self.top.iter().flat_map(|top| top.absentees(self.plan.size()));
+        absentees.map(|(collective, absent)| self.plan.describe_wait(collective, absent.iter()))
+    }
+
     fn identify(&self, vertex: u32) -> (u32, GlobalId) {
         (if vertex < self.plan.size() { vertex } else { NO_RANK }, self.plan.vertex(vertex).address)
     }

@@ -38,6 +38,10 @@ impl Top {
         self.arbiter.deadline()
     }
 
+    pub fn absentees(&self, size: u32) -> impl Iterator<Item = (u64, RankSet)> {
+        self.arbiter.absentees(size)
+    }
+
     pub fn is_idle(&self) -> bool {
         self.arbiter.is_idle() && self.inquiries.is_empty()
     }

@@ -1,0 +1,446 @@
+//! An endpoint's membership of one group: its collectives in order, and its vertex of the group's tree.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use genz_fabric::Time;
+use genz_fabric::group::{Attendance, Coordinator, GroupPlan, Host, Order, Peer, RankSet, Terms, Verdict};
+use genz_fabric::limits;
+use genz_fabric::time::earliest;
+use genz_reduce::Flags;
+use genz_wire::ack::reason;
+use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow};
+use genz_wire::multicast::Encap;
+use genz_wire::{Header, MAX_PACKET, Packet};
+
+use crate::endpoint::Shared;
+use crate::memory::Ticket;
+use crate::offload::Run;
+use crate::operation::{Appeal, Operation, Scene, Work};
+use crate::{AbortTarget, Buffer, Error, Post, Sizes};
+
+/// How far past this member's oldest open collective a packet or a verdict may name one.
+const HORIZON: u64 = 1 << 20;
+
+pub struct Context {
+    pub plan: Arc<GroupPlan>,
+    pub rank: u32,
+    coordinator: Coordinator,
+    ledger: Ledger,
+    /// Set once the group is of no more use here.
+    failure: Option<Box<Error>>,
+    knows_accelerator: bool,
+    /// While the program waits for a message: when to check on the group next, and when to stop checking.
+    message_watch: Option<(Time, Time)>,
+}
+
+/// The collectives that are not yet over.
+struct Ledger {
+    operations: BTreeMap<u64, Box<Operation>>,
+    /// All before it are over. Only the `lanes` from it on run.
+    oldest: u64,
+    /// The number that the next post gets.
+    next: u64,
+}
+
+impl Context {
+    pub fn new(plan: Arc<GroupPlan>, rank: u32) -> Self {
+        Self {
+            coordinator: Coordinator::new(Arc::clone(&plan), rank),
+            ledger: Ledger { operations: BTreeMap::new(), oldest: plan.first_collective, next: plan.first_collective },
+            failure: None,
+            knows_accelerator: !plan.encapsulate,
+            message_watch: None,
+            plan,
+            rank,
+        }
+    }
+
+    #[inline]
+    pub fn id(&self) -> u32 {
+        self.plan.vertex(self.rank).context
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_deref()
+    }
+
+    pub fn repeats(&self) -> u64 {
+        self.coordinator.repeats()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.coordinator.is_idle() && self.ledger.operations.values().all(|operation| operation.is_idle())
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = String> {
+        let open = self.ledger.operations.range(self.active()).filter(|(_, operation)| !operation.is_idle());
+        let wait = |(&collective, operation): (&u64, &Box<Operation>)| {
+            let what = match operation.work {
+                Work::Stream(_) => {
+                    return self.plan.describe_wait(collective, [self.plan.peer(self.rank, Peer::Parent)]);
+                }
+                Work::Remote(_) => "reads or writes of other members' memory",
+                Work::Schedule => "the messages of its schedule",
+                Work::Idle if operation.is_present() => "its next phase to be activated",
+                Work::Idle => "this endpoint's own program",
+            };
+            format!("collective {collective} of group {} waits for {what}", self.plan.id)
+        };
+        open.map(wait).chain(self.coordinator.waits())
+    }
+
+    /// Checks a post, and readies its terms and its output.
+    pub fn accept(&self, post: &mut Post, timing_only: bool) -> Result<Sizes, Error> {
+        if let Some(failure) = self.failure() {
+            return Err(failure.clone());
+        }
+        let open = self.ledger.next - self.ledger.oldest;
+        limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
+        post.terms = post.terms.normalised();
+        let sizes = Sizes::of(&post.terms, self.rank, self.plan.size())?;
+        if post.schedule.is_some() {
+            return Ok(sizes);
+        }
+        if sizes.input > 0 && post.input.len() != sizes.input {
+            let (rank, kind, needed, given) = (self.rank, post.terms.kind, sizes.input, post.input.len());
+            return Err(Error::Refused(format!("rank {rank} must give {needed} bytes to this {kind}, not {given}")));
+        }
+        if post.output.len() != sizes.output {
+            post.output = Buffer::zeroed(sizes.output, timing_only);
+        }
+        Ok(sizes)
+    }
+
+    pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
+        let collective = self.ledger.next;
+        self.ledger.next += 1;
+        self.coordinator.witness(collective);
+        self.visit(now, collective, shared, |operation, scene| operation.post(scene, post, sizes));
+    }
+
+    pub fn enter(&mut self, now: Time, token: u64, shared: &mut Shared) {
+        if let Some(collective) = self.ledger.find(|posted| posted == token) {
+            self.visit(now, collective, shared, |operation, _| operation.enter(now));
+        }
+    }
+
+    pub fn abort(&mut self, now: Time, target: AbortTarget, shared: &mut Shared) {
+        let collective = match target {
+            AbortTarget::Token(token) => self.ledger.find(|posted| posted == token),
+            AbortTarget::Oldest => self.ledger.find(|_| true).or(Some(self.ledger.next)),
+            AbortTarget::All => {
+                self.coordinator.abort_all(now, &self.ledger);
+                None
+            }
+        };
+        if let Some(collective) = collective {
+            self.coordinator.raise(now, collective, self.coordinator.cause(CauseCode::Requested), &self.ledger);
+        }
+        self.settle(now, shared);
+    }
+
+    /// Ends every collective, now and to come.
+    pub fn fail(&mut self, now: Time, error: Error, shared: &mut Shared) {
+        if self.failure.is_some() {
+            return;
+        }
+        for (&collective, operation) in &mut self.ledger.operations {
+            let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
+            if matches!(error, Error::NoSuchGroup(_)) {
+                // There will be no group for a program to enter later.
+                operation.enter(now);
+            }
+            operation.end(scene, error.clone());
+            operation.advance(scene, false);
+        }
+        shared.messages.fail(self.plan.id, &error, &mut shared.events);
+        (self.failure, self.message_watch) = (Some(Box::new(error)), None);
+    }
+
+    /// Keeps an eye on the group while the program waits for messages, for at most one timeout.
+    pub fn watch_messages(&mut self, now: Time, waiting: bool) {
+        let timers = self.plan.timers;
+        let next = self.message_watch.map_or(now + timers.watch(), |(next, _)| next);
+        self.message_watch = waiting.then_some((next, now + timers.timeout));
+    }
+
+    /// Gives whether the packet is from a neighbour in this group.
+    #[inline]
+    pub fn handle_packet(&mut self, now: Time, packet: &Collective<'_>, shared: &mut Shared) -> bool {
+        let head = &packet.head;
+        let Some(peer) = self.plan.admit(head, self.rank) else { return false };
+        self.knows_accelerator = true;
+        if head.flow == Flow::Notice {
+            self.coordinator.handle_packet(now, peer, packet, &self.ledger);
+            self.settle(now, shared);
+            return true;
+        }
+        let collective =
+            self.coordinator.unwrap(head.collective).filter(|_| peer == Peer::Parent && self.plan.is_accelerated());
+        let Some(collective) = collective else { return false };
+        let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
+        let operation = if head.response {
+            self.ledger.operations.get_mut(&collective).map(|operation| &mut **operation)
+        } else if self.failure.is_some() || self.coordinator.is_ended(collective) {
+            scene.refuse(head, reason::PKT_EXE_ABORT);
+            return true;
+        } else {
+            self.ledger.open(collective)
+        };
+        let Some(operation) = operation else {
+            shared.counters.duplicates += 1;
+            return true;
+        };
+        operation.handle_packet(scene, head, packet.payload);
+        if operation.work.is_done() {
+            self.visit(now, collective, shared, |_, _| {});
+        }
+        true
+    }
+
+    /// Gives whether the acknowledgment is from a neighbour in this group. It is only ever a sign of life.
+    pub fn take_ack(&mut self, now: Time, header: &Header, acked: &Acked) -> bool {
+        let peer = self.plan.admit_ack(header, acked, self.rank);
+        peer.inspect(|&peer| self.coordinator.heard(now, peer)).is_some()
+    }
+
+    /// Takes the answer to a read or a write.
+    pub fn take_transfer(
+        &mut self,
+        now: Time,
+        header: &Header,
+        ticket: Ticket,
+        data: (u32, &[u8]),
+        shared: &mut Shared,
+    ) -> bool {
+        let collective = self.coordinator.unwrap(ticket.collective);
+        let collective = collective.filter(|_| (ticket.epoch, header.akey) == (self.plan.epoch, self.plan.akey));
+        let Some(collective) = collective else { return false };
+        if let Some(Work::Remote(remote)) =
+            self.ledger.operations.get_mut(&collective).map(|operation| &mut operation.work)
+        {
+            remote.response(now, &self.plan, header.src, ticket, data.0, data.1);
+            if remote.is_done() {
+                self.visit(now, collective, shared, |_, _| {});
+            }
+        }
+        true
+    }
+
+    pub fn finish_schedule(&mut self, now: Time, run: Run, flags: Flags, failed: bool, shared: &mut Shared) {
+        let collective = run.collective;
+        if failed {
+            // The others must not wait for its messages; the verdict is then this member's completion too.
+            return self.object(now, collective, self.coordinator.cause(CauseCode::Mismatch), shared);
+        }
+        self.visit(now, collective, shared, |operation, scene| operation.finish_schedule(scene, run, flags));
+    }
+
+    /// Reports that `rank` sent a message of this collective under other terms.
+    pub fn object_to_message(&mut self, now: Time, collective: u64, rank: u32, signature: u32, shared: &mut Shared) {
+        let Some(ours) = self.ledger.operations.get(&collective).and_then(|operation| operation.terms()) else {
+            return;
+        };
+        // With equal signatures, it was the message's length that did not fit.
+        let field = if ours.signature() == signature {
+            Field::Count
+        } else {
+            Terms::differing_field(ours.signature(), signature)
+        };
+        self.object(now, collective, Cause { field, ..self.coordinator.blame(CauseCode::Mismatch, rank) }, shared);
+    }
+
+    pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        self.coordinator.handle_timeout(now, &self.ledger);
+        if let Some((_, until)) = self.message_watch.filter(|&(next, _)| now >= next) {
+            self.coordinator.watch(now, self.ledger.next, None);
+            self.message_watch = (now < until).then_some((now + self.plan.timers.watch(), until));
+        }
+        let active = self.active();
+        for (&collective, operation) in self.ledger.operations.range_mut(active) {
+            operation.handle_timeout(now, &self.plan);
+            operation.advance(&mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared }, true);
+        }
+        self.settle(now, shared);
+    }
+
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+        let len = self.coordinator.poll_transmit(space).or_else(|| self.poll_operations(now, space, shared))?;
+        Some(if self.knows_accelerator { len } else { self.encapsulate(space, len) })
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        let own = earliest(self.coordinator.poll_deadline(), self.message_watch.map(|(next, _)| next));
+        let end = self.active().end;
+        let active = self.ledger.operations.iter().take_while(|&(&collective, _)| collective < end);
+        active.fold(own, |first, (_, operation)| earliest(first, operation.deadline()))
+    }
+
+    #[inline]
+    fn active(&self) -> std::ops::Range<u64> {
+        self.ledger.oldest..self.ledger.oldest + u64::from(self.plan.lanes)
+    }
+
+    /// The oldest running collective has the whole window, and the others share one more. None is left with nothing,
+    /// since other members may be waiting for it in order to get on with the oldest.
+    #[inline]
+    fn poll_operations(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+        let (plan, mut width) = (&*self.plan, self.plan.window);
+        for operation in self.ledger.operations.values_mut().take(plan.lanes as usize) {
+            let len = match &mut operation.work {
+                Work::Stream(stream) => stream.poll_transmit(now, plan, width, space, &mut shared.counters),
+                Work::Remote(remote) => remote.poll_transmit(now, plan, width, space, &mut shared.counters),
+                Work::Idle | Work::Schedule => continue,
+            };
+            if len.is_some() {
+                return len;
+            }
+            width = (plan.window / plan.lanes).max(1);
+        }
+        None
+    }
+
+    /// Wraps the request in `space` for the group's address, leaving out what only the accelerator can tell it.
+    #[cold]
+    fn encapsulate(&self, space: &mut [u8], len: usize) -> usize {
+        let mut inner = [0; MAX_PACKET];
+        let Ok(mut request) = Packet::new(&space[..len]).and_then(Collective::parse) else { return len };
+        (request.head.header.dst, request.head.rspctxid) = (self.plan.multicast, 0);
+        let (header, descriptor, cause) = (request.head.header, request.descriptor(), request.cause());
+        let len = request.head.encode(descriptor.as_ref(), cause.as_ref(), request.payload, &mut inner);
+        Encap { header, reliable: false, inner: &inner[..len] }.encode(space)
+    }
+
+    fn object(&mut self, now: Time, collective: u64, cause: Cause, shared: &mut Shared) {
+        self.coordinator.raise(now, collective, cause, &self.ledger);
+        self.settle(now, shared);
+    }
+
+    /// Changes one operation, and lets everything follow from that.
+    fn visit(
+        &mut self,
+        now: Time,
+        collective: u64,
+        shared: &mut Shared,
+        change: impl FnOnce(&mut Operation, &mut Scene<'_>),
+    ) {
+        self.change(now, collective, shared, change);
+        self.settle(now, shared);
+    }
+
+    fn change(
+        &mut self,
+        now: Time,
+        collective: u64,
+        shared: &mut Shared,
+        change: impl FnOnce(&mut Operation, &mut Scene<'_>),
+    ) {
+        let active = self.active().contains(&collective);
+        if let Some(operation) = self.ledger.open(collective) {
+            let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
+            change(operation, scene);
+            operation.advance(scene, active);
+        }
+    }
+
+    /// Passes appeals to the coordinator and its orders back, until neither has more to say.
+    fn settle(&mut self, now: Time, shared: &mut Shared) {
+        loop {
+            if let Some(order) = self.coordinator.poll_order() {
+                self.obey(now, order, shared);
+            } else if let Some((collective, appeal)) = shared.appeals.pop_front() {
+                self.pass_on(now, collective, appeal, shared);
+            } else if self.ledger.retire() {
+                shared.offload.retire(self.id(), self.ledger.oldest);
+                let newly_active = self.active().end - 1;
+                if self.ledger.operations.contains_key(&newly_active) {
+                    self.change(now, newly_active, shared, |_, _| {});
+                }
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn obey(&mut self, now: Time, order: Order, shared: &mut Shared) {
+        match order {
+            _ if self.failure.is_some() => {}
+            Order::Stop(_) => {}
+            Order::End(collective, verdict) => {
+                let error = Error::ended(&self.plan, verdict);
+                self.change(now, collective, shared, |operation, scene| operation.end(scene, error));
+            }
+            Order::Fail(verdict) => self.fail(now, Error::ended(&self.plan, verdict), shared),
+            Order::Activate(collective, phase, terms, members) => {
+                self.change(now, collective, shared, |operation, scene| {
+                    operation.activate(scene, phase, *terms, members)
+                });
+            }
+            Order::Compare(collective, theirs) => {
+                let ours = self.ledger.operations.get(&collective).and_then(|operation| operation.terms());
+                if let Some(cause) = ours.and_then(|ours| self.coordinator.disagreement(&theirs, ours, self.rank)) {
+                    self.coordinator.raise(now, collective, cause, &self.ledger);
+                }
+            }
+        }
+    }
+
+    fn pass_on(&mut self, now: Time, collective: u64, appeal: Appeal, shared: &mut Shared) {
+        let (coordinator, host) = (&mut self.coordinator, &self.ledger);
+        let timeout = coordinator.cause(CauseCode::Timeout);
+        match appeal {
+            Appeal::Ready(terms) => coordinator.announce(now, collective, *terms, host),
+            Appeal::Done(phase) => coordinator.finish(now, collective, phase, host),
+            Appeal::Watch(terms) => coordinator.watch(now, collective, terms.map(|terms| *terms)),
+            Appeal::Overdue => coordinator.raise(now, collective, timeout, host),
+            Appeal::Mismatch(cause) => coordinator.raise(now, collective, cause, host),
+            // Not knowing how this collective ended, the member cannot safely reuse its lane.
+            Appeal::GiveUp => {
+                let verdict = Verdict { all: true, cause: timeout, missing: RankSet::new() };
+                self.fail(now, Error::ended(&self.plan, verdict), shared);
+            }
+        }
+    }
+}
+
+impl Ledger {
+    /// The operation with this number, made if need be, unless it is over or out of sight.
+    fn open(&mut self, collective: u64) -> Option<&mut Operation> {
+        let in_sight = (self.oldest..self.oldest + HORIZON).contains(&collective);
+        in_sight.then(|| &mut **self.operations.entry(collective).or_default())
+    }
+
+    /// The oldest collective that the program waits for under a matching token.
+    fn find(&self, matches: impl Fn(u64) -> bool) -> Option<u64> {
+        self.operations
+            .iter()
+            .find(|(_, operation)| operation.token().is_some_and(&matches))
+            .map(|(&collective, _)| collective)
+    }
+
+    /// Drops the oldest operation if it is over.
+    fn retire(&mut self) -> bool {
+        let over = self.operations.first_entry().filter(|first| *first.key() == self.oldest && first.get().is_over());
+        let retired = over.map(|first| first.remove()).is_some();
+        self.oldest += u64::from(retired);
+        retired
+    }
+}
+
+impl Host for Ledger {
+    /// A member at the top cannot know how far the others' schedules are. Those that have finished ignore the verdict.
+    fn is_complete(&self, _: u64) -> bool {
+        false
+    }
+
+    fn attendance(&self, collective: u64) -> Option<Attendance> {
+        let present = self.operations.get(&collective).is_some_and(|operation| operation.is_present());
+        Some(Attendance { entered: collective < self.oldest || present, oldest: self.oldest, next: self.next })
+    }
+}

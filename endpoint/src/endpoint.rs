@@ -1,0 +1,371 @@
+//! The endpoint as a node: it sorts commands and packets out to its contexts, its memory and its offload engine, and
+//! lets them take turns at the port.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use genz_fabric::group::{Counters, GroupPlan, destination_context};
+use genz_fabric::time::earliest;
+use genz_fabric::{Node, Time};
+use genz_wire::ack::{Ack, reason};
+use genz_wire::collective::{Acked, Collective};
+use genz_wire::memory::{LdmReadResponse, ReadResponse};
+use genz_wire::{Class, Header, Packet};
+use serde::{Deserialize, Serialize};
+
+use crate::context::Context;
+use crate::memory::{Registry, Ticket};
+use crate::messages::{Direction, Messages};
+use crate::offload::{self, Costs, Offload};
+use crate::operation::Appeal;
+use crate::{Buffer, Command, Completion, Envelope, Error, Event, Post};
+
+/// One endpoint, with its contexts in any number of groups.
+pub struct Endpoint {
+    /// In the order of their ids.
+    contexts: Vec<Context>,
+    shared: Shared,
+    /// Who is asked first for the next packet: a context by its index, then the registry, then the offload engine.
+    turn: usize,
+}
+
+/// How an endpoint behaves.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Config {
+    /// What its work costs in virtual time.
+    pub costs: Costs,
+    /// Whether the buffers that it makes are [`Buffer::Absent`].
+    pub timing_only: bool,
+}
+
+/// What all of an endpoint's contexts use.
+pub(crate) struct Shared {
+    pub config: Config,
+    pub offload: Offload,
+    pub registry: Registry,
+    pub messages: Messages,
+    pub counters: Counters,
+    pub events: VecDeque<Event>,
+    /// Acknowledgments and replies to polls for collectives that are not running.
+    pub encoded: VecDeque<Box<[u8]>>,
+    /// From the operations of the context that is being served, by collective. Empty between calls.
+    pub appeals: VecDeque<(u64, Appeal)>,
+}
+
+impl Endpoint {
+    /// An endpoint that is in no group yet.
+    pub fn new(config: Config) -> Self {
+        let shared = Shared {
+            config,
+            offload: Offload::new(config.costs),
+            registry: Registry::default(),
+            messages: Messages::default(),
+            counters: Counters::default(),
+            events: VecDeque::new(),
+            encoded: VecDeque::new(),
+            appeals: VecDeque::new(),
+        };
+        Self { contexts: Vec::new(), shared, turn: 0 }
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Counters {
+        let (mut counters, engine) = (self.shared.counters, self.shared.offload.counters());
+        counters.retransmissions += engine.retransmissions;
+        counters.polls += engine.polls + self.contexts.iter().map(Context::repeats).sum::<u64>();
+        counters
+    }
+
+    /// Whether nothing is running, held for a late program, or unanswered.
+    pub fn is_idle(&self) -> bool {
+        let Shared { offload, registry, encoded, .. } = &self.shared;
+        offload.is_idle() && registry.is_idle() && encoded.is_empty() && self.contexts.iter().all(Context::is_idle)
+    }
+
+    /// What each open collective waits for here, in words.
+    pub fn waits(&self) -> Vec<String> {
+        self.contexts.iter().flat_map(Context::waits).collect()
+    }
+
+    /// The plan of a group that it is in, and its rank there.
+    pub fn membership(&self, group: u32) -> Option<(&Arc<GroupPlan>, u32)> {
+        self.in_group(group).map(|index| (&self.contexts[index].plan, self.contexts[index].rank))
+    }
+
+    fn in_group(&self, group: u32) -> Option<usize> {
+        self.contexts.iter().position(|context| context.plan.id == group)
+    }
+
+    #[inline]
+    fn with_id(&self, context: u32) -> Option<usize> {
+        self.contexts.binary_search_by_key(&context, Context::id).ok()
+    }
+
+    fn join(&mut self, now: Time, plan: Arc<GroupPlan>, rank: u32) {
+        self.leave(now, plan.id);
+        self.shared.events.push_back(Event::Joined { group: plan.id });
+        let context = Context::new(Arc::clone(&plan), rank);
+        self.shared.offload.join(context.id(), plan, rank);
+        // Most endpoints of a large simulation are in one group, and cannot afford room for four.
+        self.contexts.reserve_exact(1);
+        self.contexts.insert(self.contexts.partition_point(|other| other.id() < context.id()), context);
+    }
+
+    fn leave(&mut self, now: Time, group: u32) {
+        let Some(mut context) = self.in_group(group).map(|index| self.contexts.remove(index)) else { return };
+        context.fail(now, Error::NoSuchGroup(group), &mut self.shared);
+        self.shared.appeals.clear();
+        self.shared.counters.polls += context.repeats();
+        self.shared.offload.leave(context.id());
+    }
+
+    fn post(&mut self, now: Time, mut post: Box<Post>) {
+        let accepted = self
+            .in_group(post.group)
+            .ok_or(Error::NoSuchGroup(post.group))
+            .and_then(|index| Ok((index, self.contexts[index].accept(&mut post, self.shared.config.timing_only)?)));
+        match accepted {
+            Ok((index, sizes)) => self.contexts[index].post(now, post, sizes, &mut self.shared),
+            Err(error) => {
+                let Post { group, token, input, output, .. } = *post;
+                let completion =
+                    Completion { group, token, entered: now, done: now, result: Err(error), input, output };
+                self.shared.events.push_back(Event::Completed(Box::new(completion)));
+            }
+        }
+    }
+
+    /// Books a message to or from `peer`, and gives its context, its serial number and its buffer back.
+    fn open_message(
+        &mut self,
+        now: Time,
+        (group, token): (u32, u64),
+        direction: Direction,
+        peer: Option<u32>,
+        buffer: Buffer,
+    ) -> Option<(u32, u64, Buffer)> {
+        let error = match self.in_group(group).map(|index| &mut self.contexts[index]) {
+            None => Error::NoSuchGroup(group),
+            Some(context) => match (context.failure(), peer.filter(|&peer| peer >= context.plan.size())) {
+                (Some(failure), _) => failure.clone(),
+                (None, Some(peer)) => {
+                    Error::Refused(format!("there is no rank {peer} in a group of {}", context.plan.size()))
+                }
+                (None, None) => {
+                    context.watch_messages(now, true);
+                    return Some((context.id(), self.shared.messages.open(group, direction, token), buffer));
+                }
+            },
+        };
+        self.shared.events.push_back(direction.failure(group, token, error, buffer));
+        None
+    }
+
+    /// Gives the group and the program's token of a message that the engine has finished.
+    fn close_message(&mut self, now: Time, context: u32, serial: u64) -> Option<(u32, u64)> {
+        let context = self.with_id(context).map(|index| &mut self.contexts[index])?;
+        let token = self.shared.messages.close(context.plan.id, serial)?;
+        context.watch_messages(now, self.shared.messages.any_open(context.plan.id));
+        Some((context.plan.id, token))
+    }
+
+    /// Gives whether the packet was meant for something here.
+    #[inline]
+    fn receive(&mut self, now: Time, bytes: &[u8]) -> genz_wire::Result<bool> {
+        let packet = Packet::new(bytes)?;
+        packet.check_ecrc()?;
+        match packet.class() {
+            Class::Collective => {
+                let packet = Collective::parse(packet)?;
+                let index = self.with_id(destination_context(&packet.head));
+                return Ok(
+                    index.is_some_and(|index| self.contexts[index].handle_packet(now, &packet, &mut self.shared))
+                );
+            }
+            Class::Ack => return Ok(self.take_ack(now, packet, &Ack::parse(packet)?)),
+            Class::WriteMsg | Class::MulticastWriteMsg => self.shared.offload.handle_packet(now, packet),
+            Class::Read | Class::Write | Class::LdmRead => {
+                self.shared.registry.handle_request(packet, &mut self.shared.counters)?
+            }
+            Class::ReadResponse => {
+                let ReadResponse { header, payload, next, .. } = ReadResponse::parse(packet)?;
+                return Ok(self.take_transfer(now, &header, next, (0, payload)));
+            }
+            Class::LdmReadResponse => {
+                let LdmReadResponse { header, offset, payload, next } = LdmReadResponse::parse(packet)?;
+                return Ok(self.take_transfer(now, &header, next, (offset, payload)));
+            }
+            // Where switches replicate, a member's call for its accelerator reaches the other members too.
+            Class::Encap => {}
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn take_ack(&mut self, now: Time, packet: Packet<'_>, ack: &Ack) -> bool {
+        if ack.next.and_then(Ticket::from_next).is_some() {
+            return ack.reason == reason::NO_ERROR && self.take_transfer(now, &ack.header, ack.next, (0, &[]));
+        }
+        match ack.next.as_ref().and_then(Acked::from_next) {
+            Some(acked) => {
+                self.in_group(acked.group).is_some_and(|index| self.contexts[index].take_ack(now, &ack.header, &acked))
+            }
+            None => {
+                self.shared.offload.handle_packet(now, packet);
+                true
+            }
+        }
+    }
+
+    fn take_transfer(&mut self, now: Time, header: &Header, next: Option<[u8; 16]>, data: (u32, &[u8])) -> bool {
+        let found = next.and_then(Ticket::from_next).and_then(|ticket| Some((self.with_id(ticket.context)?, ticket)));
+        found.is_some_and(|(index, ticket)| {
+            self.contexts[index].take_transfer(now, header, ticket, data, &mut self.shared)
+        })
+    }
+
+    #[inline]
+    fn hear_engine(&mut self, now: Time) {
+        while let Some(event) = self.shared.offload.poll_event() {
+            self.take_engine_event(now, event);
+        }
+    }
+
+    fn take_engine_event(&mut self, now: Time, event: offload::Event) {
+        match event {
+            offload::Event::Finished { run, flags, failed } => {
+                if let Some(index) = self.with_id(run.context) {
+                    self.contexts[index].finish_schedule(now, run, flags, failed, &mut self.shared);
+                }
+            }
+            offload::Event::Mismatch { context, collective, rank, signature } => {
+                if let Some(index) = self.with_id(context) {
+                    self.contexts[index].object_to_message(now, collective, rank, signature, &mut self.shared);
+                }
+            }
+            offload::Event::Sent { context, token, buffer } => {
+                if let Some((group, token)) = self.close_message(now, context, token) {
+                    self.shared.events.push_back(Event::Sent { group, token, result: Ok(()), buffer });
+                }
+            }
+            offload::Event::Received { context, token, from, tag, len, buffer } => {
+                if let Some((group, token)) = self.close_message(now, context, token) {
+                    self.shared.events.push_back(Event::Received {
+                        group,
+                        token,
+                        result: Ok(Envelope { from, tag, len }),
+                        buffer,
+                    });
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn next_packet(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        if let Some(packet) = self.shared.encoded.pop_front() {
+            space[..packet.len()].copy_from_slice(&packet);
+            return Some(packet.len());
+        }
+        let senders = self.contexts.len() + 2;
+        for _ in 0..senders {
+            self.turn = if self.turn + 1 < senders { self.turn + 1 } else { 0 };
+            let len = match self.contexts.get_mut(self.turn) {
+                Some(context) => context.poll_transmit(now, space, &mut self.shared),
+                None if self.turn + 2 == senders => self.shared.registry.poll_transmit(space),
+                None => self.shared.offload.poll_transmit(now, space),
+            };
+            if len.is_some() {
+                return len;
+            }
+        }
+        None
+    }
+}
+
+impl Node for Endpoint {
+    type Control = Command;
+    type Event = Event;
+
+    #[inline]
+    fn handle_packet(&mut self, now: Time, packet: &[u8]) {
+        self.shared.counters.received += 1;
+        match self.receive(now, packet) {
+            Ok(true) => {}
+            Ok(false) => self.shared.counters.rejected += 1,
+            Err(_) => self.shared.counters.damaged += 1,
+        }
+        self.hear_engine(now);
+    }
+
+    fn handle_control(&mut self, now: Time, command: Command) {
+        match command {
+            Command::Join { plan, rank } => self.join(now, plan, rank),
+            Command::Leave { group } => {
+                self.leave(now, group);
+                self.shared.events.push_back(Event::Left { group });
+            }
+            Command::Post(post) => self.post(now, post),
+            Command::Enter { group, token } => {
+                if let Some(index) = self.in_group(group) {
+                    self.contexts[index].enter(now, token, &mut self.shared);
+                }
+            }
+            Command::Abort { group, target } => {
+                if let Some(index) = self.in_group(group) {
+                    self.contexts[index].abort(now, target, &mut self.shared);
+                }
+            }
+            Command::Send { group, token, to, tag, buffer } => {
+                if let Some((context, serial, buffer)) =
+                    self.open_message(now, (group, token), Direction::Send, Some(to), buffer)
+                {
+                    self.shared.offload.send(now, context, serial, to, tag, buffer);
+                }
+            }
+            Command::Receive { group, token, from, tag, buffer } => {
+                if let Some((context, serial, buffer)) =
+                    self.open_message(now, (group, token), Direction::Receive, from, buffer)
+                {
+                    self.shared.offload.receive(now, context, serial, from, tag, buffer);
+                }
+            }
+            Command::Compute { until } => self.shared.offload.host_busy(now, until),
+        }
+        self.hear_engine(now);
+    }
+
+    fn handle_timeout(&mut self, now: Time) {
+        self.shared.offload.handle_timeout(now);
+        self.hear_engine(now);
+        for context in &mut self.contexts {
+            context.handle_timeout(now, &mut self.shared);
+        }
+        self.hear_engine(now);
+    }
+
+    #[inline]
+    fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        loop {
+            let len = self.next_packet(now, space);
+            self.shared.counters.sent += u64::from(len.is_some());
+            // What the engine finishes by transmitting can give a context more to send.
+            let Some(event) = self.shared.offload.poll_event() else { return len };
+            self.take_engine_event(now, event);
+            self.hear_engine(now);
+            if len.is_some() {
+                return len;
+            }
+        }
+    }
+
+    #[inline]
+    fn poll_event(&mut self) -> Option<Event> {
+        self.shared.events.pop_front()
+    }
+
+    #[inline]
+    fn poll_deadline(&self) -> Option<Time> {
+        self.contexts.iter().map(Context::deadline).fold(self.shared.offload.poll_deadline(), earliest)
+    }
+}

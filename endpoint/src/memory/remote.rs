@@ -1,0 +1,230 @@
+//! The requester's side of data by reference: it reads or writes blocks in other members' registered memory.
+//!
+//! Its poll is a read of no bytes. A responder answers in order, so when that answer comes, whatever was asked of the
+//! same peer before it and is still unanswered has been lost.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use genz_fabric::Time;
+use genz_fabric::group::{Counters, GroupPlan, Patience, Window};
+use genz_wire::collective::Transfer;
+use genz_wire::memory::{LdmRead, Read, Write};
+use genz_wire::{GlobalId, Header, MAX_PAYLOAD};
+
+use super::Reference;
+use crate::Buffer;
+
+/// The most pieces that one LDM read asks for.
+const LDM_RUN: u32 = 16;
+
+/// One block to move.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub peer: u32,
+    /// Its start in the peer's memory.
+    pub there: Reference,
+    /// Its start in the local buffer.
+    pub here: usize,
+}
+
+/// What a memory request carries in NEXT and its responses repeat, to find their way back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    pub collective: u32,
+    /// The request's first piece or, in a poll, the block that it is about.
+    pub index: u32,
+    pub epoch: u16,
+    /// The requester's context.
+    pub context: u32,
+    /// 0 in a request for data; otherwise the number of the poll.
+    pub poll: u16,
+}
+
+pub struct Remote {
+    pub buffer: Buffer,
+    transfer: Transfer,
+    rank: u32,
+    collective: u32,
+    blocks: Vec<Block>,
+    block_bytes: usize,
+    /// In a block. Pieces are numbered through all the blocks.
+    pieces: u32,
+    window: Window,
+    patience: Patience,
+    unsent_polls: Vec<u32>,
+    /// For each block: its newest poll, and the pieces that were on their way then.
+    polled: BTreeMap<u32, (u16, Vec<u32>)>,
+    polls: u16,
+}
+
+impl Ticket {
+    /// NEXT's last byte, which tells it from that of a collective's or a message's acknowledgment.
+    const MARK: u128 = 0xfe;
+
+    pub fn from_next(next: [u8; 16]) -> Option<Self> {
+        let bits = u128::from_le_bytes(next);
+        (bits >> 120 == Self::MARK).then_some(Self {
+            collective: bits as u32,
+            index: (bits >> 32) as u32,
+            epoch: (bits >> 64) as u16,
+            context: (bits >> 80) as u32 & 0xff_ffff,
+            poll: (bits >> 104) as u16,
+        })
+    }
+
+    fn next(self) -> Option<[u8; 16]> {
+        let fields: [(u32, u32); 5] = [
+            (self.collective, 0),
+            (self.index, 32),
+            (self.epoch.into(), 64),
+            (self.context, 80),
+            (self.poll.into(), 104),
+        ];
+        Some(
+            fields
+                .into_iter()
+                .fold(Self::MARK << 120, |bits, (value, at)| bits | u128::from(value) << at)
+                .to_le_bytes(),
+        )
+    }
+}
+
+impl Remote {
+    pub fn new(
+        transfer: Transfer,
+        rank: u32,
+        collective: u64,
+        blocks: Vec<Block>,
+        block_bytes: usize,
+        buffer: Buffer,
+    ) -> Self {
+        let pieces = block_bytes.div_ceil(MAX_PAYLOAD) as u32;
+        Self {
+            window: Window::new(pieces * blocks.len() as u32),
+            buffer,
+            transfer,
+            rank,
+            collective: collective as u32,
+            blocks,
+            block_bytes,
+            pieces,
+            patience: Patience::default(),
+            unsent_polls: Vec::new(),
+            polled: BTreeMap::new(),
+            polls: 0,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.window.is_done()
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.patience.deadline()
+    }
+
+    /// Takes an answer from `source`: the bytes at `offset` in what was read, or none for a write or a poll.
+    pub fn response(
+        &mut self,
+        now: Time,
+        plan: &GroupPlan,
+        source: GlobalId,
+        ticket: Ticket,
+        offset: u32,
+        payload: &[u8],
+    ) {
+        let index = ticket.index.saturating_add(offset / MAX_PAYLOAD as u32);
+        let block = if ticket.poll == 0 { index / self.pieces.max(1) } else { ticket.index };
+        let from_peer = |block: &&Block| plan.members[block.peer as usize].address == source;
+        let Some(&Block { here, .. }) = self.blocks.get(block as usize).filter(from_peer) else { return };
+        if ticket.poll != 0 {
+            if self.polled.get(&block).is_some_and(|(newest, _)| *newest == ticket.poll) {
+                self.polled
+                    .remove(&block)
+                    .into_iter()
+                    .flat_map(|(_, lost)| lost)
+                    .for_each(|index| self.window.lose(index));
+            }
+            return;
+        }
+        let bytes = self.bytes(index, 1);
+        let expected = if self.transfer == Transfer::Write { 0 } else { bytes.len() };
+        if payload.len() == expected && self.window.answer(index) {
+            self.buffer.write(here + bytes.start, payload);
+            self.patience.progress(now, &plan.timers, self.window.is_waiting());
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
+        if self.patience.expired(now, &plan.timers) {
+            self.unsent_polls = self.window.in_flight().map(|index| index / self.pieces).collect();
+            self.unsent_polls.dedup();
+        }
+    }
+
+    pub fn poll_transmit(
+        &mut self,
+        now: Time,
+        plan: &GroupPlan,
+        width: u32,
+        space: &mut [u8],
+        counters: &mut Counters,
+    ) -> Option<usize> {
+        if let Some(block) = self.unsent_polls.pop() {
+            counters.polls += 1;
+            self.polls = self.polls.checked_add(1).unwrap_or(1);
+            self.polled.insert(
+                block,
+                (self.polls, self.window.in_flight().filter(|index| index / self.pieces == block).collect()),
+            );
+            let (header, there, next) = self.request(plan, block, block, self.polls);
+            return Some(Read { header, rkey: Some(there.rkey), addr: there.address, size: 0, next }.encode(space));
+        }
+        let (index, run) = match self.window.next_lost() {
+            Some(index) => {
+                counters.retransmissions += 1;
+                (index, 1)
+            }
+            None => self.next_run(width)?,
+        };
+        self.patience.arm(now, &plan.timers);
+        let (block, bytes) = (index / self.pieces, self.bytes(index, run));
+        let (header, there, next) = self.request(plan, block, index, 0);
+        let (rkey, addr) = (Some(there.rkey), there.address.wrapping_add(bytes.start as u64));
+        Some(match self.transfer {
+            Transfer::Write => {
+                let payload = self.buffer.read(self.blocks[block as usize].here + bytes.start, bytes.len());
+                Write { header, rkey, addr, payload, next }.encode(space)
+            }
+            Transfer::Ldm => LdmRead { header, rkey, addr, size: bytes.len() as u32, next }.encode(space),
+            _ => Read { header, rkey, addr, size: bytes.len() as u16, next }.encode(space),
+        })
+    }
+
+    /// The first piece of a new request, and how many it covers.
+    fn next_run(&mut self, width: u32) -> Option<(u32, u32)> {
+        let longest = if self.transfer == Transfer::Ldm { LDM_RUN.min(width) } else { 1 };
+        // Waiting until a whole run fits keeps the runs long once the window is full.
+        let index = self.window.next_new(width + 1 - longest)?;
+        let more = (1..longest.min(self.pieces - index % self.pieces)).map_while(|_| self.window.next_new(width));
+        Some((index, 1 + more.count() as u32))
+    }
+
+    /// Where `run` pieces from `index` on lie in their block.
+    fn bytes(&self, index: u32, run: u32) -> Range<usize> {
+        let start = (index % self.pieces.max(1)) as usize * MAX_PAYLOAD;
+        start..self.block_bytes.min(start + run as usize * MAX_PAYLOAD)
+    }
+
+    fn request(&self, plan: &GroupPlan, block: u32, index: u32, poll: u16) -> (Header, Reference, Option<[u8; 16]>) {
+        let (Block { peer, there, .. }, me) = (self.blocks[block as usize], plan.vertex(self.rank));
+        let header = Header {
+            akey: plan.akey,
+            tag: (index & 0xfff) as u16,
+            ..Header::new(me.address, plan.vertex(peer).address)
+        };
+        let ticket = Ticket { collective: self.collective, index, epoch: plan.epoch, context: me.context, poll };
+        (header, there, ticket.next())
+    }
+}

@@ -1,0 +1,392 @@
+//! A member's side of one stream through the accelerators.
+//!
+//! Barrier, all-gather and the reductions are a fan-in. The other kinds first move their data, as a fan-out or as
+//! requests addressed to single members, and then close with a fan-in of one empty segment. A member sends that once
+//! its own requests are answered, so its response means that all data has arrived everywhere.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use genz_fabric::Time;
+use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
+use genz_reduce::{Flags, Reduction};
+use genz_wire::MAX_PAYLOAD;
+use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
+
+use crate::Buffer;
+use crate::layout::block_places;
+
+/// Replies that may wait for the port. Only a peer that ignores its window gets near it; it is then asked again.
+const MAX_REPLIES: usize = 1 << 20;
+
+/// What a stream is to do.
+pub struct Task {
+    pub terms: Terms,
+    pub collective: u64,
+    pub phase: u16,
+    /// Whether its end is the collective's.
+    pub last: bool,
+    pub ch: bool,
+    /// The pattern of movement, which differs from the terms' in a skewed phase and when references are exchanged.
+    pub pattern: Kind,
+    /// Units in a block: elements in a reduction, otherwise bytes.
+    pub block: usize,
+    pub part: Option<Part>,
+    pub source: Buffer,
+    pub sink: Buffer,
+}
+
+/// A member's part in a reduction.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub reduction: Reduction,
+    pub gives: Gives,
+    /// Whether the result stays in carried form, for a later phase to go on from.
+    pub keeps_carried: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Gives {
+    Input,
+    /// The result of earlier phases, which stands for this many members and comes with their flags.
+    Partial(u32, Flags),
+    Nothing,
+}
+
+pub struct Stream {
+    pub task: Task,
+    /// From the responses.
+    pub responders: u32,
+    pub flags: Flags,
+    pub call_handler: bool,
+    rank: u32,
+    size: u32,
+    /// Units in a full segment, and segments in a block.
+    stride: usize,
+    pieces: u32,
+    /// Of the requests now in the window.
+    flow: Flow,
+    window: Window,
+    patience: Patience,
+    /// Addressed and stamped; each packet fills in the rest.
+    template: Head,
+    polls: Vec<(Option<Route>, Segments)>,
+    replies: VecDeque<(Head, Option<Segments>)>,
+}
+
+impl Stream {
+    pub fn new(plan: &GroupPlan, rank: u32, mut task: Task) -> Self {
+        let stride = task.part.map_or(MAX_PAYLOAD, |part| MAX_PAYLOAD / part.reduction.carried_size());
+        let (pieces, size, is_root) = (task.block.div_ceil(stride) as u32, plan.size(), rank == task.terms.root);
+        let (flow, requests) = match task.pattern {
+            Kind::Broadcast if is_root => (Flow::FanOut, pieces),
+            Kind::Scatter | Kind::Gather if is_root => (Flow::Addressed, pieces * (size - 1)),
+            Kind::AllToAll => (Flow::Addressed, pieces * (size - 1)),
+            _ => (Flow::Addressed, 0),
+        };
+        if let Some((from, to)) = block_places(task.pattern, task.terms.root, rank, rank) {
+            task.sink.copy_from(to * task.block, &task.source, from * task.block, task.block);
+        }
+        let mut template =
+            Head { kind: task.terms.kind, collective: task.collective as u32, phase: task.phase, ..Head::default() };
+        task.terms.stamp(&mut template);
+        // Where the data has one source, only that member's CH counts.
+        template.ch = task.ch && (is_root || !matches!(task.terms.kind, Kind::Broadcast | Kind::Scatter));
+        let mut stream = Self {
+            task,
+            responders: 0,
+            flags: Flags::default(),
+            call_handler: false,
+            rank,
+            size,
+            stride,
+            pieces,
+            flow,
+            window: Window::new(requests),
+            patience: Patience::default(),
+            template,
+            polls: Vec::new(),
+            replies: VecDeque::new(),
+        };
+        stream.turn_to_fan_in();
+        stream
+    }
+
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.flow == Flow::FanIn && self.window.is_done()
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        self.patience.deadline()
+    }
+
+    /// Takes another member's request. One that does not fit is dropped; the closing fan-in shows the mismatch.
+    pub fn request(&mut self, head: &Head, payload: &[u8]) {
+        if self.replies.len() >= MAX_REPLIES {
+            return;
+        }
+        let response = Head { response: true, responders: 1, ..*head };
+        if head.poll {
+            // Nothing is ever held here: what has arrived is answered ahead of this reply.
+            let lost = Segments::not_held(head, payload, |_| false);
+            return self.replies.push_back((Head { responders: 0, ..response }, Some(lost)));
+        }
+        let origin = match (head.flow, head.route, self.task.pattern) {
+            (Flow::FanOut, None, Kind::Broadcast) => self.task.terms.root,
+            (Flow::Addressed, Some(route), Kind::Scatter | Kind::Gather | Kind::AllToAll)
+                if route.target == self.rank =>
+            {
+                route.origin
+            }
+            _ => return,
+        };
+        let pulls = self.task.pattern == Kind::Gather;
+        let (from, to) = if pulls { (self.rank, origin) } else { (origin, self.rank) };
+        let Some((_, sink)) = self.places(from, to, head.segment).filter(|_| from != to) else { return };
+        if pulls || sink.len() == payload.len() {
+            if !pulls {
+                self.task.sink.write(sink.start, payload);
+            }
+            self.replies.push_back((response, None));
+        }
+    }
+
+    /// Takes a response, or the reply to a poll.
+    #[inline]
+    pub fn response(&mut self, now: Time, plan: &GroupPlan, head: &Head, payload: &[u8], counters: &mut Counters) {
+        if head.flow != self.flow {
+            counters.duplicates += 1;
+        } else if head.poll {
+            for segment in Segments::named(head, payload) {
+                self.index(head.route, segment).inspect(|&index| self.window.lose(index));
+            }
+        } else if let Some(index) = self.index(head.route, head.segment).filter(|&index| self.window.awaits(index)) {
+            if self.store(index, head, payload) {
+                self.window.answer(index);
+                self.patience.progress(now, &plan.timers, self.window.is_waiting());
+                self.turn_to_fan_in();
+            }
+        } else {
+            counters.duplicates += 1;
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
+        if !self.patience.expired(now, &plan.timers) {
+            return;
+        }
+        let mut owed: Vec<_> = self.window.in_flight().map(|index| self.destination(index)).collect();
+        owed.sort_unstable();
+        self.polls.clear();
+        for peer in owed.chunk_by(|a, b| a.0 == b.0) {
+            let segments: Vec<u32> = peer.iter().map(|&(_, segment)| segment).collect();
+            let route = peer[0].0.map(|target| Route { target, origin: self.rank });
+            self.polls.extend(Segments::of(&segments).map(|segments| (route, segments)));
+        }
+    }
+
+    /// The next packet, with at most `width` requests unanswered.
+    #[inline]
+    pub fn poll_transmit(
+        &mut self,
+        now: Time,
+        plan: &GroupPlan,
+        width: u32,
+        space: &mut [u8],
+        counters: &mut Counters,
+    ) -> Option<usize> {
+        let send = |mut head: Head, descriptor: Option<Descriptor>, payload: &[u8], space: &mut [u8]| {
+            plan.address(&mut head, self.rank, Peer::Parent);
+            Some(head.encode(descriptor.as_ref(), None, payload, space))
+        };
+        if let Some((head, lost)) = self.replies.pop_front() {
+            let pulled = head.route.filter(|_| self.task.pattern == Kind::Gather);
+            let pulled = pulled.and_then(|route| self.places(self.rank, route.origin, head.segment));
+            let payload = match (&lost, pulled) {
+                (Some(lost), _) => lost.bitmap(),
+                (None, Some((source, _))) => self.task.source.read(source.start, source.len()),
+                (None, None) => &[],
+            };
+            return send(head, None, payload, space);
+        }
+        let head = Head { flow: self.flow, ..self.template };
+        if let Some((route, segments)) = self.polls.pop() {
+            counters.polls += 1;
+            return send(Head { poll: true, route, segment: segments.first, ..head }, None, segments.bitmap(), space);
+        }
+        let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
+        let index = lost.or_else(|| self.window.next_new(width))?;
+        self.patience.arm(now, &plan.timers);
+        let (target, segment) = self.destination(index);
+        let descriptor = (segment == 0).then(|| self.descriptor());
+        if self.flow == Flow::FanIn {
+            return self.contribute(Head { segment, ..head }, |head, payload| send(head, descriptor, payload, space));
+        }
+        let source = self.places(self.rank, target.unwrap_or(self.rank), segment).map_or(0..0, |(source, _)| source);
+        let route = target.map(|target| Route { target, origin: self.rank });
+        send(Head { segment, route, ..head }, descriptor, self.task.source.read(source.start, source.len()), space)
+    }
+
+    /// Once this member's own requests are all answered, begins the fan-in.
+    #[inline]
+    fn turn_to_fan_in(&mut self) {
+        if self.flow != Flow::FanIn && self.window.is_done() {
+            self.flow = Flow::FanIn;
+            self.window = Window::new(self.fan_in_segments());
+            self.polls.clear();
+        }
+    }
+
+    fn fan_in_segments(&self) -> u32 {
+        let segments = match self.task.pattern {
+            Kind::AllGather | Kind::ReduceScatter => self.pieces * self.size,
+            _ if self.task.part.is_some() => self.pieces,
+            _ => 0,
+        };
+        segments.max(1)
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        let segments = if self.flow == Flow::FanIn { self.fan_in_segments() } else { self.pieces };
+        Descriptor { segments, last: self.task.last, ..self.task.terms.descriptor() }
+    }
+
+    /// The rank that request `index` is addressed to, if any, and its segment. Ranks take turns, starting with the next.
+    #[inline]
+    fn destination(&self, index: u32) -> (Option<u32>, u32) {
+        if self.flow != Flow::Addressed {
+            return (None, index);
+        }
+        let others = self.size - 1;
+        (Some((self.rank + 1 + index % others) % self.size), index / others)
+    }
+
+    #[inline]
+    fn index(&self, route: Option<Route>, segment: u32) -> Option<u32> {
+        if self.flow != Flow::Addressed {
+            return Some(segment);
+        }
+        let route = route.filter(|route| route.origin == self.rank && route.target != self.rank)?;
+        segment.checked_mul(self.size - 1)?.checked_add((route.target + self.size - self.rank - 1) % self.size)
+    }
+
+    /// The units of one piece within its block.
+    #[inline]
+    fn piece(&self, piece: u32) -> Range<usize> {
+        let start = piece as usize * self.stride;
+        start..self.task.block.min(start + self.stride)
+    }
+
+    /// Where a piece that moves between two ranks lies in the one's source and the other's sink.
+    fn places(&self, from: u32, to: u32, piece: u32) -> Option<(Range<usize>, Range<usize>)> {
+        let (source, sink) = block_places(self.task.pattern, self.task.terms.root, from, to)?;
+        let within = |block: usize| shifted(self.piece(piece), block * self.task.block);
+        (piece < self.pieces).then(|| (within(source), within(sink)))
+    }
+
+    /// For a fan-in's segment: the rank whose block it is in, if blocks belong to ranks, and its units in that block.
+    #[inline]
+    fn locate(&self, segment: u32) -> (Option<u32>, Range<usize>) {
+        match self.task.pattern {
+            Kind::AllGather | Kind::ReduceScatter => (Some(segment % self.size), self.piece(segment / self.size)),
+            _ if self.task.part.is_some() => (None, self.piece(segment)),
+            _ => (None, 0..0),
+        }
+    }
+
+    /// The one rank that needs a reduced segment, unless all do.
+    #[inline]
+    fn recipient(&self, owner: Option<u32>) -> Option<u32> {
+        match self.task.pattern {
+            Kind::Reduce | Kind::MapReduce => Some(self.task.terms.root),
+            _ => owner,
+        }
+    }
+
+    /// Fills in a fan-in request, and hands it to `send` with its payload.
+    #[inline]
+    fn contribute<T>(&self, mut head: Head, send: impl FnOnce(Head, &[u8]) -> T) -> T {
+        let (owner, units) = self.locate(head.segment);
+        head.responders = 1;
+        let Some(Part { reduction, gives, .. }) = self.task.part else {
+            let units = if owner == Some(self.rank) { units } else { 0..0 };
+            return send(head, self.task.source.read(units.start, units.len()));
+        };
+        head.route = self.recipient(owner).map(|target| Route { target, origin: target });
+        let units = shifted(units, owner.unwrap_or(0) as usize * self.task.block);
+        let read = |size: usize| self.task.source.read(units.start * size, units.len() * size);
+        match gives {
+            Gives::Input if reduction.is_plain() => send(head, read(reduction.input_size())),
+            Gives::Input => {
+                let carried = &mut [0; MAX_PAYLOAD][..units.len() * reduction.carried_size()];
+                reduction.lift(self.rank, read(reduction.input_size()), carried);
+                send(head, carried)
+            }
+            Gives::Partial(responders, Flags { overflow, invalid }) => {
+                send(Head { responders, overflow, invalid, ..head }, read(reduction.carried_size()))
+            }
+            Gives::Nothing => send(Head { responders: 0, ..head }, &[]),
+        }
+    }
+
+    /// Keeps what the response to request `index` brings, and says whether it is what was asked for.
+    #[inline]
+    fn store(&mut self, index: u32, head: &Head, payload: &[u8]) -> bool {
+        let fits = match (self.flow, self.task.part) {
+            (Flow::FanIn, Some(part)) => self.store_reduced(index, part, payload),
+            (Flow::FanIn, None) => {
+                let (owner, units) = self.locate(index);
+                self.store_at(shifted(units, owner.unwrap_or(0) as usize * self.task.block), payload)
+            }
+            _ => {
+                let (target, piece) = self.destination(index);
+                let pulled = target.filter(|_| self.task.pattern == Kind::Gather);
+                let sink = pulled.and_then(|target| self.places(target, self.rank, piece));
+                return self.store_at(sink.map_or(0..0, |(_, sink)| sink), payload);
+            }
+        };
+        if fits {
+            self.responders = head.responders;
+            self.call_handler |= head.ch;
+            self.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
+        }
+        fits
+    }
+
+    #[inline]
+    fn store_reduced(&mut self, segment: u32, part: Part, payload: &[u8]) -> bool {
+        let ((owner, units), reduction) = (self.locate(segment), part.reduction);
+        if self.recipient(owner).is_some_and(|recipient| recipient != self.rank) {
+            return true;
+        }
+        let carried = scaled(&units, reduction.carried_size());
+        if part.keeps_carried || reduction.is_plain() || carried.len() != payload.len() {
+            return self.store_at(carried, payload);
+        }
+        if let Some(sink) = self.task.sink.bytes_mut() {
+            self.flags |= reduction.finish(payload, &mut sink[scaled(&units, reduction.output_size())]);
+        }
+        true
+    }
+
+    #[inline]
+    fn store_at(&mut self, place: Range<usize>, payload: &[u8]) -> bool {
+        let fits = place.len() == payload.len();
+        if fits {
+            self.task.sink.write(place.start, payload);
+        }
+        fits
+    }
+}
+
+#[inline]
+fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
+    range.start + by..range.end + by
+}
+
+#[inline]
+fn scaled(range: &Range<usize>, by: usize) -> Range<usize> {
+    range.start * by..range.end * by
+}
