@@ -70,6 +70,12 @@ impl<'a> Frame<'a> {
 }
 
 impl<'a> Found<'a> {
+    /// The packet at the start of `bytes`, outside any frame.
+    pub fn new(bytes: &'a [u8]) -> Self {
+        let packet = Packet::new(bytes);
+        Self { bytes: packet.map_or(bytes, |packet| packet.bytes()), packet, hardware: false }
+    }
+
     /// Its fields. A body that is the project's own is left as bytes if the frame came from hardware.
     pub fn dissect(&self) -> Dissection<'a> {
         let bytes = if matches!(self.packet, Err(Error::Version(_))) { &[] } else { self.bytes };

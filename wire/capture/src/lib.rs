@@ -13,6 +13,7 @@
 //! ```
 
 mod atomic;
+pub mod dissector;
 mod frame;
 pub mod json;
 mod link;

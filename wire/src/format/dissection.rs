@@ -133,7 +133,8 @@ impl<'a> Dissection<'a> {
         })
     }
 
-    fn value(&self, field: &Field) -> Option<Value<'a>> {
+    /// The value of one of the format's fields, if it is present.
+    pub fn value(&self, field: &Field) -> Option<Value<'a>> {
         if matches!(field.style, Style::Bytes | Style::Padding) {
             let (at, width) = self.positions(field).next()?;
             return self.bytes.get(at / 8..(at + width) / 8).map(Value::Bytes);
@@ -142,7 +143,7 @@ impl<'a> Dissection<'a> {
             .slices
             .iter()
             .try_fold(0, |number, &(section, slice)| {
-                let at = 8 * usize::from(self.starts[section]?) + slice.at as usize;
+                let at = 8 * usize::from((*self.starts.get(section)?)?) + slice.at as usize;
                 let bytes = self.bytes.get(at / 8..(at + slice.width as usize).div_ceil(8))?;
                 let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u128::from(byte));
                 Some(number | (bits >> (at % 8) & ((1 << slice.width) - 1)) << slice.shift)
