@@ -14,11 +14,19 @@ pub fn lua() -> String {
     let number = |operation: Operation| u32::from(operation.ocl) << 5 | u32::from(operation.opcode);
     let known = Format::all().iter().filter_map(|format| Some((number(Operation::named(format.name())?), format)));
     let data = [
-        format!("local ETHERTYPE, SUBTYPE, VERSION = {:#x}, {:#x}, {}", frame::ETHERTYPE, frame::SUBTYPE, frame::VERSION),
+        format!(
+            "local ETHERTYPE, SUBTYPE, VERSION = {:#x}, {:#x}, {}",
+            frame::ETHERTYPE,
+            frame::SUBTYPE,
+            frame::VERSION
+        ),
         format!("local UNKNOWN_FLAGS = {}", list(UNKNOWN_FLAGS.iter().map(|flag| format!("{flag:?}")))),
         table("FIELDS", fields.values().map(|field| declaration(field))),
         table("FORMATS", known.map(|(number, format)| format!("[{number}] = {}", layout(format)))),
-        table("RAW", ["unicast", "multicast"].iter().zip(raw).map(|(key, format)| format!("{key} = {}", layout(format)))),
+        table(
+            "RAW",
+            ["unicast", "multicast"].iter().zip(raw).map(|(key, format)| format!("{key} = {}", layout(format))),
+        ),
         table("NAMES", Operation::all().map(|operation| format!("[{}] = {:?}", number(operation), operation.name()))),
     ];
     include_str!("dissector.lua").replace("--[[FORMATS]]", &data.join("\n"))
@@ -52,7 +60,8 @@ fn layout(format: &Format) -> String {
         None => format!("{{{}}}", section.end_bit() / 8),
     });
     let fields = format.fields().iter().map(|field| {
-        let slices = field.slices.iter().map(|(at, slice)| format!("{{{at}, {}, {}, {}}}", slice.at, slice.width, slice.shift));
+        let slices =
+            field.slices.iter().map(|(at, slice)| format!("{{{at}, {}, {}, {}}}", slice.at, slice.width, slice.shift));
         format!("\n        {{{:?}, {}}}", field.name, list(slices))
     });
     format!("{{layout = {:?}, sections = {}, fields = {}}}", format.origin().name(), list(sections), list(fields))

@@ -119,7 +119,9 @@ impl<'a> Item<'a> {
     /// The error in words, which start with its kind.
     pub fn error_text(&self) -> Option<String> {
         Some(match self.error? {
-            error @ Error::Truncated { .. } if self.frame.cut > 0 => format!("{error}, cut by the capture's snap length"),
+            error @ Error::Truncated { .. } if self.frame.cut > 0 => {
+                format!("{error}, cut by the capture's snap length")
+            }
             error => error.to_string(),
         })
     }

@@ -65,7 +65,8 @@ pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
 }
 
 fn capture<W: Write>(arguments: &Arguments, out: W, failed: impl Fn(io::Error) -> Failure) -> Result<W, Failure> {
-    let mut framer = Framer { writer: Writer::new(out), links: BTreeMap::new(), place: Place::default(), frame: Vec::new() };
+    let mut framer =
+        Framer { writer: Writer::new(out), links: BTreeMap::new(), place: Place::default(), frame: Vec::new() };
     each_packet(arguments, &Output::default(), |place, bytes| framer.add(place, bytes).map_err(&failed))?;
     framer.finish().map_err(failed)
 }

@@ -138,7 +138,9 @@ impl Line<'_> {
         if let Some(route) = head.route {
             self.named("rank", route.origin).text(">").number(route.target);
         }
-        for (set, flag) in [(head.poll, "poll"), (head.ch, "ch"), (head.overflow, "overflow"), (head.invalid, "invalid")] {
+        for (set, flag) in
+            [(head.poll, "poll"), (head.ch, "ch"), (head.overflow, "overflow"), (head.invalid, "invalid")]
+        {
             if set {
                 self.word(flag);
             }
@@ -216,7 +218,9 @@ impl Line<'_> {
     fn span(&mut self, ns: u64) {
         let units = [(1_000_000_000, " s"), (1_000_000, " ms"), (1_000, " us")];
         match units.into_iter().find(|&(size, _)| ns >= size) {
-            Some((size, unit)) => self.number(ns / size).text(".").padded(ns % size / (size / 1000), 3, b'0').text(unit),
+            Some((size, unit)) => {
+                self.number(ns / size).text(".").padded(ns % size / (size / 1000), 3, b'0').text(unit)
+            }
             None => self.number(ns).text(" ns"),
         };
     }

@@ -35,7 +35,9 @@ impl<'a> Values<'a> {
             None => (item.data_type?, None),
         };
         let carried = match op {
-            Some(op @ (Op::Count | Op::MinLoc | Op::MaxLoc | Op::ReproSum)) => Some(Reduction::new(data_type, op, None).ok()?),
+            Some(op @ (Op::Count | Op::MinLoc | Op::MaxLoc | Op::ReproSum)) => {
+                Some(Reduction::new(data_type, op, None).ok()?)
+            }
             _ => None,
         };
         let values = Self { payload: payload(item), data_type, carried };
