@@ -81,7 +81,8 @@ impl Switch {
     pub fn new(routes: Arc<Routes>, node: NodeId, replicate: bool) -> Self {
         let topology = routes.topology();
         let source = |peer| (topology.kind(peer) != NodeKind::Switch).then(|| topology.address(peer));
-        let gates = topology.ports(node).iter().map(|port| Gate { source: source(port.peer), keys: !0 }).collect();
+        let gates =
+            topology.ports(node).iter().map(|port| Gate { source: source(port.peer), keys: !0, last: None }).collect();
         Self { node, routes, gates, replicate, groups: BTreeMap::new(), copies: Vec::new() }
     }
 
@@ -104,7 +105,10 @@ impl Switch {
                     self.gates[port].keys = mask;
                 }
             }
-            SwitchControl::Avoid { nodes, links } => self.routes = self.routes.avoiding(&nodes, &links),
+            SwitchControl::Avoid { nodes, links } => {
+                self.routes = self.routes.avoiding(&nodes, &links);
+                self.gates.iter_mut().for_each(|gate| gate.last = None);
+            }
         }
     }
 
@@ -120,7 +124,7 @@ impl Switch {
     /// Like [`Switch::forward`], for a packet whose length and `pcrc` have been checked.
     #[inline]
     pub fn route(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
-        let (header, gate) = (packet.header(), self.gates[ingress]);
+        let (header, gate) = (packet.header(), &self.gates[ingress]);
         if gate.source.is_some_and(|source| source != header.src) {
             Decision::Refuse(Refusal::WrongSource)
         } else if !gate.passes(header.akey) {
@@ -128,7 +132,7 @@ impl Switch {
         } else if packet.is_multicast() {
             self.multicast(ingress, packet)
         } else {
-            self.unicast(&header, header.dst)
+            self.unicast(ingress, &header, header.dst)
         }
     }
 
@@ -138,13 +142,23 @@ impl Switch {
     }
 
     #[inline]
-    fn unicast(&self, header: &Header, to: GlobalId) -> Decision<'static> {
-        let to = self.routes.topology().node_at(to);
-        match to.and_then(|to| self.routes.next_port(self.node, header.src, to, header.vc)) {
+    fn unicast(&mut self, ingress: usize, header: &Header, to: GlobalId) -> Decision<'static> {
+        let flow = Flow { from: header.src, to, vc: header.vc };
+        let port = match self.gates[ingress].last {
+            Some((last, port)) if last == flow => Some(port as usize),
+            _ => self.look_up(ingress, flow),
+        };
+        match port {
             Some(port) if self.gates[port].passes(header.akey) => Decision::Relay(port),
             Some(_) => Decision::Refuse(Refusal::AccessKey),
             None => Decision::Refuse(Refusal::NoRoute),
         }
+    }
+
+    fn look_up(&mut self, ingress: usize, flow: Flow) -> Option<usize> {
+        let port = self.routes.next_port(self.node, flow.from, self.routes.topology().node_at(flow.to)?, flow.vc)?;
+        self.gates[ingress].last = Some((flow, port as u32));
+        Some(port)
     }
 
     fn multicast(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
@@ -159,7 +173,7 @@ impl Switch {
             }
             Some(group) if packet.class() == Class::Encap => {
                 match group.first.binary_search_by_key(&header.src, |&(member, _)| member) {
-                    Ok(at) => self.unicast(&header, group.first[at].1),
+                    Ok(at) => self.unicast(ingress, &header, group.first[at].1),
                     Err(_) => Decision::Refuse(Refusal::NoGroup),
                 }
             }
@@ -174,11 +188,20 @@ struct Gate {
     /// The only source allowed in, unless the port leads to another switch.
     source: Option<GlobalId>,
     keys: u64,
+    /// The last flow to come in, and its way out. Packets come in trains, so this saves most look-ups.
+    last: Option<(Flow, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Flow {
+    from: GlobalId,
+    to: GlobalId,
+    vc: u8,
 }
 
 impl Gate {
     #[inline]
-    fn passes(self, akey: u8) -> bool {
+    fn passes(&self, akey: u8) -> bool {
         self.keys >> (akey & 63) & 1 == 1
     }
 }
@@ -231,6 +254,16 @@ mod tests {
         for len in 0..good.len() {
             assert_eq!(switch.forward(0, &good[..len]), Refuse(Refusal::Damaged));
         }
+    }
+
+    #[test]
+    fn a_flow_under_way_is_moved_off_a_failed_spine() {
+        let topology = Arc::new(Topology::parse("clos:2x1x2").unwrap());
+        let [leaf, spine] = ["s0", "s3"].map(|name| topology.find(name).unwrap());
+        let mut switch = Switch::new(Routes::new(topology), leaf, true);
+        assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(1));
+        switch.configure(SwitchControl::Avoid { nodes: vec![spine], links: vec![] });
+        assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(0));
     }
 
     #[test]
