@@ -75,7 +75,7 @@ impl Context {
 
     pub fn waits(&self) -> impl Iterator<Item = String> {
         let open = self.ledger.operations.range(self.active()).filter(|(_, operation)| !operation.is_idle());
-        let wait = |(&collective, operation): (&u64, &Box<Operation>)| {
+        let waits = open.map(|(&collective, operation)| {
             let what = match operation.work {
                 Work::Stream(_) => {
                     return self.plan.describe_wait(collective, [self.plan.peer(self.rank, Peer::Parent)]);
@@ -86,8 +86,8 @@ impl Context {
                 Work::Idle => "this endpoint's own program",
             };
             format!("collective {collective} of group {} waits for {what}", self.plan.id)
-        };
-        open.map(wait).chain(self.coordinator.waits())
+        });
+        waits.chain(self.coordinator.waits())
     }
 
     /// Checks a post, and readies its terms and its output.
