@@ -41,9 +41,7 @@ pub struct Job<'a> {
     pub element_size: usize,
     /// Whose schedule to make.
     pub rank: u32,
-    /// For a skewed reduction, the phase to run. All of its members get the whole vector, except in a last phase to
-    /// which the whole group contributes: that is the ordinary collective, with a reduce-scatter's share at its offset
-    /// in the whole vector.
+    /// For a skewed reduction, the phase to run. All of its members get the whole vector, whatever the collective.
     pub phase: Option<&'a Phase>,
 }
 
@@ -146,15 +144,10 @@ pub fn generate(job: &Job<'_>) -> Schedule {
         element_size,
         tiles: terms.tiles as usize,
         input: Data::given(Area::Input),
-        share_offset: 0,
     };
     let mut builder = Builder::default();
     match job.phase.filter(|_| terms.reduces()) {
         None => call.run(&mut builder),
-        Some(phase) if phase.last && phase.holders.is_empty() && phase.contributors.len() == plan.size() => {
-            call.share_offset = call.block(rank).start;
-            call.run(&mut builder);
-        }
         Some(phase) => {
             call.count *= if pattern == Pattern::ReduceScatter { plan.size() as usize } else { 1 };
             phases::run(Call { pattern: Pattern::AllReduce, ..call }, phase, &mut builder);
@@ -212,8 +205,6 @@ struct Call<'a> {
     /// As the caller asked; 0 leaves it open.
     tiles: usize,
     input: Data,
-    /// Where in the output a reduce-scatter leaves this rank's share.
-    share_offset: usize,
 }
 
 impl Call<'_> {
@@ -275,9 +266,7 @@ impl Call<'_> {
                 builder.down(id, down, sum, place);
             }
             Pattern::Reduce => _ = builder.up(id, up, own, at_top.then_some(place)),
-            Pattern::ReduceScatter => {
-                _ = builder.up(id, up, own, at_top.then_some(Region { offset: self.share_offset, ..place }));
-            }
+            Pattern::ReduceScatter => _ = builder.up(id, up, own, at_top.then_some(output(0..piece.len()))),
             Pattern::AllGather => _ = builder.down(id, down, self.input.part(0..piece.len()), place),
             _ => _ = builder.down(id, down, own, place),
         }

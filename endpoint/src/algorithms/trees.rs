@@ -25,7 +25,7 @@ pub(super) fn binomial(call: &Call, builder: &mut Builder) {
         }
         Pattern::ReduceScatter => {
             let sum = builder.up(0, &links, call.input.part(whole), None);
-            tree.scatter(builder, sum, Region { offset: call.share_offset, ..output(block) });
+            tree.scatter(builder, sum, output(block));
         }
         _ => call.flow(builder, 0, block, &links, &links),
     }

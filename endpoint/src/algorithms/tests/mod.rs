@@ -211,32 +211,27 @@ fn check_phase(plan: &GroupPlan, terms: &Terms, phase: &Phase, rng: &mut Rng) {
     let outputs = execute(ranks, Reduction::new(DataType::U32, Op::Sum, None).unwrap(), rng);
     let seeds = phase.contributors.iter().chain(phase.holders.first().map(|_| 999));
     let whole = sum(&seeds.map(|seed| vector(seed, true)).collect::<Vec<_>>());
-    let block = terms.count as usize * ELEMENT;
     for rank in phase.members.iter().map(|rank| rank as usize) {
-        let wanted = if phase.last { rank * block..(rank + 1) * block } else { 0..whole.len() };
-        assert_eq!(outputs[rank][wanted.clone()], whole[wanted], "rank {rank} by {} in {phase:?}", terms.algorithm);
+        assert_eq!(outputs[rank], whole, "rank {rank} by {} in {phase:?}", terms.algorithm);
     }
 }
 
 #[test]
-fn a_phased_reduce_scatter_leaves_each_share_at_its_place_in_the_whole() {
+fn a_phase_of_a_reduce_scatter_gives_everyone_the_whole_vector() {
     let (plan, all) = (group("tree:2x3"), RankSet::all(6));
     for algorithm in host_algorithms(Kind::ReduceScatter) {
-        for last in [false, true] {
-            let phase = Phase { members: all.clone(), contributors: all.clone(), last, ..Phase::default() };
-            check_phase(&plan, &Terms { algorithm, ..Terms::new(Kind::ReduceScatter, 5) }, &phase, &mut Rng::new(4));
-        }
+        let phase = Phase { members: all.clone(), contributors: all.clone(), ..Phase::default() };
+        check_phase(&plan, &Terms { algorithm, ..Terms::new(Kind::ReduceScatter, 5) }, &phase, &mut Rng::new(4));
     }
 }
 
 #[test]
-fn with_no_one_late_the_only_phase_is_the_ordinary_schedule() {
+fn a_first_phase_with_everyone_in_it_is_the_ordinary_all_reduce() {
     let (plan, all) = (group("torus:3x3"), RankSet::all(9));
     let phase = Phase { members: all.clone(), contributors: all, last: true, ..Phase::default() };
-    for kind in [Kind::AllReduce, Kind::Reduce] {
-        for terms in host_algorithms(kind).map(|algorithm| Terms { algorithm, ..Terms::new(kind, 1000) }) {
-            assert_eq!(schedules(&plan, &terms, Some(&phase)), schedules(&plan, &terms, None));
-        }
+    let kind = Kind::AllReduce;
+    for terms in host_algorithms(kind).map(|algorithm| Terms { algorithm, ..Terms::new(kind, 1000) }) {
+        assert_eq!(schedules(&plan, &terms, Some(&phase)), schedules(&plan, &terms, None));
     }
 }
 

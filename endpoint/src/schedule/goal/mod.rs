@@ -24,7 +24,7 @@ use syntax::{Block, Statement};
 pub use write::{write_header, write_rank};
 
 /// The longest file that [`parse`] takes.
-pub const MAX_FILE_BYTES: usize = 256 << 20;
+pub const MAX_FILE_BYTES: usize = genz_fabric::limits::FILE_BYTES.max as usize;
 /// The most ranks that a file may have.
 pub const MAX_RANKS: u32 = 1 << 16;
 /// The longest message that a file may have.

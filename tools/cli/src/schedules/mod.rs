@@ -1,10 +1,201 @@
-//! The schedules commands.
+//! `genz schedule`: what an algorithm will do, without running it.
+
+mod text;
+mod trees;
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use clap::Arg;
+use genz_endpoint::algorithms::{self, Job};
+use genz_endpoint::schedule::{Schedule, goal};
+use genz_fabric::Span;
+use genz_fabric::group::{GroupPlan, GroupSpec, Manager, Phase, RankSet, Terms, Timers};
+use genz_lab::scenario::{Lateness, Workload};
+use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger, internal};
+use genz_reduce::Reduction;
 
 use crate::failure::{Failure, Status};
+use crate::runs::flags::{Flags, OfRun, Set};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Print an algorithm's trees and tables, or write its schedule as GOAL
+    ///
+    /// With --late it prints the trees of each phase of a skewed reduction: those of the punctual ranks, then those
+    /// built around the late ones.
+    #[command(after_help = "Examples:
+  genz schedule all-reduce --algorithm multitree --topology mesh:2x2
+  genz schedule all-reduce --algorithm multitree --topology torus:4x4 --count 1M --late 5=1ms
+  genz schedule broadcast --algorithm binomial --topology star:16 --goal > broadcast.goal")]
+    Schedule(Args),
+}
 
-pub fn run(command: Command) -> Result<Status, Failure> {
-    match command {}
+#[derive(clap::Args)]
+pub struct Args {
+    /// The collective
+    #[arg(default_value = "all-reduce")]
+    collective: Kind,
+    /// Write every rank's schedule as GOAL text, for `genz sim`, `genz run` or LogGOPSim
+    #[arg(long, conflicts_with = "json")]
+    goal: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Only this phase of a skewed reduction, from 1
+    #[arg(long, value_name = "N")]
+    phase: Option<usize>,
+    #[command(flatten)]
+    flags: Flags<OfSchedule>,
+}
+
+/// The settings of a run that its schedules depend on.
+struct OfSchedule;
+
+impl Set for OfSchedule {
+    fn args() -> Vec<(&'static str, Arg)> {
+        const KEYS: &str = "topology ranks placement seed accelerators type op root count algorithm tiles late skew \
+                            late-trigger";
+        OfRun::args().into_iter().filter(|(key, _)| KEYS.split(' ').any(|wanted| wanted == *key)).collect()
+    }
+}
+
+pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
+    let mut scenario = Scenario::default().with(Workload::new(args.collective));
+    args.flags.apply(&mut scenario)?;
+    if args.flags.has("late") && !args.flags.has("skew") {
+        scenario.workloads[0].skew = Skew::TwoPhase;
+    }
+    let subject = Subject::new(&scenario)?;
+    let mut phases = phases(&scenario.workloads[0], &subject)?;
+    if let Some(number) = args.phase {
+        if !(1..=phases.len()).contains(&number) {
+            return Err(Failure::usage(format_args!("--phase {number}: the phases are 1 to {}", phases.len())));
+        }
+        phases = vec![phases.swap_remove(number - 1)];
+    }
+
+    let mut out = BufWriter::new(io::stdout().lock());
+    let describe = || phases.iter().map(|phase| trees::describe(&subject, phase.as_ref())).collect::<Vec<_>>();
+    let written = match &phases[..] {
+        _ if args.json => write_json(&mut out, &subject, &describe()),
+        _ if !args.goal => text::write(&mut out, &subject, &describe()),
+        _ if subject.terms.algorithm == Algorithm::Accelerator => {
+            return Err(Failure::usage("accelerators run no schedule; choose a host algorithm with --algorithm"));
+        }
+        [phase] => write_goal(&mut out, &subject, phase.as_ref()),
+        _ => return Err(Failure::usage("a GOAL file holds one phase; choose it with --phase")),
+    };
+    written.and_then(|()| out.flush()).map_err(Failure::output)?;
+    Ok(Status::Success)
+}
+
+/// One collective in one group.
+struct Subject {
+    plan: Arc<GroupPlan>,
+    terms: Terms,
+    element_size: usize,
+}
+
+impl Subject {
+    fn new(scenario: &Scenario) -> Result<Self, Failure> {
+        let Workload { collective, data_type, op, algorithm, root, count, tiles, skew, .. } = scenario.workloads[0];
+        let topology = internal::topology(scenario)?;
+        let spec = GroupSpec::new(internal::placement(scenario, &topology)?, Timers::new(Span::ZERO, Span::ZERO));
+        let plan = Manager::new(topology, None, 0).create(&spec).map_err(Failure::usage)?.plan;
+
+        let count = u32::try_from(count).map_err(|_| Failure::usage("--count is over the limit of 4294967295"))?;
+        let (root, tiles) = (root.unwrap_or(0), tiles.unwrap_or(0));
+        let mut terms = Terms { data_type, op, algorithm, root, tiles, skew, ..Terms::new(collective, count) };
+        let element_size = match terms.reduces() {
+            true => Reduction::new(data_type, op, None).map_err(Failure::usage)?.carried_size(),
+            false => data_type.size(),
+        };
+        if algorithm == Algorithm::Accelerator && !plan.is_accelerated() {
+            terms.algorithm = algorithms::fallback(collective, count as usize * element_size, plan.size());
+            eprintln!("no accelerator can serve, so the group falls back to {}", terms.algorithm);
+        }
+        algorithms::check(terms.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
+        let subject = Self { plan, terms: terms.normalised(), element_size };
+        subject.require_rank("--root", root)?;
+        Ok(subject)
+    }
+
+    fn require_rank(&self, flag: &str, rank: u32) -> Result<u32, Failure> {
+        let last = self.plan.size() - 1;
+        let outside = || Failure::usage(format_args!("{flag}: there is no rank {rank}; the ranks are 0 to {last}"));
+        (rank <= last).then_some(rank).ok_or_else(outside)
+    }
+
+    fn schedules<'a>(&'a self, phase: Option<&'a Phase>) -> impl Iterator<Item = (u32, Schedule)> {
+        let Self { plan, terms, element_size } = self;
+        let job = Job { plan, terms, algorithm: terms.algorithm, element_size: *element_size, rank: 0, phase };
+        (0..plan.size()).map(move |rank| (rank, algorithms::generate(&Job { rank, ..job })))
+    }
+}
+
+/// The phases that follow when the quorum is the punctual ranks, and each phase ends before the next arrival.
+/// `None` is the ordinary collective.
+fn phases(workload: &Workload, subject: &Subject) -> Result<Vec<Option<Phase>>, Failure> {
+    if !subject.terms.is_phased() || workload.late.is_empty() {
+        return Ok(vec![None]);
+    }
+    if !subject.terms.reduces() {
+        return Err(Failure::usage(format_args!("only reductions run in phases, and {} is none", workload.collective)));
+    }
+    let mut lateness = vec![Span::ZERO; subject.plan.size() as usize];
+    for late in &workload.late {
+        let Lateness::Fixed(by) = late.by else {
+            return Err(Failure::usage("--late: give a fixed time, as in 3=2ms, so that it is known who is late"));
+        };
+        // No ranks named means all of them.
+        for rank in late.ranks.iter().copied().chain((0..subject.plan.size()).filter(|_| late.ranks.is_empty())) {
+            lateness[subject.require_rank("--late", rank)? as usize] = by;
+        }
+    }
+    let mut arrivals: BTreeMap<Span, RankSet> = BTreeMap::new();
+    (0..).zip(lateness).for_each(|(rank, by)| _ = arrivals.entry(by).or_default().insert(rank));
+    let mut waves: Vec<RankSet> = arrivals.into_values().collect();
+    let all = RankSet::all(subject.plan.size());
+    if waves.len() == 1 {
+        return Ok(vec![None]);
+    }
+    if workload.late_trigger == Trigger::All || workload.skew == Skew::Quorum {
+        waves = vec![waves[0].clone(), all.without(&waves[0])];
+    }
+
+    let mut holders = RankSet::new();
+    let phase = |(index, wave): (u16, RankSet)| {
+        let members = holders.union(&wave);
+        let holders = std::mem::replace(&mut holders, members.clone());
+        let last = members == all;
+        Some(match holders.first().filter(|_| workload.skew == Skew::Quorum) {
+            Some(sender) => {
+                let holders = RankSet::from_iter([sender]);
+                Phase { index, members: wave.union(&holders), contributors: RankSet::new(), holders, last }
+            }
+            None => Phase { index, members, contributors: wave, holders, last },
+        })
+    };
+    Ok((0..=u16::MAX).zip(waves).map(phase).collect())
+}
+
+fn write_goal(out: &mut impl Write, subject: &Subject, phase: Option<&Phase>) -> io::Result<()> {
+    goal::write_header(out, subject.plan.size())?;
+    subject.schedules(phase).try_for_each(|(rank, schedule)| goal::write_rank(out, rank, &schedule))
+}
+
+fn write_json(out: &mut impl Write, subject: &Subject, phases: &[trees::Description]) -> io::Result<()> {
+    #[derive(serde::Serialize)]
+    struct Whole<'a> {
+        collective: &'a str,
+        algorithm: &'a str,
+        ranks: u32,
+        phases: &'a [trees::Description],
+    }
+    let Terms { kind, algorithm, .. } = subject.terms;
+    let whole = Whole { collective: kind.name(), algorithm: algorithm.name(), ranks: subject.plan.size(), phases };
+    serde_json::to_writer(&mut *out, &whole)?;
+    writeln!(out)
 }
