@@ -48,6 +48,16 @@ pub const PROCESSES: Limit = Limit { what: "nodes on namespaces", max: 1 << 12 }
 pub const VECTOR_BYTES: Limit = Limit { what: "bytes in one rank's vector", max: 1 << 34 };
 /// Groups on one fabric at one time.
 pub const GROUPS: Limit = Limit { what: "groups", max: 1 << 16 };
+/// The `count` of a collective: the wire has 32 bits for it.
+pub const ELEMENTS: Limit = Limit { what: "elements in a count", max: u32::MAX as u64 };
+/// Workloads in one scenario.
+pub const WORKLOADS: Limit = Limit { what: "workloads", max: 1 << 12 };
+/// Faults in one scenario.
+pub const FAULTS: Limit = Limit { what: "faults", max: 1 << 8 };
+/// Iterations of one workload, over all rounds.
+pub const ITERATIONS: Limit = Limit { what: "iterations", max: 1 << 40 };
+/// Iterations of one workload that a rank keeps posted at once.
+pub const OUTSTANDING: Limit = Limit { what: "outstanding collectives", max: 1 << 10 };
 /// A topology, scenario, schedule or table of arrivals.
 pub const FILE_BYTES: Limit = Limit { what: "bytes in a text file", max: 1 << 28 };
 /// Runs in one sweep of `genz bench`.

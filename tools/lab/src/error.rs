@@ -20,6 +20,21 @@ pub enum Error {
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+impl From<genz_fabric::driver::Error> for Error {
+    fn from(error: genz_fabric::driver::Error) -> Self {
+        match error {
+            genz_fabric::driver::Error::Unsupported(why) => Self::Input(why),
+            other => Self::run(other),
+        }
+    }
+}
+
+impl From<genz_linux::Error> for Error {
+    fn from(error: genz_linux::Error) -> Self {
+        if error.is_forbidden() { Self::Host(error.to_string()) } else { Self::run(error) }
+    }
+}
+
 impl Error {
     pub(crate) fn input(cause: impl Display) -> Self {
         Self::Input(cause.to_string())

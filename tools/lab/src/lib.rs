@@ -2,10 +2,13 @@
 //!
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
-mod arrivals;
+mod assembly;
 mod error;
 mod files;
+mod memory;
+mod run;
 mod setup;
+mod workload;
 #[doc(hidden)]
 pub mod model;
 pub mod report;
@@ -15,20 +18,16 @@ pub use error::{Error, Result};
 pub use genz_fabric::Span;
 pub use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 pub use report::Report;
+pub use run::run;
 pub use scenario::Scenario;
-
-/// Runs a scenario to its end.
-pub fn run(scenario: &Scenario) -> Result<Report> {
-    match scenario.workloads.len() {
-        0 => Err(Error::input("the scenario has no workload")),
-        _ => Err(Error::run(format_args!("this build has no {} driver", scenario.driver))),
-    }
-}
 
 /// What the `genz` command needs of this crate. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::assembly::with_stamp;
     pub use crate::files::read_text;
+    pub use crate::memory::peak_bytes;
+    pub use crate::run::{Observed, plans, run_observed};
     pub use crate::scenario::values::rank_list;
     pub use crate::setup::{driver_config, placement, topology};
 

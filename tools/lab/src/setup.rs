@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use genz_fabric::NodeId;
 use genz_fabric::driver::{Config, Costs};
+use genz_fabric::group::{GroupSpec, Timers};
 use genz_fabric::topology::{Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
+use genz_fabric::{NodeId, Span};
+use genz_linux::{LinkKind, Options};
 
-use crate::scenario::Scenario;
+use crate::scenario::{Driver, Execute, Scenario};
 use crate::{Error, Result, files};
 
 /// Builds the scenario's topology, with its link settings.
@@ -56,6 +58,59 @@ pub fn driver_config(scenario: &Scenario) -> Config {
         replicate: scenario.replicate,
         ..Config::default()
     }
+}
+
+/// The Linux driver's own settings.
+pub fn linux_options(scenario: &Scenario) -> Options {
+    Options { link: if scenario.driver == Driver::Tap { LinkKind::Tap } else { LinkKind::Veth }, ..Options::default() }
+}
+
+/// What an endpoint's work costs.
+pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
+    let mut costs = match scenario.loggp {
+        Some(machine) => genz_endpoint::Costs::loggp(machine.overhead, machine.gap, machine.gap_per_byte),
+        None => genz_endpoint::Costs { overhead: scenario.overhead, ..Default::default() },
+    };
+    costs.matching = scenario.match_time;
+    costs.reduce_rate = scenario.host_reduce_rate.map(Rate::from_bps);
+    costs.execute = match execute(scenario) {
+        Execute::Offload => genz_endpoint::Execute::Offload,
+        Execute::Host => genz_endpoint::Execute::Host,
+    };
+    genz_endpoint::Config { costs, timing_only: scenario.timing_only }
+}
+
+/// A group of these endpoints, with a window and timers that suit the fabric. `window_limit` is the driver's.
+pub fn group_spec(
+    scenario: &Scenario,
+    topology: &Topology,
+    members: Vec<NodeId>,
+    timeout: Span,
+    window_limit: Option<u32>,
+) -> GroupSpec {
+    let round_trip = round_trip(scenario, topology);
+    let fastest = members.iter().map(|&member| topology.link(topology.uplink(member).link).rate).max();
+    let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip)) / genz_wire::MAX_PAYLOAD as u64;
+    let (window, poll) = match scenario.driver {
+        Driver::Sim => (in_flight.clamp(64, 1 << 20) as u32, round_trip * 4),
+        // Here a round trip is mostly the wait for a processor, which grows with the number of processes.
+        _ => (2048, round_trip * 4 + Span::from_us(1000 + 50 * topology.len() as u64)),
+    };
+    let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));
+    GroupSpec { window, ..GroupSpec::new(members, Timers::new(scenario.retry.unwrap_or(poll), timeout)) }
+}
+
+/// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.
+pub(crate) fn execute(scenario: &Scenario) -> Execute {
+    scenario.execute.unwrap_or(if scenario.loggp.is_some() { Execute::Host } else { Execute::Offload })
+}
+
+/// An upper bound on a request's way to the top of an idle tree and its answer's way back.
+fn round_trip(scenario: &Scenario, topology: &Topology) -> Span {
+    let combining = scenario.accelerator_rate.map(|rate| Rate::from_bps(rate).time_for(genz_wire::MAX_PACKET as u64));
+    let hop = scenario.switch_latency + scenario.accelerator_latency + combining.unwrap_or_default();
+    let ends = scenario.loggp.map_or(scenario.overhead, |machine| machine.overhead) + scenario.match_time;
+    (topology.diameter_time() + hop * topology.diameter_hops().into() + ends) * 2
 }
 
 fn spec(scenario: &Scenario) -> Result<Spec> {

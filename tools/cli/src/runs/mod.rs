@@ -1,12 +1,91 @@
-//! The runs commands.
+//! The commands that run a scenario and say what came of it.
 
+mod demo;
 pub mod flags;
+mod logs;
+mod plan;
+mod show;
+mod single;
+mod skew;
+
+use std::io::{self, BufWriter, Write};
+
+use genz_lab::scenario::Driver;
 
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// The first run: three switches, a late member, a comparison and a capture
+    #[command(after_help = "Examples:\n  genz demo\n  genz demo --output /tmp/demo")]
+    Demo(demo::Args),
+    /// Run a collective, a scenario or a schedule on network namespaces
+    ///
+    /// Each endpoint and each switch is a process in its own namespace. The times describe this machine.
+    #[command(after_help = "Examples:
+  genz run all-reduce --topology tree:2x4 --count 1000 --capture run.pcapng
+  genz run broadcast --link tap --root 3 --loss 1%
+  genz run examples/groups.toml --json")]
+    Run {
+        /// What joins the namespaces
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
+        link: Link,
+        #[command(flatten)]
+        args: single::Args,
+    },
+    /// Run a collective, a scenario or a schedule in virtual time
+    ///
+    /// The times predict a fabric, and one seed gives one run, to the byte.
+    #[command(after_help = "Examples:
+  genz sim all-reduce --topology tree:4x8 --count 1M
+  genz sim all-reduce --algorithm ring --late 3=2ms --skew two-phase --report run.html
+  genz sim examples/regroup.toml")]
+    Sim(single::Args),
+    /// Measure a barrier's skew: delay each member in turn, and time the barrier from its arrival
+    #[command(after_help = "Examples:
+  genz skew --topology tree:4x4 --algorithm dissemination
+  genz skew --topology tree:2x4 --link veth --iterations 20")]
+    Skew(skew::Args),
+    /// Print the groups' plans as JSON: ids, MACs, contexts, trees, slots and timers
+    #[command(after_help = "Examples:\n  genz plan --topology tree:2x4\n  genz plan examples/groups.toml --link veth")]
+    Plan(plan::Args),
+}
+
+/// What joins network namespaces.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Link {
+    /// veth pairs, with raw Ethernet sockets
+    #[default]
+    Veth,
+    /// TAP interfaces
+    Tap,
+}
 
 pub fn run(command: Command) -> Result<Status, Failure> {
-    match command {}
+    match command {
+        Command::Demo(args) => demo::run(&args),
+        Command::Run { link, args } => single::run(link.into(), &args),
+        Command::Sim(args) => single::run(Driver::Sim, &args),
+        Command::Skew(args) => skew::run(&args),
+        Command::Plan(args) => plan::run(&args),
+    }
+}
+
+impl From<Link> for Driver {
+    fn from(link: Link) -> Self {
+        match link {
+            Link::Veth => Self::Veth,
+            Link::Tap => Self::Tap,
+        }
+    }
+}
+
+/// Writes to standard output through a buffer, which is empty again before any process is forked.
+fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    write(&mut out).and_then(|()| out.flush()).map_err(Failure::output)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    print(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
 }

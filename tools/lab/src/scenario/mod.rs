@@ -62,8 +62,8 @@ pub struct Scenario {
     pub overhead: Span,
     /// An endpoint's time to match one message.
     pub match_time: Span,
-    /// What runs a schedule.
-    pub execute: Execute,
+    /// What runs a schedule. `None` is the offload engine, or the host of a LogGP machine.
+    pub execute: Option<Execute>,
     /// Makes a `star` this LogGP machine.
     pub loggp: Option<LogGp>,
     /// The longest Ethernet payload, in bytes.
@@ -143,6 +143,8 @@ pub struct Group {
     pub tenant: u8,
     /// Whether its members know no accelerator, and reach the first one by multicast encapsulation.
     pub encapsulate: bool,
+    /// The number of its first collective. One just below 2^32 makes the numbers on the wire wrap.
+    pub first_collective: u64,
 }
 
 /// One collective, run some number of times by one group.
@@ -207,7 +209,7 @@ pub struct Workload {
     pub dissent: Vec<Dissent>,
     /// Whether it runs at once with the workload before it, and not after.
     pub concurrent: bool,
-    /// Whether the fabric first makes its groups again, without whoever has been blamed for a failure.
+    /// Whether the fabric first makes its groups again, without the nodes and links that have failed by then.
     pub regroup: bool,
     /// Rank r's data is `r.bin` in this folder. `None` is seeded data.
     pub input: Option<PathBuf>,
@@ -337,7 +339,7 @@ impl Default for Scenario {
             host_reduce_rate: None,
             overhead: Span::ZERO,
             match_time: Span::ZERO,
-            execute: Execute::Offload,
+            execute: None,
             loggp: None,
             mtu: None,
             packets_per_frame: None,

@@ -122,7 +122,12 @@ pub const COSTS: &[Setting<Scenario>] = &[
         "An endpoint's time for one send or receive, and for posting or completing an accelerated collective"
     ),
     field!("match-time", "TIME", match_time, "An endpoint's time to match one message"),
-    field!("execute", "WHERE", execute, "What runs a schedule: offload, or host, where computation delays it"),
+    field!(
+        "execute",
+        "WHERE",
+        execute,
+        "What runs a schedule: offload, or host, where computation delays it [default: offload]"
+    ),
     field!("loggp", "L=,o=,g=,G=", loggp, "Make a star this LogGP machine, in ns: L=2500,o=1500,g=1000,G=6"),
 ];
 
@@ -226,7 +231,7 @@ pub const PLACE: &[Setting<Workload>] = &[
     field!("goal", "FILE", goal, "A GOAL schedule to run in place of a collective"),
     field!("group", "NAME", group, "Who runs it"),
     field!("concurrent", "BOOL", concurrent, "Run at once with the workload before"),
-    field!("regroup", "BOOL", regroup, "First make the groups again, without whoever has been blamed for a failure"),
+    field!("regroup", "BOOL", regroup, "First make the groups again, without the nodes and links that have failed"),
 ];
 
 /// The keys of a `[[group]]` table.
@@ -235,6 +240,7 @@ pub const GROUP: &[Setting<Group>] = &[
     field!("ranks", "RANKS", ranks as ranks, "Its members"),
     field!("tenant", "N", tenant, "Its access key"),
     field!("encapsulate", "BOOL", encapsulate, "Its members know no accelerator"),
+    field!("first-collective", "N", first_collective, "The number of its first collective"),
 ];
 
 /// The keys of a `[[fault]]` table.

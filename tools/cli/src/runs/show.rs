@@ -1,0 +1,211 @@
+//! A report as text.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{Result, Write};
+
+use genz_lab::Span;
+use genz_lab::internal::rank_list;
+use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
+use genz_lab::scenario::Driver;
+
+/// The most rows in a table of ranks or of links. `--json` has them all.
+const ROWS: usize = 16;
+
+/// The most workloads that are described in full.
+const DETAILED: usize = 3;
+
+pub fn report(out: &mut dyn Write, report: &Report) -> Result<()> {
+    heading(out, report)?;
+    if report.workloads.len() <= DETAILED {
+        (0..report.workloads.len()).try_for_each(|index| workload(out, report, index))?;
+    } else {
+        workloads(out, report)?;
+    }
+    ranks(out, report)?;
+    links(out, report)?;
+    ending(out, report)
+}
+
+pub fn time(ns: u64) -> String {
+    Span::from_ns(ns).to_string()
+}
+
+/// Aligns columns: the first `left` to the left, and the rest, which are figures, to the right.
+pub fn table(out: &mut dyn Write, left: usize, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+    let header = header.iter().map(|&cell| cell.to_owned()).collect();
+    let rows: Vec<Vec<_>> = [header].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    for row in &rows {
+        let cell = |(column, (cell, &width)): (usize, (&String, &usize))| match column < left {
+            true => format!("  {:<width$}", plain(cell)),
+            false => format!("  {:>width$}", plain(cell)),
+        };
+        writeln!(out, "{}", row.iter().zip(&widths).enumerate().map(cell).collect::<String>().trim_end())?;
+    }
+    Ok(())
+}
+
+/// Which driver ran, and on what.
+pub fn heading(out: &mut dyn Write, report: &Report) -> Result<()> {
+    let topology = report.settings["topology"].as_str().filter(|text| !text.contains('\n')).unwrap_or("a graph");
+    let driver = match report.driver {
+        Driver::Sim => "Simulator (virtual time)".into(),
+        link => format!("Network namespaces ({link})"),
+    };
+    writeln!(out, "{driver}, {} on {}", counted(report.ranks.len() as u64, "rank"), plain(topology))
+}
+
+pub fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
+    let (workload, settings) = (&report.workloads[index], &report.settings["workload"][index]);
+    let mut line = |label: &str, text: String| writeln!(out, "{}", format!("  {label:<14}{}", plain(&text)).trim_end());
+    let word = |key: &str| settings[key].as_str().unwrap_or_default();
+    let mut about = vec![workload.collective.clone()];
+    if !matches!(workload.collective.as_str(), "barrier" | "goal") {
+        about.push(format!("{} {}", settings["count"], word("type")));
+    }
+    about.extend(workload.collective.contains("reduce").then(|| word("op").to_owned()));
+    about.extend((word("skew") != "wait").then(|| word("skew").to_owned()));
+    about.push(format!("group {} of {}", workload.group, workload.members));
+    line("", String::new())?;
+    if workload.name != workload.collective {
+        line("name", workload.name.clone())?;
+    }
+    line("workload", about.join(", "))?;
+    line(
+        "path",
+        workload.path.clone() + &workload.fallback.as_ref().map(|why| format!(" ({why})")).unwrap_or_default(),
+    )?;
+    let each =
+        if workload.iterations > 1 { format!(" each, over {} iterations", workload.iterations) } else { "".into() };
+    line("time", time(workload.time_ns) + &each)?;
+    if !workload.result.is_empty() {
+        let more = if settings["count"].as_u64() > Some(workload.result.len() as u64) { ", ..." } else { "" };
+        line("result", workload.result.join(", ") + more)?;
+    }
+    for (raised, what) in [(workload.overflow, "a float overflowed"), (workload.invalid, "an operation was invalid")] {
+        if raised {
+            line("flag", what.into())?;
+        }
+    }
+    if !workload.contributors.is_empty() && word("skew") != "solo" {
+        line("first phase", format!("ranks {}", rank_list(&workload.contributors)))?;
+    }
+    line("ends", ends(workload))?;
+    if let Some(last) = workload.last.first() {
+        let often = if workload.iterations > 1 {
+            format!(", {} of {} times", last.times, workload.iterations)
+        } else {
+            "".into()
+        };
+        line("came last", format!("rank {}{often}", last.rank))?;
+    }
+    let spread = |summary: Summary| match workload.iterations {
+        1 => time(summary.mean_ns),
+        _ => format!("mean {}, 99th percentile {}", time(summary.mean_ns), time(summary.p99_ns)),
+    };
+    line("arrival skew", spread(workload.arrival_skew))?;
+    line("punctual wait", spread(workload.punctual_wait))?;
+    workload.to_partial.map_or(Ok(()), |summary| line("to partial", spread(summary)))?;
+    line("after last", spread(workload.after_last))
+}
+
+/// Of many ranks, those that finished last.
+pub fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
+    let mut shown: Vec<&Rank> = report.ranks.iter().collect();
+    shown.sort_by_key(|rank| Reverse((rank.done_ns.is_none() && rank.error.is_some(), rank.done_ns, rank.entered_ns)));
+    shown.truncate(if shown.len() > ROWS { ROWS / 2 } else { ROWS });
+    shown.sort_by_key(|rank| rank.rank);
+    let partials = report.ranks.iter().any(|rank| rank.partial_ns.is_some());
+    let keep = |column: usize| column != 3 || partials;
+    let moment = |ns: Option<u64>| ns.map_or("-".into(), time);
+    let row = |rank: &&Rank| {
+        let names = [rank.rank.to_string(), rank.node.clone()];
+        let times = [rank.entered_ns, rank.partial_ns, rank.done_ns].map(moment);
+        let cells = names.into_iter().chain(times).chain([rank.responders.to_string(), rank.packets.to_string()]);
+        cells.enumerate().filter(|&(column, _)| keep(column)).map(|(_, cell)| cell).collect()
+    };
+    let header = ["rank", "node", "entered", "partial", "done", "responders", "packets"];
+    let header: Vec<_> = (0..header.len()).filter(|&column| keep(column)).map(|column| header[column]).collect();
+    writeln!(out)?;
+    table(out, 2, &header, shown.iter().map(row))?;
+    left_out(out, report.ranks.len() - shown.len(), "ranks that finished no later")
+}
+
+/// Of many links, the busiest.
+pub fn links(out: &mut dyn Write, report: &Report) -> Result<()> {
+    let mut both = BTreeMap::<&str, (usize, [u64; 4])>::new();
+    for (order, Link { link, from, to, packets, bytes, drops, .. }) in report.links.iter().enumerate() {
+        let (_, counts) = both.entry(link).or_insert((order, [0; 4]));
+        counts[usize::from(*link != format!("{from}-{to}"))] += packets;
+        counts[2] += bytes;
+        counts[3] += drops;
+    }
+    let mut shown: Vec<_> = both.iter().collect();
+    shown.sort_by_key(|(_, (order, counts))| (Reverse(counts[2]), *order));
+    shown.truncate(if shown.len() > ROWS { ROWS / 2 } else { ROWS });
+    shown.sort_by_key(|(_, (order, _))| *order);
+    let rows = shown
+        .iter()
+        .map(|(link, (_, counts))| [link.to_string()].into_iter().chain(counts.map(|n| n.to_string())).collect());
+    writeln!(out)?;
+    table(out, 1, &["link", "packets ->", "packets <-", "bytes", "drops"], rows)?;
+    left_out(out, both.len() - shown.len(), "links that carried no more")
+}
+
+/// The notes, the errors and the status.
+pub fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
+    writeln!(out)?;
+    report.notes.iter().try_for_each(|note| writeln!(out, "note: {}", plain(note)))?;
+    report.errors.iter().try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;
+    let mut facts =
+        vec![time(report.time_ns), counted(report.retransmissions, "retransmission"), counted(report.polls, "poll")];
+    facts.extend(report.peak_node_bytes.map(|bytes| format!("at most {:.1} MiB a node", bytes as f64 / 1048576.0)));
+    if !report.missing.is_empty() {
+        let ranks = if report.missing.len() == 1 { "rank" } else { "ranks" };
+        facts.insert(0, format!("missing {ranks} {}", rank_list(&report.missing)));
+    }
+    writeln!(out, "{}: {}", report.status, facts.join("; "))
+}
+
+fn workloads(out: &mut dyn Write, report: &Report) -> Result<()> {
+    let row = |workload: &Workload| {
+        let Workload { name, group, path, status, iterations, .. } = workload;
+        let words = [name.clone(), group.clone(), path.clone(), status.to_string(), iterations.to_string()];
+        let times = [workload.time_ns, workload.arrival_skew.mean_ns, workload.after_last.mean_ns].map(time);
+        words.into_iter().chain(times).chain([workload.checked.to_string(), workload.wrong.to_string()]).collect()
+    };
+    let header =
+        ["workload", "group", "path", "status", "iterations", "time", "skew", "after last", "checked", "wrong"];
+    writeln!(out)?;
+    table(out, 4, &header, report.workloads.iter().map(row))?;
+    let mut fallbacks =
+        report.workloads.iter().filter_map(|workload| Some((&workload.name, workload.fallback.as_ref()?)));
+    fallbacks.try_for_each(|(name, why)| writeln!(out, "  {}: {}", plain(name), plain(why)))
+}
+
+fn ends(workload: &Workload) -> String {
+    let Workload { completed, aborted, failed, checked, wrong, .. } = *workload;
+    let verdict = match (checked, wrong) {
+        (0, 0) => "none checked".into(),
+        (_, 0) => format!("{checked} checked and right"),
+        _ => format!("{wrong} WRONG"),
+    };
+    let others = [(aborted, Status::Aborted), (failed, Status::Failed)].into_iter().filter(|&(count, _)| count > 0);
+    let others: String = others.map(|(count, status)| format!("; {count} {status}")).collect();
+    format!("{}, {verdict}{others}", counted(completed, "result"))
+}
+
+fn left_out(out: &mut dyn Write, count: usize, what: &str) -> Result<()> {
+    if count == 0 { Ok(()) } else { writeln!(out, "  and {count} {what}; --json lists all") }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A user's name for something must not steer the terminal.
+fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

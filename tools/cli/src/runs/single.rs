@@ -1,0 +1,86 @@
+//! `genz run` and `genz sim`.
+
+use std::path::{Path, PathBuf};
+
+use genz_endpoint::schedule::goal;
+use genz_lab::scenario::{Driver, Workload};
+use genz_lab::{Kind, Scenario, internal, report};
+
+use super::flags::RunFlags;
+use super::{logs, print, print_json, show};
+use crate::analysis::PictureFlags;
+use crate::failure::{Failure, Status};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A collective, a scenario (.toml) or a schedule (.goal). The collectives are barrier, broadcast, scatter, gather,
+    /// all-gather, reduce, all-reduce, map-reduce, all-map-reduce, reduce-scatter and all-to-all
+    what: PathBuf,
+    /// Print the report as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print the scenario file that these arguments stand for, and run nothing
+    #[arg(long, conflicts_with = "json")]
+    print_scenario: bool,
+    /// Log to standard error, stamped with the fabric's time: off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "off")]
+    log: tracing::level_filters::LevelFilter,
+    #[command(flatten)]
+    flags: RunFlags,
+    #[command(flatten)]
+    pictures: PictureFlags,
+}
+
+pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
+    let mut scenario = scenario(&args.what, &args.flags)?;
+    scenario.driver = driver;
+    if args.print_scenario {
+        return print(|out| out.write_all(scenario.to_toml().as_bytes())).map(|()| Status::Success);
+    }
+    args.pictures.check()?;
+    logs::start(args.log);
+    let report = genz_lab::run(&scenario)?;
+    let printed = if args.json { print_json(&report) } else { print(|out| show::report(out, &report)) };
+    if args.pictures.wanted() {
+        args.pictures.write_runs(&*internal::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
+    }
+    // A reader that left early changes nothing about how the run ended.
+    match printed {
+        Ok(()) | Err(Failure::ClosedPipe) if report.status != report::Status::Ok => Ok(Status::Failed),
+        other => other.map(|()| Status::Success),
+    }
+}
+
+/// The scenario that `what` names, as the flags change it.
+pub fn scenario(what: &Path, flags: &RunFlags) -> Result<Scenario, Failure> {
+    let extension = what.extension().map(|extension| extension.to_string_lossy().to_lowercase());
+    let mut scenario = match extension.as_deref() {
+        Some("toml") => Scenario::load(what)?,
+        Some("goal") => of_schedule(what)?,
+        _ => of_collective(what)?,
+    };
+    flags.apply(&mut scenario)?;
+    Ok(scenario)
+}
+
+/// Unless flags say otherwise, a schedule runs on a star of its own size.
+fn of_schedule(path: &Path) -> Result<Scenario, Failure> {
+    let goal = goal::parse(internal::read_text(path)?.as_bytes());
+    let ranks = goal.map_err(|error| Failure::usage(format_args!("{}: {error}", path.display())))?.schedules.len();
+    let mut workload = Workload::new(Kind::default());
+    workload.goal = Some(path.into());
+    let mut scenario = Scenario::new(format!("star:{ranks}")).with(workload);
+    scenario.ranks = Some(ranks as u32);
+    Ok(scenario)
+}
+
+fn of_collective(name: &Path) -> Result<Scenario, Failure> {
+    let mut scenario = Scenario::default().with(Workload::new(Kind::default()));
+    match scenario.set("collective", &name.to_string_lossy()) {
+        Ok(()) => Ok(scenario),
+        Err(_) if name.exists() || name.extension().is_some() => {
+            Err(Failure::usage(format_args!("{} is neither a scenario (.toml) nor a schedule (.goal)", name.display())))
+        }
+        Err(error) => Err(Failure::usage(error.to_string().trim_start_matches("collective: "))),
+    }
+}

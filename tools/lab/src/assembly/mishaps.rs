@@ -1,0 +1,139 @@
+//! A scenario's faults and deaths, as a timetable for the driver.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use genz_fabric::driver::{Driver, Faults};
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_fabric::{Node, NodeId, Span, Time, limits};
+
+use crate::scenario::{Fault, Scenario};
+use crate::{Error, Result};
+
+/// What goes wrong and when, with the names looked up.
+#[derive(Debug)]
+pub struct Mishaps {
+    faults: Vec<(Option<LinkId>, Fault)>,
+    /// An accelerator that dies with its switch is here too.
+    deaths: BTreeMap<NodeId, Span>,
+}
+
+impl Mishaps {
+    /// Checks the scenario's faults and kills against its topology.
+    pub fn new(scenario: &Scenario, topology: &Topology) -> Result<Self> {
+        limits::FAULTS.check(scenario.faults.len() as u64).map_err(Error::input)?;
+        let faults = scenario.faults.iter().map(|fault| Ok((check(fault, topology)?, fault.clone())));
+        let mut deaths = BTreeMap::new();
+        for kill in &scenario.kills {
+            let node = topology.require(&kill.node).map_err(|error| Error::input(format_args!("kill: {error}")))?;
+            let is_switch = topology.kind(node) == NodeKind::Switch;
+            let inside =
+                topology.accelerator_of(node).filter(|&a| is_switch && topology.link(topology.uplink(a).link).internal);
+            for node in [Some(node), inside].into_iter().flatten() {
+                deaths.entry(node).and_modify(|at| *at = kill.at.min(*at)).or_insert(kill.at);
+            }
+        }
+        Ok(Self { faults: faults.collect::<Result<_>>()?, deaths })
+    }
+
+    /// Hands the timetable to a driver, with its times counted from `origin`.
+    pub fn apply<N: Node>(&self, driver: &mut impl Driver<N>, origin: Time) -> Result<()> {
+        for (link, faults, at) in self.changes() {
+            driver.set_faults(link, faults, origin + at)?;
+        }
+        for (node, at) in self.deaths() {
+            driver.kill(node, origin + at)?;
+        }
+        Ok(())
+    }
+
+    /// Each node that dies, and when.
+    pub fn deaths(&self) -> impl Iterator<Item = (NodeId, Span)> {
+        self.deaths.iter().map(|(&node, &at)| (node, at))
+    }
+
+    /// The nodes that are dead and the named links that are down at a time.
+    pub fn failed(&self, at: Span) -> (Vec<NodeId>, Vec<LinkId>) {
+        let nodes = self.deaths().filter(|&(_, death)| death <= at).map(|(node, _)| node);
+        let links = self.named_links().into_iter().filter(|&link| self.in_force(Some(link), at).down);
+        (nodes.collect(), links.collect())
+    }
+
+    /// Setting every link's faults wipes out one link's, so at each moment those are set again after it.
+    fn changes(&self) -> Vec<(Option<LinkId>, Faults, Span)> {
+        let mut moments = BTreeMap::<Span, BTreeSet<Option<LinkId>>>::new();
+        for (link, fault) in &self.faults {
+            for at in [Some(fault.from), fault.until].into_iter().flatten() {
+                let touched = moments.entry(at).or_default();
+                touched.insert(*link);
+                if link.is_none() {
+                    touched.extend(self.named_links().into_iter().map(Some));
+                }
+            }
+        }
+        let each = moments.into_iter().flat_map(|(at, links)| links.into_iter().map(move |link| (link, at)));
+        each.map(|(link, at)| (link, self.in_force(link, at), at)).collect()
+    }
+
+    fn named_links(&self) -> BTreeSet<LinkId> {
+        self.faults.iter().filter_map(|&(link, _)| link).collect()
+    }
+
+    fn in_force(&self, link: Option<LinkId>, at: Span) -> Faults {
+        let applies = |(on, fault): &&(Option<LinkId>, Fault)| {
+            (on.is_none() || *on == link) && fault.from <= at && fault.until.is_none_or(|until| at < until)
+        };
+        self.faults.iter().filter(applies).fold(Faults::default(), |all, (_, fault)| Faults {
+            loss: all.loss.max(fault.loss),
+            duplicate: all.duplicate.max(fault.duplicate),
+            reorder: all.reorder.max(fault.reorder),
+            corrupt: all.corrupt.max(fault.corrupt),
+            down: all.down || fault.down,
+        })
+    }
+}
+
+/// Gives the fault's link, if it has one.
+fn check(fault: &Fault, topology: &Topology) -> Result<Option<LinkId>> {
+    if ![fault.loss, fault.duplicate, fault.reorder, fault.corrupt].iter().all(|chance| (0.0..=1.0).contains(chance)) {
+        return Err(Error::input("a fault's chance must be from 0 to 1"));
+    }
+    if fault.until.is_some_and(|until| until <= fault.from) {
+        return Err(Error::input("a fault's `until` must be after its `from`"));
+    }
+    let Some(name) = &fault.link else { return Ok(None) };
+    match topology.find_link(name) {
+        Some(link) if topology.link(link).internal => Err(Error::input(format_args!(
+            "{name:?} is inside a switch and has no faults; kill the accelerator instead"
+        ))),
+        Some(link) => Ok(Some(link)),
+        None => {
+            let example = topology.link_name(topology.uplink(topology.endpoints()[0]).link);
+            Err(Error::input(format_args!("the topology has no link {name:?}; name one by its ends, as {example}")))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_links_own_faults_outlast_a_change_to_all() {
+        let text = "fail-link = 's1-s0@1ms'\nkill = 's2@5ms'\n[[fault]]\nloss = 0.5\nuntil = '2ms'";
+        let topology = Topology::parse("tree:2x2").unwrap();
+        let mishaps = Mishaps::new(&Scenario::from_toml(text).unwrap(), &topology).unwrap();
+        let changes =
+            mishaps.changes().into_iter().map(|(link, f, at)| (at.as_ns() / 1_000_000, link.is_some(), f.loss, f.down));
+        let expected = [
+            (0, false, 0.5, false),
+            (0, true, 0.5, false),
+            (1, true, 0.5, true),
+            (2, false, 0.0, false),
+            (2, true, 0.0, true),
+        ];
+        assert_eq!(changes.collect::<Vec<_>>(), expected);
+        let (nodes, links) = mishaps.failed(Span::from_ms(5));
+        assert_eq!(nodes.iter().map(|&node| topology.name(node)).collect::<Vec<_>>(), ["s2", "a2"]);
+        assert_eq!(links, [topology.find_link("s0-s1").unwrap()]);
+    }
+}

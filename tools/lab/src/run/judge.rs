@@ -1,0 +1,233 @@
+//! One workload's results: checked against the model, counted, and written to files.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use genz_capture::AtomicFile;
+use genz_endpoint::{Buffer, Path};
+use genz_fabric::group::{GroupPlan, Terms};
+
+use super::timing::Timing;
+use crate::model::Model;
+use crate::report::{self, Status};
+use crate::workload::log::{Record, Sample, Totals};
+use crate::workload::{Script, problem};
+use crate::{Algorithm, Error, Kind, Result, Skew};
+
+/// Elements of a result that a report shows.
+const SHOWN: usize = 4;
+
+/// One rank's end of one collective or of its first phase, for a checker outside this crate.
+#[derive(Debug)]
+pub struct Observed<'a> {
+    /// An index into the scenario's workloads.
+    pub workload: usize,
+    /// Counts the workload's warm-up and then its timed iterations, from 0.
+    pub serial: u64,
+    /// The scenario's ranks, by their place in the group. All other ranks here are places.
+    pub members: &'a [u32],
+    /// Whose end it is.
+    pub place: u32,
+    /// What was posted, except by those who dissent.
+    pub terms: &'a Terms,
+    /// What each member gave.
+    pub inputs: &'a [Vec<u8>],
+    /// Whether this is a first phase's result.
+    pub partial: bool,
+    /// Who was in the first phase, unless the skew mode is `wait`.
+    pub contributors: Option<&'a [u32]>,
+    /// The responder count.
+    pub responders: u32,
+    /// The result, or why there is none.
+    pub result: Result<&'a [u8], &'a genz_endpoint::Error>,
+}
+
+pub(super) struct Judge<'a> {
+    script: &'a Script,
+    job: usize,
+    pub members: Vec<u32>,
+    places: BTreeMap<u32, u32>,
+    pub terms: Terms,
+    /// By variant of the input, each made when first needed.
+    models: BTreeMap<u64, Model<Vec<u8>>>,
+    /// For each history of results, the first rank that had it.
+    histories: BTreeMap<u64, u32>,
+    /// Whose result the report shows.
+    shown: Option<u32>,
+    folder: Option<PathBuf>,
+    pub timing: Timing,
+    /// The first few ways in which results were wrong.
+    complaints: Vec<String>,
+    report: report::Workload,
+}
+
+impl<'a> Judge<'a> {
+    /// The judge of a job that these members run under this plan. With no plan, none of them survived.
+    pub fn new(script: &'a Script, index: usize, members: Vec<u32>, plan: Option<&GroupPlan>) -> Self {
+        let job = &script.jobs[index];
+        let terms = if members.is_empty() { job.terms } else { job.terms_among(&members) };
+        let is_goal = job.workload.goal.is_some();
+        let mut report = report::Workload {
+            name: job.workload.name.clone(),
+            collective: if is_goal { "goal" } else { terms.kind.name() }.into(),
+            group: script.groups[job.group].name.clone(),
+            members: members.len() as u32,
+            path: if is_goal { "schedule" } else { "none" }.into(),
+            bytes: job.bytes,
+            iterations: job.workload.iterations * script.rounds,
+            ..Default::default()
+        };
+        if let Some(plan) = plan.filter(|_| !is_goal) {
+            describe_path(&mut report, plan, &terms);
+        }
+        Self {
+            script,
+            job: index,
+            places: members.iter().copied().zip(0..).collect(),
+            members,
+            terms,
+            models: BTreeMap::new(),
+            histories: BTreeMap::new(),
+            shown: None,
+            folder: script.output_folder(index),
+            timing: Timing::default(),
+            complaints: Vec::new(),
+            report,
+        }
+    }
+
+    pub fn record(&mut self, rank: u32, record: &Record) {
+        self.timing.add(rank, record, self.members.len());
+        self.report.status = self.report.status.max(record.status);
+        match record.status {
+            Status::Ok => self.report.completed += 1,
+            Status::Aborted => self.report.aborted += 1,
+            Status::Failed => self.report.failed += 1,
+        }
+    }
+
+    pub fn totals(&mut self, rank: u32, totals: &Totals) {
+        self.report.checked += if self.verifies() { totals.repeats } else { 0 };
+        self.report.overflow |= totals.overflow;
+        self.report.invalid |= totals.invalid;
+        self.histories.entry(totals.history).or_insert(rank);
+    }
+
+    /// Checks a result, and keeps what the report and the output folder need of it.
+    pub fn sample(&mut self, rank: u32, sample: &Sample) -> Result<()> {
+        let Ok(output) = &sample.result else { return Ok(()) };
+        let (place, warmup) = (self.places[&rank], self.script.jobs[self.job].warmup());
+        if self.verifies() {
+            self.report.checked += u64::from(!sample.partial && sample.serial >= warmup);
+            if let Err(why) = self.check(place, sample, output.bytes().unwrap_or_default()) {
+                let which = if sample.partial { "partial result" } else { "result" };
+                self.complain(format!("rank {rank}'s {which} in collective {} is wrong: {why}", sample.serial));
+            }
+        }
+        if sample.serial + 1 < warmup + self.report.iterations {
+            return Ok(());
+        }
+        if let Some(places) = sample.contributors.as_ref().filter(|_| self.report.contributors.is_empty()) {
+            self.report.contributors = places.iter().filter_map(|at| self.members.get(at as usize)).copied().collect();
+        }
+        self.keep_last(rank, place, sample.partial, output)
+    }
+
+    pub fn show(&self, rank: u32, sample: &Sample, observer: &mut dyn FnMut(Observed)) {
+        let contributors: Option<Vec<_>> = sample.contributors.as_ref().map(|places| places.iter().collect());
+        observer(Observed {
+            workload: self.job,
+            serial: sample.serial,
+            members: &self.members,
+            place: self.places[&rank],
+            terms: &self.terms,
+            inputs: &self.inputs(self.script.jobs[self.job].variant(sample.serial)),
+            partial: sample.partial,
+            contributors: contributors.as_deref(),
+            responders: sample.responders,
+            result: sample.result.as_ref().map(|output| output.bytes().unwrap_or_default()),
+        });
+    }
+
+    /// The workload's report, and what was wrong with its results.
+    pub fn finish(mut self) -> (report::Workload, Vec<String>) {
+        let all_get_one = self.verifies() && matches!(self.terms.kind, Kind::AllReduce | Kind::AllMapReduce);
+        let everyone_finished = self.report.completed == self.report.iterations * self.members.len() as u64;
+        let mut ranks = self.histories.values().copied();
+        if let Some((one, other)) = ranks.next().zip(ranks.next()).filter(|_| all_get_one && everyone_finished) {
+            self.complain(format!("ranks {one} and {other} did not get the same bits in every iteration"));
+        }
+        self.timing.finish(&mut self.report);
+        (self.report, self.complaints)
+    }
+
+    /// A GOAL file has no data. And where members disagree, those who finish before they hear of it have no model.
+    fn verifies(&self) -> bool {
+        let job = &self.script.jobs[self.job];
+        self.script.verify && job.dissent.is_empty() && job.workload.goal.is_none()
+    }
+
+    fn check(&mut self, place: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {
+        let variant = self.script.jobs[self.job].variant(sample.serial);
+        if !self.models.contains_key(&variant) {
+            self.models.insert(variant, Model::new(problem(&self.terms), self.inputs(variant)));
+        }
+        let model = self.models.get_mut(&variant).expect("it was just made");
+        let first_phase = sample.contributors.as_ref().filter(|_| sample.partial || self.terms.skew == Skew::Quorum);
+        let counted: Option<Vec<_>> = first_phase.map(|places| places.iter().collect());
+        let checked = match &counted {
+            Some(counted) if sample.partial => model.check_partial(sample.serial, counted, place, result),
+            _ => model.check(sample.serial, counted.as_deref(), place, result),
+        };
+        checked.map_err(|wrong| wrong.to_string())?;
+        let expected = counted.map_or(self.members.len(), |counted| counted.len());
+        match sample.responders as usize {
+            found if found == expected => Ok(()),
+            found => Err(format!("its responder count is {found}, not {expected}")),
+        }
+    }
+
+    fn inputs(&self, variant: u64) -> Vec<Vec<u8>> {
+        let len = |place| problem(&self.terms).input_len(self.members.len(), place);
+        let input = |(place, &rank)| self.script.input(self.job, rank, variant, len(place)).into_vec();
+        (0..).zip(&self.members).map(input).collect()
+    }
+
+    fn complain(&mut self, complaint: String) {
+        self.report.wrong += 1;
+        self.report.status = Status::Failed;
+        if self.complaints.len() < 4 {
+            self.complaints.push(complaint);
+        }
+    }
+
+    fn keep_last(&mut self, rank: u32, place: u32, partial: bool, output: &Buffer) -> Result<()> {
+        let blocks = self.terms.blocks(place, self.members.len() as u32).1;
+        let Some(bytes) = output.bytes().filter(|_| blocks > 0) else { return Ok(()) };
+        if !partial && self.shown.is_none_or(|shown| rank < shown) {
+            let size = bytes.len().checked_div(blocks as usize * self.terms.count as usize).unwrap_or(0).max(1);
+            let problem = problem(&self.terms);
+            self.report.result = bytes.chunks_exact(size).take(SHOWN).map(|element| problem.format(element)).collect();
+            self.shown = Some(rank);
+        }
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let path = folder.join(format!("{rank}{}.bin", if partial { ".partial" } else { "" }));
+        let written = AtomicFile::write(&path, bytes);
+        written.map_err(|error| Error::run(format_args!("cannot write {}: {error}", path.display())))
+    }
+}
+
+fn describe_path(report: &mut report::Workload, plan: &GroupPlan, terms: &Terms) {
+    let path = Path::of(plan, terms);
+    report.path = path.algorithm.name().into();
+    let shortfall = plan.shortfall.clone().filter(|_| terms.algorithm == Algorithm::Accelerator);
+    report.fallback = match (path.fallback, shortfall) {
+        (Some(why), Some(shortfall)) if plan.is_accelerated() => Some(format!("{why}; {shortfall}")),
+        (why, shortfall) => shortfall.or(why.map(str::to_owned)),
+    };
+    if path.algorithm == Algorithm::Accelerator {
+        let name = |vertex| plan.topology.name(plan.vertex(vertex).node).to_owned();
+        let edges = plan.vertices().filter_map(|(number, vertex)| Some((name(number), name(vertex.parent?))));
+        report.tree = edges.collect();
+    }
+}
