@@ -93,7 +93,7 @@ fn pump(mut source: &File, mut sink: &File, frame: &[u8]) -> Result<f64> {
 
 /// A blocking raw socket on an interface of a node.
 fn socket(pid: u32, interface: &str) -> Result<File> {
-    enter_node(pid)?;
+    enter_node(pid, false)?;
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
         sll_protocol: frame::ETHERTYPE.to_be(),

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -39,8 +40,8 @@ pub struct Linux<N: Resident> {
     family: Option<Family>,
     processes: Vec<Process>,
     process_of: Vec<Option<usize>>,
-    /// The sum of every process's `owed`.
-    owed: usize,
+    /// How long to wait for an answer before going on without it, if silence is no error.
+    tolerance: Option<Span>,
     /// Events and crashes, in the order that they became known.
     news: VecDeque<driver::Result<(NodeId, N::Event)>>,
     /// Why the fabric as a whole could not start or go on.
@@ -58,6 +59,8 @@ struct Process {
     channel: Option<Channel>,
     /// Answers that it has still to give.
     owed: usize,
+    /// It was late with one of them, and is not waited for until it speaks again.
+    silent: bool,
     /// Its end needs no further report.
     accounted_for: bool,
 }
@@ -86,14 +89,20 @@ impl<N: Resident> Linux<N> {
             .try_for_each(|(channel, index)| poller.add(channel, Source::Channel(index)))
             .and_then(|()| poller.add(&family.lifeline, LIFELINE))
             .context("watch the nodes")?;
-        let process =
-            |(node, channel)| Process { node, pid: None, channel: Some(channel), owed: 1, accounted_for: false };
+        let process = |(node, channel)| Process {
+            node,
+            pid: None,
+            channel: Some(channel),
+            owed: 1,
+            silent: false,
+            accounted_for: false,
+        };
         let mut this = Self {
             kind: options.link,
             clock,
             poller,
             family: Some(family),
-            owed: nodes.len(),
+            tolerance: None,
             processes: nodes.into_iter().zip(channels).map(process).collect(),
             process_of,
             news: VecDeque::new(),
@@ -122,9 +131,24 @@ impl<N: Resident> Linux<N> {
         process.pid.filter(|_| process.channel.is_some())
     }
 
+    /// From now on, goes on without a node that leaves the supervisor unanswered for this long, as a stopped one does.
+    pub fn tolerate_silence(&mut self, after: Span) {
+        self.tolerance = Some(after);
+    }
+
+    /// Whether a node's process lives, and is that late with an answer.
+    pub fn is_silent(&self, node: NodeId) -> bool {
+        self.process_of[node.0 as usize].is_some_and(|index| self.processes[index].silent)
+    }
+
+    /// Whether a capture is in progress.
+    pub fn is_capturing(&self) -> bool {
+        self.spool.is_some()
+    }
+
     fn await_start(&mut self) -> Result<(), Error> {
         // A channel's end can be seen before the notice that explains it.
-        while self.owed > 0 || self.processes.iter().any(|process| process.channel.is_none()) {
+        while self.processes.iter().any(|process| process.owed > 0 || process.channel.is_none()) {
             self.pump(Patience::Until(Time::NEVER)).map_err(Error::new)?;
             if let Some(failure) = self.failure.take() {
                 return Err(failure);
@@ -137,45 +161,50 @@ impl<N: Resident> Linux<N> {
     }
 
     /// Sends an order, and waits until the socket has taken all of it.
-    fn order(&mut self, index: usize, order: &Order<N::Control>) -> driver::Result<()> {
+    fn send(&mut self, index: usize, order: &Order<N::Control>) -> driver::Result<()> {
         let process = &mut self.processes[index];
         let Some(channel) = &mut process.channel else { return Ok(()) };
         channel
             .push(order)
             .and_then(|()| channel.flush(&self.poller, Source::Channel(index as u32)))
             .map_err(talking)?;
-        if matches!(order, Order::Configure(_) | Order::Record(_) | Order::Count) {
-            process.owed += 1;
-            self.owed += 1;
-        }
-        self.pump_while(|this| this.processes[index].channel.as_ref().is_some_and(Channel::is_backed_up))
+        process.owed += usize::from(matches!(order, Order::Configure(_) | Order::Record(_) | Order::Count));
+        self.wait_while(index..index + 1, |process| process.channel.as_ref().is_some_and(Channel::is_backed_up))
+    }
+
+    /// Gives some processes an order, and waits for their answers if it has any.
+    fn order(&mut self, processes: Range<usize>, order: &Order<N::Control>) -> driver::Result<()> {
+        processes.clone().try_for_each(|index| self.send(index, order))?;
+        self.wait_while(processes, |process| process.owed > 0)
     }
 
     fn order_node(&mut self, node: NodeId, order: &Order<N::Control>) -> driver::Result<()> {
-        self.process_of[node.0 as usize].map_or(Ok(()), |index| self.order(index, order))
+        self.process_of[node.0 as usize].map_or(Ok(()), |index| self.order(index..index + 1, order))
     }
 
-    /// Gives every process an order, and waits for their answers, if it has any.
     fn order_all(&mut self, order: &Order<N::Control>) -> driver::Result<()> {
-        (0..self.processes.len()).try_for_each(|index| self.order(index, order))?;
-        self.pump_while(|this| this.owed > 0)
+        self.order(0..self.processes.len(), order)
     }
 
-    fn pump_while(&mut self, waiting: impl Fn(&Self) -> bool) -> driver::Result<()> {
+    /// Takes in what comes until none of `processes` is `behind`, but for those that have ended or fallen silent.
+    fn wait_while(&mut self, mut processes: Range<usize>, behind: impl Fn(&Process) -> bool) -> driver::Result<()> {
         let mut deadline = None;
-        while waiting(self) {
-            let deadline = *deadline.get_or_insert_with(|| self.clock.now() + ANSWER_TIME);
-            if self.clock.now() >= deadline {
-                let is_silent = |process: &&Process| {
-                    process.channel.as_ref().is_some_and(|channel| process.owed > 0 || channel.is_backed_up())
-                };
-                let silent =
-                    self.processes.iter().find(is_silent).map_or("a node", |process| self.topology.name(process.node));
+        while let Some(process) = self.processes[processes.clone()].first_mut() {
+            if process.channel.is_none() || process.silent || !behind(process) {
+                processes.start += 1;
+                continue;
+            }
+            let deadline = *deadline.get_or_insert_with(|| self.clock.now() + self.tolerance.unwrap_or(ANSWER_TIME));
+            if self.clock.now() < deadline {
+                self.pump(Patience::Until(deadline))?;
+            } else if self.tolerance.is_some() {
+                process.silent = true;
+            } else {
+                let name = self.topology.name(process.node);
                 return Err(driver::Error::Unsupported(format!(
-                    "{silent} did not answer in {ANSWER_TIME}: is it stopped?"
+                    "{name} did not answer in {ANSWER_TIME}: is it stopped?"
                 )));
             }
-            self.pump(Patience::Until(deadline))?;
         }
         Ok(())
     }
@@ -203,7 +232,6 @@ impl<N: Resident> Linux<N> {
         }
         let process = &mut self.processes[index];
         if let Some(channel) = process.channel.take_if(|_| !open) {
-            self.owed -= std::mem::take(&mut process.owed);
             self.poller.remove(channel)?;
         }
         Ok(())
@@ -213,7 +241,7 @@ impl<N: Resident> Linux<N> {
         let process = &mut self.processes[index];
         if matches!(report, Report::Ready { .. } | Report::Done | Report::Counters(_)) {
             process.owed -= 1;
-            self.owed -= 1;
+            process.silent = false;
         }
         match report {
             Report::Ready { pid, buffer_bytes } => {
@@ -302,8 +330,7 @@ impl<N: Resident> Driver<N> for Linux<N> {
     }
 
     fn configure(&mut self, switch: NodeId, control: SwitchControl) -> driver::Result<()> {
-        self.order_node(switch, &Order::Configure(control))?;
-        self.pump_while(|this| this.owed > 0)
+        self.order_node(switch, &Order::Configure(control))
     }
 
     /// A crash is reported once, as an error. The rest of the fabric keeps running, and this may be called again.
@@ -347,18 +374,12 @@ impl<N: Resident> Driver<N> for Linux<N> {
     }
 
     fn finish(&mut self) -> driver::Result<Stats> {
-        let mut stop = || {
-            for index in 0..self.processes.len() {
-                self.kill(self.processes[index].node, Time::ZERO)?;
-            }
-            self.pump_while(|this| {
-                this.processes.iter().any(|process| process.channel.is_some() && !process.accounted_for)
-            })
-        };
-        let stopped = stop();
+        let all = 0..self.processes.len();
+        let stop = |index| self.send(index, &Order::At(Time::ZERO, Change::Kill(self.processes[index].node)));
+        let stopped =
+            all.clone().try_for_each(stop).and_then(|()| self.wait_while(all, |process| !process.accounted_for));
         self.family = None;
-        self.processes.iter_mut().for_each(|process| (process.channel, process.owed) = (None, 0));
-        self.owed = 0;
+        self.processes.iter_mut().for_each(|process| process.channel = None);
         self.capture(None).and(stopped).map(|()| self.stats.clone())
     }
 

@@ -104,6 +104,9 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
         (Needs::HostNetwork, EPERM | EACCES) => {
             forbidden("A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: run as root")
         }
+        (Needs::HostNetwork, libc::EEXIST | libc::EADDRINUSE) => forbidden(
+            "Another fabric or tunnel has that port: give both hosts another, as in --vxlan NAME=ADDRESS:4790",
+        ),
         (Needs::HostNetwork, ENODEV) => forbidden("`ip link` lists the interfaces of this host"),
         (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
         _ => Error::new(cause),

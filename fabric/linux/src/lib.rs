@@ -20,6 +20,7 @@ mod ports;
 mod process;
 mod recording;
 mod station;
+mod visit;
 mod wiring;
 
 use std::sync::Arc;
@@ -35,7 +36,7 @@ pub use error::Error;
 pub use netlink::{Interface, Netlink};
 pub use plan::{DEFAULT_MTU, Options, interface_name};
 pub use poller::{Resident, Watcher};
-pub use process::enter_node;
+pub use visit::{enter_node, run_as_visitor};
 pub use wiring::{LinkKind, Uplink};
 
 /// Finds out whether this host can run a fabric, by running the smallest one.

@@ -88,7 +88,7 @@ fn unplugged(topology: &Topology, link: LinkId, peer: NodeId) -> Error {
     let (link, peer) = (topology.link_name(link), topology.name(peer));
     Error::new(format!(
         "{peer} does not run here, and nothing carries the link {link} to it: \
-         give `genz up` or `genz node` --interface {link}=NAME or --vxlan {link}=ADDRESS"
+         give --interface {link}=NAME or --vxlan {link}=ADDRESS"
     ))
 }
 

@@ -29,19 +29,6 @@ use crate::netlink::Netlink;
 /// The exit status of a child whose code panicked.
 pub(crate) const PANICKED: i32 = 101;
 
-/// Moves the calling process, which must have one thread, into the network namespace of a fabric's node.
-///
-/// Where the fabric has a user namespace of its own, the process enters that too, and is root in it.
-pub fn enter_node(pid: u32) -> Result<(), Error> {
-    let path = |kind| format!("/proc/{pid}/ns/{kind}");
-    let open = |kind| File::open(path(kind)).context(format_args!("open {}", path(kind)));
-    let (user, network) = (open("user")?, open("net")?);
-    if fs::read_link(path("user")).ok() != fs::read_link("/proc/self/ns/user").ok() {
-        setns(user, CloneFlags::CLONE_NEWUSER).context("enter the fabric's user namespace")?;
-    }
-    setns(network, CloneFlags::CLONE_NEWNET).context("enter the node's network namespace")
-}
-
 /// Runs `body` in a child process, which ends with it and never returns into the caller's code.
 ///
 /// The parent may have other threads. The C library makes allocation safe in the child; `body` must take no other
