@@ -22,4 +22,6 @@ pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
 pub use endpoint::{Config, Endpoint};
 pub use layout::Sizes;
+#[doc(hidden)]
+pub use offload::packet as write_msg;
 pub use offload::{Costs, Execute, Gaps};

@@ -10,7 +10,8 @@ mod graph;
 mod inbox;
 mod matching;
 mod outbox;
-mod packet;
+#[doc(hidden)]
+pub mod packet;
 mod run;
 #[cfg(test)]
 mod tests;
