@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 
 use genz_wire::ack::Ack;
-use genz_wire::collective::{Acked, Collective, Head};
+use genz_wire::collective::{Acked, Collective, Flow, Head};
 use genz_wire::{Class, GlobalId, Packet};
 
 use crate::Frame;
@@ -97,6 +97,9 @@ fn key(place: u32, packet: Packet<'_>, head: Option<&Head>) -> (u64, bool) {
         _ => None,
     };
     key.write_u64(header.tag.into());
+    if let Some(Head { flow: Flow::Addressed, route: Some(route), .. }) = head {
+        key.write_u64(u64::from(route.origin) << 32 | u64::from(route.target));
+    }
     key.write(named.as_ref().map_or(&[], |named| named));
     (key.finish(), named.is_none())
 }

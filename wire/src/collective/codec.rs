@@ -184,7 +184,7 @@ impl Acked {
     #[inline]
     pub fn from_next(next: &[u8; 16]) -> Option<Self> {
         let words = words::<{ ACKED.words() }>(next);
-        if get!(ACKED, words, "other") == 0xff {
+        if get!(ACKED, words, "other") != 0 {
             return None;
         }
         Some(Self {

@@ -127,7 +127,7 @@ const COLLECTIVE: &[Section] = &[
     COLLECTIVE_END,
 ];
 
-/// What this project puts in the `nexthdr` of an acknowledgment of a collective request. `other` is 0xff in the
+/// What this project puts in the `nexthdr` of an acknowledgment of a collective request. `other` is not 0 in the
 /// acknowledgments of all other requests.
 pub const ACKED: Section =
     Section::new("group:20 phase:12 collective:32 segment:32 epoch:16 kind:5 flow:2 _:1 other:8");
