@@ -191,6 +191,7 @@ impl FanIn {
             for segment in Segments::named(&packet.head, packet.payload) {
                 if let Some(index) = self.awaited(seat, segment) {
                     shared.counters.retransmissions += 1;
+                    self.patience.progress(now, &seat.plan.timers, true);
                     self.send_up(seat, index, shared);
                 }
             }

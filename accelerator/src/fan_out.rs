@@ -101,7 +101,7 @@ impl FanOut {
                 shared.counters.retransmissions += 1;
                 self.repeat(seat, slot, Audience::One(peer), shared);
             }
-            return;
+            return self.patience.progress(now, &seat.plan.timers, self.open > 0);
         }
         let slot = self.slots.get_mut((head.segment % seat.plan.window) as usize).and_then(Option::as_mut);
         let slot = slot.filter(|slot| slot.request.segment == head.segment && !slot.answered.contains(position));

@@ -107,8 +107,10 @@ impl Group {
             return;
         }
         let (lane, skewed) = self.lanes.of(stream.collective);
-        // Only the top's activation starts a skewed stream; any member's first request starts a waiting one.
-        if lane.current() < Some(stream) && !skewed && !head.response {
+        // Only the top's activation starts a phase; any member's first request starts a waiting stream. One from above
+        // can overtake a lost result that this lane still needs, and is then asked for again.
+        let overtakes = peer == Peer::Parent && lane.awaits_result();
+        if lane.current() < Some(stream) && !skewed && !head.response && !overtakes {
             lane.begin(seat, stream, None, shared);
             self.coordinator.witness(stream.collective);
         }
@@ -118,7 +120,8 @@ impl Group {
         {
             let sender = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| route.origin);
             let sender = sender.unwrap_or_else(|| seat.plan.peer(seat.vertex, peer));
-            if let Some(cause) = self.coordinator.disagreement(lane.terms.get_or_insert(theirs), &theirs, sender) {
+            let (ours, first) = lane.terms.get_or_insert((theirs, sender));
+            if let Some(cause) = self.coordinator.disagreement((ours, Some(*first)), (&theirs, sender)) {
                 self.coordinator.raise(now, stream.collective, cause, &self.lanes);
                 return self.obey(shared);
             }
@@ -140,10 +143,11 @@ impl Group {
                     let lanes = self.lanes.waiting.iter_mut().chain(&mut self.lanes.skewed);
                     lanes.for_each(|lane| lane.abandon(&self.seat, shared));
                 }
-                Order::Activate(collective, phase, terms, members) => {
-                    self.activate(Stream { collective, phase }, *terms, &members, shared);
+                Order::Activate(collective, phase, terms, members) if terms.is_phased() => {
+                    self.activate(Stream { collective, phase }, &members, shared);
                 }
-                Order::Compare(..) => {}
+                // A solo collective has every member, so here it is like a waiting one.
+                Order::Activate(..) | Order::Compare(..) => {}
             }
         }
         let mut space = [0; MAX_PACKET];
@@ -153,7 +157,7 @@ impl Group {
         self.deadline = earliest(self.deadline, self.coordinator.poll_deadline());
     }
 
-    fn activate(&mut self, stream: Stream, terms: Terms, members: &RankSet, shared: &mut Shared) {
+    fn activate(&mut self, stream: Stream, members: &RankSet, shared: &mut Shared) {
         self.coordinator.witness(stream.collective);
         let (seat, index) = (&self.seat, self.lanes.index(stream.collective));
         let Some(lane) = self.lanes.skewed.get_mut(index).filter(|lane| lane.current() < Some(stream)) else { return };
@@ -161,7 +165,6 @@ impl Group {
         let only =
             children.filter(|&child| reaches(&seat.plan, seat.plan.peer(seat.vertex, Peer::Child(child)), members));
         lane.begin(seat, stream, Some(Arc::new(only.collect())), shared);
-        lane.terms = Some(terms);
     }
 }
 

@@ -23,8 +23,8 @@ pub struct Stream {
 #[derive(Default)]
 pub struct Lane {
     current: Option<Stream>,
-    /// Those of the first member to be heard from.
-    pub terms: Option<Terms>,
+    /// The first to be heard of, and the vertex that they came from.
+    pub terms: Option<(Terms, u32)>,
     /// Whether an earlier phase of the current collective was its last for those who took part.
     committed: bool,
     fan_in: FanIn,
@@ -58,6 +58,11 @@ impl Lane {
         })
     }
 
+    #[inline]
+    pub fn awaits_result(&self) -> bool {
+        self.fan_in.awaits(Peer::Parent)
+    }
+
     pub fn is_idle(&self) -> bool {
         self.fan_in.is_idle() && self.fan_out.is_idle()
     }
@@ -75,7 +80,7 @@ impl Lane {
         Some(seat.plan.describe_wait(current.collective, vertices))
     }
 
-    /// Takes a packet of this lane's current stream, or of an earlier one.
+    /// Takes a packet of any of this lane's streams.
     #[inline]
     pub fn handle_packet(
         &mut self,
@@ -88,7 +93,7 @@ impl Lane {
     ) {
         let (head, current) = (&packet.head, self.current == Some(stream));
         match (head.flow, head.response, peer) {
-            (Flow::Addressed, ..) if current => relay(seat, peer, packet, shared),
+            (Flow::Addressed, ..) if self.current <= Some(stream) => relay(seat, peer, packet, shared),
             (Flow::FanIn, false, Peer::Child(child)) if head.poll => {
                 answer_poll(seat, peer, packet, |segment| current && self.fan_in.holds(seat, child, segment), shared);
             }
@@ -98,8 +103,8 @@ impl Lane {
                 }
             }
             (Flow::FanIn, true, Peer::Parent) if current => self.fan_in.response(now, seat, packet, shared),
-            (Flow::FanOut, false, _) if current && head.poll => {
-                answer_poll(seat, peer, packet, |segment| self.fan_out.holds(seat, peer, segment), shared);
+            (Flow::FanOut, false, _) if head.poll => {
+                answer_poll(seat, peer, packet, |segment| current && self.fan_out.holds(seat, peer, segment), shared);
             }
             (Flow::FanOut, false, _) if current => self.fan_out.request(now, seat, peer, packet, shared),
             (Flow::FanOut, true, _) if current => self.fan_out.response(now, seat, peer, packet, shared),

@@ -161,7 +161,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn ended(plan: &GroupPlan, verdict: Verdict) -> Self {
-        let node = plan.topology.node_at(verdict.cause.node).map_or("an unknown node", |node| plan.topology.name(node));
+        let node = plan.topology.node_at(verdict.cause.node).map_or("another member", |node| plan.topology.name(node));
         Self::Ended { message: verdict.describe(node), node: node.to_owned(), verdict }
     }
 }

@@ -115,6 +115,7 @@ impl Context {
     pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
         let collective = self.ledger.next;
         self.ledger.next += 1;
+        tracing::debug!(group = self.plan.id, collective, kind = %post.terms.kind, count = post.terms.count, "posted");
         self.coordinator.witness(collective);
         self.visit(now, collective, shared, |operation, scene| operation.post(scene, post, sizes));
     }
@@ -384,7 +385,9 @@ impl Context {
             }
             Order::Compare(collective, theirs) => {
                 let ours = self.ledger.operations.get(&collective).and_then(|operation| operation.terms());
-                if let Some(cause) = ours.and_then(|ours| self.coordinator.disagreement(&theirs, ours, self.rank)) {
+                if let Some(cause) =
+                    ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
+                {
                     self.coordinator.raise(now, collective, cause, &self.ledger);
                 }
             }

@@ -59,7 +59,7 @@ impl Path {
     pub fn of(plan: &GroupPlan, terms: &Terms) -> Self {
         let unserved = match terms.algorithm {
             Algorithm::Accelerator if !plan.is_accelerated() => Some("no accelerator serves the group"),
-            Algorithm::Accelerator if terms.skew != Skew::Wait && !plan.skewed => {
+            Algorithm::Accelerator if terms.is_phased() && !plan.skewed => {
                 Some("the group has reserved no slots for skewed collectives")
             }
             _ => None,

@@ -161,6 +161,8 @@ impl Stream {
         } else if head.poll {
             for segment in Segments::named(head, payload) {
                 self.index(head.route, segment).inspect(|&index| self.window.lose(index));
+                // Loss is no reason to back off, as lateness is.
+                self.patience.progress(now, &plan.timers, self.window.is_waiting());
             }
         } else if let Some(index) = self.index(head.route, head.segment).filter(|&index| self.window.awaits(index)) {
             if self.store(index, head, payload) {

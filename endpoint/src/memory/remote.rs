@@ -145,6 +145,7 @@ impl Remote {
                     .into_iter()
                     .flat_map(|(_, lost)| lost)
                     .for_each(|index| self.window.lose(index));
+                self.patience.progress(now, &plan.timers, self.window.is_waiting());
             }
             return;
         }

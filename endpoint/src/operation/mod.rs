@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genz_fabric::group::retry::acknowledge;
-use genz_fabric::group::{COLLECTED, GroupPlan, Peer, RankSet, Segments, Terms, Verdict};
+use genz_fabric::group::{COLLECTED, GroupPlan, NO_NODE, Peer, RankSet, Segments, Terms, Verdict};
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_wire::MAX_PACKET;
@@ -217,8 +217,7 @@ impl Operation {
 
     /// How this member's terms differ from those that were activated.
     fn dissent(&self, scene: &Scene<'_>) -> Option<Cause> {
-        let address = scene.plan.vertex(scene.rank).address;
-        self.agreed.as_ref()?.terms.disagreement(self.terms()?, scene.rank, address)
+        self.agreed.as_ref()?.terms.disagreement(self.terms()?, scene.rank, NO_NODE)
     }
 
     /// When the engine may act for a program that has entered: after the cost of posting.
@@ -295,6 +294,7 @@ impl Operation {
             result = Err(Error::ended(scene.plan, Verdict { all: false, cause, missing: RankSet::new() }));
         }
         let Post { group, token, input, output, .. } = *post;
+        tracing::debug!(group, collective = scene.collective, ok = result.is_ok(), "completed");
         let completion = Completion { group, token, entered, done: scene.now, result, input, output };
         scene.shared.events.push_back(Event::Completed(Box::new(completion)));
         self.delivered = true;

@@ -73,6 +73,8 @@ pub struct Verdict {
 
 /// The `rank` of a cause that concerns no member.
 pub const NO_RANK: u32 = 0xff_ffff;
+/// The `node` of a mismatch whose other side is not known.
+pub const NO_NODE: GlobalId = GlobalId(u32::MAX);
 
 impl Terms {
     /// A waiting, accelerated collective of `count` elements, summing `f32` where it reduces.
@@ -195,7 +197,7 @@ impl Terms {
         })
     }
 
-    /// The first way in which `other`, which `rank` on `node` holds, differs.
+    /// The first way in which `other`, which `rank` holds, differs from these, which `node` holds.
     pub fn disagreement(&self, other: &Self, rank: u32, node: GlobalId) -> Option<Cause> {
         if self == other {
             return None;
@@ -268,7 +270,7 @@ impl Verdict {
         self.cause.code == CauseCode::Requested
     }
 
-    /// The verdict in words, with `node` as the name of the node that its cause concerns.
+    /// The verdict in words, with `node` as the name of its cause's node.
     pub fn describe(&self, node: &str) -> String {
         let Cause { code, field, rank, first, second, .. } = self.cause;
         let missing = Ranks(&self.missing);
@@ -281,13 +283,18 @@ impl Verdict {
             }
             CauseCode::Timeout => format!("timed out waiting for {missing}"),
             CauseCode::Mismatch if field == Field::None => {
-                format!("{who} disagrees on the algorithm, its tiles, the filter or the skew settings")
+                format!(
+                    "{who} and another member disagree on the algorithm, its tiles, the filter or the skew settings"
+                )
             }
             CauseCode::Mismatch => match spelled(field, second).zip(spelled(field, first)) {
                 Some((theirs, ours)) if first != second => {
-                    format!("{who} disagrees on the {field}: it has {theirs}, and another member has {ours}")
+                    format!(
+                        "members disagree on the {field}: {who} has {theirs}, and {} has {ours}",
+                        self.other_side(plan)
+                    )
                 }
-                _ => format!("{who} disagrees on the {field}"),
+                _ => format!("{who} and another member disagree on the {field}"),
             },
             _ if self.missing.is_empty() => format!("{node} does not answer"),
             _ => format!("{node} does not answer; missing: {missing}"),
@@ -326,16 +333,16 @@ mod tests {
     fn a_disagreement_is_named_from_terms_and_from_signatures() {
         let ours = Terms::new(Kind::Reduce, 256);
         let cases = [
-            (Terms { kind: Kind::AllReduce, ..ours }, Field::Kind, "it has all-reduce, and another member has reduce"),
-            (Terms { data_type: DataType::I32, ..ours }, Field::Type, "it has i32, and another member has f32"),
-            (Terms { op: Op::Max, ..ours }, Field::Op, "it has max, and another member has sum"),
-            (Terms { root: 4, ..ours }, Field::Root, "it has 4, and another member has 0"),
-            (Terms { count: 512, ..ours }, Field::Count, "it has 512, and another member has 256"),
+            (Terms { kind: Kind::AllReduce, ..ours }, Field::Kind, "rank 3 has all-reduce, and e1 has reduce"),
+            (Terms { data_type: DataType::I32, ..ours }, Field::Type, "rank 3 has i32, and e1 has f32"),
+            (Terms { op: Op::Max, ..ours }, Field::Op, "rank 3 has max, and e1 has sum"),
+            (Terms { root: 4, ..ours }, Field::Root, "rank 3 has 4, and e1 has 0"),
+            (Terms { count: 512, ..ours }, Field::Count, "rank 3 has 512, and e1 has 256"),
         ];
         for (theirs, field, how) in cases {
-            let cause = ours.disagreement(&theirs, 3, GlobalId(9)).unwrap();
-            let words = Verdict { all: false, cause, missing: RankSet::new() }.describe("e3");
-            assert_eq!(words, format!("rank 3 disagrees on the {field}: {how}"));
+            let cause = ours.disagreement(&theirs, 3, GlobalId(1)).unwrap();
+            let words = Verdict { all: false, cause, missing: RankSet::new() }.describe("e1");
+            assert_eq!(words, format!("members disagree on the {field}: {how}"));
             assert_eq!(Terms::differing_field(ours.signature(), theirs.signature()), field);
         }
     }

@@ -14,7 +14,7 @@ use genz_wire::collective::{Cause, CauseCode, Collective, Field, Kind};
 
 use super::courier::{Courier, Key, Notice};
 use super::ranks::CHUNK_RANKS;
-use super::{GroupPlan, MAX_OPEN, NO_RANK, Peer, RankSet, Terms, Verdict, unwrap_collective};
+use super::{GroupPlan, MAX_OPEN, NO_NODE, NO_RANK, Peer, RankSet, Terms, Verdict, unwrap_collective};
 use crate::Time;
 use crate::time::earliest;
 use top::Top;
@@ -139,10 +139,16 @@ impl Coordinator {
         Cause { code, field: Field::None, rank, node, first: 0, second: 0 }
     }
 
-    /// How the terms of `vertex`, or of someone behind it, differ from `ours`.
-    pub fn disagreement(&self, ours: &Terms, theirs: &Terms, vertex: u32) -> Option<Cause> {
-        let (rank, node) = self.identify(vertex);
-        ours.disagreement(theirs, rank, node)
+    /// How two sets of terms differ. Each comes with the vertex that it was heard from, where that is known.
+    ///
+    /// Nothing says which side is wrong, so the cause names both if it can: a member by `rank`, the other by `node`.
+    pub fn disagreement(&self, first: (&Terms, Option<u32>), second: (&Terms, u32)) -> Option<Cause> {
+        let (rank, node) = self.identify(second.1);
+        match first.1.map(|vertex| self.identify(vertex)) {
+            Some((_, other)) if rank != NO_RANK => first.0.disagreement(second.0, rank, other),
+            Some((other, _)) if other != NO_RANK => second.0.disagreement(first.0, other, node),
+            _ => first.0.disagreement(second.0, rank, if rank == NO_RANK { node } else { NO_NODE }),
+        }
     }
 
     /// Asks the top to end `collective`.
@@ -306,7 +312,7 @@ impl Coordinator {
             None => self.courier.unanswered(Peer::Parent, notice.key()).and_then(|earlier| earlier.terms.as_ref()),
         };
         let disagreement =
-            earlier.zip(notice.terms).and_then(|(ours, theirs)| self.disagreement(ours, &theirs, vertex));
+            earlier.zip(notice.terms).and_then(|(ours, theirs)| self.disagreement((ours, None), (&theirs, vertex)));
         if let Some(cause) = disagreement {
             self.raise(now, notice.collective, cause, host);
         } else if self.top.is_some() {

@@ -122,6 +122,7 @@ impl Coordinator {
     }
 
     fn pronounce(&mut self, now: Time, collective: u64, verdict: &Verdict, host: &dyn Host) {
+        tracing::debug!(group = self.plan.id, collective, ?verdict, "ending");
         let (kind, cause) = (if verdict.all { Kind::AllAbort } else { Kind::Abort }, verdict.cause);
         let notice = Notice { cause: Some(cause), ..Notice::new(kind, collective, cause.code.code().into()) };
         self.fan_out(now, &notice, &verdict.missing, host);
@@ -130,6 +131,7 @@ impl Coordinator {
     pub(super) fn activate(&mut self, now: Time, host: &dyn Host) {
         let Some(top) = &mut self.top else { return };
         for Activation { collective, phase, terms, members } in top.arbiter.decide(now, &self.plan) {
+            tracing::debug!(group = self.plan.id, collective, phase, %members, "activating");
             let notice = Notice { terms: Some(terms), ..Notice::new(Kind::Activate, collective, phase) };
             self.fan_out(now, &notice, &members, host);
         }
