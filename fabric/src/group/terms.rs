@@ -289,10 +289,8 @@ impl Verdict {
             }
             CauseCode::Mismatch => match spelled(field, second).zip(spelled(field, first)) {
                 Some((theirs, ours)) if first != second => {
-                    format!(
-                        "members disagree on the {field}: {who} has {theirs}, and {} has {ours}",
-                        self.other_side(plan)
-                    )
+                    let other = if rank == NO_RANK { "another" } else { node };
+                    format!("members disagree on the {field}: {who} has {theirs}, and {other} has {ours}")
                 }
                 _ => format!("{who} and another member disagree on the {field}"),
             },
