@@ -11,6 +11,7 @@ mod setup;
 mod workload;
 #[doc(hidden)]
 pub mod model;
+pub mod program;
 pub mod report;
 pub mod scenario;
 
@@ -26,6 +27,7 @@ pub use scenario::Scenario;
 pub mod internal {
     pub use crate::assembly::with_stamp;
     pub use crate::files::read_text;
+    pub use crate::program::stage::Venue;
     pub use crate::memory::peak_bytes;
     pub use crate::run::{Observed, plans, run_observed};
     pub use crate::scenario::values::rank_list;
