@@ -1,0 +1,152 @@
+/* Runs each collective through MPI_ and through PMPI_, which the shim does not see, and compares the results. */
+#include <complex.h>
+#include <mpi.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { COUNT = 70, BYTES = 1 << 15 };
+static _Alignas(16) unsigned char input[BYTES], ours[BYTES], theirs[BYTES];
+static int rank, size;
+
+static void require(bool holds, const char *what, int line) {
+    if (holds) return;
+    fprintf(stderr, "rank %d, line %d: %s differs\n", rank, line, what);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+/* Both runs start with the input in `out` too, for the operations that are in place. */
+#define RUN(buffer, call) { void *out = memcpy(buffer, input, BYTES); call; }
+#define SAME(call) { RUN(ours, call) RUN(theirs, P##call) require(!memcmp(ours, theirs, BYTES), #call, __LINE__); }
+
+/* Small whole numbers, whose sums and products are exact in any order. */
+#define FILL(T) for (int i = 0; i < COUNT * size; i++) ((T *)input)[i] = (T)((i * 7 + rank * (i % 5)) % 4 - ((T)-1 < 0))
+#define NUMBERS(T, type, ops)                                                          \
+    FILL(T);                                                                           \
+    for (int op = 0; op < ops; op++) {                                                 \
+        RUN(ours, MPI_Allreduce(input, out, COUNT, type, OPS[op], comm))               \
+        RUN(theirs, PMPI_Allreduce(input, out, COUNT, type, OPS[op], comm))            \
+        for (int i = 0; i < COUNT; i++) require(((T *)ours)[i] == ((T *)theirs)[i], #type, op); \
+    }
+#define PAIRS(T, type)                                                                 \
+    for (int op = 0; op < 2; op++) {                                                   \
+        struct { T value; int index; } in[COUNT], a[COUNT], b[COUNT];                  \
+        for (int i = 0; i < COUNT; i++) in[i].value = (T)((i + rank * (i % 3)) % 3 - 1) * (i % 2 - rank % 2), in[i].index = (i * rank) % 7 - 3; \
+        MPI_Allreduce(in, a, COUNT, type, op ? MPI_MINLOC : MPI_MAXLOC, comm);         \
+        PMPI_Allreduce(in, b, COUNT, type, op ? MPI_MINLOC : MPI_MAXLOC, comm);        \
+        for (int i = 0; i < COUNT; i++) require(a[i].value == b[i].value && a[i].index == b[i].index, #type, op); \
+    }
+
+static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
+    (void)type;
+    for (int i = 0; i < *count; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+static void operators(MPI_Comm comm) {
+    const MPI_Op OPS[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR};
+    NUMBERS(signed char, MPI_SIGNED_CHAR, 10)
+    NUMBERS(unsigned short, MPI_UNSIGNED_SHORT, 10)
+    NUMBERS(int, MPI_INT, 10)
+    NUMBERS(long, MPI_LONG, 10)
+    NUMBERS(float, MPI_FLOAT, 4)
+    NUMBERS(double, MPI_DOUBLE, 4)
+    NUMBERS(long double, MPI_LONG_DOUBLE, 4)
+    PAIRS(float, MPI_FLOAT_INT)
+    PAIRS(double, MPI_DOUBLE_INT)
+    PAIRS(short, MPI_SHORT_INT)
+    PAIRS(int, MPI_2INT)
+    PAIRS(long, MPI_LONG_INT)
+    for (int i = 0; i < COUNT; i++) ((double complex *)input)[i] = rank + 1 + (i + 1) * I;
+    SAME(MPI_Allreduce(input, out, COUNT, MPI_C_DOUBLE_COMPLEX, MPI_SUM, comm))
+    SAME(MPI_Allreduce(input, out, 1, MPI_C_DOUBLE_COMPLEX, MPI_PROD, comm))
+    MPI_Op own;
+    MPI_Op_create(add, true, &own);
+    FILL(int);
+    SAME(MPI_Allreduce(input, out, COUNT, MPI_INT, own, comm))
+    SAME(MPI_Scan(input, out, COUNT, MPI_INT, MPI_SUM, comm))
+}
+
+static void collectives(MPI_Comm comm) {
+    int me, members;
+    MPI_Comm_rank(comm, &me);
+    MPI_Comm_size(comm, &members);
+    int root = members - 1;
+    for (int i = 0; i < BYTES / 4; i++) ((int *)input)[i] = i * 31 + rank;
+    /* Odd ranks describe the same COUNT ints as one element with gaps. */
+    MPI_Datatype spaced;
+    MPI_Type_vector(COUNT, 1, 2, MPI_INT, &spaced);
+    MPI_Type_commit(&spaced);
+    MPI_Datatype type = me % 2 ? spaced : MPI_INT;
+    int count = me % 2 ? 1 : COUNT;
+
+    MPI_Barrier(comm);
+    SAME(MPI_Bcast(out, count, type, root, comm))
+    SAME(MPI_Bcast(out, 0, type, 0, comm))
+    SAME(MPI_Scatter(input, count, type, out, COUNT, MPI_INT, root, comm))
+    SAME(MPI_Scatter(input, COUNT, MPI_INT, me == root ? MPI_IN_PLACE : out, count, type, root, comm))
+    SAME(MPI_Gather(input, COUNT, MPI_INT, out, count, type, root, comm))
+    SAME(MPI_Gather(me == root ? MPI_IN_PLACE : input, count, type, out, count, type, root, comm))
+    SAME(MPI_Allgather(input, COUNT, MPI_INT, out, count, type, comm))
+    SAME(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, count, type, comm))
+    SAME(MPI_Alltoall(input, count, type, out, COUNT, MPI_INT, comm))
+    SAME(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, COUNT, MPI_INT, comm))
+    SAME(MPI_Reduce(input, out, COUNT, MPI_INT, MPI_MAX, root, comm))
+    SAME(MPI_Reduce(me == 0 ? MPI_IN_PLACE : input, out, COUNT, MPI_INT, MPI_SUM, 0, comm))
+    SAME(MPI_Allreduce(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
+    SAME(MPI_Reduce_scatter_block(input, out, COUNT, MPI_INT, MPI_SUM, comm))
+    /* In place, only the first block is defined afterwards. */
+    RUN(ours, MPI_Reduce_scatter_block(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
+    require(!memcmp(ours, theirs, COUNT * sizeof(int)), "MPI_Reduce_scatter_block in place", __LINE__);
+    MPI_Type_free(&spaced);
+}
+
+/* Rank 1 cannot enter the barrier until rank 0, which is inside it, has taken a long message. */
+static void progress(void) {
+    enum { LONG = 4 << 20 };
+    char *message = calloc(LONG, 1);
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank == 0) MPI_Irecv(message, LONG, MPI_CHAR, 1, 0, MPI_COMM_WORLD, &request);
+    if (rank == 1) usleep(20000), MPI_Ssend(message, LONG, MPI_CHAR, 0, 0, MPI_COMM_WORLD);
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    free(message);
+}
+
+static void *sums(void *comm) {
+    for (int i = 0, sum; i < 20; i++) {
+        MPI_Allreduce(&i, &sum, 1, MPI_INT, MPI_SUM, *(MPI_Comm *)comm);
+        require(sum == i * size, "a sum in a thread", __LINE__);
+    }
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    int level;
+    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Comm half, across, copies[2];
+    MPI_Comm_split(MPI_COMM_WORLD, rank % 2, -rank, &half);
+    collectives(MPI_COMM_WORLD);
+    collectives(half);
+    collectives(MPI_COMM_SELF);
+    operators(MPI_COMM_WORLD);
+    progress();
+
+    /* With an even number of ranks, the other half is led by one of the last two. */
+    MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, size - 1 - rank % 2, 0, &across);
+    MPI_Barrier(across);
+    MPI_Comm_free(&half);
+
+    pthread_t thread;
+    for (int i = 0; i < 2; i++) MPI_Comm_dup(MPI_COMM_WORLD, &copies[i]);
+    if (level == MPI_THREAD_MULTIPLE && pthread_create(&thread, NULL, sums, &copies[0]) == 0) {
+        sums(&copies[1]);
+        pthread_join(thread, NULL);
+    }
+    if (rank == 0) puts("all agree");
+    return MPI_Finalize();
+}
