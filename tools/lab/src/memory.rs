@@ -47,7 +47,7 @@ fn estimate(script: &Script, topology: &Topology) -> u64 {
         let total = job.warmup() + job.workload.iterations * script.rounds;
         // The model has its own inputs. After a single iteration they take the place of the ranks'.
         let copies = u64::from(script.verify && total > 1) + u64::from(job.workload.input.is_some());
-        (inputs + outputs + carried).saturating_mul(total.min(job.workload.outstanding.into())) + inputs * copies
+        (inputs + outputs + carried).saturating_mul(total.min(job.depth().into())) + inputs * copies
     });
     jobs.fold(nodes, u64::saturating_add)
 }

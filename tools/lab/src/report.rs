@@ -92,7 +92,8 @@ pub struct Workload {
     pub bytes: u64,
     /// Timed iterations asked for, over all rounds.
     pub iterations: u64,
-    /// First entry to last completion, divided by the iterations.
+    /// First entry to last completion, divided by the iterations. Where several workloads take turns over several
+    /// rounds, the time in which none of its iterations was open is left out.
     pub time_ns: u64,
     /// Ended with a result.
     pub completed: u64,

@@ -157,7 +157,7 @@ impl<'a> Judge<'a> {
         if let Some((one, other)) = ranks.next().zip(ranks.next()).filter(|_| all_get_one && everyone_finished) {
             self.complain(format!("ranks {one} and {other} did not get the same bits in every iteration"));
         }
-        self.timing.finish(&mut self.report);
+        self.timing.finish(&mut self.report, self.script.rounds > 1 && self.script.jobs.len() > 1);
         (self.report, self.complaints)
     }
 

@@ -177,7 +177,13 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
         let mut parts = BTreeMap::<NodeId, Vec<Part>>::new();
         for table in self.checked.tables(act, &present, self.fabric.driver.window_limit()) {
             let plan = self.fabric.create(&table.spec)?;
-            tracing::info!(group = plan.id, members = plan.size(), plan.window, plan.lanes, "group made");
+            tracing::info!(
+                group = plan.id,
+                members = plan.size(),
+                window = plan.window,
+                lanes = plan.lanes,
+                "group made"
+            );
             self.checked.tuning.get_or_init(|| (plan.window, plan.timers.poll));
             for job in table.jobs {
                 let judge = Judge::new(script, job, table.members.clone(), Some(&plan));

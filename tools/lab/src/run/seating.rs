@@ -60,7 +60,7 @@ impl Checked<'_> {
         let lanes = if skewed { spec.lanes } else { 1 };
         let spec = GroupSpec {
             akey: group.tenant,
-            lanes: workloads().map(|workload| workload.outstanding + 1).fold(lanes, u32::max),
+            lanes: jobs.iter().map(|&job| self.script.jobs[job].depth() + 1).fold(lanes, u32::max),
             skewed,
             encapsulate: group.encapsulate,
             first_collective: group.first_collective,

@@ -16,6 +16,8 @@ pub(super) struct Timing {
     /// Iterations that some members have yet to report.
     pending: BTreeMap<u64, Vec<Stay>>,
     span: Option<(Time, Time)>,
+    /// The time in which some iteration was open, and when the latest to be closed ended.
+    busy: (Span, Time),
     duration: Spread,
     arrival_skew: Spread,
     punctual_wait: Spread,
@@ -58,11 +60,14 @@ impl Timing {
     }
 
     /// Fills in the workload's times. Iterations that dead members never reported count as the living saw them.
-    pub fn finish(mut self, workload: &mut report::Workload) {
+    ///
+    /// A workload that `takes_turns` with others is not charged for the time between its iterations.
+    pub fn finish(mut self, workload: &mut report::Workload, takes_turns: bool) {
         for stays in std::mem::take(&mut self.pending).values() {
             self.close(stays);
         }
-        workload.time_ns = self.span.map_or(0, |(first, last)| ((last - first) / workload.iterations).as_ns());
+        let whole = self.span.map_or(Span::ZERO, |(first, last)| last - first);
+        workload.time_ns = ((if takes_turns { self.busy.0 } else { whole }) / workload.iterations).as_ns();
         workload.duration = self.duration.summary().unwrap_or_default();
         workload.arrival_skew = self.arrival_skew.summary().unwrap_or_default();
         workload.punctual_wait = self.punctual_wait.summary().unwrap_or_default();
@@ -78,6 +83,7 @@ impl Timing {
         let last = stays.iter().max_by_key(|stay| (stay.entered, stay.rank))?;
         let done = stays.iter().map(|stay| stay.done).max()?;
         let skew = last.entered - first;
+        self.busy = (self.busy.0 + (done - first.max(self.busy.1)), done.max(self.busy.1));
         self.duration.add(done - first);
         self.arrival_skew.add(skew);
         self.after_last.add(done - last.entered);
@@ -128,7 +134,8 @@ mod tests {
         }
         assert!(timing.pending.is_empty());
         let mut workload = report::Workload { iterations: 100, ..Default::default() };
-        timing.finish(&mut workload);
+        timing.finish(&mut workload, true);
+        assert_eq!(workload.time_ns, 20_000);
         assert_eq!(workload.arrival_skew, Summary { mean_ns: 10_000, median_ns: 0, p99_ns: 500_000, max_ns: 500_000 });
         assert_eq!((workload.punctual_wait.mean_ns, workload.after_last.p99_ns), (20_000, 10_000));
         assert_eq!(workload.to_partial.map(|summary| summary.median_ns), Some(4000));

@@ -203,6 +203,8 @@ pub struct Workload {
     pub late_trigger: Trigger,
     /// Who starts a solo collective.
     pub activate: Activate,
+    /// How many iterations of a solo collective a rank keeps posted before it enters them.
+    pub ahead: u32,
     /// Aborts that members send.
     pub aborts: Vec<Abort>,
     /// Members that post something else, to show how a disagreement ends.
@@ -407,6 +409,7 @@ impl Workload {
             grace: Span::ZERO,
             late_trigger: Trigger::All,
             activate: Activate::Any,
+            ahead: 4,
             aborts: Vec::new(),
             dissent: Vec::new(),
             concurrent: false,

@@ -222,6 +222,7 @@ pub const SKEW: &[Setting<Workload>] = &[
     field!("grace", "TIME", grace, "How much longer to wait once the quorum is reached"),
     field!("late-trigger", "WHEN", late_trigger, "Start a second phase when all the late ranks are ready, or for any"),
     field!("activate", "WHO", activate, "Who starts a solo collective: any, or root"),
+    field!("ahead", "N", ahead, "How many iterations of a solo collective a rank keeps posted before it enters them"),
 ];
 
 /// The keys of a `[[workload]]` table that are not flags.

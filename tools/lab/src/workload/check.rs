@@ -142,7 +142,7 @@ fn check_pace(workload: &Workload, rounds: u64) -> Result<()> {
     let total = workload.iterations.saturating_mul(rounds).saturating_add(workload.warmup.unwrap_or(0));
     limits::ITERATIONS.check(total).map_err(Error::input)?;
     require(workload.outstanding > 0, "outstanding must be at least 1")?;
-    limits::OUTSTANDING.check(workload.outstanding.into()).map_err(Error::input)?;
+    limits::OUTSTANDING.check(workload.outstanding.max(workload.ahead).into()).map_err(Error::input)?;
     require(workload.timeout > Span::ZERO, "the timeout must be longer than 0")?;
     require(!(workload.concurrent && workload.regroup), "a workload that regroups cannot be concurrent")
 }
@@ -171,7 +171,8 @@ fn terms(workload: &Workload, members: &[u32]) -> Result<Terms> {
     let Workload { collective: kind, data_type, op, algorithm, transfer, skew, grace, activate, .. } = *workload;
     if workload.goal.is_some() {
         require(skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
-        return Ok(with_members(Terms::new(Kind::Barrier, 0), workload, members));
+        // The schedule takes the place of a host algorithm.
+        return Ok(Terms { algorithm: Algorithm::Dissemination, ..Terms::new(Kind::Barrier, 0) });
     }
     require(!kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
     limits::ELEMENTS.check(workload.count).map_err(Error::input)?;

@@ -17,7 +17,7 @@ use genz_fabric::rng::{Rng, mix};
 use self::arrivals::Arrivals;
 use crate::model::Problem;
 use crate::scenario::{Driver, Group, Lateness, Quorum, Workload};
-use crate::{Kind, Span};
+use crate::{Skew, Span};
 
 /// The longest result that is checked in every iteration on namespaces, where checking takes the endpoint's own time.
 const SMALL_BYTES: u64 = 4096;
@@ -111,6 +111,12 @@ impl Job {
         self.workload.warmup.unwrap_or(0)
     }
 
+    /// The most iterations that a rank has posted at once.
+    pub fn depth(&self) -> u32 {
+        let Workload { outstanding, ahead, skew, .. } = self.workload;
+        if skew == Skew::Solo { outstanding.max(ahead) } else { outstanding }
+    }
+
     /// Which input the iteration with this serial number has.
     pub fn variant(&self, serial: u64) -> u64 {
         serial % self.variants()
@@ -141,8 +147,7 @@ fn with_members(terms: Terms, workload: &Workload, members: &[u32]) -> Terms {
         Some(Quorum::Percent(share)) => (share * f64::from(size) / 100.0).ceil() as u32,
     };
     let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
-    let kind = if workload.goal.is_some() { Kind::Barrier } else { terms.kind };
-    Terms { kind, root, quorum: quorum.clamp(1, size), ..terms }.normalised()
+    Terms { root, quorum: quorum.clamp(1, size), ..terms }.normalised()
 }
 
 fn draw(lateness: Lateness, rng: &mut Rng) -> Span {

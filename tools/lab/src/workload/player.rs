@@ -307,7 +307,7 @@ impl Track {
         // The buffers are made and touched now, so that the timed part takes no page faults for them.
         let job = &shared.script.jobs[track.job()];
         let total = track.last_serial(shared) + 1;
-        let at_once = u64::from(job.workload.outstanding).min(total);
+        let at_once = u64::from(job.depth()).min(total);
         let serials = 0..at_once.next_multiple_of(job.variants()).min(total);
         track.inputs =
             serials.map(|serial| (job.variant(serial), track.new_input(shared, &part.terms, serial))).collect();
@@ -355,7 +355,7 @@ impl Track {
         let (group, token) = (self.part.group, |serial| (index as u64) << SERIAL_BITS | serial);
         let allowed = self.end.min(self.finished + u64::from(job.workload.outstanding));
         let ahead = self.part.terms.skew == Skew::Solo;
-        while ahead && self.posted < allowed {
+        while ahead && self.posted < self.end.min(self.finished + u64::from(job.depth())) {
             self.post(now, token(self.posted), true, shared, endpoint);
         }
         while self.entered < allowed && self.busy_until <= now {
