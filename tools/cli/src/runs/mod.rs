@@ -1,5 +1,6 @@
 //! The commands that run a scenario and say what came of it.
 
+mod bench;
 mod demo;
 pub mod flags;
 mod logs;
@@ -41,6 +42,7 @@ pub enum Command {
   genz sim all-reduce --algorithm ring --late 3=2ms --skew two-phase --report run.html
   genz sim examples/regroup.toml")]
     Sim(single::Args),
+    Bench(bench::Args),
     /// Measure a barrier's skew: delay each member in turn, and time the barrier from its arrival
     #[command(after_help = "Examples:
   genz skew --topology tree:4x4 --algorithm dissemination
@@ -66,6 +68,7 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Demo(args) => demo::run(&args),
         Command::Run { link, args } => single::run(link.into(), &args),
         Command::Sim(args) => single::run(Driver::Sim, &args),
+        Command::Bench(args) => bench::run(&args),
         Command::Skew(args) => skew::run(&args),
         Command::Plan(args) => plan::run(&args),
     }

@@ -1,0 +1,187 @@
+//! `genz bench`: runs one collective over a sweep of settings, and reports it as nccl-tests does.
+
+mod row;
+mod sweep;
+mod table;
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread;
+
+use genz_capture::AtomicFile;
+use genz_lab::scenario::Driver;
+use genz_lab::{Error, Kind};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use self::row::{Row, Sample};
+use self::sweep::{Axes, Sweep};
+use self::table::Table;
+use super::flags::{Flags, OfRun, Set};
+use crate::analysis::{PictureFlags, SweepPoint};
+use crate::failure::{Failure, Status};
+
+const AFTER_HELP: &str = "\
+Each row is one setting, over all its seeds. `time` is the mean for one collective. `median` is the median of the \
+seeds' medians, and `p99` the 99th percentile of their 99th percentiles. `busiest` is the bytes that one collective \
+put on the busiest link, in one direction. --iterations is 1 in the simulator and 20 on namespaces, unless given.
+
+Examples:
+  genz bench all-reduce --topology star:16 --algorithm accelerator,ring
+  genz bench broadcast --algorithm all --sizes 1K..4M --factor 4 --report broadcast.html
+  genz bench all-reduce --sizes 1M --algorithm ring --skew wait,two-phase --lateness none,100us,1ms
+  genz bench all-reduce --sizes 64K --vary loss=0,0.001,0.01 --seeds 20 --json
+  genz bench all-reduce --driver veth --sizes 8,64K,1M
+  genz bench all-reduce --topology clos:8x8x4,torus:8x8 --shard $SLURM_ARRAY_TASK_ID/8 --csv";
+
+/// Sweep sizes, algorithms, topologies, lateness and skew modes, in the columns of nccl-tests
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// What to run: all-reduce, broadcast, barrier, ...
+    collective: Kind,
+    /// What runs it: sim, veth or tap
+    #[arg(long, alias = "link", default_value = "sim", value_parser = parse_driver)]
+    driver: Driver,
+    /// Simulations to run at once. Runs on namespaces always go one at a time [default: one for each core]
+    #[arg(long, short, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+    /// Print one JSON object in place of the table
+    #[arg(long, conflicts_with = "csv")]
+    json: bool,
+    /// Write CSV to this file, or print it in place of the table
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+    csv: Option<PathBuf>,
+    #[command(flatten)]
+    pictures: PictureFlags,
+    #[command(flatten)]
+    axes: Axes,
+    #[command(flatten)]
+    settings: Flags<OfBench>,
+}
+
+pub fn run(args: &Args) -> Result<Status, Failure> {
+    let sweep = Sweep::new(args.collective, args.driver, &args.axes, &args.settings)?;
+    args.pictures.check()?;
+    let csv_path = args.csv.as_deref().filter(|&path| path != Path::new("-"));
+    let csv_file = csv_path.map(|path| AtomicFile::create(path).map_err(|error| unwritable(path, &error)));
+    let csv_file = csv_file.transpose().map_err(Failure::usage)?;
+    let table = (!args.json && args.csv.is_some() == csv_file.is_some()).then(|| Table::new(&sweep));
+
+    let cores = args.jobs.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let Outcome { rows, refusals } = measure(&sweep, if args.driver == Driver::Sim { cores } else { 1 }, table)?;
+    if let Some(refusal) = refusals.first().filter(|_| rows.is_empty()) {
+        return Err(Failure::usage(refusal));
+    }
+
+    let mut out = io::stdout().lock();
+    if let (Some(path), Some(mut file)) = (csv_path, csv_file) {
+        let written = table::write_csv(&mut file, &rows).and_then(|()| file.commit());
+        written.map_err(|error| Failure::run(unwritable(path, &error)))?;
+    } else if args.csv.is_some() {
+        table::write_csv(&mut out, &rows).map_err(Failure::output)?;
+    } else if args.json {
+        let report = serde_json::json!({ "version": 1, "driver": args.driver, "rows": rows, "refused": refusals });
+        writeln!(out, "{report:#}").map_err(Failure::output)?;
+    }
+    args.pictures.write_sweep(&sweep.title(), &plot(&rows))?;
+
+    if let Some(refusal) = refusals.first() {
+        return Err(Failure::usage(format_args!("{} rows could not run, the first {refusal}", refusals.len())));
+    }
+    Ok(if rows.iter().all(Row::is_good) { Status::Success } else { Status::Failed })
+}
+
+/// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
+struct OfBench;
+
+impl Set for OfBench {
+    fn args() -> Vec<(&'static str, clap::Arg)> {
+        const LEFT_OUT: [&str; 7] = ["topology", "algorithm", "skew", "count", "capture", "input", "output"];
+        OfRun::args().into_iter().filter(|(key, _)| !LEFT_OUT.contains(key)).collect()
+    }
+}
+
+#[derive(Default)]
+struct Outcome {
+    rows: Vec<Row>,
+    /// Why each of the other rows could not run. One impossible combination need not cost the whole sweep.
+    refusals: Vec<String>,
+}
+
+/// Does every run of the sweep, and prints each row once it and all before it are done.
+fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, Failure> {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {elapsed}").map_err(Failure::run)?;
+    let bar = ProgressBar::new(sweep.runs() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+    let print = |text: String| bar.suspend(|| io::stdout().write_all(text.as_bytes())).map_err(Failure::output);
+
+    let mut outcome = Outcome::default();
+    let mut samples: Vec<Vec<Result<Sample, Error>>> = sweep.points.iter().map(|_| Vec::new()).collect();
+    let mut next = 0;
+    bar.tick();
+    in_parallel(sweep.runs(), jobs, &|run| Sample::take(&sweep.scenario(run)), |run, sample| {
+        bar.inc(1);
+        samples[run / sweep.seeds].push(sample);
+        while let Some(complete) = samples.get_mut(next).filter(|samples| samples.len() == sweep.seeds) {
+            let point = &sweep.points[next];
+            match std::mem::take(complete).into_iter().collect() {
+                Ok(samples) => {
+                    let row = Row::new(sweep, point, samples);
+                    table.as_ref().map(|table| print(table.line(&row, outcome.rows.last()))).transpose()?;
+                    outcome.rows.push(row);
+                }
+                Err(Error::Input(why)) => outcome.refusals.push(format!("{}: {why}", sweep.describe(point))),
+                Err(error) => return Err(error.into()),
+            }
+            next += 1;
+        }
+        Ok(())
+    })?;
+    table.map(|table| print(table.footer(&outcome.rows))).transpose()?;
+    Ok(outcome)
+}
+
+/// Calls `work` for each number below `count` on up to `jobs` threads, and `done` on this one, until it fails.
+fn in_parallel<T: Send>(
+    count: usize,
+    jobs: usize,
+    work: &(impl Fn(usize) -> T + Sync),
+    mut done: impl FnMut(usize, T) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    if jobs == 1 {
+        return (0..count).try_for_each(|index| done(index, work(index)));
+    }
+    let next = &AtomicUsize::new(0);
+    thread::scope(|scope| {
+        let (sender, results) = mpsc::channel();
+        for sender in std::iter::repeat_n(sender, jobs.min(count)) {
+            let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let job = move || indexes.take_while(|&at| at < count).all(|at| sender.send((at, work(at))).is_ok());
+            let spawned = thread::Builder::new().spawn_scoped(scope, job);
+            spawned.map_err(|error| Failure::run(format_args!("cannot start a thread: {error}; try fewer --jobs")))?;
+        }
+        results.into_iter().try_for_each(|(index, result)| done(index, result))
+    })
+}
+
+fn plot(rows: &[Row]) -> Vec<SweepPoint> {
+    let point = |row: &Row| SweepPoint {
+        series: row.series.clone(),
+        bytes: row.size,
+        time_ns: row.time_ns as f64,
+        p99_ns: row.p99_ns as f64,
+        bus_bandwidth: row.busbw,
+    };
+    rows.iter().filter(|row| row.is_good()).map(point).collect()
+}
+
+fn parse_driver(text: &str) -> Result<Driver, String> {
+    let mut drivers = [Driver::Sim, Driver::Veth, Driver::Tap].into_iter();
+    drivers.find(|driver| driver.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| "use sim, veth or tap".into())
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
+}

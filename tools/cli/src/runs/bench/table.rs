@@ -1,0 +1,113 @@
+//! Rows as text and as CSV. As in nccl-tests, every line of the text that is not a row starts with `#`.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use serde_json::Value;
+
+use super::row::Row;
+use super::sweep::Sweep;
+
+/// Each column's name, unit and width.
+const COLUMNS: [(&str, &str, usize); 12] = [
+    ("size", "(B)", 11),
+    ("count", "(elements)", 10),
+    ("type", "", 5),
+    ("redop", "", 9),
+    ("time", "(us)", 11),
+    ("algbw", "(GB/s)", 7),
+    ("busbw", "(GB/s)", 7),
+    ("#wrong", "", 6),
+    ("median", "(us)", 11),
+    ("p99", "(us)", 11),
+    ("busiest", "(B)", 11),
+    ("link", "", 8),
+];
+
+pub struct Table {
+    title: String,
+}
+
+impl Table {
+    pub fn new(sweep: &Sweep) -> Self {
+        Self { title: format!("# {}\n", sweep.title()) }
+    }
+
+    /// A row, under whatever headings it does not share with the one before.
+    pub fn line(&self, row: &Row, previous: Option<&Row>) -> String {
+        let mut text = if previous.is_none() { self.title.clone() } else { String::new() };
+        let previous = previous.filter(|previous| previous.series == row.series);
+        if previous.is_none() {
+            text += &heading(row);
+        }
+        if let Some(why) = row.fallback.as_ref().filter(|_| previous.is_none_or(|last| last.path != row.path)) {
+            text += &format!("# ran {}: {why}\n", row.path);
+        }
+        text += &aligned(' ', cells(row));
+        if !row.is_good() {
+            text += &format!("# {}: {}\n", row.status, row.error.as_deref().unwrap_or("see above").replace('\n', " "));
+        }
+        text
+    }
+
+    pub fn footer(&self, rows: &[Row]) -> String {
+        let notes: BTreeSet<_> = rows.iter().flat_map(|row| &row.notes).collect();
+        let gap = (!notes.is_empty()).then(|| "#\n".to_owned());
+        gap.into_iter().chain(notes.into_iter().map(|note| format!("# {note}\n"))).collect()
+    }
+}
+
+/// Writes the header, even for a shard that has no rows, and then the rows.
+pub fn write_csv(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
+    let fields = |row: &Row| serde_json::to_value(row).and_then(serde_json::from_value::<serde_json::Map<_, _>>);
+    let mut records = vec![fields(&Row::default())?.into_iter().map(|(name, _)| name).collect::<Vec<_>>()];
+    for row in rows {
+        records.push(fields(row)?.into_values().map(csv_cell).collect());
+    }
+    // The CSV writer would hide the kind of an I/O error, and with it a closed pipe.
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    records.iter().try_for_each(|record| writer.write_record(record))?;
+    out.write_all(&writer.into_inner().map_err(io::Error::other)?)
+}
+
+fn heading(row: &Row) -> String {
+    let plural = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let sizes = [plural(row.ranks, "rank"), plural(row.seeds, "seed"), plural(row.iterations, "iteration")].join(", ");
+    let place = if row.series.contains(&row.topology) { String::new() } else { format!(" on {}", row.topology) };
+    let names = aligned('#', COLUMNS.map(|(name, _, _)| name.to_owned()));
+    let units = aligned('#', COLUMNS.map(|(_, unit, _)| unit.to_owned()));
+    format!("#\n# {}{place}: {sizes}\n{names}{units}", row.series)
+}
+
+fn cells(row: &Row) -> [String; COLUMNS.len()] {
+    let us = |ns: u64| format!("{:.2}", ns as f64 / 1e3);
+    [
+        row.size.to_string(),
+        row.count.to_string(),
+        row.data_type.map_or("none", |data_type| data_type.name()).to_owned(),
+        row.op.map_or("none", |op| op.name()).to_owned(),
+        us(row.time_ns),
+        format!("{:.2}", row.algbw),
+        format!("{:.2}", row.busbw),
+        row.wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string()),
+        us(row.median_ns),
+        us(row.p99_ns),
+        row.busiest_link_bytes.to_string(),
+        row.busiest_link.clone(),
+    ]
+}
+
+fn aligned(lead: char, cells: [String; COLUMNS.len()]) -> String {
+    let cells = cells.iter().zip(COLUMNS).map(|(cell, (_, _, width))| format!("{cell:>width$}"));
+    format!("{lead}{}\n", cells.collect::<Vec<_>>().join(" ").trim_end())
+}
+
+/// A spreadsheet would run text that starts like a formula, and node and file names come from users.
+fn csv_cell(value: Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
+        Value::String(text) => text,
+        number => number.to_string(),
+    }
+}
