@@ -347,13 +347,22 @@ impl fmt::Debug for Topology {
 
 impl Serialize for Topology {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.spec.serialize(serializer)
+        if serializer.is_human_readable() {
+            return self.spec.serialize(serializer);
+        }
+        // A `Spec` can only be read from a format that describes itself, which compact ones do not.
+        serializer.serialize_str(&serde_json::to_string(&self.spec).map_err(serde::ser::Error::custom)?)
     }
 }
 
 impl<'de> Deserialize<'de> for Topology {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Spec::deserialize(deserializer)?.build().map_err(serde::de::Error::custom)
+        let spec = if deserializer.is_human_readable() {
+            Spec::deserialize(deserializer)?
+        } else {
+            serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)?
+        };
+        spec.build().map_err(serde::de::Error::custom)
     }
 }
 
