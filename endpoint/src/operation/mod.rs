@@ -59,8 +59,10 @@ pub struct Operation {
     /// Whether the engine has nothing left to do.
     finished: bool,
     ended: bool,
+    /// What the top has been told: that this member is ready, that it disagrees, and that it has its result.
     announced: bool,
     objected: bool,
+    signed_off: bool,
     /// Requests that came before their stream began, by phase, origin and segment.
     early: BTreeMap<(u16, u32, u32), (Head, Vec<u8>)>,
     clock: Option<Clock>,
@@ -177,7 +179,6 @@ impl Operation {
     /// Does whatever can be done now. Only an operation within the group's lanes is `active`; one beyond them can do no
     /// more than report that it was ended.
     pub fn advance(&mut self, scene: &mut Scene<'_>, active: bool) {
-        let was_over = self.is_over();
         self.wake = None;
         if active {
             self.announce(scene);
@@ -187,11 +188,8 @@ impl Operation {
         if active {
             self.keep_time(scene);
         }
-        if self.is_over()
-            && !was_over
-            && !self.ended
-            && self.agreed.is_some_and(|agreed| agreed.terms.skew != Skew::Wait)
-        {
+        let skewed = self.agreed.is_some_and(|agreed| agreed.terms.skew != Skew::Wait);
+        if skewed && self.is_over() && !self.ended && !std::mem::replace(&mut self.signed_off, true) {
             scene.appeal(Appeal::Done(COLLECTED));
         }
     }
