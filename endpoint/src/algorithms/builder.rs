@@ -73,11 +73,17 @@ impl From<u32> for Hop {
 pub(super) struct Links {
     pub parent: Option<Hop>,
     pub children: Vec<Hop>,
+    /// On the way up, the rank has no data of its own to add. With no children either, it is not in the tree.
+    pub only_relays: bool,
 }
 
 impl Links {
     pub fn new(parent: Option<u32>, children: impl IntoIterator<Item = u32>) -> Self {
-        Self { parent: parent.map(Hop::from), children: children.into_iter().map(Hop::from).collect() }
+        Self {
+            parent: parent.map(Hop::from),
+            children: children.into_iter().map(Hop::from).collect(),
+            only_relays: false,
+        }
     }
 
     /// The same tree, with its turns played backwards from `last`.
@@ -92,7 +98,7 @@ impl Links {
 
     fn retimed(&self, turn: impl Fn(u32) -> u32) -> Self {
         let moved = |hop: &Hop| Hop { turn: turn(hop.turn), ..*hop };
-        Self { parent: self.parent.as_ref().map(moved), children: self.children.iter().map(moved).collect() }
+        Self { parent: self.parent.as_ref().map(moved), children: self.children.iter().map(moved).collect(), ..*self }
     }
 }
 
@@ -173,17 +179,25 @@ impl Builder {
     /// Combines the children's data with `own` and sends it to the parent. The top leaves the result in `place`;
     /// other ranks may use that as working space.
     pub fn up(&mut self, flow: usize, links: &Links, own: Data, place: Option<Region>) -> Data {
-        let (tag, mut sum) = (Tag::up(flow), own);
         // The child served last on the way down has the least below it, and so answers first.
-        for (index, &child) in links.children.iter().rev().enumerate() {
-            let into = place.filter(|_| index == 0).unwrap_or_else(|| self.scratch(own.region.len));
-            let theirs = self.receive(child, tag, into);
-            sum = if index == 0 { self.combine(theirs, own) } else { self.combine(sum, theirs) };
+        let mut children = links.children.iter().rev();
+        let mut sum = own;
+        if let Some(&first) = children.next() {
+            let into = place.unwrap_or_else(|| self.scratch(own.region.len));
+            sum = self.receive(first, Tag::up(flow), into);
+            if !links.only_relays {
+                sum = self.combine(sum, own);
+            }
+        }
+        for &child in children {
+            let into = self.scratch(own.region.len);
+            let theirs = self.receive(child, Tag::up(flow), into);
+            sum = self.combine(sum, theirs);
         }
         match (links.parent, place) {
-            (Some(parent), _) => self.send(parent, tag, sum),
-            (None, Some(place)) => sum = self.copy(sum, place),
-            (None, None) => {}
+            (Some(parent), _) => self.send(parent, Tag::up(flow), sum),
+            (None, Some(place)) if !(links.only_relays && links.children.is_empty()) => sum = self.copy(sum, place),
+            (None, _) => {}
         }
         sum
     }

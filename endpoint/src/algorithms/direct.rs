@@ -33,10 +33,10 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
 fn star(ring: &Lineup, centre: u32, me: u32) -> Links {
     let hop = |rank, leaf| Hop { rank, turn: ring.distance(centre, leaf) as u32 };
     if me != centre {
-        return Links { parent: Some(hop(centre, me)), children: Vec::new() };
+        return Links { parent: Some(hop(centre, me)), ..Links::default() };
     }
     let leaves = (1..ring.len()).map(|places| ring.after(me, places));
-    Links { parent: None, children: leaves.map(|leaf| hop(leaf, leaf)).collect() }
+    Links { children: leaves.map(|leaf| hop(leaf, leaf)).collect(), ..Links::default() }
 }
 
 /// The star of `centre`, hung from `root`. The root has a round of turns before the stars have theirs.
@@ -44,7 +44,7 @@ fn star_behind(ring: &Lineup, root: u32, centre: u32, me: u32) -> Links {
     let mut links = star(ring, centre, me).after(ring.len() as u32);
     let turn = ring.distance(root, centre) as u32;
     if centre != root && me == root {
-        links = Links { parent: None, children: vec![Hop { rank: centre, turn }] };
+        links = Links { children: vec![Hop { rank: centre, turn }], ..Links::default() };
     } else if centre != root && me == centre {
         links.parent = Some(Hop { rank: root, turn });
         links.children.retain(|child| child.rank != root);

@@ -138,6 +138,7 @@ pub fn generate(job: &Job<'_>) -> Schedule {
         algorithm,
         pattern,
         members: None,
+        givers: None,
         me: rank,
         root: terms.root,
         count,
@@ -197,6 +198,8 @@ struct Call<'a> {
     pattern: Pattern,
     /// `None` is the whole group. Only an all-reduce runs among fewer.
     members: Option<&'a RankSet>,
+    /// The members that have an input, if not all do. Only the ring and MultiTree all-reduces allow that.
+    givers: Option<&'a RankSet>,
     me: u32,
     root: u32,
     /// Elements in a block.
@@ -219,6 +222,10 @@ impl Call<'_> {
             Algorithm::MultiTree => multitree::run(self, builder),
             _ => direct::run(self, builder),
         }
+    }
+
+    fn gives(&self, rank: u32) -> bool {
+        self.givers.is_none_or(|givers| givers.contains(rank))
     }
 
     fn bytes(&self) -> usize {

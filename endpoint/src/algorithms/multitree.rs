@@ -98,7 +98,7 @@ impl Forest {
     }
 
     fn add_rows(&self, rows: &mut Vec<Row>, root: usize, rank: u32, share: Range<usize>) {
-        let Links { parent, children } = self.links(root, rank);
+        let Links { parent, children, .. } = self.links(root, rank);
         let row = |operation, step, children: &[Hop]| Row {
             operation,
             flow: Some(self.ranks()[root]),
@@ -115,6 +115,21 @@ impl Forest {
 
     fn links(&self, root: usize, rank: u32) -> &Links {
         &self.trees[root][self.network.lineup.position(rank)]
+    }
+
+    /// For each tree, the ranks that have one of `givers` at or below them.
+    fn fed_by(&self, givers: &RankSet) -> Vec<RankSet> {
+        let in_tree = |root| {
+            let mut fed = RankSet::new();
+            for giver in givers.iter() {
+                let mut next = Some(giver);
+                while let Some(rank) = next.filter(|&rank| fed.insert(rank)) {
+                    next = self.links(root, rank).parent.map(|hop| hop.rank);
+                }
+            }
+            fed
+        };
+        (0..self.trees.len()).map(in_tree).collect()
     }
 
     fn grow(network: Arc<Network>, by_height: bool) -> Self {
@@ -159,9 +174,17 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
     if matches!(call.pattern, Pattern::Scatter | Pattern::Gather) {
         return pass_blocks(call, builder, &forest);
     }
+    let fed = call
+        .givers
+        .map(|givers| call.plan.shared.get((call.members.cloned(), givers.clone()), || forest.fed_by(givers)));
     for (root, share) in call.shares(forest.ranks()) {
         let links = forest.links(root, call.me);
-        call.flow(builder, root, share, &links.backwards(forest.steps), &links.after(forest.steps));
+        let mut up = Links { only_relays: !call.gives(call.me), ..links.backwards(forest.steps) };
+        if let Some(fed) = &fed {
+            up.parent = up.parent.filter(|_| fed[root].contains(call.me));
+            up.children.retain(|child| fed[root].contains(child.rank));
+        }
+        call.flow(builder, root, share, &up, &links.after(forest.steps));
     }
     // Keeping each link's messages in the order of their steps is all the lockstep that is needed.
     match forest.network.width(forest.network.lineup.position(call.me)) {

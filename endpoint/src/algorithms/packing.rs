@@ -62,8 +62,9 @@ impl Packing {
     }
 
     /// Whether it is quicker than an ordinary all-reduce, which takes the vector twice through the narrowest rank.
+    /// The margin is for filling the pipeline.
     pub fn beats_all_reduce(&self) -> bool {
-        self.load < 2.0 / narrowest(&self.network)
+        self.load < 1.8 / narrowest(&self.network)
     }
 
     fn search(network: &Arc<Network>, source: &Source) -> Self {

@@ -10,7 +10,7 @@ use genz_wire::collective::Algorithm;
 use super::builder::{Builder, Data, Hop, Links, Tag};
 use super::lineup::Lineup;
 use super::packing::{Packing, Source};
-use super::ring::{chain_from, chain_to};
+use super::ring::chain_from;
 use super::trees::binomial_links;
 use super::{Call, output};
 use crate::schedule::Area;
@@ -29,7 +29,8 @@ pub(super) fn run(call: Call, phase: &Phase, builder: &mut Builder) {
         return hand_on(&call, builder, &holders, members, partial);
     }
     let adders = holders.without(contributors);
-    if call.algorithm == Algorithm::Ring && 2 * adders.len() > members.len() {
+    // With fewer than about two thirds of the members to share the work, the ordinary ring is quicker.
+    if call.algorithm == Algorithm::Ring && 3 * (adders.len() + 1) > 2 * members.len() && !adders.is_empty() {
         return along_chains(&call, builder, phase, &adders);
     }
     if call.algorithm == Algorithm::MultiTree && !adders.is_empty() {
@@ -54,12 +55,14 @@ fn all_reduce(mut call: Call, builder: &mut Builder, phase: &Phase, holder: Opti
             call.input = builder.combine(copy, own);
         }
     }
-    if call.algorithm == Algorithm::Ring {
-        return wider_ring(&call, builder, &givers, &phase.members);
+    // The whole group is spelled one way, so that its trees are built once.
+    let among = |ranks| Some(ranks).filter(|ranks: &&RankSet| ranks.len() < call.plan.size());
+    if matches!(call.algorithm, Algorithm::Ring | Algorithm::MultiTree) {
+        // Where bandwidth is the point, the other members lend their links.
+        return Call { members: among(&phase.members), givers: Some(&givers), ..call }.run(builder);
     }
     if givers.contains(call.me) {
-        // The whole group is spelled one way, so that its trees are built once.
-        Call { members: (givers.len() < call.plan.size()).then_some(&givers), ..call }.run(builder);
+        Call { members: among(&givers), ..call }.run(builder);
     }
     if givers != phase.members {
         let result = builder.join_all(output(whole));
@@ -67,22 +70,10 @@ fn all_reduce(mut call: Call, builder: &mut Builder, phase: &Phase, holder: Opti
     }
 }
 
-/// A ring of `givers` does the reduce-scatter, and a ring of all the `members` the all-gather.
-fn wider_ring(call: &Call, builder: &mut Builder, givers: &RankSet, members: &RankSet) {
-    let (inner, outer) = (Lineup::ring(call.plan, Some(givers)), Lineup::ring(call.plan, Some(members)));
-    for (id, share) in call.shares(&inner.ranks) {
-        let (owner, place, mut data) = (inner.ranks[id], output(share.clone()), call.input.part(share));
-        if givers.contains(call.me) {
-            data = builder.up(id, &chain_to(&inner, owner, call.me), data, Some(place));
-        }
-        builder.down(id, &chain_from(&outer, owner, call.me), data, place);
-    }
-}
-
-/// Each tile passes along a chain of all the `adders`, whose last sends it to every other member.
+/// Each tile passes along a chain of all the `adders`, one of which also sends it to the other members.
 ///
 /// One late rank makes a single chain, which is the ring cut open at its place. Several would overload that chain's
-/// ends, so the ends move on with each tile: with m adders among n members, no link carries more than (n − 1)/m of
+/// start, so the start moves on with each tile: with m adders among n members, no link carries more than (n − 1)/m of
 /// the vector.
 fn along_chains(call: &Call, builder: &mut Builder, phase: &Phase, adders: &RankSet) {
     let others = phase.members.without(adders);
@@ -92,39 +83,39 @@ fn along_chains(call: &Call, builder: &mut Builder, phase: &Phase, adders: &Rank
         let ranks = (0..ring.len()).map(|places| ring.after(cut_at, places));
         Lineup::new(ranks.filter(|&rank| adders.contains(rank)).collect())
     });
-    let count = if others.len() == 1 { 1 } else { chain.len().min(call.tiles(chain.len(), chain.len()).count()) };
-    let tree = |turn: usize| {
-        // Moving against the flow keeps a new tile from starting where the one before it has just arrived.
-        let top = chain.after(chain.ranks[0], chain.len() - turn);
-        let last = chain.after(top, chain.len() - 1);
+    let (count, depth) = if others.len() == 1 { (1, chain.len()) } else { (chain.len(), others.len() as usize) };
+    let tree = |&top: &u32| {
+        let feeder = if count == 1 { chain.after(top, chain.len() - 1) } else { top };
         if !adders.contains(call.me) {
-            return (top, Links::new(Some(last), None));
+            return (top, Links::new(Some(feeder), None));
         }
         let mut links = chain_from(&chain, top, call.me);
-        if call.me == last {
+        if call.me == feeder {
             links.children.extend(others.iter().map(Hop::from));
         }
         (top, links)
     };
-    let trees: Vec<_> = (0..count).map(tree).collect();
-    pipeline(call, builder, &phase.contributors, &trees, chain.len().div_ceil(count));
-    if phase.contributors.contains(call.me) {
-        builder.send_one_at_a_time();
-    }
+    let trees: Vec<_> = chain.ranks.iter().take(call.tiles(depth, count).count().min(count)).map(tree).collect();
+    pipeline(call, builder, &phase.contributors, &trees, depth);
 }
 
 /// Deals the tiles out to `trees`. All `senders` send a tile to its tree's top, which adds the earlier result.
 fn pipeline(call: &Call, builder: &mut Builder, senders: &RankSet, trees: &[(u32, Links)], depth: usize) {
     let gather = Links::new(None, senders.iter());
-    for (id, tile) in call.tiles(depth, trees.len()).enumerate() {
+    let tiles: Vec<_> = call.tiles(depth, trees.len()).collect();
+    // Several senders share links with the results. Running far ahead, they would fill the queues in front of those.
+    let lead = if gather.children.len() > 1 { (tiles.len() / 4).max(64) } else { tiles.len() };
+    let mut results = Vec::new();
+    for (id, tile) in tiles.into_iter().enumerate() {
         let (top, links) = &trees[id % trees.len()];
         let (place, mut data) = (output(tile.clone()), call.input.part(tile.clone()));
         if call.me == *top {
             data = builder.up(id, &gather, Data::given(Area::Partial).part(tile), Some(place));
         } else if senders.contains(call.me) {
-            builder.send(*top, Tag::up(id), data);
+            let after = id.checked_sub(lead).and_then(|earlier| results[earlier]);
+            builder.send(*top, Tag::up(id), Data { after, ..data });
         }
-        builder.down(id, links, data, place);
+        results.push(builder.down(id, links, data, place).after);
     }
 }
 

@@ -7,7 +7,7 @@ use crate::schedule::{Action, Step};
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
     let ring = Lineup::ring(call.plan, call.members);
-    let links = |top| (chain_to(&ring, top, call.me), chain_from(&ring, top, call.me));
+    let links = |top| (chain_to(call, &ring, top), chain_from(&ring, top, call.me));
     match call.pattern {
         Pattern::Broadcast | Pattern::Reduce => {
             let (up, down) = links(call.root);
@@ -58,10 +58,16 @@ pub(super) fn chain_from(ring: &Lineup, first: u32, me: u32) -> Links {
     Links::new((me != first).then_some(previous), (next != first).then_some(next))
 }
 
-/// The place of `me` in the chain that ends at `last`, as a tree with `last` at the top.
-pub(super) fn chain_to(ring: &Lineup, last: u32, me: u32) -> Links {
-    let (previous, next) = (ring.after(me, ring.len() - 1), ring.after(me, 1));
-    Links::new((me != last).then_some(next), (previous != last).then_some(previous))
+/// This rank's place in the chain that ends at `last`, as a tree with `last` at the top. The chain passes over ranks
+/// that have nothing to give.
+fn chain_to(call: &Call, ring: &Lineup, last: u32) -> Links {
+    let (me, ahead) = (call.me, ring.distance(call.me, last));
+    if me != last && !call.gives(me) {
+        return Links { only_relays: true, ..Links::default() };
+    }
+    let next = (1..=ahead).map(|places| ring.after(me, places)).find(|&rank| rank == last || call.gives(rank));
+    let previous = (ahead + 1..ring.len()).rev().map(|places| ring.after(me, places)).find(|&rank| call.gives(rank));
+    Links { only_relays: !call.gives(me), ..Links::new(next, previous) }
 }
 
 /// Each block travels between the root and its owner. The one with furthest to go leaves first.

@@ -179,7 +179,7 @@ fn any_algorithm_runs_any_phase() {
     let mut rng = Rng::new(3);
     for plan in groups() {
         for algorithm in host_algorithms(Kind::AllReduce) {
-            for count in [0, 1, 3, 41, 41, 41, 41, 41] {
+            for count in [0, 1, 3, 41, 41, 41, 41, 97] {
                 let mut some = |of: &RankSet| {
                     let chance = *rng.pick(&[0.0, 0.15, 0.5, 0.9, 1.0]);
                     of.iter().filter(|_| rng.chance(chance)).collect::<RankSet>()
@@ -189,7 +189,7 @@ fn any_algorithm_runs_any_phase() {
                 let contributors = some(&all.without(&holders)).union(&some(&holders).iter().take(1).collect());
                 let members = holders.union(&contributors).union(&some(&all));
                 let phase = Phase { index: 1, members, contributors, holders, last: false };
-                let terms = Terms { algorithm, tiles: 19, ..Terms::new(Kind::AllReduce, count) };
+                let terms = Terms { algorithm, tiles: 90, ..Terms::new(Kind::AllReduce, count) };
                 if !(phase.holders.is_empty() && phase.contributors.is_empty()) {
                     check_phase(&plan, &terms, &phase, &mut rng);
                 }
@@ -249,6 +249,8 @@ fn a_late_phase_spreads_its_load_over_every_link() {
         assert!(load(&torus, Algorithm::MultiTree, &[late]) < 0.251, "the trees from rank {late} share a link");
     }
     assert!(load(&star, Algorithm::Ring, &[1, 6, 7, 12]) < 15.0 / 12.0 + 0.01);
+    let many = [0, 1, 2, 3, 4, 5, 6, 9];
+    assert!(load(&star, Algorithm::Ring, &many) <= 2.0 && load(&torus, Algorithm::MultiTree, &many) <= 10.0 / 16.0);
     for (plan, late, most) in
         [(&torus, &[3, 9][..], 0.34), (&torus, &[1, 6, 7, 12], 0.44), (&group("torus:8x8"), &[9], 0.34)]
     {
