@@ -1,0 +1,43 @@
+//! What the algorithms and the skew modes must achieve. Every time here is virtual, so none depends on the machine.
+
+mod algorithms;
+mod skew;
+
+use genz_lab::report::Status;
+use genz_lab::scenario::Workload;
+use genz_lab::{Report, Scenario};
+
+/// Links on which bandwidth is all that counts.
+const FAST: &str = "rate=100Gb/s delay=10ns";
+/// An `f32` vector of 4 MiB. Other tests check results; at this size it would take most of the time.
+const LONG: &str = "count=1048576 verify=false timing-only=true";
+const FAULTS: &str = "loss=0.05 duplicate=0.05 reorder=0.05 corrupt=0.02";
+
+/// `line` is a collective and then settings, as in `reduce topology=star:4 late=1=2ms`.
+fn scenario(line: &str) -> Scenario {
+    let mut words = line.split_whitespace();
+    let mut scenario = Scenario::default().with(Workload::new(words.next().unwrap().parse().unwrap()));
+    for (key, value) in words.map(|word| word.split_once('=').unwrap()) {
+        scenario.set(key, value).unwrap();
+    }
+    scenario
+}
+
+/// Runs `line` and checks how it ends, that no result was wrong, and that no node is left holding anything.
+#[track_caller]
+fn ending(line: &str, status: Status) -> Report {
+    let report = genz_lab::run(&scenario(line)).unwrap();
+    assert_eq!(report.status, status, "{line}: {:?}", report.errors);
+    assert_eq!((report.workloads[0].wrong, report.stalled, &report.leftover[..]), (0, false, &[][..]), "{line}");
+    report
+}
+
+#[track_caller]
+fn run(line: &str) -> Report {
+    ending(line, Status::Ok)
+}
+
+#[track_caller]
+fn time_ns(line: &str) -> f64 {
+    run(line).time_ns as f64
+}
