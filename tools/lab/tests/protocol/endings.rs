@@ -131,7 +131,7 @@ fn p15_a_mismatch_is_named_to_everyone_and_the_group_goes_on() {
             (Field::Algorithm, Terms { algorithm: Algorithm::Direct, ..ours }),
         ];
         for (field, theirs) in theirs.into_iter().filter(|(_, theirs)| theirs.normalised() != ours.normalised()) {
-            let mut bench = Bench::new("tree:2x3");
+            let mut bench = Bench::patient("tree:2x3");
             bench.post_all_but(&[4], ours);
             bench.post(4, theirs);
             bench.run_for(TIMEOUT);
@@ -164,7 +164,7 @@ fn p16_a_timeout_names_the_absent_and_the_group_goes_on() {
 
 #[test]
 fn p16_the_missing_are_named_when_their_bitmap_takes_several_packets() {
-    let (mut bench, late) = (Bench::new("tree:3x700"), [5, 2_047, 2_048, 2_099]);
+    let (mut bench, late) = (Bench::patient("tree:3x700"), [5, 2_047, 2_048, 2_099]);
     bench.post_all_but(&late, terms(Kind::Barrier, 0));
     bench.run_for(TIMEOUT);
     assert_eq!(ended(&bench.take_one(0)).0.missing, late.into_iter().collect::<RankSet>());

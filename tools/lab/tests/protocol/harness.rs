@@ -44,6 +44,11 @@ impl Bench {
         Self::with(Topology::parse(shape).unwrap(), Config::default(), |_| {})
     }
 
+    /// The same with few polls, for tests that sit out a timeout many times or with many members.
+    pub fn patient(shape: &str) -> Self {
+        Self::with(Topology::parse(shape).unwrap(), Config::default(), |spec| spec.timers.poll = TIMEOUT / 128)
+    }
+
     pub fn with(topology: Topology, config: Config, adjust: impl FnOnce(&mut GroupSpec)) -> Self {
         let topology = Arc::new(topology);
         let make = |node| match topology.kind(node) {

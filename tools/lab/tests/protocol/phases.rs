@@ -16,7 +16,7 @@ fn skewed(skew: Skew, kind: Kind, quorum: u32) -> Terms {
 
 #[test]
 fn p18_all_members_act_on_one_bitmap_of_several_packets() {
-    let (mut bench, late) = (Bench::new("tree:3x700"), [0, 2_048, 2_099]);
+    let (mut bench, late) = (Bench::patient("tree:3x700"), [0, 2_048, 2_099]);
     let terms = Terms { count: 2, ..skewed(Skew::TwoPhase, Kind::AllReduce, 2_097) };
     bench.post_all_but(&late, terms);
     bench.run_for(Span::from_ms(1));

@@ -274,7 +274,7 @@ fn p22_members_find_their_accelerator_whether_or_not_switches_replicate() {
 #[test]
 fn no_packet_from_a_neighbour_causes_a_panic_or_a_hang() {
     for seed in 0..150 {
-        let (mut bench, mut rng) = (Bench::new("tree:2x2"), Rng::new(seed));
+        let (mut bench, mut rng) = (Bench::patient("tree:2x2"), Rng::new(seed));
         let tap = bench.tap();
         let mut given = Terms { root: 1, ..terms(KINDS[seed as usize % 9], 100) };
         if seed % 2 == 1 && given.reduces() {
