@@ -19,6 +19,7 @@ pub struct Routes {
     avoided: Avoided,
     /// For each destination switch, the hops to it from every switch.
     rows: Vec<OnceLock<Vec<u32>>>,
+    dividers: OnceLock<Vec<u32>>,
     /// The last result of [`Routes::avoiding`], so that switches told the same thing share their rows.
     successor: Mutex<Weak<Routes>>,
 }
@@ -31,7 +32,12 @@ impl Routes {
 
     /// The routes that use none of these nodes and links, whatever `self` avoids.
     pub fn avoiding(&self, nodes: &[NodeId], links: &[LinkId]) -> Arc<Self> {
-        let avoided = Avoided { nodes: nodes.iter().copied().collect(), links: links.iter().copied().collect() };
+        // Only switches and the links between them lie on anyone else's path.
+        let is_switch = |node: &NodeId| self.topology.kind(*node) == NodeKind::Switch;
+        let avoided = Avoided {
+            nodes: nodes.iter().copied().filter(is_switch).collect(),
+            links: links.iter().copied().filter(|&link| self.topology.link(link).ends.iter().all(is_switch)).collect(),
+        };
         let mut successor = self.successor.lock().unwrap_or_else(PoisonError::into_inner);
         let known = successor.upgrade().filter(|routes| routes.avoided == avoided);
         let routes = known.unwrap_or_else(|| Self::around(Arc::clone(&self.topology), avoided));
@@ -71,7 +77,7 @@ impl Routes {
 
     fn around(topology: Arc<Topology>, avoided: Avoided) -> Arc<Self> {
         let rows = topology.switches().iter().map(|_| OnceLock::new()).collect();
-        Arc::new(Self { topology, avoided, rows, successor: Mutex::default() })
+        Arc::new(Self { topology, avoided, rows, dividers: OnceLock::new(), successor: Mutex::default() })
     }
 
     fn trunk_toward(&self, from: NodeId, to: NodeId, flow: Flow) -> Option<usize> {
@@ -94,10 +100,8 @@ impl Routes {
             let ports = trunks.iter().enumerate().filter(|(_, port)| hops(port.peer) < hops(from));
             ports.filter(|(_, port)| self.avoided.allows(port)).map(|(index, _)| index)
         };
-        // Choosing by the destination alone suits the first step up; further in, every switch would choose alike.
-        let at_edge = topology.ports(from).get(trunks.len()).is_some_and(|port| port.peer.0 < first);
-        let choice = if at_edge { u64::from(flow.lane) } else { flow.hash(from.0) };
-        closer().nth(choice.checked_rem(closer().count() as u64)? as usize)
+        let choice = flow.lane / self.dividers.get_or_init(|| dividers(topology))[(from.0 - first) as usize];
+        closer().nth(choice.checked_rem(closer().count() as u32)? as usize)
     }
 }
 
@@ -119,6 +123,32 @@ pub(crate) fn hops_from(topology: &Topology, start: NodeId, usable: impl Fn(&Por
         }
     }
     hops
+}
+
+/// For each switch, how many ways there were to climb to its level from the switches that have endpoints.
+///
+/// Those choices used up the low digits of the destination, so the switch divides them off before it makes its own.
+/// On a fat tree that is written out as a graph, this is the routing of [`crate::topology::Shape::FatTree`].
+fn dividers(topology: &Topology) -> Vec<u32> {
+    let index = |switch: NodeId| (switch.0 - topology.switches()[0].0) as usize;
+    let (mut levels, mut dividers) =
+        (vec![UNREACHABLE; topology.switches().len()], vec![1u32; topology.switches().len()]);
+    let edges: BTreeSet<_> = topology.endpoints().iter().map(|&endpoint| topology.switch_of(endpoint)).collect();
+    edges.iter().for_each(|&edge| levels[index(edge)] = 0);
+    let mut queue = VecDeque::from_iter(edges);
+    while let Some(switch) = queue.pop_front() {
+        let level = levels[index(switch)];
+        let peers = topology.trunks(switch).iter().map(|port| port.peer);
+        let above: Vec<_> = peers.filter(|&peer| levels[index(peer)] > level).collect();
+        let ways = dividers[index(switch)].saturating_mul(above.len() as u32);
+        for peer in above {
+            dividers[index(peer)] = dividers[index(peer)].max(ways);
+            if std::mem::replace(&mut levels[index(peer)], level + 1) == UNREACHABLE {
+                queue.push_back(peer);
+            }
+        }
+    }
+    dividers
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -13,8 +13,8 @@ pub struct Error {
     pub line: Option<usize>,
     /// The cause and its remedy.
     pub message: String,
-    /// The name that the message is about, by which [`Error::locate`] finds the line.
-    subject: Option<String>,
+    /// The names that the message is about, by which [`Error::locate`] finds the line.
+    subjects: Vec<String>,
 }
 
 /// Reads a TOML document. It may have a byte-order mark and any kind of line ending.
@@ -43,22 +43,33 @@ pub fn suggestion<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) ->
 impl Error {
     /// An error with no line.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { line: None, message: message.into(), subject: None }
+        Self { line: None, message: message.into(), subjects: Vec::new() }
     }
 
     /// An error about something that the file names in quotes.
     pub fn about(name: &str, message: impl Into<String>) -> Self {
-        Self { subject: Some(name.to_owned()), ..Self::new(message) }
+        Self { subjects: vec![name.to_owned()], ..Self::new(message) }
     }
 
-    /// Points an error that has no line at the first line of `text` that quotes its subject.
+    /// An error about names that the file lists together, such as the ends of a link.
+    pub fn about_all(names: &[String], message: impl Into<String>) -> Self {
+        Self { subjects: names.to_vec(), ..Self::new(message) }
+    }
+
+    /// Points an error that has no line at one in `text` that quotes what it is about. For one name that is the
+    /// first, where it is declared; for several it is the last, since they may have been declared together too.
     #[must_use]
     pub fn locate(mut self, text: &str) -> Self {
-        if let (None, Some(name)) = (self.line, &self.subject) {
-            let quoted = [format!("\"{name}\""), format!("'{name}'")];
-            let names_it = |line: &str| !line.trim_start().starts_with('#') && quoted.iter().any(|q| line.contains(q));
-            self.line = normalize(text).lines().position(names_it).map(|index| index + 1);
-        }
+        let quotes = |line: &str, name| line.contains(&format!("\"{name}\"")) || line.contains(&format!("'{name}'"));
+        let text = normalize(text);
+        let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim_start().starts_with('#'));
+        let mut lines = lines.filter(|(line, _)| self.subjects.iter().all(|name| quotes(line, name)));
+        let found = match self.subjects.len() {
+            0 => None,
+            1 => lines.next(),
+            _ => lines.last(),
+        };
+        self.line = self.line.or(found.map(|(_, number)| number));
         self
     }
 }

@@ -85,8 +85,8 @@ fn both_ends_of_every_link_agree() {
 
 #[test]
 fn no_two_flows_of_a_shift_share_a_link_of_a_full_fat_tree() {
-    let clos = routes("clos:6x4x4");
-    for routes in [routes("fat-tree:4"), routes("fat-tree:6"), as_graph(clos.topology()), clos] {
+    let shapes = ["fat-tree:4", "fat-tree:6", "clos:6x4x4"].map(routes);
+    for routes in shapes.into_iter().flat_map(|routes| [as_graph(routes.topology()), routes]) {
         let size = routes.topology().endpoints().len() as u32;
         for shift in 1..size {
             let mut used = BTreeSet::new();
@@ -164,8 +164,12 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         ("\"ann\", \"bob\"", "\"ann\", \"bob\", \"Left\"", "two nodes are named"),
         ("{ ends = [\"left\", \"right-1\"]", "# ", "line 2: the topology is disconnected"),
         ("{ ends = [\"ann\", \"left\"]", "# ", "line 3: endpoint \"ann\" has 0 links"),
-        ("[\"ann\", \"left\"]", "[\"ann\", \"bob\"]", "needs a switch at one end"),
-        ("[\"ann\", \"left\"]", "[\"right-1\", \"left\"]", "listed twice"),
+        ("[\"ann\", \"left\"]", "[\"ann\", \"bob\"]", "line 6: the link from \"ann\" to \"bob\" needs a switch"),
+        (
+            "[\"ann\", \"left\"]",
+            "[\"right-1\", \"left\"]",
+            "line 8: the link from \"left\" to \"right-1\" is listed twice",
+        ),
         ("[\"ann\", \"left\"]", "[\"ann\"]", "a link has two ends"),
         ("rate = \"10Gb/s\"", "hosts = { a = [\"left\"] }", "\"right-1\" has no host"),
         ("rate = \"10Gb/s\"", "shape = \"star:2\"", "either `shape`"),

@@ -134,10 +134,9 @@ fn written_links<'a>(topology: &Topology, spec: &'a Spec) -> Result<Written<'a>,
     let mut written = Written::new();
     for link in &spec.links {
         let [a, b] = link.ends.as_slice() else {
-            let subject = link.ends.first().map_or("", String::as_str);
-            return Err(Error::about(subject, format!("a link has two ends, not {:?}", link.ends)));
+            return Err(Error::about_all(&link.ends, format!("a link has two ends, not {:?}", link.ends)));
         };
-        let refuse = |why: &str| Err(Error::about(a, format!("the link from {a:?} to {b:?} {why}")));
+        let refuse = |why: &str| Err(Error::about_all(&link.ends, format!("the link from {a:?} to {b:?} {why}")));
         let mut ends = [topology.require(a)?, topology.require(b)?];
         ends.sort();
         limits::LINK_WIDTH.check(link.width.unwrap_or(1).into())?;

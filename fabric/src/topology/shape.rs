@@ -48,12 +48,6 @@ pub(crate) struct Flow {
     pub source: u32,
 }
 
-impl Flow {
-    pub(crate) fn hash(self, salt: u32) -> u64 {
-        mix(mix(u64::from(self.source) << 32 | u64::from(self.lane)) ^ u64::from(salt))
-    }
-}
-
 impl Shape {
     /// The numbers of endpoints, switches, and links between switches.
     pub(super) fn counts(&self) -> (u64, u64, u64) {
@@ -163,7 +157,7 @@ impl Shape {
             }),
             Self::FatTree(k) => Step::Port(FatPlace::of(k, from).port_toward(FatPlace::of(k, to), k, flow.lane)),
             Self::Grid { ref sizes, wraps } => {
-                let hash = flow.hash(0);
+                let hash = mix(u64::from(flow.source) << 32 | u64::from(flow.lane));
                 let open = || axes(sizes).filter(|axis| axis.position(from) != axis.position(to));
                 let axis = if hash & 1 == 0 { open().next() } else { open().last() };
                 let next = axis.and_then(|axis| axis.toward(from, to, wraps, hash & 2 == 0));
