@@ -68,3 +68,5 @@ pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules
 pub const OPEN_COLLECTIVES: Limit = Limit { what: "open collectives in a group", max: 1 << 12 };
 /// Pieces of a pipelined schedule: the field has 24 bits.
 pub const TILES: Limit = Limit { what: "tiles", max: (1 << 24) - 1 };
+/// Background TCP flows in one scenario. Each has a port number, and half a mebibyte of buffers.
+pub const FLOWS: Limit = Limit { what: "background flows", max: 1 << 12 };

@@ -5,6 +5,8 @@
 mod assembly;
 mod error;
 mod files;
+mod ip;
+mod live;
 mod memory;
 mod run;
 mod setup;
@@ -29,9 +31,14 @@ pub mod internal {
     pub use crate::files::read_text;
     pub use crate::program::stage::Venue;
     pub use crate::memory::peak_bytes;
-    pub use crate::run::{Observed, plans, run_observed};
+    pub use crate::run::{Observed, plans, run_observed, run_share};
     pub use crate::scenario::values::rank_list;
     pub use crate::setup::{driver_config, placement, topology};
+
+    /// A fabric that stays up, and one that is split among machines.
+    pub mod live {
+        pub use crate::live::*;
+    }
 
     /// The tables that flags and scenario files are made from.
     pub mod settings {

@@ -42,6 +42,8 @@ pub struct Report {
     pub ranks: Vec<Rank>,
     /// Each direction of each link that carried anything.
     pub links: Vec<Link>,
+    /// The background flows.
+    pub flows: Vec<Flow>,
     /// Whatever else was counted, summed over the fabric, by name.
     pub counters: BTreeMap<String, u64>,
     /// Living nodes that still held part of a collective at the end.
@@ -51,6 +53,20 @@ pub struct Report {
     /// Each rank's first collectives, for drawing. It is not part of the JSON.
     #[serde(skip)]
     pub timeline: Vec<Visit>,
+}
+
+/// What a background TCP flow had delivered when the run ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Flow {
+    /// The endpoint that sent it.
+    pub from: String,
+    /// The endpoint that received it.
+    pub to: String,
+    /// TCP payload that arrived in order.
+    pub bytes: u64,
+    /// From the flow's start to the last of that.
+    pub time_ns: u64,
 }
 
 /// How a run, a workload or one collective ended. Worse ends compare greater.

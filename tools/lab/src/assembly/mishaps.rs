@@ -78,7 +78,8 @@ impl Mishaps {
         self.faults.iter().filter_map(|&(link, _)| link).collect()
     }
 
-    fn in_force(&self, link: Option<LinkId>, at: Span) -> Faults {
+    /// The faults of one link at a time, or with `None` those that every link has.
+    pub fn in_force(&self, link: Option<LinkId>, at: Span) -> Faults {
         let applies = |(on, fault): &&(Option<LinkId>, Fault)| {
             (on.is_none() || *on == link) && fault.from <= at && fault.until.is_none_or(|until| at < until)
         };

@@ -93,7 +93,7 @@ impl<G: Guest, D: Driver<Station<G>>> Assembly<G, D> {
     ) -> Result<BTreeSet<NodeId>> {
         let mut waiting = BTreeSet::new();
         for (node, control) in questions {
-            if !self.is_dead(node) {
+            if self.driver.runs(node) && !self.is_dead(node) {
                 self.driver.control(node, control)?;
                 waiting.insert(node);
             }

@@ -15,12 +15,15 @@ use genz_linux::{Resident, Watcher};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::ip::{self, Ip};
 use crate::{Scenario, setup};
 
 /// An endpoint and what lives in its loop, or an accelerator.
 pub struct Station<G> {
     id: NodeId,
     role: Role<G>,
+    /// An endpoint's IP side, if it has one.
+    ip: Option<Box<Ip>>,
     /// What the station itself has to say, and what the guest passed on.
     notices: VecDeque<Own>,
 }
@@ -72,6 +75,8 @@ pub enum Control<C> {
     Accelerator(genz_accelerator::Control),
     /// Answer with [`Notice::Inspected`].
     Inspect,
+    /// Start the background flows' clock then, or with `None` stop them.
+    Flows(Option<Time>),
     /// For the guest.
     Guest(C),
 }
@@ -100,6 +105,8 @@ pub struct Inspection {
     pub waits: Vec<String>,
     /// The most memory that its process has held, if it has one of its own.
     pub peak_bytes: Option<u64>,
+    /// What the background flows that end here have brought.
+    pub flows: Vec<ip::Progress>,
 }
 
 thread_local! {
@@ -136,7 +143,7 @@ impl<G: Guest> Station<G> {
             NodeKind::Endpoint => Role::Endpoint(Box::new((Endpoint::new(setup::endpoint_config(scenario)), guest))),
             _ => Role::Accelerator(Box::default()),
         };
-        Self { id, role, notices: VecDeque::new() }
+        Self { id, role, ip: None, notices: VecDeque::new() }
     }
 
     /// Plants a bug in it, if it is an accelerator.
@@ -146,6 +153,12 @@ impl<G: Guest> Station<G> {
             **accelerator = Accelerator::with_defect(defect);
         }
         self
+    }
+
+    /// Gives it an IP side, which shares its port.
+    #[must_use]
+    pub(crate) fn with_ip(self, ip: Option<Box<Ip>>) -> Self {
+        Self { ip, ..self }
     }
 
     /// Gives the guest what the endpoint has to report, and says whether there was anything.
@@ -170,7 +183,8 @@ impl<G: Guest> Station<G> {
             Role::Accelerator(accelerator) => (accelerator.counters(), accelerator.is_idle(), accelerator.waits()),
         };
         let peak_bytes = OWN_PROCESS.get().then(crate::memory::peak_bytes).flatten();
-        Inspection { counters, idle, waits, peak_bytes }
+        let flows = self.ip.as_ref().map(|ip| ip.progress()).unwrap_or_default();
+        Inspection { counters, idle, waits, peak_bytes, flows }
     }
 }
 
@@ -181,6 +195,9 @@ impl<G: Guest> Node for Station<G> {
     #[inline]
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
         STAMP.set((now, Some(self.id)));
+        if self.ip.as_mut().is_some_and(|ip| ip.handle_packet(now, packet)) {
+            return;
+        }
         match &mut self.role {
             Role::Endpoint(host) => host.0.handle_packet(now, packet),
             Role::Accelerator(accelerator) => accelerator.handle_packet(now, packet),
@@ -192,6 +209,7 @@ impl<G: Guest> Node for Station<G> {
         STAMP.set((now, Some(self.id)));
         match (control, &mut self.role) {
             (Control::Inspect, _) => self.notices.push_back(Notice::Inspected(Box::new(self.inspect()))),
+            (Control::Flows(origin), _) => self.ip.iter_mut().for_each(|ip| ip.run_flows(origin)),
             (Control::Endpoint(command), Role::Endpoint(host)) => host.0.handle_control(now, command),
             (Control::Guest(control), Role::Endpoint(host)) => host.1.handle_control(now, control, &mut host.0),
             (Control::Accelerator(control), Role::Accelerator(accelerator)) => accelerator.handle_control(now, control),
@@ -204,6 +222,7 @@ impl<G: Guest> Node for Station<G> {
         STAMP.set((now, Some(self.id)));
         match &mut self.role {
             Role::Endpoint(host) => {
+                self.ip.iter_mut().for_each(|ip| ip.handle_timeout(now));
                 host.0.handle_timeout(now);
                 host.1.handle_timeout(now, &mut host.0);
             }
@@ -216,7 +235,10 @@ impl<G: Guest> Node for Station<G> {
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
         loop {
             let len = match &mut self.role {
-                Role::Endpoint(host) => host.0.poll_transmit(now, space),
+                Role::Endpoint(host) => match &mut self.ip {
+                    Some(ip) => ip.poll_transmit(now, space, |space| host.0.poll_transmit(now, space)),
+                    None => host.0.poll_transmit(now, space),
+                },
                 Role::Accelerator(accelerator) => return accelerator.poll_transmit(now, space),
             };
             // A guest that hears of a completion here may post the next collective, which has packets to send.
@@ -247,7 +269,10 @@ impl<G: Guest> Node for Station<G> {
     #[inline]
     fn poll_deadline(&self) -> Option<Time> {
         match &self.role {
-            Role::Endpoint(host) => earliest(host.0.poll_deadline(), host.1.poll_deadline()),
+            Role::Endpoint(host) => {
+                let flows = self.ip.as_ref().and_then(|ip| ip.poll_deadline());
+                earliest(earliest(host.0.poll_deadline(), host.1.poll_deadline()), flows)
+            }
             Role::Accelerator(accelerator) => accelerator.poll_deadline(),
         }
     }
@@ -256,6 +281,7 @@ impl<G: Guest> Node for Station<G> {
 impl<G: Guest<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned>> Resident for Station<G> {
     fn start(&mut self, watcher: Watcher) -> io::Result<()> {
         OWN_PROCESS.set(true);
+        self.ip.iter_mut().try_for_each(|ip| ip.start(&watcher))?;
         match &mut self.role {
             Role::Endpoint(host) => host.1.start(watcher),
             Role::Accelerator(_) => Ok(()),
@@ -264,7 +290,9 @@ impl<G: Guest<Control: Serialize + DeserializeOwned, Event: Serialize + Deserial
 
     fn handle_ready(&mut self, now: Time, token: u32) {
         STAMP.set((now, Some(self.id)));
-        if let Role::Endpoint(host) = &mut self.role {
+        if let Some(ip) = self.ip.as_mut().filter(|_| token == ip::TOKEN) {
+            ip.handle_ready();
+        } else if let Role::Endpoint(host) = &mut self.role {
             host.1.handle_ready(now, token, &mut host.0);
         }
         self.serve(now);

@@ -58,6 +58,7 @@ pub(super) fn count(report: &mut Report, checked: &Checked, before: &Reading, af
     let busy = after.nodes.iter().filter(|(_, state)| !state.idle);
     report.leftover = busy.map(|(&node, _)| checked.topology.name(node).to_owned()).collect();
     report.peak_node_bytes = after.nodes.values().filter_map(|state| state.peak_bytes).max();
+    report.flows = super::flows::report(&checked.flows, &checked.topology, &after.nodes);
     count_links(report, &checked.topology, &before.links, &after.links);
 }
 

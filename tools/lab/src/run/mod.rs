@@ -1,8 +1,10 @@
 //! Runs a scenario: checks it, starts the fabric, makes the groups, conducts the players, and reports.
 
 mod counting;
+mod flows;
 mod judge;
 mod seating;
+mod share;
 mod tally;
 mod timing;
 
@@ -24,8 +26,10 @@ use genz_sim::Sim;
 use self::counting::Reading;
 use self::judge::Judge;
 pub use self::judge::Observed;
+pub use self::share::run_share;
 use self::tally::Tally;
 use crate::assembly::{self, Assembly, Control, Inspection, Mishaps, Notice, Station};
+use crate::ip::{self, Ip};
 use crate::workload::Script;
 use crate::workload::player::{Order, Part, Player, Word};
 use crate::{Error, Report, Result, Scenario, memory, scenario, setup};
@@ -72,6 +76,9 @@ struct Checked<'a> {
     nodes: Vec<NodeId>,
     script: Arc<Script>,
     mishaps: Mishaps,
+    flows: Vec<ip::Flow>,
+    /// This machine's part, if others run the rest.
+    share: Option<genz_linux::Options>,
     /// The first group's window and retry timer, once it has been made.
     tuning: OnceCell<(u32, Span)>,
 }
@@ -82,12 +89,13 @@ impl<'a> Checked<'a> {
         let nodes = setup::placement(scenario, &topology)?;
         let script = Arc::new(Script::new(scenario, nodes.len() as u32)?);
         let mishaps = Mishaps::new(scenario, &topology)?;
-        Ok(Self { scenario, topology, nodes, script, mishaps, tuning: OnceCell::new() })
+        let flows = flows::resolve(scenario, &topology)?;
+        Ok(Self { scenario, topology, nodes, script, mishaps, flows, share: None, tuning: OnceCell::new() })
     }
 
     /// Makes sure of the memory, the inputs and the places for outputs.
     fn ready(mut self, report_all: bool) -> Result<Self> {
-        if let Some(&node) = self.topology.nodes().iter().find(|&&node| self.topology.is_external(node)) {
+        if let Some(&node) = self.topology.nodes().iter().find(|&&node| self.topology.is_external(node) && self.share.is_none()) {
             let name = self.topology.name(node);
             return Err(Error::input(format_args!("{name} is external, so nothing here plays it; see `genz node`")));
         }
@@ -118,14 +126,15 @@ impl<'a> Checked<'a> {
         let ranks: BTreeMap<_, _> = self.nodes.iter().copied().zip(0..).collect();
         let make = |node| {
             let player = Player::new(Arc::clone(&self.script), ranks.get(&node).copied().unwrap_or(0));
-            Station::new(scenario, topology, node, player).with_defect(defect)
+            Station::new(scenario, topology, node, player).with_defect(defect).with_ip(Ip::flows(topology, node, &self.flows))
         };
         let tally = Tally::new(self, observer.map(|observer| observer as _));
         let (topology, config) = (Arc::clone(topology), setup::driver_config(scenario));
         match scenario.driver {
             scenario::Driver::Sim => Conductor::new(self, Sim::new(topology, config, make)?, &ranks, tally).conduct(),
             _ => {
-                let driver = Linux::new(topology, config, setup::linux_options(scenario), make)?;
+                let options = self.share.clone().unwrap_or_else(|| setup::linux_options(scenario));
+                let driver = Linux::new(topology, config, options, make)?;
                 Conductor::new(self, driver, &ranks, tally).conduct()
             }
         }
@@ -157,6 +166,10 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
             self.perform(&players, || Order::Start { at, origin })?;
             self.collect(&players)?;
         }
+        self.run_flows(None)?;
+        if self.checked.share.is_some() {
+            self.linger()?;
+        }
         let nodes = self.settle()?;
         let after = Reading { nodes, links: self.fabric.driver.finish()? };
         let dead: Vec<_> = self.dead.into_iter().collect();
@@ -175,7 +188,12 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
         let present = |rank: u32| survivors.as_ref().is_none_or(|alive| alive.contains(&nodes[rank as usize]));
         self.tally.judges.extend(act.clone().map(|job| Judge::new(script, job, Vec::new(), None)));
         let mut parts = BTreeMap::<NodeId, Vec<Part>>::new();
-        for table in self.checked.tables(act, &present, self.fabric.driver.window_limit()) {
+        // Machines that share a run must come to the same plans, whatever their buffers, and may start far apart.
+        let is_shared = self.checked.share.is_some();
+        for mut table in self.checked.tables(act, &present, self.fabric.driver.window_limit().filter(|_| !is_shared)) {
+            if is_shared {
+                table.spec.timers.give_up = table.spec.timers.timeout;
+            }
             let plan = self.fabric.create(&table.spec)?;
             tracing::info!(
                 group = plan.id,
@@ -213,8 +231,16 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
         self.baseline = Some(baseline);
         self.tally.origin = self.soon();
         self.fabric.suffer(&self.checked.mishaps, self.tally.origin)?;
+        self.run_flows(Some(self.tally.origin))?;
         tracing::info!(at = %self.tally.origin, "the workloads start");
         Ok(self.tally.origin)
+    }
+
+    fn run_flows(&mut self, origin: Option<Time>) -> Result<()> {
+        // Receivers first, so that none misses the packet that opens its flow.
+        let flows = &self.checked.flows;
+        let mut ends = flows.iter().map(|flow| flow.to).chain(flows.iter().map(|flow| flow.from));
+        Ok(ends.try_for_each(|node| self.fabric.driver.control(node, Control::Flows(origin)))?)
     }
 
     /// A moment by which every node can have been told of it, so that all start together.

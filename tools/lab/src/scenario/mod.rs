@@ -84,6 +84,8 @@ pub struct Scenario {
     pub faults: Vec<Fault>,
     /// Nodes that die.
     pub kills: Vec<Kill>,
+    /// TCP flows that compete with the workloads.
+    pub flows: Vec<Flow>,
     /// Where to write a pcapng file of every link.
     pub capture: Option<PathBuf>,
     /// Whether results are checked against a plain sequential computation.
@@ -307,6 +309,20 @@ pub struct Kill {
     pub at: Span,
 }
 
+/// A TCP flow between two endpoints, tunnelled in Write MSG packets. It ends with the workloads, if not before.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Flow {
+    /// The endpoint that sends, by name. It need not have a rank.
+    pub from: String,
+    /// The endpoint that receives.
+    pub to: String,
+    /// How much it sends. `None` is as much as it can.
+    pub bytes: Option<u64>,
+    /// When it connects.
+    pub start: Span,
+}
+
 impl Scenario {
     /// A fabric of this topology with nothing to run yet.
     pub fn new(topology: impl Into<String>) -> Self {
@@ -352,6 +368,7 @@ impl Default for Scenario {
             rounds: 1,
             faults: Vec::new(),
             kills: Vec::new(),
+            flows: Vec::new(),
             capture: None,
             verify: true,
             timing_only: false,
@@ -448,6 +465,13 @@ impl Dissent {
     /// This rank has this value for this setting.
     pub fn new(rank: u32, key: impl Into<String>, value: impl Into<String>) -> Self {
         Self { rank, key: key.into(), value: value.into() }
+    }
+}
+
+impl Flow {
+    /// One that sends as much as it can, from the start.
+    pub fn new(from: impl Into<String>, to: impl Into<String>) -> Self {
+        Self { from: from.into(), to: to.into(), bytes: None, start: Span::ZERO }
     }
 }
 

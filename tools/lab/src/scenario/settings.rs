@@ -160,6 +160,7 @@ pub const FAULTS: &[Setting<Scenario>] = &[
 /// The run as a whole.
 pub const RUN: &[Setting<Scenario>] = &[
     field!("rounds", "N", rounds, "How many times the whole list of workloads runs"),
+    list!("flow", "FROM:TO", flows, "A TCP flow in the background: e0:e5, or with a size and a start, e0:e5=10MiB@1ms"),
     field!("verify", "BOOL", verify, "Check results against a plain sequential computation"),
     field!("timing-only", "BOOL", timing_only, "Leave out payloads, for simulations too large to hold in memory"),
 ];

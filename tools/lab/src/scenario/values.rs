@@ -6,7 +6,7 @@ use genz_fabric::{limits, units};
 use serde_json::Value;
 
 use super::settings::unknown;
-use super::{Dissent, Execute, Kill, Late, Lateness, LogGp, Quorum};
+use super::{Dissent, Execute, Flow, Kill, Late, Lateness, LogGp, Quorum};
 use crate::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Span, Transfer, Trigger};
 
 /// A type with one written form.
@@ -185,6 +185,21 @@ impl Text for Kill {
 
     fn show(&self) -> Value {
         format!("{}@{}", self.node, exact(self.at)).into()
+    }
+}
+
+impl Text for Flow {
+    fn read(text: &str) -> Result<Self, String> {
+        const EXAMPLE: &str = "e0:e5, or e0:e5=10MiB@1ms";
+        let (text, start) = if text.contains('@') { moment(text, EXAMPLE)? } else { (text, Span::ZERO) };
+        let (ends, bytes) = text.rsplit_once('=').unwrap_or((text, "none"));
+        let (from, to) = ends.split_once(':').ok_or_else(|| format!("write a flow as {EXAMPLE}"))?;
+        Ok(Self { bytes: size::read(bytes)?, start, ..Self::new(from.trim(), to.trim()) })
+    }
+
+    fn show(&self) -> Value {
+        let bytes = self.bytes.map(|bytes| format!("={bytes}")).unwrap_or_default();
+        format!("{}:{}{bytes}@{}", self.from, self.to, exact(self.start)).into()
     }
 }
 

@@ -1,0 +1,213 @@
+//! Which part of a topology this machine runs, and what carries the links that leave it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_fabric::{NodeId, text};
+use genz_linux::{Options, Uplink};
+
+use crate::{Error, Result, Scenario, setup};
+
+/// IANA's port for VXLAN.
+const VXLAN_PORT: u16 = 4789;
+/// Where Open MPI, MPICH and Slurm put a process's rank.
+const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+/// This machine's part of a fabric. The default is all of it, but for external nodes.
+#[derive(Clone, Debug, Default)]
+pub struct Share {
+    /// A node, a list of nodes, a host, or `auto`: the host with this machine's name, or else the launcher's rank.
+    pub only: Option<String>,
+    /// A link, and the interface of this machine that carries it.
+    pub interfaces: Vec<(String, String)>,
+    /// A link or a host, and the address to which VXLAN carries it.
+    pub vxlans: Vec<(String, String)>,
+}
+
+impl Share {
+    /// What the driver needs to run this share of the scenario's topology.
+    pub(crate) fn options(&self, scenario: &Scenario, topology: &Topology) -> Result<Options> {
+        let (here, by_host) = self.here(topology)?;
+        let elsewhere: BTreeSet<_> = topology.nodes().iter().copied().filter(|node| !here.contains(node)).collect();
+        // Each link that leaves this machine, with the node at its far end.
+        let ports = here.iter().flat_map(|&node| topology.ports(node));
+        let leaving = ports.filter(|port| !topology.link(port.link).internal && elsewhere.contains(&port.peer));
+        let leaving: BTreeMap<_, _> = leaving.map(|port| (port.link, port.peer)).collect();
+
+        let mut uplinks = BTreeMap::new();
+        for (link, interface) in &self.interfaces {
+            uplinks.insert(find_link(topology, link)?, Uplink::Interface(interface.clone()));
+        }
+        let mut addresses = BTreeMap::new();
+        for (name, address) in &self.vxlans {
+            if let Some(host) = find_host(topology, name) {
+                addresses.insert(host, address.as_str());
+            } else {
+                let link = find_link(topology, name)?;
+                uplinks.insert(link, vxlan(link, address)?);
+            }
+        }
+        // The same command line goes to every host, so what it says of other hosts' links is no mistake.
+        uplinks.retain(|link, _| leaving.contains_key(link));
+        check_unshared(topology, &uplinks)?;
+        for (&link, &peer) in &leaving {
+            let is_split = by_host && !topology.is_external(peer);
+            let address =
+                topology.host(peer).and_then(|host| addresses.get(host).copied().or(is_split.then_some(host)));
+            if let Some(address) = address.filter(|_| !uplinks.contains_key(&link)) {
+                uplinks.insert(link, vxlan(link, address)?);
+            }
+        }
+        Ok(Options { elsewhere, uplinks, ..setup::linux_options(scenario) })
+    }
+
+    /// The nodes to run, and whether they were chosen by host.
+    fn here(&self, topology: &Topology) -> Result<(BTreeSet<NodeId>, bool)> {
+        let ours = topology.nodes().iter().copied().filter(|&node| !topology.is_external(node));
+        let Some(names) = &self.only else { return Ok((ours.collect(), false)) };
+        if topology.find(names).is_none() && (names == "auto" || find_host(topology, names).is_some()) {
+            let host = choose_host(topology, names, &|name| std::env::var(name).ok())?;
+            return Ok((ours.filter(|&node| topology.host(node) == Some(host)).collect(), true));
+        }
+        Ok((names.split(',').map(|name| own_node(topology, name)).collect::<Result<_>>()?, false))
+    }
+}
+
+fn own_node(topology: &Topology, name: &str) -> Result<NodeId> {
+    let node = topology.require(name).map_err(|error| match topology.hosts().collect::<Vec<_>>().join(", ") {
+        hosts if hosts.is_empty() => Error::input(error),
+        hosts => Error::input(format_args!("{error} (its hosts are {hosts})")),
+    })?;
+    if topology.is_external(node) {
+        return Err(Error::input(format_args!("{name} is external: someone else's implementation runs it")));
+    }
+    if topology.kind(node) == NodeKind::Accelerator && topology.link(topology.uplink(node).link).internal {
+        let switch = topology.name(topology.switch_of(node));
+        return Err(Error::input(format_args!(
+            "{name} is inside {switch}: run that, or give {name} a link of its own"
+        )));
+    }
+    Ok(node)
+}
+
+fn find_host<'a>(topology: &'a Topology, name: &str) -> Option<&'a str> {
+    topology.hosts().find(|host| host.eq_ignore_ascii_case(name))
+}
+
+fn choose_host<'a>(topology: &'a Topology, name: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<&'a str> {
+    let hosts = topology.hosts().collect::<Vec<_>>().join(", ");
+    if hosts.is_empty() {
+        return Err(Error::input(
+            "the topology is not split among hosts: name a node to run, or give its file a `hosts` table",
+        ));
+    }
+    if let Some(host) = find_host(topology, name) {
+        return Ok(host);
+    }
+    let machine = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let machine = machine.trim();
+    let by_name = find_host(topology, machine).or_else(|| find_host(topology, machine.split('.').next()?));
+    let rank = RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse::<usize>().ok());
+    by_name.or_else(|| topology.hosts().nth(rank?)).ok_or_else(|| {
+        Error::input(match rank {
+            Some(rank) => {
+                format!("this is process {rank} of the job, and the hosts are only {hosts}: start one process for each")
+            }
+            None => format!("this machine, {machine}, is none of {hosts}: name its host in place of `auto`"),
+        })
+    })
+}
+
+/// The link with this name, whichever end comes first.
+pub(super) fn find_link(topology: &Topology, name: &str) -> Result<LinkId> {
+    match topology.find_link(name) {
+        Some(link) if topology.link(link).internal => {
+            Err(Error::input(format_args!("the link {name} is inside a switch")))
+        }
+        Some(link) => Ok(link),
+        None => {
+            let names: Vec<_> =
+                (0..topology.links().len() as u32).map(|link| topology.link_name(LinkId(link))).collect();
+            let hint = text::suggestion(name, names.iter().map(String::as_str));
+            Err(Error::input(format_args!("the topology has no link {name:?} (links are named as {}){hint}", names[0])))
+        }
+    }
+}
+
+/// Frames do not say which link they are on, so two links on one interface would each hear the other's.
+fn check_unshared(topology: &Topology, uplinks: &BTreeMap<LinkId, Uplink>) -> Result<()> {
+    let mut users = BTreeMap::new();
+    for (&link, uplink) in uplinks {
+        if let Uplink::Interface(name) = uplink
+            && let Some(other) = users.insert(name, link)
+        {
+            let [one, other] = [other, link].map(|link| topology.link_name(link));
+            return Err(Error::input(format_args!("{one} and {other} cannot share {name}: use VLANs or --vxlan")));
+        }
+    }
+    Ok(())
+}
+
+fn vxlan(link: LinkId, address: &str) -> Result<Uplink> {
+    let literal = address.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, VXLAN_PORT)).or_else(|_| address.parse());
+    let remote = literal.or_else(|_| {
+        let found =
+            if address.contains(':') { address.to_socket_addrs() } else { (address, VXLAN_PORT).to_socket_addrs() };
+        // Both ends must choose the same family.
+        found.ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| {
+            Error::input(format_args!("cannot find the address of {address}: give it, as in --vxlan HOST=192.0.2.7"))
+        })
+    })?;
+    Ok(Uplink::Vxlan { remote, vni: link.0 + 1 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn topology() -> Topology {
+        Topology::from_toml("version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }").unwrap()
+    }
+
+    fn pairs(text: &str) -> Vec<(String, String)> {
+        text.split(' ').filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect()
+    }
+
+    #[test]
+    fn both_hosts_take_one_command_line_and_agree_on_the_link() {
+        let uplinks = |host: &str| {
+            let share =
+                Share { only: Some(host.into()), vxlans: pairs("alpha=192.0.2.1 beta=192.0.2.2"), ..Share::default() };
+            share.options(&Scenario::default(), &topology()).unwrap().uplinks.into_iter().collect::<Vec<_>>()
+        };
+        let link = topology().find_link("s0-s2").unwrap();
+        let to = |remote: &str| [(link, Uplink::Vxlan { remote: remote.parse().unwrap(), vni: link.0 + 1 })];
+        assert_eq!(uplinks("Alpha"), to("192.0.2.2:4789"));
+        assert_eq!(uplinks("beta"), to("192.0.2.1:4789"));
+    }
+
+    #[test]
+    fn a_launchers_rank_chooses_the_host() {
+        let topology = topology();
+        let chosen =
+            |rank: &str| choose_host(&topology, "auto", &|name| (name == "SLURM_PROCID").then(|| rank.to_owned()));
+        assert_eq!(chosen("1"), Ok("beta"));
+        assert!(chosen("2").unwrap_err().to_string().contains("one process for each"));
+        assert!(chosen("").unwrap_err().to_string().contains("in place of `auto`"));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (node, interfaces, words) in [
+            ("a1", "", "inside s1"),
+            ("s9", "", "no node"),
+            ("s1", "e0-s2=eth0", "no link"),
+            ("s1", "e0-s1=eth0 e1-s1=eth0", "cannot share eth0"),
+        ] {
+            let share = Share { only: Some(node.into()), interfaces: pairs(interfaces), ..Share::default() };
+            let error = share.options(&Scenario::default(), &topology()).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}
