@@ -5,8 +5,8 @@ mod demo;
 pub mod flags;
 mod logs;
 mod plan;
-mod show;
-mod single;
+pub mod show;
+pub mod single;
 mod skew;
 
 use std::io::{self, BufWriter, Write};
@@ -84,11 +84,11 @@ impl From<Link> for Driver {
 }
 
 /// Writes to standard output through a buffer, which is empty again before any process is forked.
-fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
     let mut out = BufWriter::new(io::stdout().lock());
     write(&mut out).and_then(|()| out.flush()).map_err(Failure::output)
 }
 
-fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
     print(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
 }

@@ -24,6 +24,7 @@ pub fn report(out: &mut dyn Write, report: &Report) -> Result<()> {
     }
     ranks(out, report)?;
     links(out, report)?;
+    flows(out, report)?;
     ending(out, report)
 }
 
@@ -155,7 +156,19 @@ pub fn links(out: &mut dyn Write, report: &Report) -> Result<()> {
 }
 
 /// The notes, the errors and the status.
-pub fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
+pub fn flows(out: &mut dyn Write, report: &Report) -> Result<()> {
+    if report.flows.is_empty() {
+        return Ok(());
+    }
+    let rows = report.flows.iter().take(ROWS).map(|flow| {
+        let rate = format!("{:.2}", flow.bytes as f64 * 8.0 / flow.time_ns.max(1) as f64);
+        vec![format!("{} > {}", flow.from, flow.to), flow.bytes.to_string(), time(flow.time_ns), rate]
+    });
+    writeln!(out)?;
+    table(out, 1, &["TCP flow", "bytes", "time", "Gb/s"], rows)
+}
+
+fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
     writeln!(out)?;
     report.notes.iter().try_for_each(|note| writeln!(out, "note: {}", plain(note)))?;
     report.errors.iter().try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;

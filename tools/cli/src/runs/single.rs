@@ -44,7 +44,11 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     if args.pictures.wanted() {
         args.pictures.write_runs(&*internal::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
     }
-    // A reader that left early changes nothing about how the run ended.
+    ending(&report, printed)
+}
+
+/// A reader that left early changes nothing about how the run ended.
+pub fn ending(report: &report::Report, printed: Result<(), Failure>) -> Result<Status, Failure> {
     match printed {
         Ok(()) | Err(Failure::ClosedPipe) if report.status != report::Status::Ok => Ok(Status::Failed),
         other => other.map(|()| Status::Success),

@@ -1,0 +1,344 @@
+//! The commands of a fabric that stays up, and of one that is split among machines.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{self, Stdio};
+
+use genz_fabric::driver::Faults;
+use genz_fabric::units::parse_chance;
+use genz_lab::Scenario;
+use genz_lab::internal::live::{self, Home, Place, Request, Share, Supervisor};
+
+use super::show;
+use crate::failure::{Failure, Status};
+use crate::runs::flags::{FabricFlags, RunFlags};
+use crate::runs::{self, Link, print, print_json};
+
+/// Names the fabric that commands mean when `--name` is left out. `genz exec` sets it.
+const FABRIC_VARIABLE: &str = "GENZ_FABRIC";
+/// Tells a `genz up` that it is the background process of another.
+const BACKGROUND_VARIABLE: &str = "GENZ_UP_IN_BACKGROUND";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a fabric that stays up, for your own programs and for IP
+    #[command(after_help = "Examples:
+  genz up --topology tree:2x4
+  genz up --name lossy --topology star:4 --loss 1%
+  genz up --topology two.toml --only alpha --vxlan beta=192.0.2.2")]
+    Up(Up),
+    /// Show a fabric's nodes, groups and counters, and whom each open collective waits for
+    #[command(after_help = "Examples:\n  genz status\n  genz status --name lossy --json\n  genz status --all")]
+    Status {
+        #[command(flatten)]
+        which: Which,
+        /// List every fabric of yours
+        #[arg(long, conflicts_with_all = ["name", "json"])]
+        all: bool,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run a command inside a node, with its interfaces and its attach socket
+    #[command(after_help = "Examples:
+  genz exec e0 -- ping 10.64.0.8
+  genz exec s0 -- tcpdump -Z root -i s0-s1 -w trunk.pcap
+  genz exec e3 -- ./my-program")]
+    Exec {
+        #[command(flatten)]
+        which: Which,
+        /// An endpoint or a switch
+        node: String,
+        /// The command and its arguments. Its exit status becomes this one's
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<std::ffi::OsString>,
+    },
+    /// Change the faults of a running fabric's links, or kill a node
+    #[command(after_help = "Examples:
+  genz fault --loss 1% --reorder 1%
+  genz fault --link s0-s1 --down
+  genz fault --clear
+  genz fault --kill a1")]
+    Fault(Fault),
+    /// Start or stop a capture of every link of a running fabric
+    #[command(after_help = "Examples:\n  genz capture run.pcapng\n  genz capture --stop")]
+    Capture {
+        #[command(flatten)]
+        which: Which,
+        /// The pcapng file, which is written when the capture stops
+        #[arg(required_unless_present = "stop")]
+        file: Option<PathBuf>,
+        /// Stop the capture in progress
+        #[arg(long, conflicts_with = "file")]
+        stop: bool,
+    },
+    /// End a fabric, and every command that runs in it
+    #[command(after_help = "Examples:\n  genz down\n  genz down --name lossy\n  genz down --all")]
+    Down {
+        #[command(flatten)]
+        which: Which,
+        /// End every fabric of yours
+        #[arg(long, conflicts_with = "name")]
+        all: bool,
+    },
+    /// Run one node, or one host's nodes, of a fabric whose other nodes run elsewhere
+    ///
+    /// Give every machine the same topology and workload. Links between machines have no authentication: keep them
+    /// on a trusted network.
+    #[command(after_help = "Examples:
+  genz node s0 all-reduce --topology star:2 --interface e0-s0=eth1 --interface e1-s0=eth2
+  genz node e0 all-reduce --topology star:2 --interface e0-s0=eth1
+  mpirun -H alpha,beta genz node auto all-reduce --topology two.toml")]
+    Node(Node),
+}
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// The fabric's name [default: $GENZ_FABRIC, or default]
+    #[arg(long, short)]
+    name: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Up {
+    #[command(flatten)]
+    which: Which,
+    /// Stay in the foreground, until Ctrl-C
+    #[arg(long)]
+    foreground: bool,
+    /// Run only a node, a list of nodes, a host of the topology, or `auto` as in `genz node`
+    #[arg(long, value_name = "PART")]
+    only: Option<String>,
+    #[command(flatten)]
+    links: Links,
+    #[command(flatten)]
+    flags: FabricFlags,
+}
+
+#[derive(clap::Args)]
+pub struct Node {
+    /// A node, a list of nodes, a host of the topology, or `auto`: the host with this machine's name, or else the one
+    /// at this process's rank under mpirun or srun
+    part: String,
+    /// A collective, a scenario or a schedule, as for `genz run`. Without it the nodes run until Ctrl-C, as a fabric
+    /// named for the part
+    what: Option<PathBuf>,
+    /// Print the report of this machine's ranks as one JSON object
+    #[arg(long, requires = "what")]
+    json: bool,
+    #[command(flatten)]
+    links: Links,
+    #[command(flatten)]
+    flags: RunFlags,
+}
+
+#[derive(clap::Args)]
+struct Links {
+    /// What joins this machine's namespaces
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    link: Link,
+    /// Carry a link that leaves this machine on one of its Ethernet interfaces. Repeatable
+    #[arg(long, value_name = "LINK=NAME", value_parser = pair)]
+    interface: Vec<(String, String)>,
+    /// Carry a link, or all links to a host, by VXLAN to ADDRESS[:PORT]. Repeatable [default: the host's name]
+    #[arg(long, value_name = "LINK|HOST=ADDRESS", value_parser = pair)]
+    vxlan: Vec<(String, String)>,
+}
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("change").required(true).multiple(true)))]
+pub struct Fault {
+    #[command(flatten)]
+    which: Which,
+    /// The link whose faults are replaced, as s0-s1 [default: every link]
+    #[arg(long)]
+    link: Option<String>,
+    /// Chance that a packet is lost
+    #[arg(long, value_name = "CHANCE", value_parser = parse_chance, group = "change")]
+    loss: Option<f64>,
+    /// Chance that a packet arrives twice
+    #[arg(long, value_name = "CHANCE", value_parser = parse_chance, group = "change")]
+    duplicate: Option<f64>,
+    /// Chance that a packet is held back for a bounded time
+    #[arg(long, value_name = "CHANCE", value_parser = parse_chance, group = "change")]
+    reorder: Option<f64>,
+    /// Chance that a bit of a packet flips
+    #[arg(long, value_name = "CHANCE", value_parser = parse_chance, group = "change")]
+    corrupt: Option<f64>,
+    /// Carry nothing. Routes do not change
+    #[arg(long, group = "change")]
+    down: bool,
+    /// No faults
+    #[arg(long, group = "change", conflicts_with_all = ["loss", "duplicate", "reorder", "corrupt", "down"])]
+    clear: bool,
+    /// Stop a node for good. Routes and later groups avoid it
+    #[arg(long, value_name = "NODE", group = "change")]
+    #[arg(conflicts_with_all = ["link", "loss", "duplicate", "reorder", "corrupt", "down", "clear"])]
+    kill: Option<String>,
+}
+
+pub fn run(command: Command) -> Result<Status, Failure> {
+    match command {
+        Command::Up(args) => up(&args)?,
+        Command::Status { all: true, .. } => list()?,
+        Command::Status { which, json, .. } => return status(&which.home()?, json),
+        Command::Exec { which, node, command } => exec(&which.home()?, node, &command)?,
+        Command::Fault(args) => fault(args)?,
+        Command::Capture { which, file, .. } => capture(&which.home()?, file)?,
+        Command::Down { all: true, .. } => Home::all()?.iter().map(down).fold(Ok(()), Result::and)?,
+        Command::Down { which, .. } => down(&which.home()?)?,
+        Command::Node(args) => return node(&args),
+    }
+    Ok(Status::Success)
+}
+
+impl Which {
+    fn home(&self) -> Result<Home, Failure> {
+        let name = self.name.clone().or_else(|| std::env::var(FABRIC_VARIABLE).ok());
+        Ok(Home::named(name.as_deref().unwrap_or("default"))?)
+    }
+}
+
+impl Links {
+    fn share(&self, only: Option<&str>) -> Share {
+        Share { only: only.map(str::to_owned), interfaces: self.interface.clone(), vxlans: self.vxlan.clone() }
+    }
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as e0-s0=eth1, or beta=192.0.2.2")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
+fn up(args: &Up) -> Result<(), Failure> {
+    let mut scenario = Scenario::default();
+    args.flags.apply(&mut scenario)?;
+    scenario.driver = args.links.link.into();
+    let (home, share) = (args.which.home()?, args.links.share(args.only.as_deref()));
+    if args.foreground {
+        serve_in_foreground(&home, &scenario, &share)
+    } else if std::env::var_os(BACKGROUND_VARIABLE).is_some() {
+        serve_in_background(&home, &scenario, &share)
+    } else {
+        let status = start_background_process()?;
+        print(|out| show::greeting(out, &status))
+    }
+}
+
+fn serve_in_foreground(home: &Home, scenario: &Scenario, share: &Share) -> Result<(), Failure> {
+    let supervisor = Supervisor::start(home.claim()?, scenario, share)?;
+    // The fabric is of use whether or not anyone reads this.
+    Ok(live::serve(supervisor, |fabric| drop(fabric.status().map(|status| print(|out| show::greeting(out, &status)))))?)
+}
+
+/// Runs this same command again, and gives what it says once its fabric is up.
+fn start_background_process() -> Result<live::Status, Failure> {
+    let failed = |error| Failure::run(format_args!("the fabric's supervisor did not start: {error}. Try --foreground"));
+    let mut command = process::Command::new(std::env::current_exe().map_err(failed)?);
+    command.args(std::env::args_os().skip(1)).env(BACKGROUND_VARIABLE, "1");
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map_err(failed)?;
+    let mut said = BufReader::new(child.stdout.take().expect("it was piped"));
+    let status = live::parse_answer(&mut said).map_err(failed)?;
+    if status.is_err() {
+        child.wait().map_err(failed)?;
+    }
+    Ok(status?)
+}
+
+/// Standard output is the pipe to the command that waits for this one.
+fn serve_in_background(home: &Home, scenario: &Scenario, share: &Share) -> Result<(), Failure> {
+    let tell = |answer: genz_lab::Result<live::Status>| io::stdout().write_all(&live::answer_line(answer));
+    let started = home.claim().and_then(|claim| {
+        // Without a log or a session of its own, the fabric still works.
+        let _ = (File::create(home.log()).map(nix::unistd::dup2_stderr), nix::unistd::setsid());
+        Supervisor::start(claim, scenario, share)
+    });
+    let served = started.and_then(|supervisor| {
+        live::serve(supervisor, |fabric| {
+            // Whoever asked was interrupted, and will take the fabric not to have started.
+            if tell(fabric.status()).is_err() {
+                let _ = nix::sys::signal::raise(nix::sys::signal::SIGTERM);
+            }
+        })
+    });
+    served.or_else(|error| tell(Err(error))).map_err(Failure::output)
+}
+
+fn status(home: &Home, json: bool) -> Result<Status, Failure> {
+    let status: live::Status = home.ask(Request::Status)?;
+    let printed = if json { print_json(&status) } else { print(|out| show::status(out, &status)) };
+    let has_crashed = status.nodes.iter().any(|node| node.state == live::State::Crashed);
+    printed.map(|()| if has_crashed { Status::Failed } else { Status::Success })
+}
+
+fn list() -> Result<(), Failure> {
+    let homes = Home::all()?;
+    print(|out| {
+        homes.iter().try_for_each(|home| match home.ask(Request::Status) {
+            Ok(status) => show::headline(out, &status),
+            Err(error) => writeln!(out, "{}: {error}", home.name()),
+        })
+    })
+}
+
+fn exec(home: &Home, node: String, words: &[std::ffi::OsString]) -> Result<(), Failure> {
+    let place: Place = home.ask(Request::Locate(node))?;
+    let mut command = process::Command::new(&words[0]);
+    command.args(&words[1..]).env(live::RUNTIME_VARIABLE, home.root()).env(FABRIC_VARIABLE, home.name());
+    command
+        .env("GENZ_NODE", &place.name)
+        .env_remove("GENZ_SOCKET")
+        .envs(place.socket.map(|path| ("GENZ_SOCKET", path)));
+    genz_linux::enter_node(place.pid, true).map_err(Failure::run)?;
+    let status = genz_linux::run_as_visitor(&mut command).map_err(|error| {
+        let hint = if error.kind() == ErrorKind::NotFound { ". Is it installed, and on the PATH?" } else { "" };
+        Failure::usage(format_args!("cannot run {}: {error}{hint}", words[0].display()))
+    })?;
+    // As a shell reports it.
+    process::exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+}
+
+fn fault(args: Fault) -> Result<(), Failure> {
+    let [loss, duplicate, reorder, corrupt] =
+        [args.loss, args.duplicate, args.reorder, args.corrupt].map(|chance| chance.unwrap_or(0.0));
+    let faults = Request::Faults(args.link, Faults { loss, duplicate, reorder, corrupt, down: args.down });
+    Ok(args.which.home()?.ask(args.kill.map_or(faults, Request::Kill))?)
+}
+
+fn capture(home: &Home, file: Option<PathBuf>) -> Result<(), Failure> {
+    let file = file.map(std::path::absolute).transpose().map_err(Failure::usage)?;
+    if let Some(path) =
+        file.as_ref().filter(|path| path.to_str().is_none() || path.metadata().is_ok_and(|found| !found.is_file()))
+    {
+        return Err(Failure::usage(format_args!(
+            "cannot capture to {}: give a plain file, with a name in UTF-8",
+            path.display()
+        )));
+    }
+    let finished: Option<PathBuf> = home.ask(Request::Capture(file))?;
+    print(|out| finished.iter().try_for_each(|path| writeln!(out, "wrote {}", path.display())))
+}
+
+fn down(home: &Home) -> Result<(), Failure> {
+    let words = if home.down()? { "is down" } else { "was not up" };
+    print(|out| writeln!(out, "{} {words}", home.name()))
+}
+
+fn node(args: &Node) -> Result<Status, Failure> {
+    let share = args.links.share(Some(&args.part));
+    let Some(what) = &args.what else {
+        let mut scenario = Scenario::default();
+        args.flags.apply(&mut scenario)?;
+        scenario.driver = args.links.link.into();
+        let home = Home::named(&args.part.replace(',', ".")).or_else(|_| Home::named("node"))?;
+        return serve_in_foreground(&home, &scenario, &share).map(|()| Status::Success);
+    };
+    let mut scenario = runs::single::scenario(what, &args.flags)?;
+    scenario.driver = args.links.link.into();
+    let report = genz_lab::internal::run_share(&scenario, &share)?;
+    let printed = if args.json { print_json(&report) } else { print(|out| runs::show::report(out, &report)) };
+    runs::single::ending(&report, printed)
+}

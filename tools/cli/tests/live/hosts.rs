@@ -1,0 +1,114 @@
+//! A fabric split between two machines, which here are two network namespaces joined at MTU 1500.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use crate::common::{expect, genz, have, namespaces};
+use crate::processes::{Running, eventually};
+use serde_json::Value;
+use tempfile::TempDir;
+
+const SPLIT: &str = "version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }";
+
+/// Each host has `eth0`, with the address 192.0.2.1 or 192.0.2.2.
+struct Hosts {
+    holders: [Running; 2],
+    folder: TempDir,
+}
+
+impl Hosts {
+    fn new() -> Option<Self> {
+        if !(namespaces() && have("unshare") && have("nsenter") && have("ip")) {
+            return None;
+        }
+        // `cat` holds a namespace open for as long as the test holds its input.
+        let hold = |command: &mut Command| {
+            let holder = Running::start(command.arg("cat"));
+            let name = format!("/proc/{}/comm", holder.pid());
+            eventually("a host to start", || fs::read_to_string(&name).ok().filter(|name| name == "cat\n"));
+            holder
+        };
+        let alpha = hold(Command::new("unshare").arg("-Urn"));
+        let beta = hold(inside(&alpha).args(["unshare", "-n"]));
+        let ip = |host, words: String| expect(inside(host).arg("ip").args(words.split(' ')), 0);
+        ip(&alpha, format!("link add eth0 mtu 1500 type veth peer name eth0 mtu 1500 netns {}", beta.pid()));
+        for (host, number) in [(&alpha, 1), (&beta, 2)] {
+            ip(host, format!("address add 192.0.2.{number}/24 dev eth0"));
+            ip(host, "link set eth0 up".into());
+        }
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("split.toml"), SPLIT).unwrap();
+        Some(Self { holders: [alpha, beta], folder })
+    }
+
+    /// `genz node` on a host, as the process of that rank in a job.
+    fn node(&self, host: usize, words: &str) -> Command {
+        let mut command = inside(&self.holders[host]);
+        command.arg(genz().get_program()).arg("node").args(words.split(' ')).current_dir(self.folder.path());
+        command.env("SLURM_PROCID", host.to_string()).stderr(Stdio::piped());
+        command
+    }
+
+    /// Runs a command on each host at once, and gives their reports.
+    fn run(&self, words: [&str; 2]) -> [Value; 2] {
+        let started =
+            [0, 1].map(|host| Running::start(self.node(host, words[host]).args(["--json", "--timeout", "20s"])));
+        started.map(Running::finish).map(|output| {
+            let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+            assert!(output.status.success(), "{out}{err}");
+            serde_json::from_str(&out).unwrap()
+        })
+    }
+}
+
+fn inside(host: &Running) -> Command {
+    let mut command = Command::new("nsenter");
+    command.args(["--user", "--net", "--preserve-credentials", "--target", &host.pid().to_string()]);
+    command
+}
+
+/// The ranks of a report, each with its responder count, after checking that every result was checked.
+fn ranks(report: &Value) -> Vec<(u64, u64)> {
+    let rows = report["ranks"].as_array().unwrap();
+    assert_eq!((&report["status"], &report["workloads"][0]["checked"]), (&"ok".into(), &rows.len().into()));
+    rows.iter().map(|row| (row["rank"].as_u64().unwrap(), row["responders"].as_u64().unwrap())).collect()
+}
+
+#[test]
+fn an_all_reduce_spans_two_hosts_on_ethernet_and_on_vxlan() {
+    let Some(hosts) = Hosts::new() else { return };
+    for link in ["--interface s0-s2=eth0", "--vxlan alpha=192.0.2.1 --vxlan beta=192.0.2.2"] {
+        let words = format!("auto all-reduce --topology split.toml --count 50000 {link}");
+        let [alpha, beta] = hosts.run([&words, &words]);
+        assert_eq!((ranks(&alpha), ranks(&beta)), (vec![(0, 4), (1, 4)], vec![(2, 4), (3, 4)]));
+        assert_eq!([&alpha["counters"]["kernel_drops"], &beta["counters"]["refused_by_switches"]], [0, 0]);
+    }
+}
+
+#[test]
+fn an_external_accelerator_is_left_to_whoever_is_on_its_link() {
+    let Some(hosts) = Hosts::new() else { return };
+    let theirs = "version = 1\nshape = 'star:3'\nlinks = [{ ends = ['a0', 's0'] }]\n";
+    fs::write(hosts.folder.path().join("theirs.toml"), theirs).unwrap();
+    fs::write(hosts.folder.path().join("ours.toml"), format!("{theirs}external = ['a0']")).unwrap();
+    let [ours, _] = hosts.run([
+        "s0,e0,e1,e2 all-reduce --topology ours.toml --interface a0-s0=eth0",
+        "a0 all-reduce --topology theirs.toml --interface a0-s0=eth0",
+    ]);
+    assert_eq!((ranks(&ours), &ours["workloads"][0]["path"]), (vec![(0, 3), (1, 3), (2, 3)], &"accelerator".into()));
+}
+
+#[test]
+fn a_missing_link_interface_or_peer_is_named() {
+    let Some(hosts) = Hosts::new() else { return };
+    for (words, status, said) in [
+        ("e0 barrier --topology star:2", 2, "--interface e0-s0=NAME"),
+        ("e0 barrier --topology star:2 --interface e0-s0=eth9", 2, "`ip link` lists"),
+        ("e0 barrier --topology star:2 --interface e0-s0=lo", 2, "it is down"),
+        ("gamma barrier --topology split.toml", 2, "its hosts are alpha, beta"),
+        ("alpha barrier --topology split.toml --interface s0-s2=eth0 --timeout 300ms", 1, "ranks 2"),
+    ] {
+        let (out, err) = expect(&mut hosts.node(0, words), status);
+        assert!(format!("{out}{err}").contains(said), "{words}: {out}{err}");
+    }
+}

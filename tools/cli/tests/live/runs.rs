@@ -1,0 +1,139 @@
+//! `genz run` as a citizen of its host: what it needs, whom it meets, and what it leaves behind.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use crate::common::{expect, genz, have, namespaces, report, skip};
+use crate::processes::{Running, await_end, descendants, eventually, lives, send};
+use nix::sys::signal::Signal;
+
+/// A run of seven nodes that stays busy for a minute, and the processes that it has started: keeper, init and nodes.
+fn long_run(flags: &str) -> (Running, Vec<(i32, String)>) {
+    let mut command = genz();
+    command.args("run all-reduce --topology tree:2x2 --iterations 6000 --compute 10ms".split(' '));
+    let run = Running::start(command.args(flags.split_whitespace()).process_group(0).stderr(Stdio::piped()));
+    let family = eventually("the nodes to start", || {
+        Some(descendants(run.pid())).filter(|family| family.iter().any(|(_, name)| name == "genz:s2"))
+    });
+    (run, family)
+}
+
+fn pid_of(family: &[(i32, String)], name: &str) -> i32 {
+    family.iter().find(|(_, found)| found == name).unwrap().0
+}
+
+#[test]
+fn nothing_is_left_after_ctrl_c_or_sigkill() {
+    if !namespaces() {
+        return;
+    }
+    // The terminal signals the whole process group.
+    for (signal, sign) in [(Signal::SIGINT, -1), (Signal::SIGKILL, 1), (Signal::SIGKILL, -1)] {
+        let (run, family) = long_run("");
+        assert_eq!(family.len(), 9, "{family:?}");
+        // Only their processes hold the namespaces, and only those hold the interfaces.
+        assert!(!fs::read_to_string("/proc/self/net/dev").unwrap().contains("s0-s1"));
+        send(sign * run.pid(), signal);
+        assert!(!run.finish().status.success());
+        await_end(&family);
+    }
+}
+
+#[test]
+fn nothing_is_left_after_success_or_failure() {
+    if !namespaces() {
+        return;
+    }
+    for (flags, status) in [("--iterations 30", 0), ("--kill e1@300ms --timeout 200ms", 1)] {
+        let (run, family) = long_run(flags);
+        assert_eq!(run.finish().status.code(), Some(status));
+        assert!(family.iter().all(|&(pid, _)| !lives(pid)));
+    }
+}
+
+#[test]
+fn a_crashed_node_ends_the_run_and_is_named() {
+    if !namespaces() {
+        return;
+    }
+    let (run, family) = long_run("");
+    send(pid_of(&family, "genz:e2"), Signal::SIGKILL);
+    let output = run.finish();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && said.contains("e2 crashed: it was killed by SIGKILL"), "{said}");
+    await_end(&family);
+}
+
+#[test]
+fn two_runs_at_once_do_not_meet() {
+    if !namespaces() {
+        return;
+    }
+    // The same names, addresses and groups, with other data.
+    let _other = long_run("--seed 2");
+    let report = report("run all-reduce --topology tree:2x2 --iterations 10 --compute 10ms", 0);
+    assert_eq!((&report["status"], &report["counters"]["rejected"]), (&"ok".into(), &0.into()));
+}
+
+#[test]
+fn it_needs_no_root_and_no_other_program() {
+    if !namespaces() || !have("cp") {
+        return;
+    }
+    // The build folder may be closed to others. `cp` writes the copy so that no child of ours inherits it open.
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
+    expect(Command::new("cp").arg(genz().get_program()).arg(folder.path()), 0);
+    let mut command = Command::new(folder.path().join("genz"));
+    command.args("run all-reduce --topology tree:2x2 --count 100000".split(' ')).env_clear().current_dir("/");
+    if nix::unistd::geteuid().is_root() {
+        command.uid(65534).gid(65534);
+    }
+    let output = command.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    if output.status.code() == Some(2) && said.contains("sysctl") {
+        return skip(&said);
+    }
+    assert!(output.status.success(), "{said}");
+}
+
+#[test]
+fn where_namespaces_are_forbidden_run_says_why_and_demo_simulates() {
+    if !namespaces() || !have("unshare") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    // The limit belongs to the new user namespace, so the host's stays as it is.
+    let forbidden = |words: &str| {
+        let mut command = Command::new("unshare");
+        command.args(["-Ur", "sh", "-c", r#"echo 0 > /proc/sys/user/max_net_namespaces && exec "$0" "$@""#]);
+        command.arg(genz().get_program()).args(words.split(' ')).current_dir(folder.path());
+        command
+    };
+    let (out, err) = expect(&mut forbidden("run barrier"), 2);
+    assert!(out.is_empty() && err.lines().count() == 1, "{out}{err}");
+    assert!(err.contains("sysctl -w user.max_net_namespaces=") && err.contains("genz sim"), "{err}");
+    let (out, err) = expect(&mut forbidden("demo"), 0);
+    assert!(format!("{out}{err}").contains("user.max_net_namespaces") && out.contains("imulator"), "{out}{err}");
+}
+
+#[test]
+fn tcpdump_sees_a_link_of_a_run_and_decode_reads_its_file() {
+    if !namespaces() || !have("tcpdump") || !have("nsenter") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("trunk.pcap");
+    let (_run, family) = long_run("");
+    let mut tcpdump = Command::new("nsenter");
+    if !nix::unistd::geteuid().is_root() {
+        tcpdump.args(["--user", "--preserve-credentials"]);
+    }
+    tcpdump.args(["--net", "--target", &pid_of(&family, "genz:s0").to_string()]);
+    tcpdump.args("tcpdump -Z root --immediate-mode -i s0-s1 -c 10 -w".split(' ')).arg(&file);
+    assert!(Running::start(tcpdump.stderr(Stdio::null())).finish().status.success());
+    let (decoded, _) = expect(genz().args(["decode", "--json", "--strict"]).arg(&file), 0);
+    assert!(decoded.contains("CollectiveReq") && decoded.contains("all-reduce"), "{decoded}");
+}
