@@ -1,5 +1,6 @@
 //! Pictures of runs, sweeps and captures: an HTML report, SVG plots and a Perfetto trace.
 
+mod capture;
 mod map;
 mod page;
 mod plot;
@@ -12,6 +13,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use genz_capture::AtomicFile;
+use genz_check::explain::Explanation;
 use genz_fabric::topology::Topology;
 use genz_lab::Report;
 
@@ -19,6 +21,7 @@ use self::map::Map;
 use self::page::Page;
 pub use self::plot::SweepPoint;
 use self::svg::Figure;
+pub(super) use self::svg::{size, time};
 use self::timeline::Timeline;
 use crate::failure::Failure;
 
@@ -73,6 +76,20 @@ impl PictureFlags {
         self.write(|| sweep(title, points))
     }
 
+    /// Draws what a capture shows.
+    pub(super) fn write_explanation(&self, title: &str, explanation: &Explanation) -> Result<(), Failure> {
+        self.write(|| capture::pictures(title, explanation))
+    }
+
+    /// Refuses to write a picture over the file that it is made from.
+    pub(super) fn spare(&self, input: &Path) -> Result<(), Failure> {
+        let is_input = |path: &&PathBuf| path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path));
+        match self.paths().find(is_input) {
+            Some(path) => Err(Failure::usage(format_args!("{} is the input: name another file for the picture", path.display()))),
+            None => Ok(()),
+        }
+    }
+
     fn write(&self, draw: impl FnOnce() -> Pictures) -> Result<(), Failure> {
         if !self.wanted() {
             return Ok(());
@@ -112,6 +129,17 @@ impl Pictures {
         if !timeline.stays.is_empty() {
             self.plot(heading, timeline.figure());
             self.timelines.push((heading.into(), timeline));
+        }
+    }
+
+    /// Takes each group's name, and its tree as pairs of child and parent.
+    fn trees(&mut self, map: &Map, mut trees: impl ExactSizeIterator<Item = (String, Vec<[usize; 2]>)>) {
+        const MOST_TREES: usize = 4;
+        for (group, edges) in trees.by_ref().take(MOST_TREES) {
+            self.page.figure(format_args!("Aggregation tree of group {group}"), &map.tree(&edges));
+        }
+        if trees.len() > 0 {
+            self.page.note(format_args!("The trees of {} more groups are left out.", trees.len()));
         }
     }
 

@@ -40,7 +40,6 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
     pictures
 }
 
-const MOST_TREES: usize = 4;
 const MOST_ERRORS: usize = 10;
 
 fn comparison(runs: &[(&str, &Report)]) -> Figure {
@@ -132,13 +131,8 @@ fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
         trees.entry(&workload.group).or_insert(&workload.tree);
     }
     let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
-    for (group, tree) in trees.iter().take(MOST_TREES) {
-        let edges: Vec<_> = tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect();
-        pictures.page.figure(format_args!("Aggregation tree of group {group}"), &map.tree(&edges));
-    }
-    if let more @ 1.. = trees.len().saturating_sub(MOST_TREES) {
-        pictures.page.note(format_args!("The trees of {more} more groups are left out."));
-    }
+    let edges = |tree: &[(String, String)]| tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect();
+    pictures.trees(&map, trees.into_iter().map(|(group, tree)| (group.clone(), edges(tree))));
 }
 
 /// The map, and each node's place on it. An accelerator inside its switch shares the switch's.

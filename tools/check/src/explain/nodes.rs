@@ -1,0 +1,113 @@
+//! Who is who: the links of a capture, the names of its components, and each group's members.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use genz_capture::Frame;
+use genz_wire::GlobalId;
+
+use super::{LinkLoad, Tree};
+
+/// One direction of one link: an index into the loads.
+pub(super) type Place = usize;
+
+/// The low 16 bits of a group's id, which is all that a Write MSG has, and its epoch.
+pub(super) type GroupKey = (u16, u16);
+
+#[derive(Default)]
+pub(super) struct Nodes {
+    places: HashMap<(u32, Option<bool>), Place>,
+    loads: Vec<LinkLoad>,
+    /// Names that come second in a link's name, as only a switch's does.
+    switches: BTreeSet<String>,
+    /// The places where packets from one component to another have been seen, in the order that they pass them.
+    paths: HashMap<(GlobalId, GlobalId), Vec<Place>>,
+    /// Where each component's first packet was seen.
+    homes: HashMap<GlobalId, Place>,
+    /// How many components each place is the home of.
+    residents: Vec<u32>,
+    pub accelerators: BTreeSet<GlobalId>,
+    pub groups: BTreeMap<GroupKey, Group>,
+}
+
+/// What has been learnt of a group from all of its collectives.
+#[derive(Default)]
+pub(super) struct Group {
+    /// Every component that sent or was sent one of its packets, and whether it has acted as only a member does.
+    pub seen: BTreeMap<GlobalId, bool>,
+    /// The ranks that packets have given away.
+    pub ranks: BTreeMap<GlobalId, u32>,
+    /// Where each node sends its fan-in.
+    pub parents: BTreeMap<GlobalId, GlobalId>,
+    /// The greatest responder count.
+    pub size: u32,
+}
+
+impl Nodes {
+    /// Counts a packet of `frame` on its link.
+    pub fn count(&mut self, frame: &Frame<'_>, bytes: usize) -> Place {
+        let place = *self.places.entry((frame.place, frame.outbound)).or_insert_with(|| {
+            let (from, to) = frame.ends().map(|(from, to)| (from.to_owned(), to.to_owned())).unzip();
+            self.switches.extend(if frame.outbound == Some(true) { to.clone() } else { from.clone() });
+            let link = frame.link.map_or_else(|| format!("interface {}", frame.place), str::to_owned);
+            self.loads.push(LinkLoad { link, from, to, packets: 0, bytes: 0 });
+            self.residents.push(0);
+            self.loads.len() - 1
+        });
+        self.loads[place].packets += 1;
+        self.loads[place].bytes += bytes as u64;
+        place
+    }
+
+    /// How far along its path a packet is: 0 where it is first seen.
+    pub fn hop(&mut self, src: GlobalId, dst: GlobalId, place: Place) -> usize {
+        let path = self.paths.entry((src, dst)).or_default();
+        path.iter().position(|&known| known == place).unwrap_or_else(|| {
+            self.homes.entry(src).or_insert_with(|| {
+                self.residents[place] += 1;
+                place
+            });
+            path.push(place);
+            path.len() - 1
+        })
+    }
+
+    /// The name of an endpoint, if its own link is in the capture.
+    pub fn endpoint_name(&self, id: GlobalId) -> Option<&str> {
+        let name = self.homes.get(&id).filter(|&&home| self.residents[home] == 1).and_then(|&home| self.loads[home].from.as_deref());
+        name.filter(|&name| !self.switches.contains(name) && !self.accelerators.contains(&id))
+    }
+
+    pub fn name(&self, id: GlobalId) -> String {
+        let switch = self.homes.get(&id).and_then(|&home| self.loads[home].from.as_ref()).filter(|_| !self.is_one_link());
+        match (self.endpoint_name(id), self.accelerators.contains(&id), switch) {
+            (Some(name), ..) => name.to_owned(),
+            (None, true, Some(switch)) => format!("the accelerator at {switch}"),
+            (None, true, None) => format!("accelerator {id}"),
+            (None, false, _) => format!("component {id}"),
+        }
+    }
+
+    /// A group's members, in the order of their ids.
+    pub fn members(&self, group: &Group) -> Vec<GlobalId> {
+        let is_member = |id, acted| !self.accelerators.contains(id) && (acted || self.endpoint_name(*id).is_some());
+        group.seen.iter().filter(|&(id, &acted)| is_member(id, acted)).map(|(&id, _)| id).collect()
+    }
+
+    pub fn trees(&self) -> Vec<Tree> {
+        let site = |id| self.loads[*self.homes.get(id)?].from.clone();
+        let trees = self.groups.iter().filter(|_| !self.is_one_link()).map(|(&(id, _), group)| {
+            Tree { group: id, edges: group.parents.iter().filter_map(|(child, parent)| site(child).zip(site(parent))).collect() }
+        });
+        trees.filter(|tree| !tree.edges.is_empty()).collect()
+    }
+
+    pub fn is_one_link(&self) -> bool {
+        self.loads.iter().all(|load| load.link == self.loads[0].link)
+    }
+
+    /// Busiest first.
+    pub fn loads(mut self) -> Vec<LinkLoad> {
+        self.loads.sort_by_key(|load| std::cmp::Reverse(load.bytes));
+        self.loads
+    }
+}

@@ -1,0 +1,367 @@
+//! Files each packet under its collective.
+//!
+//! A packet may be seen on several links. A request counts where its path is first seen, and an answer where its path
+//! is last seen, which is as near to the requester as the capture gets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use genz_endpoint::offload::packet::{Envelope, Label, Receipt, Role, Scope};
+use genz_fabric::group::{CHUNK_RANKS, NO_RANK, RankSet, Terms};
+use genz_wire::ack::{Ack, reason};
+use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
+use genz_wire::message::WriteMsg;
+use genz_wire::multicast::Encap;
+use genz_wire::{Class, GlobalId, Packet, Result};
+
+use super::Explainer;
+use super::nodes::{GroupKey, Place};
+
+/// Collectives that are open at once. A packet of an older one would begin it again.
+const MOST_OPEN: usize = 4096;
+
+/// Messages of one channel whose collective is remembered.
+const MOST_MESSAGES: usize = 4096;
+
+/// A group, and a Collective ID.
+pub(super) type Key = (GroupKey, u32);
+
+/// A group, a sender and a receiver of Write MSG.
+pub(super) type ChannelKey = (GroupKey, GlobalId, GlobalId);
+
+/// All that has been seen of one collective.
+#[derive(Default)]
+pub(super) struct Open {
+    pub group: u32,
+    pub kind: Option<Kind>,
+    pub terms: Option<Terms>,
+    pub start_ns: Option<u64>,
+    pub polls: u64,
+    /// Whether some members send only after they have received.
+    pub has_followers: bool,
+    pub nodes: BTreeMap<GlobalId, Activity>,
+    pub exchanges: BTreeMap<Topic, Exchange>,
+    /// The packets of its messages, by sender and receiver.
+    pub messages: BTreeMap<(GlobalId, GlobalId), Numbers>,
+    /// When each rank said that it had entered a skewed collective.
+    pub announced: BTreeMap<u32, u64>,
+    pub abort: Option<Abort>,
+}
+
+/// What one component did in one collective.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Activity {
+    pub entered_ns: Option<u64>,
+    /// The last data that reached it before it entered.
+    pub prompted_ns: Option<u64>,
+    /// The last news of the first phase, and of any later one.
+    pub heard_ns: [Option<u64>; 2],
+    /// When it first heard of an abort.
+    pub told_ns: Option<u64>,
+    pub retries: u64,
+    /// The most members' data in one of its requests.
+    pub contributors: u32,
+}
+
+/// Requests that differ only in their segment.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Topic {
+    pub requester: GlobalId,
+    pub responder: GlobalId,
+    /// A notice's kind, or `None` for data.
+    pub notice: Option<u8>,
+    flow: u8,
+    phase: u16,
+    /// An addressed request's origin and target.
+    route: Option<(u32, u32)>,
+}
+
+#[derive(Default)]
+pub(super) struct Exchange {
+    pub asked: Numbers,
+    pub answered: Numbers,
+    first_asked_ns: Option<u64>,
+    /// The furthest hop at which an answer has been seen.
+    answer_hop: usize,
+}
+
+pub(super) struct Abort {
+    pub all: bool,
+    pub cause: Cause,
+    pub missing: RankSet,
+    /// Who sent or was sent it.
+    pub reached: BTreeSet<GlobalId>,
+}
+
+/// Write MSG packets from one member to another, which are numbered across collectives.
+#[derive(Default)]
+pub(super) struct Channel {
+    /// The first packet that has not been acknowledged.
+    pub expected: Option<u32>,
+    /// Each recent message's collective and phase, by its id.
+    messages: BTreeMap<u32, (u32, u16)>,
+    /// When the first packet was sent, until it is acknowledged.
+    first_sent_ns: Option<u64>,
+}
+
+/// A set that is cheap whether its numbers are dense or scattered.
+#[derive(Default)]
+pub(super) struct Numbers(BTreeMap<u32, u64>);
+
+impl Explainer {
+    pub(super) fn observe(&mut self, now_ns: u64, place: Place, packet: Packet<'_>) -> Result<()> {
+        let hop = self.nodes.hop(packet.src(), packet.dst(), place);
+        match packet.class() {
+            Class::Collective => self.collective(now_ns, hop, &Collective::parse(packet)?),
+            Class::Ack => self.acknowledgment(now_ns, hop, &Ack::parse(packet)?),
+            Class::WriteMsg => self.message(now_ns, hop, &WriteMsg::parse(packet)?),
+            Class::Encap => {
+                let inner = Packet::new(Encap::parse(packet)?.inner)?;
+                if inner.class() == Class::Collective {
+                    self.collective(now_ns, hop, &Collective::parse(inner)?);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, key: Key) -> &mut Open {
+        if !self.open.contains_key(&key) {
+            if self.order.len() == MOST_OPEN {
+                self.close_oldest();
+            }
+            self.order.push_back(key);
+        }
+        self.open.entry(key).or_insert_with(|| Open { group: key.0.0.into(), ..Open::default() })
+    }
+
+    fn collective(&mut self, now_ns: u64, hop: usize, packet: &Collective<'_>) {
+        let head = &packet.head;
+        let key = ((head.group as u16, head.epoch), head.collective);
+        self.learn_roles(key.0, packet);
+        let open = self.open(key);
+        open.group = head.group;
+        open.terms = open.terms.or_else(|| Terms::of(packet));
+        open.kind = open.kind.or(open.terms.map(|terms| terms.kind)).or(Some(head.kind).filter(|kind| !kind.is_control()));
+        if head.poll {
+            open.polls += u64::from(hop == 0 && !head.response);
+        } else if head.response {
+            let answer_ns = open.answer(now_ns, hop, Topic::of(head), head.segment);
+            if head.flow != Flow::Notice && hop == 0 && head.flow != Flow::FanIn {
+                open.enter(now_ns, head.header.src);
+            }
+            self.note_round_trip(answer_ns);
+        } else {
+            open.request(now_ns, hop, packet);
+        }
+    }
+
+    /// Only an accelerator is sent a fan-in, and only members and accelerators send one.
+    fn learn_roles(&mut self, group: GroupKey, packet: &Collective<'_>) {
+        let Head { header, response, flow, poll, responders, .. } = packet.head;
+        let group = self.nodes.groups.entry(group).or_default();
+        *group.seen.entry(header.src).or_default() |= flow != Flow::Notice;
+        *group.seen.entry(header.dst).or_default() |= flow == Flow::FanIn;
+        if flow == Flow::FanIn {
+            let (child, parent) = if response { (header.dst, header.src) } else { (header.src, header.dst) };
+            // An encapsulated request is addressed to the group, and only its response names the accelerator.
+            if response || !group.parents.contains_key(&child) {
+                group.parents.insert(child, parent);
+            }
+            self.nodes.accelerators.insert(parent);
+            if !response && responders > 1 {
+                self.nodes.accelerators.insert(header.src);
+            }
+            group.size = group.size.max(if poll { 0 } else { responders });
+        }
+        // Towards an accelerator, a member speaks only for itself.
+        if !response && !poll && !group.ranks.contains_key(&header.src) {
+            let rank = match flow {
+                Flow::Addressed => packet.head.route.map(|route| route.origin),
+                Flow::Notice if packet.head.kind == Kind::Probe && self.nodes.accelerators.contains(&header.dst) => ranks(packet).next(),
+                _ => None,
+            };
+            group.ranks.extend(rank.map(|rank| (header.src, rank)));
+        }
+    }
+
+    fn acknowledgment(&mut self, now_ns: u64, hop: usize, ack: &Ack) {
+        let (Some(next), header) = (ack.next, ack.header) else { return };
+        if let Some(Acked { group, epoch, collective, segment, kind, flow, phase, .. }) = Acked::from_next(&next) {
+            let open = self.open.get_mut(&((group as u16, epoch), collective));
+            if let Some(open) = open.filter(|_| ack.reason != reason::RESP_NOT_READY_0) {
+                let topic = Topic::of(&Head { header, response: true, kind, flow, phase, ..Head::default() });
+                let exchange = open.exchanges.entry(topic).or_default();
+                exchange.answer_hop = exchange.answer_hop.max(hop);
+                exchange.answered.insert(segment);
+            }
+        } else if let Some(receipt) = Receipt::parse(next) {
+            self.receipt(now_ns, ((receipt.reqctxid as u16, receipt.epoch), header.dst, header.src), receipt.expected);
+        }
+    }
+
+    fn receipt(&mut self, now_ns: u64, key: ChannelKey, expected: u32) {
+        let Some(channel) = self.channels.get_mut(&key) else { return };
+        if channel.expected.is_none_or(|known| expected.wrapping_sub(known).cast_signed() > 0) {
+            channel.expected = Some(expected);
+        }
+        let answer_ns = channel.first_sent_ns.take().map(|sent_ns| now_ns.saturating_sub(sent_ns));
+        self.note_round_trip(answer_ns);
+    }
+
+    fn note_round_trip(&mut self, ns: Option<u64>) {
+        self.round_trip_ns = self.round_trip_ns.into_iter().chain(ns).min();
+    }
+
+    fn message(&mut self, now_ns: u64, hop: usize, message: &WriteMsg<'_>) {
+        let Some(label) = message.rcvtag.and_then(Label::parse) else { return };
+        let (group, src, dst) = ((message.reqctxid as u16, label.epoch), message.header.src, message.header.dst);
+        let envelope = message.next.and_then(|next| Envelope::parse(label.word, next));
+        let fresh = || Channel { first_sent_ns: Some(now_ns), ..Channel::default() };
+        let messages = match label.role {
+            Role::Report | Role::Gap => return self.receipt(now_ns, (group, dst, src), label.sequence),
+            Role::Get => return,
+            _ => &mut self.channels.entry((group, src, dst)).or_insert_with(fresh).messages,
+        };
+        if let Some(Envelope { scope: Scope::Run { collective, phase }, .. }) = envelope {
+            messages.insert(message.msgid, (collective as u32, phase));
+            if messages.len() > MOST_MESSAGES {
+                messages.pop_first();
+            }
+        }
+        let known = if label.role == Role::Poll { messages.values().next_back() } else { messages.get(&message.msgid) };
+        let Some(&(collective, phase)) = known else { return };
+        if label.role == Role::Poll {
+            return self.open.get_mut(&(group, collective)).into_iter().for_each(|open| open.polls += u64::from(hop == 0));
+        }
+        self.nodes.groups.entry(group).or_default().seen.extend([(src, true), (dst, true)]);
+        let open = self.open((group, collective));
+        open.kind = open.kind.or_else(|| kind_of(envelope?.signature));
+        open.has_followers = true;
+        if hop == 0 {
+            open.enter(now_ns, src);
+            let new = open.messages.entry((src, dst)).or_default().insert(label.sequence);
+            open.nodes.entry(src).or_default().retries += u64::from(!new);
+        }
+        open.hear(now_ns, dst, phase);
+    }
+}
+
+impl Open {
+    fn request(&mut self, now_ns: u64, hop: usize, packet: &Collective<'_>) {
+        let head = &packet.head;
+        if head.flow == Flow::Notice {
+            self.notice(now_ns, packet);
+        } else if head.flow != Flow::FanIn {
+            self.has_followers = true;
+            self.hear(now_ns, head.header.dst, head.phase);
+        }
+        if hop > 0 {
+            return;
+        }
+        let exchange = self.exchanges.entry(Topic::of(head)).or_default();
+        exchange.first_asked_ns.get_or_insert(now_ns);
+        let new = exchange.asked.insert(head.segment);
+        if head.flow == Flow::Notice {
+            // A notice is its own poll, and one from a subtree is sent again as more ranks join it.
+            self.polls += u64::from(head.kind == Kind::Ping || (!new && !matches!(head.kind, Kind::Probe | Kind::Done)));
+        } else {
+            self.enter(now_ns, head.header.src);
+            let activity = self.nodes.entry(head.header.src).or_default();
+            activity.retries += u64::from(!new);
+            activity.contributors = activity.contributors.max(head.responders);
+        }
+    }
+
+    fn notice(&mut self, now_ns: u64, packet: &Collective<'_>) {
+        let Head { kind, header, .. } = packet.head;
+        match (kind, packet.cause()) {
+            (Kind::Probe, _) => {
+                self.start_ns.get_or_insert(now_ns);
+                ranks(packet).for_each(|rank| _ = self.announced.entry(rank).or_insert(now_ns));
+            }
+            (Kind::Abort | Kind::AllAbort, Some(cause)) => {
+                let fresh = || Abort { all: kind == Kind::AllAbort, cause, missing: RankSet::new(), reached: BTreeSet::new() };
+                let abort = self.abort.get_or_insert_with(fresh);
+                // A death ends the whole group, whatever else was asked for before.
+                if cause.code == CauseCode::Unreachable && abort.cause.code != CauseCode::Unreachable {
+                    abort.cause = cause;
+                }
+                ranks(packet).for_each(|rank| _ = abort.missing.insert(rank));
+                abort.reached.extend([header.src, header.dst]);
+                self.nodes.entry(header.dst).or_default().told_ns.get_or_insert(now_ns);
+            }
+            _ => {}
+        }
+    }
+
+    /// Files a response. If it is the first of its exchange, gives how long it took.
+    fn answer(&mut self, now_ns: u64, hop: usize, topic: Topic, segment: u32) -> Option<u64> {
+        let exchange = self.exchanges.entry(topic).or_default();
+        let further = hop > exchange.answer_hop;
+        exchange.answer_hop = exchange.answer_hop.max(hop);
+        let news = hop == exchange.answer_hop && (exchange.answered.insert(segment) || further);
+        let took_ns = exchange.first_asked_ns.take().map(|asked_ns| now_ns.saturating_sub(asked_ns));
+        if news && topic.notice.is_none() {
+            self.hear(now_ns, topic.requester, topic.phase);
+        }
+        took_ns
+    }
+
+    fn enter(&mut self, now_ns: u64, node: GlobalId) {
+        self.start_ns.get_or_insert(now_ns);
+        self.nodes.entry(node).or_default().entered_ns.get_or_insert(now_ns);
+    }
+
+    fn hear(&mut self, now_ns: u64, node: GlobalId, phase: u16) {
+        self.start_ns.get_or_insert(now_ns);
+        let activity = self.nodes.entry(node).or_default();
+        activity.heard_ns[usize::from(phase > 0)] = Some(now_ns);
+        if activity.entered_ns.is_none() {
+            // A request that is sent again to a late member must not pass for what it was waiting for.
+            activity.prompted_ns.get_or_insert(now_ns);
+        }
+    }
+}
+
+impl Topic {
+    fn of(head: &Head) -> Self {
+        let (src, dst) = (head.header.src, head.header.dst);
+        let (requester, responder) = if head.response { (dst, src) } else { (src, dst) };
+        let route = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| (route.origin, route.target));
+        let notice = (head.flow == Flow::Notice).then_some(head.kind.code());
+        Self { requester, responder, notice, flow: head.flow.code(), phase: head.phase, route }
+    }
+}
+
+impl Numbers {
+    /// Says whether the number is new.
+    fn insert(&mut self, number: u32) -> bool {
+        let (word, bit) = (self.0.entry(number / 64).or_default(), 1 << (number % 64));
+        let new = *word & bit == 0;
+        *word |= bit;
+        new
+    }
+
+    /// How many of these `other` lacks.
+    pub fn beyond(&self, other: &Self) -> u64 {
+        self.0.iter().map(|(at, word)| u64::from((word & !other.0.get(at).unwrap_or(&0)).count_ones())).sum()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
+        self.0.iter().flat_map(|(at, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| at * 64 + bit))
+    }
+}
+
+/// The ranks in a notice's bitmap.
+fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
+    let (first, payload) = (packet.head.segment.saturating_mul(CHUNK_RANKS), packet.payload);
+    let bits = (0..8 * payload.len() as u32).filter(move |bit| payload[*bit as usize / 8] >> (bit % 8) & 1 == 1);
+    bits.map(move |bit| first.saturating_add(bit)).filter(|&rank| rank < NO_RANK)
+}
+
+/// A message has no descriptor, but its signature has the kind as one of its digits.
+fn kind_of(signature: u32) -> Option<Kind> {
+    let agrees = |kind: &Kind| Terms::differing_field(Terms::new(*kind, 0).signature(), signature) != Field::Kind;
+    Kind::ALL.iter().copied().filter(|kind| !kind.is_control()).find(agrees)
+}
