@@ -232,7 +232,14 @@ impl Explainer {
         }
         let caveats = self.caveats();
         let stragglers = stragglers(&self.explanation.collectives);
-        Explanation { version: VERSION, stragglers, trees: self.nodes.trees(), links: self.nodes.loads(), caveats, ..self.explanation }
+        Explanation {
+            version: VERSION,
+            stragglers,
+            trees: self.nodes.trees(),
+            links: self.nodes.loads(),
+            caveats,
+            ..self.explanation
+        }
     }
 
     fn caveats(&self) -> Vec<String> {
@@ -262,7 +269,7 @@ impl Explainer {
             ),
             (
                 self.entries_hidden,
-                "A member is seen to enter when it first sends. So a late one is missed if it only receives, or if no \
+                "In a host algorithm a member is seen to enter when it first sends. So a late one is missed if it only receives, or if no \
                  one sends before it."
                     .into(),
             ),
@@ -278,7 +285,8 @@ impl Explainer {
 fn stragglers(accounts: &[Account]) -> Vec<Straggler> {
     let mut by_id = BTreeMap::new();
     for Lateness { member, by_ns } in accounts.iter().filter_map(|account| account.last.as_ref()) {
-        let straggler = by_id.entry(member.id).or_insert_with(|| Straggler { member: member.clone(), times: 0, total_ns: 0 });
+        let straggler =
+            by_id.entry(member.id).or_insert_with(|| Straggler { member: member.clone(), times: 0, total_ns: 0 });
         straggler.times += 1;
         straggler.total_ns = straggler.total_ns.saturating_add(*by_ns);
         // A node may have another rank in each of its groups.

@@ -73,12 +73,17 @@ impl Nodes {
 
     /// The name of an endpoint, if its own link is in the capture.
     pub fn endpoint_name(&self, id: GlobalId) -> Option<&str> {
-        let name = self.homes.get(&id).filter(|&&home| self.residents[home] == 1).and_then(|&home| self.loads[home].from.as_deref());
+        let name = self
+            .homes
+            .get(&id)
+            .filter(|&&home| self.residents[home] == 1)
+            .and_then(|&home| self.loads[home].from.as_deref());
         name.filter(|&name| !self.switches.contains(name) && !self.accelerators.contains(&id))
     }
 
     pub fn name(&self, id: GlobalId) -> String {
-        let switch = self.homes.get(&id).and_then(|&home| self.loads[home].from.as_ref()).filter(|_| !self.is_one_link());
+        let switch =
+            self.homes.get(&id).and_then(|&home| self.loads[home].from.as_ref()).filter(|_| !self.is_one_link());
         match (self.endpoint_name(id), self.accelerators.contains(&id), switch) {
             (Some(name), ..) => name.to_owned(),
             (None, true, Some(switch)) => format!("the accelerator at {switch}"),
@@ -95,8 +100,9 @@ impl Nodes {
 
     pub fn trees(&self) -> Vec<Tree> {
         let site = |id| self.loads[*self.homes.get(id)?].from.clone();
-        let trees = self.groups.iter().filter(|_| !self.is_one_link()).map(|(&(id, _), group)| {
-            Tree { group: id, edges: group.parents.iter().filter_map(|(child, parent)| site(child).zip(site(parent))).collect() }
+        let trees = self.groups.iter().filter(|_| !self.is_one_link()).map(|(&(id, _), group)| Tree {
+            group: id,
+            edges: group.parents.iter().filter_map(|(child, parent)| site(child).zip(site(parent))).collect(),
         });
         trees.filter(|tree| !tree.edges.is_empty()).collect()
     }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use genz_endpoint::offload::packet::{Envelope, Label, Receipt, Role, Scope};
-use genz_fabric::group::{CHUNK_RANKS, NO_RANK, RankSet, Terms};
+use genz_fabric::group::{MAX_WINDOW, NO_RANK, RankSet, Segments, Terms};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
 use genz_wire::message::WriteMsg;
@@ -36,7 +36,7 @@ pub(super) struct Open {
     pub terms: Option<Terms>,
     pub start_ns: Option<u64>,
     pub polls: u64,
-    /// Whether some members send only after they have received.
+    /// Whether a host algorithm runs it. Some members then send only after they have received.
     pub has_followers: bool,
     pub nodes: BTreeMap<GlobalId, Activity>,
     pub exchanges: BTreeMap<Topic, Exchange>,
@@ -142,14 +142,12 @@ impl Explainer {
         let open = self.open(key);
         open.group = head.group;
         open.terms = open.terms.or_else(|| Terms::of(packet));
-        open.kind = open.kind.or(open.terms.map(|terms| terms.kind)).or(Some(head.kind).filter(|kind| !kind.is_control()));
+        open.kind =
+            open.kind.or(open.terms.map(|terms| terms.kind)).or(Some(head.kind).filter(|kind| !kind.is_control()));
         if head.poll {
             open.polls += u64::from(hop == 0 && !head.response);
         } else if head.response {
             let answer_ns = open.answer(now_ns, hop, Topic::of(head), head.segment);
-            if head.flow != Flow::Notice && hop == 0 && head.flow != Flow::FanIn {
-                open.enter(now_ns, head.header.src);
-            }
             self.note_round_trip(answer_ns);
         } else {
             open.request(now_ns, hop, packet);
@@ -178,7 +176,9 @@ impl Explainer {
         if !response && !poll && !group.ranks.contains_key(&header.src) {
             let rank = match flow {
                 Flow::Addressed => packet.head.route.map(|route| route.origin),
-                Flow::Notice if packet.head.kind == Kind::Probe && self.nodes.accelerators.contains(&header.dst) => ranks(packet).next(),
+                Flow::Notice if packet.head.kind == Kind::Probe && self.nodes.accelerators.contains(&header.dst) => {
+                    ranks(packet).next()
+                }
                 _ => None,
             };
             group.ranks.extend(rank.map(|rank| (header.src, rank)));
@@ -232,7 +232,11 @@ impl Explainer {
         let known = if label.role == Role::Poll { messages.values().next_back() } else { messages.get(&message.msgid) };
         let Some(&(collective, phase)) = known else { return };
         if label.role == Role::Poll {
-            return self.open.get_mut(&(group, collective)).into_iter().for_each(|open| open.polls += u64::from(hop == 0));
+            return self
+                .open
+                .get_mut(&(group, collective))
+                .into_iter()
+                .for_each(|open| open.polls += u64::from(hop == 0));
         }
         self.nodes.groups.entry(group).or_default().seen.extend([(src, true), (dst, true)]);
         let open = self.open((group, collective));
@@ -252,9 +256,6 @@ impl Open {
         let head = &packet.head;
         if head.flow == Flow::Notice {
             self.notice(now_ns, packet);
-        } else if head.flow != Flow::FanIn {
-            self.has_followers = true;
-            self.hear(now_ns, head.header.dst, head.phase);
         }
         if hop > 0 {
             return;
@@ -264,7 +265,8 @@ impl Open {
         let new = exchange.asked.insert(head.segment);
         if head.flow == Flow::Notice {
             // A notice is its own poll, and one from a subtree is sent again as more ranks join it.
-            self.polls += u64::from(head.kind == Kind::Ping || (!new && !matches!(head.kind, Kind::Probe | Kind::Done)));
+            self.polls +=
+                u64::from(head.kind == Kind::Ping || (!new && !matches!(head.kind, Kind::Probe | Kind::Done)));
         } else {
             self.enter(now_ns, head.header.src);
             let activity = self.nodes.entry(head.header.src).or_default();
@@ -281,7 +283,8 @@ impl Open {
                 ranks(packet).for_each(|rank| _ = self.announced.entry(rank).or_insert(now_ns));
             }
             (Kind::Abort | Kind::AllAbort, Some(cause)) => {
-                let fresh = || Abort { all: kind == Kind::AllAbort, cause, missing: RankSet::new(), reached: BTreeSet::new() };
+                let fresh =
+                    || Abort { all: kind == Kind::AllAbort, cause, missing: RankSet::new(), reached: BTreeSet::new() };
                 let abort = self.abort.get_or_insert_with(fresh);
                 // A death ends the whole group, whatever else was asked for before.
                 if cause.code == CauseCode::Unreachable && abort.cause.code != CauseCode::Unreachable {
@@ -317,9 +320,8 @@ impl Open {
         self.start_ns.get_or_insert(now_ns);
         let activity = self.nodes.entry(node).or_default();
         activity.heard_ns[usize::from(phase > 0)] = Some(now_ns);
-        if activity.entered_ns.is_none() {
-            // A request that is sent again to a late member must not pass for what it was waiting for.
-            activity.prompted_ns.get_or_insert(now_ns);
+        if activity.entered_ns.is_none() && self.has_followers {
+            activity.prompted_ns = Some(now_ns);
         }
     }
 }
@@ -349,15 +351,17 @@ impl Numbers {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        self.0.iter().flat_map(|(at, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| at * 64 + bit))
+        self.0
+            .iter()
+            .flat_map(|(at, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| at * 64 + bit))
     }
 }
 
 /// The ranks in a notice's bitmap.
 fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
-    let (first, payload) = (packet.head.segment.saturating_mul(CHUNK_RANKS), packet.payload);
-    let bits = (0..8 * payload.len() as u32).filter(move |bit| payload[*bit as usize / 8] >> (bit % 8) & 1 == 1);
-    bits.map(move |bit| first.saturating_add(bit)).filter(|&rank| rank < NO_RANK)
+    // A notice's `segment` counts whole bitmaps, where a poll's counts bits.
+    let first = Head { segment: packet.head.segment.saturating_mul(MAX_WINDOW), ..packet.head };
+    Segments::named(&first, packet.payload).filter(|&rank| rank < NO_RANK)
 }
 
 /// A message has no descriptor, but its signature has the kind as one of its digits.

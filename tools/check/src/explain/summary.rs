@@ -24,24 +24,32 @@ impl Explainer {
     pub(super) fn close_oldest(&mut self) {
         let Some(key @ (group, collective)) = self.order.pop_front() else { return };
         // A notice such as a ping may name a collective that nobody has begun.
-        let Some(mut open) = self.open.remove(&key).filter(|open| open.start_ns.is_some() || open.abort.is_some()) else { return };
+        let Some(mut open) = self.open.remove(&key).filter(|open| open.start_ns.is_some() || open.abort.is_some())
+        else {
+            return;
+        };
         let roster = self.roster(group, &open);
         open.apply_announcements(&roster);
-        let activities: Vec<_> = roster.ranks.keys().map(|id| (*id, open.nodes.get(id).copied().unwrap_or_default())).collect();
+        let activities: Vec<_> =
+            roster.ranks.keys().map(|id| (*id, open.nodes.get(id).copied().unwrap_or_default())).collect();
         let member = |id: GlobalId| Member { id: id.0, node: self.nodes.name(id), rank: roster.ranks[&id] };
         let (unanswered, data_unanswered) = self.unanswered(group, &open);
         let outcome = outcome(open.abort.as_ref(), &roster, data_unanswered);
-        let start_ns = open.start_ns.or_else(|| open.nodes.values().filter_map(|activity| activity.told_ns).min()).unwrap_or(0);
+        let start_ns =
+            open.start_ns.or_else(|| open.nodes.values().filter_map(|activity| activity.told_ns).min()).unwrap_or(0);
         let end_ns = activities.iter().filter_map(|(_, activity)| activity.done_ns(outcome)).max();
-        let end_ns = if outcome == Outcome::Unfinished { self.explanation.duration_ns } else { end_ns.unwrap_or(start_ns) };
+        let end_ns =
+            if outcome == Outcome::Unfinished { self.explanation.duration_ns } else { end_ns.unwrap_or(start_ns) };
         let duration_ns = end_ns.saturating_sub(start_ns);
-        let absent = activities.iter().filter(|(_, activity)| outcome != Outcome::Completed && activity.entered_ns.is_none());
+        let absent =
+            activities.iter().filter(|(_, activity)| outcome != Outcome::Completed && activity.entered_ns.is_none());
         let drawn = activities.iter().filter(|_| self.explanation.collectives.len() < DRAWN);
         let stay = |&(id, activity): &(GlobalId, Activity)| {
             let entered_ns = activity.entered_ns.or(activity.prompted_ns)?;
             let [first_ns, later_ns] = activity.heard_ns;
             let phased = open.terms.is_some_and(|terms| terms.skew == Skew::TwoPhase) && later_ns.is_some();
-            let done_ns = activity.done_ns(outcome).filter(|_| outcome != Outcome::Unfinished).unwrap_or(end_ns).max(entered_ns);
+            let done_ns =
+                activity.done_ns(outcome).filter(|_| outcome != Outcome::Unfinished).unwrap_or(end_ns).max(entered_ns);
             let partial_ns = first_ns.filter(|&ns| phased && ns >= entered_ns);
             Some(Stay { member: member(id), entered_ns, partial_ns, done_ns, retries: activity.retries })
         };
@@ -60,7 +68,9 @@ impl Explainer {
             members: roster.size,
             start_ns,
             duration_ns,
-            last: self.last(&activities, start_ns, duration_ns).map(|(by_ns, id)| Lateness { member: member(id), by_ns }),
+            last: self
+                .last(&activities, start_ns, duration_ns)
+                .map(|(by_ns, id)| Lateness { member: member(id), by_ns }),
             retries: open.nodes.values().map(|activity| activity.retries).sum(),
             polls: open.polls,
             outcome,
@@ -75,11 +85,14 @@ impl Explainer {
     }
 
     fn roster(&self, key: GroupKey, open: &Open) -> Roster {
-        let Some(group) = self.nodes.groups.get(&key) else { return Roster { ranks: BTreeMap::new(), size: 0, assumed: false } };
+        let Some(group) = self.nodes.groups.get(&key) else {
+            return Roster { ranks: BTreeMap::new(), size: 0, assumed: false };
+        };
         let mut members = self.nodes.members(group);
         let size = group.size.max(members.len() as u32);
         let all_seen = members.len() as u32 == size && !self.nodes.is_one_link();
-        let in_order = all_seen && (0..).zip(&members).all(|(rank, id)| group.ranks.get(id).is_none_or(|&known| known == rank));
+        let in_order =
+            all_seen && (0..).zip(&members).all(|(rank, id)| group.ranks.get(id).is_none_or(|&known| known == rank));
         if members.is_empty() {
             // Between switches, an accelerator stands for the members behind it.
             members.extend(open.nodes.iter().filter(|(_, activity)| activity.contributors > 0).map(|(&id, _)| id));
@@ -92,7 +105,8 @@ impl Explainer {
 
     /// The member that most delayed the collective by itself, and by how long.
     fn last(&self, activities: &[(GlobalId, Activity)], start_ns: u64, duration_ns: u64) -> Option<(u64, GlobalId)> {
-        let ordinary_ns = self.round_trip_ns.map_or(u64::MAX, |ns| ns.saturating_mul(LATE_ROUND_TRIPS)).min(duration_ns / 2);
+        let ordinary_ns =
+            self.round_trip_ns.map_or(u64::MAX, |ns| ns.saturating_mul(LATE_ROUND_TRIPS)).min(duration_ns / 2);
         let delay = |&(id, activity): &(GlobalId, Activity)| {
             let since = |from_ns| activity.entered_ns.map(|ns| ns.saturating_sub(from_ns));
             let delay_ns = match activity.prompted_ns {
@@ -111,7 +125,9 @@ impl Explainer {
         });
         let messages = open.messages.iter().map(|(&(src, dst), sent)| {
             let expected = self.channels.get(&(group, src, dst)).and_then(|channel| channel.expected);
-            let owed = sent.iter().filter(|sequence| expected.is_none_or(|first| sequence.wrapping_sub(first).cast_signed() >= 0));
+            let owed = sent
+                .iter()
+                .filter(|sequence| expected.is_none_or(|first| sequence.wrapping_sub(first).cast_signed() >= 0));
             ((src, dst), owed.count() as u64, true)
         });
         let (mut owed, mut data) = (BTreeMap::<_, u64>::new(), false);
@@ -119,7 +135,8 @@ impl Explainer {
             *owed.entry(ends).or_default() += requests;
             data |= is_data;
         }
-        let name = |((from, to), requests)| Unanswered { from: self.nodes.name(from), to: self.nodes.name(to), requests };
+        let name =
+            |((from, to), requests)| Unanswered { from: self.nodes.name(from), to: self.nodes.name(to), requests };
         (owed.into_iter().map(name).collect(), data)
     }
 

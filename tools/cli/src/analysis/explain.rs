@@ -29,7 +29,8 @@ pub struct Explain {
 }
 
 /// The columns of [`row`].
-pub const COLUMNS: [&str; 9] = ["Group", "Id", "Collective", "Members", "Start", "Duration", "Came last", "Retries", "End"];
+pub const COLUMNS: [&str; 9] =
+    ["Group", "Id", "Collective", "Members", "Start", "Duration", "Came last", "Retries", "End"];
 
 /// How many collectives are listed without `--all`, and how many items of any other list.
 const LISTED: usize = 30;
@@ -72,18 +73,30 @@ impl Explain {
 pub fn headline(explanation: &Explanation) -> String {
     let all = explanation.collectives.len();
     let ended = |outcome| explanation.collectives.iter().filter(|account| account.outcome == outcome).count();
-    let ends = [Outcome::Completed, Outcome::Aborted, Outcome::Failed, Outcome::Unfinished].map(|outcome| (ended(outcome), outcome));
-    let ends: Vec<_> = ends.iter().filter(|end| end.0 > 0).map(|(count, outcome)| format!("{count} {}", outcome.name())).collect();
+    let ends = [Outcome::Completed, Outcome::Aborted, Outcome::Failed, Outcome::Unfinished]
+        .map(|outcome| (ended(outcome), outcome));
+    let ends: Vec<_> =
+        ends.iter().filter(|end| end.0 > 0).map(|(count, outcome)| format!("{count} {}", outcome.name())).collect();
     let summary = match all {
         0 => return format!("No collective is among the {}.", plural(explanation.packets, "Gen-Z packet")),
-        _ => format!("{} in {}: {}.", plural(all as u64, "collective"), time(explanation.duration_ns as f64), ends.join(", ")),
+        _ => format!(
+            "{} in {}: {}.",
+            plural(all as u64, "collective"),
+            time(explanation.duration_ns as f64),
+            ends.join(", ")
+        ),
     };
     match explanation.stragglers.iter().max_by_key(|straggler| straggler.total_ns) {
         None => summary,
-        Some(worst) if all == 1 => format!("{summary} The last to come was {}, {} late.", worst.member, time(worst.total_ns as f64)),
+        Some(worst) if all == 1 => {
+            format!("{summary} The last to come was {}, {} late.", worst.member, time(worst.total_ns as f64))
+        }
         Some(worst) => {
             let mean = time(worst.total_ns as f64 / worst.times as f64);
-            format!("{summary} The longest wait was for {}: last in {} of them, {mean} late on average.", worst.member, worst.times)
+            format!(
+                "{summary} The longest wait was for {}: last in {} of them, {mean} late on average.",
+                worst.member, worst.times
+            )
         }
     }
 }
@@ -91,7 +104,8 @@ pub fn headline(explanation: &Explanation) -> String {
 /// At most `most` collectives, in their own order: those that went wrong, then the slowest.
 pub fn notable(explanation: &Explanation, most: usize) -> Vec<&Account> {
     let mut accounts: Vec<_> = explanation.collectives.iter().enumerate().collect();
-    accounts.sort_by_key(|(_, account)| std::cmp::Reverse((account.outcome != Outcome::Completed, account.duration_ns)));
+    accounts
+        .sort_by_key(|(_, account)| std::cmp::Reverse((account.outcome != Outcome::Completed, account.duration_ns)));
     accounts.truncate(most);
     accounts.sort_by_key(|&(place, _)| place);
     accounts.into_iter().map(|(_, account)| account).collect()
@@ -101,7 +115,12 @@ pub fn row(account: &Account) -> [String; 9] {
     let mut what = vec![account.kind.map_or("unknown", |kind| kind.name()).to_owned()];
     what.extend(account.op.map(|op| op.to_string()));
     what.extend(account.count.zip(account.data_type).map(|(count, data_type)| format!("{count}×{data_type}")));
-    what.extend(account.algorithm.filter(|&algorithm| algorithm != Algorithm::Accelerator).map(|algorithm| algorithm.to_string()));
+    what.extend(
+        account
+            .algorithm
+            .filter(|&algorithm| algorithm != Algorithm::Accelerator)
+            .map(|algorithm| algorithm.to_string()),
+    );
     what.extend(account.skew.filter(|&skew| skew != Skew::Wait).map(|skew| skew.to_string()));
     [
         account.group.to_string(),
@@ -143,7 +162,9 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
     let mut lines = vec![headline(explanation)];
     let listed = notable(explanation, if all { usize::MAX } else { LISTED });
     if !listed.is_empty() {
-        let mut table = aligned([COLUMNS.map(String::from)].into_iter().chain(listed.iter().map(|account| row(account)))).into_iter();
+        let mut table =
+            aligned([COLUMNS.map(String::from)].into_iter().chain(listed.iter().map(|account| row(account))))
+                .into_iter();
         lines.extend([String::new()].into_iter().chain(table.next()));
         for (account, line) in listed.iter().zip(table) {
             lines.push(line);
@@ -164,7 +185,9 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
         let (packets, damaged) = (plural(explanation.packets, "packet"), explanation.damaged);
         lines.extend(["".into(), format!("Busiest links, of {packets} in all, {damaged} damaged")]);
         let loads = explanation.links.iter().take(FEW);
-        lines.extend(aligned(loads.map(|load| [link_name(load), size(load.bytes as f64), plural(load.packets, "packet")])));
+        lines.extend(aligned(
+            loads.map(|load| [link_name(load), size(load.bytes as f64), plural(load.packets, "packet")]),
+        ));
     }
     if !explanation.caveats.is_empty() {
         lines.extend(["".into(), "What this capture cannot show".into()]);
@@ -176,8 +199,10 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
 
 fn aligned<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<_> = rows.collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80));
-    let line = |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>();
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 

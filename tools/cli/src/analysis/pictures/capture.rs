@@ -36,16 +36,26 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
         pictures.plot("Who came last", plot::bars(&bars.collect::<Vec<_>>()));
     }
     if !listed.is_empty() {
-        pictures.page.heading(if listed.len() < accounts.len() { "The collectives that stand out" } else { "Collectives" });
+        pictures.page.heading(if listed.len() < accounts.len() {
+            "The collectives that stand out"
+        } else {
+            "Collectives"
+        });
         pictures.page.table(COLUMNS, listed.into_iter().map(row));
     }
     if let Some(map) = map(explanation) {
         pictures.loads(&map);
         let places: BTreeMap<_, _> = map.nodes.iter().map(|place| &place.name).zip(0..).collect();
-        let edges = |tree: &Tree| tree.edges.iter().filter_map(|(child, parent)| Some([*places.get(child)?, *places.get(parent)?])).collect();
+        let edges = |tree: &Tree| {
+            tree.edges.iter().filter_map(|(child, parent)| Some([*places.get(child)?, *places.get(parent)?])).collect()
+        };
         pictures.trees(&map, explanation.trees.iter().map(|tree| (tree.group.to_string(), edges(tree))));
     } else {
-        let bars = explanation.links.iter().take(MOST_BARS).map(|load| (link_name(load), load.bytes as f64, size(load.bytes as f64)));
+        let bars = explanation
+            .links
+            .iter()
+            .take(MOST_BARS)
+            .map(|load| (link_name(load), load.bytes as f64, size(load.bytes as f64)));
         pictures.page.figure("Busiest links", &plot::bars(&bars.collect::<Vec<_>>()));
     }
     if !explanation.caveats.is_empty() {
@@ -61,14 +71,19 @@ const MOST_BARS: usize = 8;
 fn timeline(explanation: &Explanation) -> Timeline {
     let drawn: Vec<_> = explanation.collectives.iter().filter(|account| !account.stays.is_empty()).collect();
     let mut members = BTreeMap::new();
-    for member in drawn.iter().flat_map(|account| account.stays.iter().map(|stay| &stay.member).chain(&account.absent)) {
+    for member in drawn.iter().flat_map(|account| account.stays.iter().map(|stay| &stay.member).chain(&account.absent))
+    {
         let known = members.entry(member.id).or_insert_with(|| member.clone());
         known.rank = known.rank.filter(|_| known.rank == member.rank);
     }
     let ids: Vec<_> = members.keys().collect();
     let mut timeline = Timeline { rows: members.values().map(ToString::to_string).collect(), ..Timeline::default() };
     for (collective, account) in drawn.into_iter().enumerate() {
-        timeline.collectives.push(format!("{} {}", account.kind.map_or("collective", |kind| kind.name()), account.collective));
+        timeline.collectives.push(format!(
+            "{} {}",
+            account.kind.map_or("collective", |kind| kind.name()),
+            account.collective
+        ));
         timeline.stays.extend(account.stays.iter().map(|stay| Stay {
             row: ids.partition_point(|&&id| id < stay.member.id),
             collective,
@@ -97,8 +112,12 @@ fn map(explanation: &Explanation) -> Option<Map> {
     let mut firsts = BTreeMap::<_, u32>::new();
     links.keys().for_each(|[first, _]| *firsts.entry(*first).or_default() += 1);
     let names: Vec<_> = nodes.keys().collect();
-    let edge = |(ends, &bytes): (&[(usize, &str); 2], _)| Edge { ends: ends.map(|end| names.partition_point(|&&name| name < end)), bytes };
+    let edge = |(ends, &bytes): (&[(usize, &str); 2], _)| Edge {
+        ends: ends.map(|end| names.partition_point(|&&name| name < end)),
+        bytes,
+    };
     // The root of a tree is first in all of its links, but an endpoint has only one.
-    let place = |(node, &second): (&(usize, &str), &bool)| Place { name: node.1.into(), is_switch: second || firsts[node] > 1 };
+    let place =
+        |(node, &second): (&(usize, &str), &bool)| Place { name: node.1.into(), is_switch: second || firsts[node] > 1 };
     Some(Map { nodes: nodes.iter().map(place).collect(), links: links.iter().map(edge).collect(), columns: None })
 }

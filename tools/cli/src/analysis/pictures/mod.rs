@@ -83,9 +83,13 @@ impl PictureFlags {
 
     /// Refuses to write a picture over the file that it is made from.
     pub(super) fn spare(&self, input: &Path) -> Result<(), Failure> {
-        let is_input = |path: &&PathBuf| path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path));
+        let is_input = |path: &&PathBuf| {
+            path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path))
+        };
         match self.paths().find(is_input) {
-            Some(path) => Err(Failure::usage(format_args!("{} is the input: name another file for the picture", path.display()))),
+            Some(path) => {
+                Err(Failure::usage(format_args!("{} is the input: name another file for the picture", path.display())))
+            }
             None => Ok(()),
         }
     }

@@ -131,7 +131,9 @@ fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
         trees.entry(&workload.group).or_insert(&workload.tree);
     }
     let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
-    let edges = |tree: &[(String, String)]| tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect();
+    let edges = |tree: &[(String, String)]| {
+        tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect()
+    };
     pictures.trees(&map, trees.into_iter().map(|(group, tree)| (group.clone(), edges(tree))));
 }
 

@@ -1,0 +1,271 @@
+//! From a seed to a scenario.
+//!
+//! Fabrics and vectors are small, and windows are often tiny, so that a few milliseconds reach slot reuse, wrap-around
+//! and every race. Heavy link faults stop long before any timeout, after which everything must finish.
+
+use genz_endpoint::algorithms;
+use genz_fabric::group::Terms;
+use genz_fabric::rng::Rng;
+use genz_fabric::topology::Topology;
+use genz_lab::scenario::{Abort, Dissent, Execute, Fault, Group, Kill, Late, Lateness, Quorum, Workload};
+use genz_lab::{Activate, Algorithm, DataType, Filter, Kind, Op, Scenario, Skew, Span, Transfer, Trigger};
+use genz_reduce::Reduction;
+
+const TIMEOUT: Span = Span::from_ms(40);
+
+/// The scenario of a seed.
+pub fn scenario(seed: u64) -> Scenario {
+    let mut dice = Dice(Rng::new(seed));
+    let mut scenario = Scenario::new(dice.shape());
+    scenario.seed = seed;
+    let topology = Topology::parse(&scenario.topology).expect("the shapes are all valid");
+    let ranks = dice.fabric(&mut scenario, &topology);
+    dice.groups(&mut scenario, ranks);
+    for nth in 0..dice.one_of(&[1, 1, 2, 3, 4]) {
+        let group = dice.0.pick(&scenario.groups);
+        let mut workload = dice.workload(group);
+        workload.concurrent = nth > 0 && dice.chance(0.4);
+        scenario.workloads.push(workload);
+    }
+    if dice.chance(0.8) {
+        dice.link_faults(&mut scenario, &topology);
+    }
+    match dice.within(0, 19) {
+        0..=4 => dice.aborts(&mut scenario),
+        5..=6 => dice.mismatch(&mut scenario),
+        7..=9 => dice.death(&mut scenario, &topology),
+        10 => dice.timeout(&mut scenario),
+        _ => {}
+    }
+    scenario
+}
+
+struct Dice(Rng);
+
+impl Dice {
+    fn chance(&mut self, probability: f64) -> bool {
+        self.0.chance(probability)
+    }
+
+    fn within(&mut self, least: u32, most: u32) -> u32 {
+        least + self.0.below(u64::from(most - least) + 1) as u32
+    }
+
+    fn one_of<T: Copy>(&mut self, items: &[T]) -> T {
+        *self.0.pick(items)
+    }
+
+    /// The first of `items` with this probability, and otherwise any.
+    fn mostly_first<T: Copy>(&mut self, probability: f64, items: &[T]) -> T {
+        if self.chance(probability) { items[0] } else { self.one_of(items) }
+    }
+
+    fn maybe<T>(&mut self, probability: f64, make: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.chance(probability).then(|| make(self))
+    }
+
+    /// Mostly within a few round trips, where the races are.
+    fn moment(&mut self) -> Span {
+        let most_ns = self.one_of(&[3_000, 10_000, 10_000, 40_000, 300_000]);
+        Span::from_ns(self.within(0, most_ns).into())
+    }
+
+    fn shape(&mut self) -> String {
+        let (a, b) = (self.within(2, 3), self.within(1, 4));
+        match self.within(0, 15) {
+            0..=2 => format!("star:{}", self.within(1, 9)),
+            3..=6 => format!("tree:{a}x{b}"),
+            7 => format!("tree:2x2x{}", a - 1),
+            8..=9 => format!("clos:{a}x{b}x2"),
+            10 => "fat-tree:4".into(),
+            11..=12 => format!("ring:{}", 2 + b),
+            13 => format!("mesh:{a}x2"),
+            _ => format!("torus:{a}x3"),
+        }
+    }
+
+    /// Sets up the fabric, and gives the number of ranks.
+    fn fabric(&mut self, scenario: &mut Scenario, topology: &Topology) -> u32 {
+        let endpoints = topology.endpoints().len() as u32;
+        scenario.ranks = self.maybe(0.3, |dice| dice.within(1, endpoints));
+        scenario.placement = self.mostly_first(0.5, &["packed", "spread", "random"]).into();
+        scenario.accelerators = self.maybe(0.25, |dice| {
+            let some: Vec<_> =
+                topology.switches().iter().filter(|_| dice.chance(0.4)).map(|&node| topology.name(node)).collect();
+            if some.is_empty() { "none".into() } else { some.join(",") }
+        });
+        scenario.slots = self.maybe(0.15, |dice| dice.one_of(&[1, 2, 4, 8, 32]));
+        scenario.window = self.maybe(0.6, |dice| dice.one_of(&[1, 2, 3, 4, 8]));
+        scenario.replicate = self.chance(0.7);
+        scenario.execute = self.mostly_first(0.7, &[Execute::Offload, Execute::Host]);
+        if self.chance(0.2) {
+            scenario.overhead = Span::from_ns(self.within(0, 1000).into());
+            scenario.switch_latency = Span::from_ns(self.within(0, 300).into());
+            scenario.accelerator_latency = Span::from_ns(self.within(0, 300).into());
+        }
+        scenario.ranks.unwrap_or(endpoints)
+    }
+
+    /// The first group is everyone. The others overlap at random, and put their members in any order.
+    fn groups(&mut self, scenario: &mut Scenario, ranks: u32) {
+        scenario.groups.push(Group::new(Group::ALL, 0..ranks));
+        for nth in 0..self.one_of(&[0, 0, 1, 2, 3]) {
+            let mut members: Vec<_> = (0..ranks).collect();
+            self.0.shuffle(&mut members);
+            members.truncate(self.within(1, ranks) as usize);
+            let mut group = Group::new(format!("g{nth}"), members);
+            group.tenant = self.one_of(&[0, 0, 5]);
+            scenario.groups.push(group);
+        }
+        scenario.groups.iter_mut().for_each(|group| group.encapsulate = self.chance(0.15));
+    }
+
+    fn workload(&mut self, group: &Group) -> Workload {
+        let kinds: Vec<_> =
+            [Kind::AllReduce].iter().chain(Kind::ALL).copied().filter(|kind| !kind.is_control()).collect();
+        let kind = self.mostly_first(0.15, &kinds);
+        let mut workload = Workload::new(kind);
+        (workload.group, workload.timeout, workload.warmup) = (group.name.clone(), TIMEOUT, Some(0));
+        workload.root = Some(self.one_of(&group.ranks));
+        self.data(&mut workload, group.ranks.len() as u32);
+        workload.algorithm = self.mostly_first(0.45, &algorithms::offering(kind));
+        workload.tiles = self.maybe(0.3, |dice| dice.within(1, 5)).filter(|_| workload.algorithm == Algorithm::Ring);
+        workload.transfer = self.mostly_first(0.4, Transfer::ALL);
+        workload.ch = self.chance(0.3);
+        workload.iterations = self.one_of(&[1, 1, 2, 3, 6]);
+        workload.outstanding = self.one_of(&[1, 1, 2, 5]);
+        self.skew(&mut workload, group);
+        workload
+    }
+
+    fn data(&mut self, workload: &mut Workload, members: u32) {
+        let kind = workload.collective;
+        workload.data_type =
+            if self.chance(0.3) { self.one_of(&[DataType::F32, DataType::F64]) } else { self.one_of(DataType::ALL) };
+        let reductions: Vec<_> =
+            Op::ALL.iter().filter_map(|&op| Reduction::new(workload.data_type, op, None).ok()).collect();
+        let reduction = self.mostly_first(0.4, &reductions);
+        workload.op = reduction.op();
+        if matches!(kind, Kind::MapReduce | Kind::AllMapReduce) {
+            workload.filter = Some((self.one_of(Filter::ALL), self.one_of(&["0", "1", "100"]).into()));
+        }
+        let element = if Terms::new(kind, 0).reduces() { reduction.carried_size() } else { reduction.input_size() };
+        let blocks = if matches!(kind, Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll) { members } else { 1 };
+        // Rarely, a message is too long to be sent eagerly.
+        let most_bytes =
+            if members <= 4 && self.chance(0.02) { 160_000 } else { self.one_of(&[0, 64, 256, 600, 600, 2000, 4000]) };
+        workload.count = self.within(u32::from(most_bytes > 0), (most_bytes / element as u32).div_ceil(blocks)).into();
+    }
+
+    fn skew(&mut self, workload: &mut Workload, group: &Group) {
+        let reduces = Terms::new(workload.collective, 0).reduces();
+        workload.skew = if reduces {
+            self.mostly_first(0.35, Skew::ALL)
+        } else {
+            self.mostly_first(0.6, &[Skew::Wait, Skew::Solo])
+        };
+        workload.quorum = self.maybe(0.7, |dice| Quorum::Ranks(dice.within(1, group.ranks.len() as u32)));
+        workload.grace = self.maybe(0.3, Self::moment).unwrap_or_default();
+        workload.late_trigger = self.one_of(Trigger::ALL);
+        workload.activate = self.one_of(Activate::ALL);
+        for _ in 0..self.one_of(&[0, 0, 1, 1, 2, 3]) {
+            workload.late.push(Late::fixed(self.one_of(&group.ranks), self.moment()));
+        }
+        if self.chance(0.3) {
+            workload.late.push(Late::new([], Lateness::Uniform(Span::ZERO, self.moment())));
+        }
+    }
+
+    fn link_faults(&mut self, scenario: &mut Scenario, topology: &Topology) {
+        let mut fault = Fault::default();
+        fault.loss = self.one_of(&[0.0, 0.01, 0.03, 0.1, 0.2]);
+        fault.duplicate = self.one_of(&[0.0, 0.0, 0.02, 0.2]);
+        fault.reorder = self.one_of(&[0.0, 0.0, 0.05, 0.3]);
+        fault.corrupt = self.one_of(&[0.0, 0.0, 0.01, 0.05]);
+        fault.link = self.maybe(0.15, |dice| dice.link(topology));
+        if fault.loss + fault.corrupt > 0.04 || self.chance(0.3) {
+            fault.until = Some(Span::from_us(self.within(20, 2500).into()));
+        }
+        scenario.faults.push(fault);
+        if self.chance(0.1) {
+            let mut outage = self.outage(topology);
+            outage.until = Some(outage.from + Span::from_ns(1) + self.moment());
+            scenario.faults.push(outage);
+        }
+        // A queue this short drops packets when several ports feed one.
+        scenario.buffer = self.maybe(0.08, |dice| dice.one_of(&[1024, 4096]));
+    }
+
+    fn link(&mut self, topology: &Topology) -> String {
+        let ports = topology.ports(self.one_of(topology.switches())).iter();
+        let links: Vec<_> = ports.map(|port| port.link).filter(|&link| !topology.link(link).internal).collect();
+        topology.link_name(self.one_of(&links))
+    }
+
+    fn outage(&mut self, topology: &Topology) -> Fault {
+        let mut outage = Fault::default();
+        (outage.link, outage.from, outage.down) = (Some(self.link(topology)), self.moment(), true);
+        outage
+    }
+
+    /// One of the workloads, and its group's members.
+    fn victim<'a>(&mut self, scenario: &'a mut Scenario) -> (&'a mut Workload, &'a [u32]) {
+        let nth = self.0.below(scenario.workloads.len() as u64) as usize;
+        let workload = &mut scenario.workloads[nth];
+        let group =
+            scenario.groups.iter().find(|group| group.name == workload.group).expect("every workload has a group");
+        (workload, &group.ranks)
+    }
+
+    fn aborts(&mut self, scenario: &mut Scenario) {
+        for _ in 0..self.one_of(&[1, 1, 2, 4]) {
+            let (workload, members) = self.victim(scenario);
+            let abort = if self.chance(0.35) { Abort::all } else { Abort::one };
+            workload.aborts.push(abort(self.one_of(members), self.moment()));
+        }
+    }
+
+    fn mismatch(&mut self, scenario: &mut Scenario) {
+        let (workload, members) = self.victim(scenario);
+        let terms = Terms::new(workload.collective, 0);
+        let other_root = members.iter().find(|&&rank| Some(rank) != workload.root);
+        let other_type = if workload.data_type == DataType::U32 { "i32" } else { "u32" };
+        let has_data = terms.kind != Kind::Barrier;
+        let choices = [
+            has_data.then(|| ("count", (workload.count + self.one_of(&[1, 100])).to_string())),
+            (has_data && workload.op != Op::ReproSum).then(|| ("type", other_type.into())),
+            terms.reduces().then(|| ("op", if workload.op == Op::Min { "max" } else { "min" }.into())),
+            other_root.filter(|_| terms.is_rooted()).map(|root| ("root", root.to_string())),
+            (workload.algorithm == Algorithm::Accelerator && workload.filter.is_none())
+                .then(|| ("collective", if terms.kind == Kind::AllReduce { "reduce" } else { "all-reduce" }.into())),
+        ];
+        let choices: Vec<(&str, String)> = choices.into_iter().flatten().collect();
+        if members.len() > 1 && !choices.is_empty() {
+            let (key, value) = self.0.pick(&choices);
+            workload.dissent.push(Dissent::new(self.one_of(members), *key, value));
+        }
+    }
+
+    /// Kills a node or cuts a link for good. The survivors then make their groups again, and go on.
+    fn death(&mut self, scenario: &mut Scenario, topology: &Topology) {
+        let serves = |switch| {
+            scenario.accelerators.as_ref().is_none_or(|list| list.split(',').any(|name| name == topology.name(switch)))
+        };
+        let accelerators: Vec<_> =
+            topology.accelerators().iter().copied().filter(|&node| serves(topology.switch_of(node))).collect();
+        match self.one_of(&[topology.endpoints(), topology.endpoints(), &accelerators, topology.switches(), &[]]) {
+            [] => scenario.faults.push(self.outage(topology)),
+            nodes => scenario.kills.push(Kill::new(topology.name(self.one_of(nodes)), self.moment())),
+        }
+        let mut after = self.workload(&scenario.groups[0]);
+        after.regroup = true;
+        scenario.workloads.push(after);
+    }
+
+    fn timeout(&mut self, scenario: &mut Scenario) {
+        scenario.workloads.truncate(1);
+        let (workload, members) = self.victim(scenario);
+        workload.late.push(Late::fixed(self.one_of(members), TIMEOUT + TIMEOUT / 2));
+        workload.iterations = 1;
+    }
+}

@@ -1,0 +1,80 @@
+//! Makes a failing scenario smaller, for as long as it breaks the same rule.
+
+use genz_lab::scenario::{Execute, Workload};
+use genz_lab::{Algorithm, DataType, Op, Scenario, Skew, Span, Transfer};
+
+use super::{Defect, Rule, Violation, trial};
+
+const OF_SCENARIO: &[fn(&mut Scenario)] = &[
+    |scenario| scenario.faults.clear(),
+    |scenario| scenario.faults.truncate(1),
+    |scenario| scenario.faults.iter_mut().for_each(|fault| fault.loss = 0.0),
+    |scenario| scenario.faults.iter_mut().for_each(|fault| fault.duplicate = 0.0),
+    |scenario| scenario.faults.iter_mut().for_each(|fault| fault.reorder = 0.0),
+    |scenario| scenario.faults.iter_mut().for_each(|fault| fault.corrupt = 0.0),
+    |scenario| scenario.kills.clear(),
+    |scenario| scenario.buffer = None,
+    |scenario| scenario.window = None,
+    |scenario| scenario.slots = None,
+    |scenario| scenario.accelerators = None,
+    |scenario| scenario.replicate = true,
+    |scenario| scenario.placement = "packed".into(),
+    |scenario| scenario.execute = Execute::Offload,
+    |scenario| (scenario.overhead, scenario.switch_latency, scenario.accelerator_latency) = Default::default(),
+    |scenario| scenario.groups.iter_mut().for_each(|group| (group.encapsulate, group.tenant) = (false, 0)),
+    |scenario| scenario.groups.retain(|group| scenario.workloads.iter().any(|workload| workload.group == group.name)),
+];
+
+const OF_WORKLOAD: &[fn(&mut Workload)] = &[
+    |workload| workload.iterations = (workload.iterations - 1).max(1),
+    |workload| workload.outstanding = 1,
+    |workload| workload.concurrent = false,
+    |workload| workload.late.clear(),
+    |workload| drop(workload.late.pop()),
+    |workload| workload.aborts.clear(),
+    |workload| _ = workload.aborts.pop(),
+    |workload| workload.dissent.clear(),
+    |workload| workload.skew = Skew::Wait,
+    |workload| workload.quorum = None,
+    |workload| workload.grace = Span::ZERO,
+    |workload| workload.transfer = Transfer::Inline,
+    |workload| (workload.algorithm, workload.tiles) = (Algorithm::Accelerator, None),
+    |workload| workload.ch = false,
+    |workload| {
+        // A dissent names a value that differs, and must go on differing.
+        if workload.dissent.is_empty() {
+            (workload.data_type, workload.op) = (DataType::F32, Op::Sum);
+        }
+    },
+    |workload| workload.count = workload.count.div_ceil(2),
+];
+
+/// The smallest scenario found that still breaks the rule that `violation` is of, and how that one breaks it.
+pub fn shrink(mut scenario: Scenario, defect: Option<Defect>, mut violation: Violation) -> (Scenario, Violation) {
+    // Any refusal breaks this rule, and a smaller scenario may earn one of its own.
+    let alike =
+        |found: &Violation, known: &Violation| found.rule == known.rule && (found.rule != Rule::Runs || found == known);
+    loop {
+        let fails = |smaller: Scenario| {
+            let found = trial(&smaller, defect).violation.filter(|found| alike(found, &violation))?;
+            Some((smaller, found))
+        };
+        match simpler(&scenario).into_iter().filter(|smaller| *smaller != scenario).find_map(fails) {
+            Some(smaller) => (scenario, violation) = smaller,
+            None => return (scenario, violation),
+        }
+    }
+}
+
+fn simpler(scenario: &Scenario) -> Vec<Scenario> {
+    let with = |change: &dyn Fn(&mut Scenario)| {
+        let mut changed = scenario.clone();
+        change(&mut changed);
+        changed
+    };
+    let workloads = 0..scenario.workloads.len();
+    let fewer = workloads.clone().map(|nth| with(&|scenario| drop(scenario.workloads.remove(nth))));
+    let plainer = workloads
+        .flat_map(|nth| OF_WORKLOAD.iter().map(move |change| with(&|scenario| change(&mut scenario.workloads[nth]))));
+    fewer.chain(OF_SCENARIO.iter().map(|change| with(change))).chain(plainer).collect()
+}

@@ -1,0 +1,112 @@
+//! `genz campaign`: seeded scenarios with faults, judged from outside.
+
+use std::io::{self, Write};
+use std::num::NonZero;
+
+use genz_check::campaign::{self, Defect, Findings, Trial};
+use indicatif::ProgressBar;
+
+use crate::failure::{Failure, Status};
+
+/// Run seeded scenarios with faults in the simulator, and check every promise of the protocol
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  genz campaign --seeds 10000
+  genz campaign --seed 1234 --seeds 1
+  genz campaign --seed 1234 --scenario > case.toml && genz sim case.toml --capture case.pcapng
+  genz campaign --plant floats-on-arrival")]
+pub struct Campaign {
+    /// The first seed
+    #[arg(long, default_value_t = 0, value_parser = genz_fabric::units::parse_count)]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1000, value_parser = genz_fabric::units::parse_count)]
+    seeds: u64,
+    /// Plant a bug in the accelerators, to see that it is caught
+    #[arg(long, value_enum, ignore_case = true)]
+    plant: Option<Plant>,
+    /// Print the first seed's scenario file; if it fails, cut down to what the failure needs
+    #[arg(long, conflicts_with = "json")]
+    scenario: bool,
+    /// Threads to use [default: one for each core]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Plant {
+    /// A repeated request is combined again
+    NoDuplicateCheck,
+    /// Floats are added as they arrive, not in tree order
+    FloatsOnArrival,
+}
+
+/// Failures that are printed in full.
+const SHOWN: usize = 20;
+
+impl Campaign {
+    pub fn run(self) -> Result<Status, Failure> {
+        if self.scenario {
+            return self.print_scenario();
+        }
+        let end = self.seed.checked_add(self.seeds).filter(|_| self.seeds > 0);
+        let end = end.ok_or_else(|| Failure::usage("--seeds must be at least 1, and the last seed below 2^64"))?;
+        let jobs = self.jobs.and_then(|jobs| NonZero::new(jobs.into())).or(std::thread::available_parallelism().ok());
+        let (bar, mut failures) = (ProgressBar::new(self.seeds), 0);
+        let progress = |seed, trial: &Trial| {
+            bar.inc(1);
+            let Some(violation) = trial.violation.as_ref().filter(|_| failures < SHOWN && !self.json) else { return };
+            failures += 1;
+            // An error here shows again when the summary is written.
+            _ = bar
+                .suspend(|| writeln!(io::stdout(), "seed {seed} breaks {violation}\n  replay: {}", self.replay(seed)));
+        };
+        let findings = campaign::run(self.seed..end, self.defect(), jobs.unwrap_or(NonZero::<usize>::MIN), progress);
+        bar.finish_and_clear();
+        self.summarise(&mut io::stdout().lock(), &findings).map_err(Failure::output)?;
+        Ok(if findings.failures.is_empty() { Status::Success } else { Status::Failed })
+    }
+
+    fn defect(&self) -> Option<Defect> {
+        self.plant.map(|plant| match plant {
+            Plant::NoDuplicateCheck => Defect::NoDuplicateCheck,
+            Plant::FloatsOnArrival => Defect::FloatsOnArrival,
+        })
+    }
+
+    fn replay(&self, seed: u64) -> String {
+        let plant = self.plant.as_ref().and_then(clap::ValueEnum::to_possible_value);
+        format!(
+            "genz campaign --seed {seed} --seeds 1{}",
+            plant.map_or(String::new(), |plant| format!(" --plant {}", plant.get_name()))
+        )
+    }
+
+    fn print_scenario(&self) -> Result<Status, Failure> {
+        let (mut scenario, mut comment) = (campaign::scenario(self.seed), String::new());
+        if let Some(violation) = campaign::trial(&scenario, self.defect()).violation {
+            let (smaller, violation) = campaign::shrink(scenario, self.defect(), violation);
+            (scenario, comment) = (smaller, format!("# Breaks {}\n", violation.to_string().replace('\n', " ")));
+        }
+        write!(io::stdout(), "{comment}{}", scenario.to_toml()).map_err(Failure::output)?;
+        Ok(Status::Success)
+    }
+
+    fn summarise(&self, out: &mut dyn Write, findings: &Findings) -> io::Result<()> {
+        if self.json {
+            serde_json::to_writer(&mut *out, findings)?;
+            return writeln!(out);
+        }
+        let Findings { seeds, ends, paths, failures } = findings;
+        writeln!(out, "Seeds that reached each path:")?;
+        paths.iter().try_for_each(|(path, count)| writeln!(out, "{count:>9}  {path}"))?;
+        writeln!(
+            out,
+            "Seeds run in the simulator: {seeds}. Ends of collectives checked: {ends}. Seeds that failed: {}.",
+            failures.len()
+        )
+    }
+}
