@@ -97,7 +97,7 @@ impl Dice {
         scenario.slots = self.maybe(0.15, |dice| dice.one_of(&[1, 2, 4, 8, 32]));
         scenario.window = self.maybe(0.6, |dice| dice.one_of(&[1, 2, 3, 4, 8]));
         scenario.replicate = self.chance(0.7);
-        scenario.execute = self.mostly_first(0.7, &[Execute::Offload, Execute::Host]);
+        scenario.execute = self.maybe(0.15, |_| Execute::Host);
         if self.chance(0.2) {
             scenario.overhead = Span::from_ns(self.within(0, 1000).into());
             scenario.switch_latency = Span::from_ns(self.within(0, 300).into());
@@ -117,7 +117,10 @@ impl Dice {
             group.tenant = self.one_of(&[0, 0, 5]);
             scenario.groups.push(group);
         }
-        scenario.groups.iter_mut().for_each(|group| group.encapsulate = self.chance(0.15));
+        for group in &mut scenario.groups {
+            group.encapsulate = self.chance(0.15);
+            group.first_collective = self.maybe(0.2, |dice| (1 << 32) - u64::from(dice.within(1, 4))).unwrap_or(0);
+        }
     }
 
     fn workload(&mut self, group: &Group) -> Workload {

@@ -1,6 +1,6 @@
 //! Makes a failing scenario smaller, for as long as it breaks the same rule.
 
-use genz_lab::scenario::{Execute, Workload};
+use genz_lab::scenario::Workload;
 use genz_lab::{Algorithm, DataType, Op, Scenario, Skew, Span, Transfer};
 
 use super::{Defect, Rule, Violation, trial};
@@ -19,9 +19,10 @@ const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.accelerators = None,
     |scenario| scenario.replicate = true,
     |scenario| scenario.placement = "packed".into(),
-    |scenario| scenario.execute = Execute::Offload,
+    |scenario| scenario.execute = None,
     |scenario| (scenario.overhead, scenario.switch_latency, scenario.accelerator_latency) = Default::default(),
     |scenario| scenario.groups.iter_mut().for_each(|group| (group.encapsulate, group.tenant) = (false, 0)),
+    |scenario| scenario.groups.iter_mut().for_each(|group| group.first_collective = 0),
     |scenario| scenario.groups.retain(|group| scenario.workloads.iter().any(|workload| workload.group == group.name)),
 ];
 

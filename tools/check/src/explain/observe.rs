@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use genz_endpoint::offload::packet::{Envelope, Label, Receipt, Role, Scope};
+use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
 use genz_fabric::group::{MAX_WINDOW, NO_RANK, RankSet, Segments, Terms};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};

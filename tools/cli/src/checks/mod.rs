@@ -1,10 +1,16 @@
 //! The checks commands.
 
+mod campaign;
+
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    Campaign(campaign::Campaign),
+}
 
 pub fn run(command: Command) -> Result<Status, Failure> {
-    match command {}
+    match command {
+        Command::Campaign(campaign) => campaign.run(),
+    }
 }
