@@ -9,9 +9,12 @@ fn a_few_hundred_seeds_break_no_promise_and_reach_every_path() {
         panic!("seed {seed} breaks {violation}\nreplay: genz campaign --seed {seed} --seeds 1");
     }
     let by = |what: &str| ["accelerators", "hosts"].map(|by| format!("{what} by {by}"));
-    let both_ways = (genz_lab::Kind::ALL.iter().filter(|kind| !kind.is_control()).map(|kind| format!("collective {kind}")))
-        .chain(genz_lab::Skew::ALL.iter().map(|skew| format!("skew {skew}")))
-        .chain(["requested", "requested for all", "timeout", "mismatch", "unreachable"].map(|end| format!("end {end}")));
+    let both_ways = (genz_lab::Kind::ALL
+        .iter()
+        .filter(|kind| !kind.is_control())
+        .map(|kind| format!("collective {kind}")))
+    .chain(genz_lab::Skew::ALL.iter().map(|skew| format!("skew {skew}")))
+    .chain(["requested", "requested for all", "timeout", "mismatch", "unreachable"].map(|end| format!("end {end}")));
     let paths = (both_ways.flat_map(|what| by(&what)))
         .chain(genz_lab::Algorithm::ALL.iter().map(|algorithm| format!("algorithm {algorithm}")))
         .chain(genz_lab::Transfer::ALL.iter().map(|transfer| format!("transfer {transfer}")))
@@ -25,7 +28,10 @@ fn planted_bugs_are_caught_and_shrunk() {
     for (defect, rule) in [(Defect::NoDuplicateCheck, Rule::Right), (Defect::FloatsOnArrival, Rule::TreeOrder)] {
         let caught = |seed| {
             let scenario = campaign::scenario(seed);
-            campaign::trial(&scenario, Some(defect)).violation.filter(|found| found.rule == rule).map(|found| (scenario, found))
+            campaign::trial(&scenario, Some(defect))
+                .violation
+                .filter(|found| found.rule == rule)
+                .map(|found| (scenario, found))
         };
         let (scenario, violation) = (0..400).find_map(caught).unwrap_or_else(|| panic!("{defect:?} was not caught"));
         assert_eq!(campaign::trial(&scenario, None).violation, None);

@@ -93,7 +93,7 @@ fn summarise(page: &mut Page, report: &Report) {
         ]
     });
     page.table(header, rows);
-    report.notes.iter().for_each(|note| page.note(note));
+    report.notes.iter().for_each(|note| page.note(format_args!("Note: {note}")));
 }
 
 fn timeline(report: &Report) -> Timeline {

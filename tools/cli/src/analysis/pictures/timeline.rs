@@ -32,6 +32,8 @@ pub struct Stay {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Waiting,
+    /// All the work of a collective that has no phases.
+    Running,
     First,
     WaitingWithPartial,
     Second,
@@ -43,11 +45,12 @@ pub type Part = (Phase, u64, u64);
 
 impl Phase {
     pub fn name(self) -> &'static str {
-        ["waiting", "first phase", "waiting, with the partial result", "second phase", "no result"][self as usize]
+        ["waiting", "running", "first phase", "waiting, with the partial result", "second phase", "no result"]
+            [self as usize]
     }
 
     fn colour(self) -> &'static str {
-        ["#b8c2cc", PALETTE[0], "#a9d6f0", PALETTE[2], PALETTE[3]][self as usize]
+        ["#b8c2cc", PALETTE[0], PALETTE[0], "#a9d6f0", PALETTE[2], PALETTE[3]][self as usize]
     }
 }
 
@@ -102,6 +105,7 @@ impl Timeline {
                 );
             }
         }
+        scale.mark_folds(&mut figure, bottom);
         let phases: BTreeSet<_> = stays.iter().flat_map(|(_, parts)| parts).map(|part| part.0).collect();
         let retried = stays.iter().any(|(stay, _)| stay.retries > 0).then_some((PALETTE[1], "retries"));
         figure.legend(LEFT, phases.iter().map(|phase| (phase.colour(), phase.name())).chain(retried));
@@ -221,7 +225,9 @@ impl Stay {
                 (Phase::WaitingWithPartial, second_start),
                 (Phase::Second, self.done_ns),
             ],
-            None => vec![(Phase::Waiting, first_start), (Phase::First, self.done_ns)],
+            None => {
+                vec![(Phase::Waiting, first_start), (if phased { Phase::First } else { Phase::Running }, self.done_ns)]
+            }
         };
         let (mut from, mut parts) = (self.entered_ns, Vec::new());
         for &(phase, end) in &ends {
@@ -276,7 +282,7 @@ impl Scale {
     /// Draws the grid down to `bottom`, and the labels under it. After a fold, ticks count from the fold's end.
     fn draw(&self, figure: &mut Figure, bottom: f64) {
         let span = (RIGHT - LEFT) / self.pixels_per_ns;
-        for (nth, &(from, to, left)) in self.pieces.iter().enumerate() {
+        for &(from, to, left) in &self.pieces {
             for ns in svg::ticks(span.max(9.0), 9.0).take_while(|&ns| ns <= (to - from) as f64) {
                 let x = left + ns * self.pixels_per_ns;
                 let label = match ns {
@@ -286,13 +292,26 @@ impl Scale {
                 figure.line(&[(x, 0.0), (x, bottom + 4.0)], 1.0, FAINT, "");
                 figure.text((x, bottom + 13.0), Anchor::Middle, if ns == 0.0 { INK } else { MUTED }, label);
             }
-            if let Some(&(next, _, right)) = self.pieces.get(nth + 1) {
-                figure.rect((right - FOLD_WIDTH + 6.0, 0.0), (FOLD_WIDTH - 12.0, bottom + 4.0), "#fdf3d8", "");
-                let label = format!("{} folded", svg::time((next - to) as f64));
-                figure.text((right - FOLD_WIDTH / 2.0, bottom + 27.0), Anchor::Middle, "#8a6100", label);
-            }
         }
         figure.height = bottom + if self.pieces.len() > 1 { 40.0 } else { 26.0 };
+    }
+
+    /// Tears the picture at each fold, and says how much is left out.
+    fn mark_folds(&self, figure: &mut Figure, bottom: f64) {
+        for (&(_, from, _), &(to, _, right)) in self.pieces.iter().zip(&self.pieces[1..]) {
+            let middle = right - FOLD_WIDTH / 2.0;
+            let tear: Vec<_> = (0..=bottom as u32 / 6 + 1)
+                .map(|nth| (middle + f64::from(nth % 2) * 6.0 - 3.0, f64::from(nth * 6)))
+                .collect();
+            figure.line(&tear, 9.0, MUTED, "");
+            figure.line(&tear, 7.0, "white", "");
+            figure.text(
+                (middle, bottom + 27.0),
+                Anchor::Middle,
+                INK,
+                format_args!("{} folded", svg::time((to - from) as f64)),
+            );
+        }
     }
 }
 
@@ -323,7 +342,7 @@ mod tests {
     fn a_stay_is_cut_where_its_phases_start() {
         assert_eq!(
             timeline([(0, None, 9), (5, None, 9)]).parts(),
-            [vec![(Waiting, 0, 5), (First, 5, 9)], vec![(First, 5, 9)]]
+            [vec![(Waiting, 0, 5), (Running, 5, 9)], vec![(Running, 5, 9)]]
         );
         let parts = timeline([(0, Some(4), 60), (2, Some(4), 60), (50, None, 58)]).parts();
         assert_eq!(parts[0], [(Waiting, 0, 2), (First, 2, 4), (WaitingWithPartial, 4, 50), (Second, 50, 60)]);
