@@ -1,10 +1,9 @@
 //! An endpoint's membership of one group: its collectives in order, and its vertex of the group's tree.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genz_fabric::Time;
-use genz_fabric::group::{Attendance, Coordinator, GroupPlan, Host, Order, Peer, RankSet, Terms, Verdict};
+use genz_fabric::group::{Coordinator, GroupPlan, Order, Peer, RankSet, Terms, Verdict};
 use genz_fabric::limits;
 use genz_fabric::time::earliest;
 use genz_reduce::Flags;
@@ -14,13 +13,11 @@ use genz_wire::multicast::Encap;
 use genz_wire::{Header, MAX_PACKET, Packet};
 
 use crate::endpoint::Shared;
+use crate::ledger::Ledger;
 use crate::memory::Ticket;
 use crate::offload::Run;
 use crate::operation::{Appeal, Operation, Scene, Work};
 use crate::{AbortTarget, Buffer, Error, Post, Sizes};
-
-/// How far past this member's oldest open collective a packet or a verdict may name one.
-const HORIZON: u64 = 1 << 20;
 
 pub struct Context {
     pub plan: Arc<GroupPlan>,
@@ -34,20 +31,11 @@ pub struct Context {
     message_watch: Option<(Time, Time)>,
 }
 
-/// The collectives that are not yet over.
-struct Ledger {
-    operations: BTreeMap<u64, Box<Operation>>,
-    /// All before it are over. Only the `lanes` from it on run.
-    oldest: u64,
-    /// The number that the next post gets.
-    next: u64,
-}
-
 impl Context {
     pub fn new(plan: Arc<GroupPlan>, rank: u32) -> Self {
         Self {
             coordinator: Coordinator::new(Arc::clone(&plan), rank),
-            ledger: Ledger { operations: BTreeMap::new(), oldest: plan.first_collective, next: plan.first_collective },
+            ledger: Ledger::new(plan.first_collective, plan.lanes),
             failure: None,
             knows_accelerator: !plan.encapsulate,
             message_watch: None,
@@ -70,12 +58,12 @@ impl Context {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.coordinator.is_idle() && self.ledger.operations.values().all(|operation| operation.is_idle())
+        self.coordinator.is_idle() && self.ledger.all().all(|(_, operation)| operation.is_idle())
     }
 
     pub fn waits(&self) -> impl Iterator<Item = String> {
-        let open = self.ledger.operations.range(self.active()).filter(|(_, operation)| !operation.is_idle());
-        let waits = open.map(|(&collective, operation)| {
+        let open = self.ledger.active().filter(|(_, operation)| !operation.is_idle());
+        let waits = open.map(|(collective, operation)| {
             let what = match operation.work {
                 Work::Stream(_) => {
                     return self.plan.describe_wait(collective, [self.plan.peer(self.rank, Peer::Parent)]);
@@ -95,7 +83,7 @@ impl Context {
         if let Some(failure) = self.failure() {
             return Err(failure.clone());
         }
-        let open = self.ledger.next - self.ledger.oldest;
+        let open = self.ledger.next - self.ledger.oldest();
         limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
         post.terms = post.terms.normalised();
         let sizes = Sizes::of(&post.terms, self.rank, self.plan.size())?;
@@ -146,7 +134,7 @@ impl Context {
         if self.failure.is_some() {
             return;
         }
-        for (&collective, operation) in &mut self.ledger.operations {
+        for (collective, operation) in self.ledger.all_mut() {
             let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
             if matches!(error, Error::NoSuchGroup(_)) {
                 // There will be no group for a program to enter later.
@@ -182,7 +170,7 @@ impl Context {
         let Some(collective) = collective else { return false };
         let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
         let operation = if head.response {
-            self.ledger.operations.get_mut(&collective).map(|operation| &mut **operation)
+            self.ledger.get_mut(collective)
         } else if self.failure.is_some() || self.coordinator.is_ended(collective) {
             scene.refuse(head, reason::PKT_EXE_ABORT);
             return true;
@@ -218,9 +206,7 @@ impl Context {
         let collective = self.coordinator.unwrap(ticket.collective);
         let collective = collective.filter(|_| (ticket.epoch, header.akey) == (self.plan.epoch, self.plan.akey));
         let Some(collective) = collective else { return false };
-        if let Some(Work::Remote(remote)) =
-            self.ledger.operations.get_mut(&collective).map(|operation| &mut operation.work)
-        {
+        if let Some(Work::Remote(remote)) = self.ledger.get_mut(collective).map(|operation| &mut operation.work) {
             remote.response(now, &self.plan, header.src, ticket, data.0, data.1);
             if remote.is_done() {
                 self.visit(now, collective, shared, |_, _| {});
@@ -240,7 +226,7 @@ impl Context {
 
     /// Reports that `rank` sent a message of this collective under other terms.
     pub fn object_to_message(&mut self, now: Time, collective: u64, rank: u32, signature: u32, shared: &mut Shared) {
-        let Some(ours) = self.ledger.operations.get(&collective).and_then(|operation| operation.terms()) else {
+        let Some(ours) = self.ledger.get(collective).and_then(|operation| operation.terms()) else {
             return;
         };
         // With equal signatures, it was the message's length that did not fit.
@@ -261,8 +247,7 @@ impl Context {
             self.coordinator.watch(now, self.ledger.next, None);
             self.message_watch = (now < until).then_some((now + self.plan.timers.watch(), until));
         }
-        let active = self.active();
-        for (&collective, operation) in self.ledger.operations.range_mut(active) {
+        for (collective, operation) in self.ledger.active_mut() {
             operation.handle_timeout(now, &self.plan);
             operation.advance(&mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared }, true);
         }
@@ -278,14 +263,7 @@ impl Context {
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         let own = earliest(self.coordinator.poll_deadline(), self.message_watch.map(|(next, _)| next));
-        let end = self.active().end;
-        let active = self.ledger.operations.iter().take_while(|&(&collective, _)| collective < end);
-        active.fold(own, |first, (_, operation)| earliest(first, operation.deadline()))
-    }
-
-    #[inline]
-    fn active(&self) -> std::ops::Range<u64> {
-        self.ledger.oldest..self.ledger.oldest + u64::from(self.plan.lanes)
+        self.ledger.active().fold(own, |first, (_, operation)| earliest(first, operation.deadline()))
     }
 
     /// The oldest running collective has the whole window, and the others share one more. None is left with nothing,
@@ -293,7 +271,7 @@ impl Context {
     #[inline]
     fn poll_operations(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
         let (plan, mut width) = (&*self.plan, self.plan.window);
-        for operation in self.ledger.operations.values_mut().take(plan.lanes as usize) {
+        for (_, operation) in self.ledger.active_mut() {
             let len = match &mut operation.work {
                 Work::Stream(stream) => stream.poll_transmit(now, plan, width, space, &mut shared.counters),
                 Work::Remote(remote) => remote.poll_transmit(now, plan, width, space, &mut shared.counters),
@@ -342,7 +320,7 @@ impl Context {
         shared: &mut Shared,
         change: impl FnOnce(&mut Operation, &mut Scene<'_>),
     ) {
-        let active = self.active().contains(&collective);
+        let active = collective <= self.ledger.last_active();
         if let Some(operation) = self.ledger.open(collective) {
             let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
             change(operation, scene);
@@ -358,9 +336,9 @@ impl Context {
             } else if let Some((collective, appeal)) = shared.appeals.pop_front() {
                 self.pass_on(now, collective, appeal, shared);
             } else if self.ledger.retire() {
-                shared.offload.retire(self.id(), self.ledger.oldest);
-                let newly_active = self.active().end - 1;
-                if self.ledger.operations.contains_key(&newly_active) {
+                shared.offload.retire(self.id(), self.ledger.oldest());
+                let newly_active = self.ledger.last_active();
+                if self.ledger.get(newly_active).is_some() {
                     self.change(now, newly_active, shared, |_, _| {});
                 }
             } else {
@@ -384,7 +362,7 @@ impl Context {
                 });
             }
             Order::Compare(collective, theirs) => {
-                let ours = self.ledger.operations.get(&collective).and_then(|operation| operation.terms());
+                let ours = self.ledger.get(collective).and_then(|operation| operation.terms());
                 if let Some(cause) =
                     ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
                 {
@@ -409,41 +387,5 @@ impl Context {
                 self.fail(now, Error::ended(&self.plan, verdict), shared);
             }
         }
-    }
-}
-
-impl Ledger {
-    /// The operation with this number, made if need be, unless it is over or out of sight.
-    fn open(&mut self, collective: u64) -> Option<&mut Operation> {
-        let in_sight = (self.oldest..self.oldest + HORIZON).contains(&collective);
-        in_sight.then(|| &mut **self.operations.entry(collective).or_default())
-    }
-
-    /// The oldest collective that the program waits for under a matching token.
-    fn find(&self, matches: impl Fn(u64) -> bool) -> Option<u64> {
-        self.operations
-            .iter()
-            .find(|(_, operation)| operation.token().is_some_and(&matches))
-            .map(|(&collective, _)| collective)
-    }
-
-    /// Drops the oldest operation if it is over.
-    fn retire(&mut self) -> bool {
-        let over = self.operations.first_entry().filter(|first| *first.key() == self.oldest && first.get().is_over());
-        let retired = over.map(|first| first.remove()).is_some();
-        self.oldest += u64::from(retired);
-        retired
-    }
-}
-
-impl Host for Ledger {
-    /// A member at the top cannot know how far the others' schedules are. Those that have finished ignore the verdict.
-    fn is_complete(&self, _: u64) -> bool {
-        false
-    }
-
-    fn attendance(&self, collective: u64) -> Option<Attendance> {
-        let present = self.operations.get(&collective).is_some_and(|operation| operation.is_present());
-        Some(Attendance { entered: collective < self.oldest || present, oldest: self.oldest, next: self.next })
     }
 }

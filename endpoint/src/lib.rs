@@ -11,6 +11,7 @@ mod command;
 mod context;
 mod endpoint;
 mod layout;
+mod ledger;
 mod memory;
 mod messages;
 mod offload;

@@ -1,0 +1,117 @@
+//! A member's collectives in one group, from its oldest open one on.
+
+use std::collections::VecDeque;
+
+use genz_fabric::group::{Attendance, Host};
+
+use crate::operation::Operation;
+
+/// How far past the oldest open collective a packet or a verdict may name one.
+const HORIZON: u64 = 1 << 20;
+
+pub struct Ledger {
+    /// From `oldest` on, with gaps for those that nothing has named yet.
+    operations: VecDeque<Option<Box<Operation>>>,
+    /// All before it are over.
+    oldest: u64,
+    /// The number that the next post gets.
+    pub next: u64,
+    lanes: usize,
+}
+
+impl Ledger {
+    pub fn new(first: u64, lanes: u32) -> Self {
+        Self { operations: VecDeque::new(), oldest: first, next: first, lanes: lanes as usize }
+    }
+
+    pub fn oldest(&self) -> u64 {
+        self.oldest
+    }
+
+    /// The newest collective that may run.
+    pub fn last_active(&self) -> u64 {
+        self.oldest + self.lanes as u64 - 1
+    }
+
+    pub fn get(&self, collective: u64) -> Option<&Operation> {
+        self.operations.get(self.index(collective)?)?.as_deref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, collective: u64) -> Option<&mut Operation> {
+        let index = self.index(collective)?;
+        self.operations.get_mut(index)?.as_deref_mut()
+    }
+
+    /// The operation with this number, made if need be, unless it is over or out of sight.
+    #[inline]
+    pub fn open(&mut self, collective: u64) -> Option<&mut Operation> {
+        let index = self.index(collective)?;
+        if index >= self.operations.len() {
+            self.operations.resize_with(index + 1, || None);
+        }
+        Some(self.operations[index].get_or_insert_default())
+    }
+
+    #[inline]
+    pub fn all(&self) -> impl Iterator<Item = (u64, &Operation)> {
+        self.first(usize::MAX)
+    }
+
+    pub fn all_mut(&mut self) -> impl Iterator<Item = (u64, &mut Operation)> {
+        self.first_mut(usize::MAX)
+    }
+
+    /// Those that may run: one for each lane.
+    #[inline]
+    pub fn active(&self) -> impl Iterator<Item = (u64, &Operation)> {
+        self.first(self.lanes)
+    }
+
+    #[inline]
+    pub fn active_mut(&mut self) -> impl Iterator<Item = (u64, &mut Operation)> {
+        self.first_mut(self.lanes)
+    }
+
+    /// The oldest collective that the program waits for under a matching token.
+    pub fn find(&self, matches: impl Fn(u64) -> bool) -> Option<u64> {
+        self.all().find(|(_, operation)| operation.token().is_some_and(&matches)).map(|(collective, _)| collective)
+    }
+
+    /// Drops the oldest operation if it is over.
+    pub fn retire(&mut self) -> bool {
+        let retired =
+            self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over())).is_some();
+        self.oldest += u64::from(retired);
+        retired
+    }
+
+    #[inline]
+    fn index(&self, collective: u64) -> Option<usize> {
+        collective.checked_sub(self.oldest).filter(|&index| index < HORIZON).map(|index| index as usize)
+    }
+
+    #[inline]
+    fn first(&self, count: usize) -> impl Iterator<Item = (u64, &Operation)> {
+        let indices = 0..count.min(self.operations.len());
+        indices.filter_map(|index| Some((self.oldest + index as u64, self.operations[index].as_deref()?)))
+    }
+
+    #[inline]
+    fn first_mut(&mut self, count: usize) -> impl Iterator<Item = (u64, &mut Operation)> {
+        let numbered = (self.oldest..).zip(&mut self.operations).take(count);
+        numbered.filter_map(|(collective, operation)| Some((collective, operation.as_deref_mut()?)))
+    }
+}
+
+impl Host for Ledger {
+    /// A member at the top cannot know how far the others' schedules are. Those that have finished ignore the verdict.
+    fn is_complete(&self, _: u64) -> bool {
+        false
+    }
+
+    fn attendance(&self, collective: u64) -> Option<Attendance> {
+        let entered = collective < self.oldest || self.get(collective).is_some_and(Operation::is_present);
+        Some(Attendance { entered, oldest: self.oldest, next: self.next })
+    }
+}
