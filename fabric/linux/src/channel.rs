@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn large_messages_cross_in_both_directions_at_once() {
-        let poller = Poller::new(Clock::start()).unwrap();
+        let mut poller = Poller::new(Clock::start()).unwrap();
         let mut ends = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|stream| Channel::new(stream).unwrap());
         let messages = [ByteBuf::from(vec![7; 3 << 20]), ByteBuf::new(), ByteBuf::from(vec![1, 2, 3])];
         let mut received = [Vec::new(), Vec::new()];

@@ -84,7 +84,7 @@ impl<N: Resident> Linux<N> {
             station::run(&common, nodes[index], attachments, channel, &mut make);
         })?;
 
-        let poller = Poller::new(clock).context("make an epoll set")?;
+        let mut poller = Poller::new(clock).context("make an epoll set")?;
         (channels.iter().zip(0..))
             .try_for_each(|(channel, index)| poller.add(channel, Source::Channel(index)))
             .and_then(|()| poller.add(&family.lifeline, LIFELINE))

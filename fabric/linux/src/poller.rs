@@ -93,7 +93,8 @@ pub(crate) enum Patience {
 pub(crate) struct Poller {
     epoll: Arc<Epoll>,
     alarm: Alarm,
-    events: [EpollEvent; 64],
+    /// Room for everything added, so that one wait misses nothing, and for some of a node's own.
+    events: Vec<EpollEvent>,
 }
 
 impl Poller {
@@ -101,14 +102,15 @@ impl Poller {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let alarm = Alarm::new(clock)?;
         epoll.add(&alarm, Source::Alarm.event(EpollFlags::EPOLLIN | EpollFlags::EPOLLET))?;
-        Ok(Self { epoll: Arc::new(epoll), alarm, events: [EpollEvent::empty(); 64] })
+        Ok(Self { epoll: Arc::new(epoll), alarm, events: vec![EpollEvent::empty(); 16] })
     }
 
     pub fn watcher(&self) -> Watcher {
         Watcher(self.epoll.clone())
     }
 
-    pub fn add(&self, fd: impl AsFd, source: Source) -> io::Result<()> {
+    pub fn add(&mut self, fd: impl AsFd, source: Source) -> io::Result<()> {
+        self.events.push(EpollEvent::empty());
         Ok(self.epoll.add(fd, source.event(EpollFlags::EPOLLIN))?)
     }
 

@@ -122,7 +122,7 @@ impl Ports {
         Ok(this)
     }
 
-    pub fn watch(&self, poller: &Poller) -> io::Result<()> {
+    pub fn watch(&self, poller: &mut Poller) -> io::Result<()> {
         self.devices.iter().zip(0..).try_for_each(|(device, index)| poller.add(device, Source::Device(index)))
     }
 

@@ -92,8 +92,8 @@ impl<N: Resident> Station<N> {
         let headers = ends.iter().map(|port| frame::header(topology.mac(port.peer), topology.mac(node))).collect();
         let ports =
             Ports::open(attachments, headers, config.packets_per_frame.map_or(usize::MAX, |most| most as usize))?;
-        let poller = Poller::new(common.clock).context("make an epoll set")?;
-        ports.watch(&poller).and_then(|()| poller.add(channel, CHANNEL)).context("watch the links")?;
+        let mut poller = Poller::new(common.clock).context("make an epoll set")?;
+        ports.watch(&mut poller).and_then(|()| poller.add(channel, CHANNEL)).context("watch the links")?;
 
         let relay = (topology.kind(node) == NodeKind::Switch).then(|| Relay {
             switch: Switch::new(common.routes.clone(), node, config.replicate),
