@@ -10,17 +10,33 @@ use serde::{Deserialize, Serialize};
 #[error("{message}")]
 pub struct Error {
     message: String,
-    forbidden: bool,
+    blame: Blame,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Blame {
+    Host,
+    Settings,
+    Chance,
 }
 
 impl Error {
     /// Whether the host does not allow or support what was asked, so that trying again will not help.
     pub fn is_forbidden(&self) -> bool {
-        self.forbidden
+        self.blame == Blame::Host
+    }
+
+    /// Whether the settings could not run on any host.
+    pub fn is_bad_input(&self) -> bool {
+        self.blame == Blame::Settings
+    }
+
+    pub(crate) fn input(message: impl Display) -> Self {
+        Self { message: message.to_string(), blame: Blame::Settings }
     }
 
     pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), forbidden: false }
+        Self { message: message.to_string(), blame: Blame::Chance }
     }
 
     pub(crate) fn about(self, node: &str) -> Self {
@@ -28,7 +44,7 @@ impl Error {
     }
 
     fn forbidden(message: String) -> Self {
-        Self { message, forbidden: true }
+        Self { message, blame: Blame::Host }
     }
 }
 
@@ -109,6 +125,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
         ),
         (Needs::HostNetwork, ENODEV) => forbidden("`ip link` lists the interfaces of this host"),
         (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
+        (Needs::HostNetwork, _) => Error::forbidden(cause),
         _ => Error::new(cause),
     }
 }

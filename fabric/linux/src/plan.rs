@@ -50,16 +50,16 @@ impl Plan {
     pub fn new(topology: &Topology, config: &Config, options: &Options) -> Result<Self, Error> {
         let mtu = config.mtu.unwrap_or(DEFAULT_MTU) as usize;
         if !(LEAST_MTU..=MOST_MTU).contains(&mtu) {
-            return Err(Error::new(format!("an MTU of {mtu} will not do: give one from {LEAST_MTU} to {MOST_MTU}")));
+            return Err(Error::input(format!("an MTU of {mtu} will not do: give one from {LEAST_MTU} to {MOST_MTU}")));
         }
         if config.packets_per_frame == Some(0) {
-            return Err(Error::new("a frame must be allowed at least one packet"));
+            return Err(Error::input("a frame must be allowed at least one packet"));
         }
         let is_inner =
             |node| topology.kind(node) == NodeKind::Accelerator && topology.link(topology.uplink(node).link).internal;
         let is_here = |node| !topology.is_external(node) && !options.elsewhere.contains(&node);
         let nodes: Vec<_> = topology.nodes().iter().copied().filter(|&node| !is_inner(node) && is_here(node)).collect();
-        limits::PROCESSES.check(nodes.len() as u64).map_err(|over| Error::new(format!("{over}: use `genz sim`")))?;
+        limits::PROCESSES.check(nodes.len() as u64).map_err(|over| Error::input(format!("{over}: use `genz sim`")))?;
 
         let process = |node| nodes.binary_search(&if is_inner(node) { topology.switch_of(node) } else { node }).ok();
         let process_of: Vec<_> = topology.nodes().iter().copied().map(process).collect();
@@ -86,7 +86,7 @@ impl Plan {
 
 fn unplugged(topology: &Topology, link: LinkId, peer: NodeId) -> Error {
     let (link, peer) = (topology.link_name(link), topology.name(peer));
-    Error::new(format!(
+    Error::input(format!(
         "{peer} does not run here, and nothing carries the link {link} to it: \
          give --interface {link}=NAME or --vxlan {link}=ADDRESS"
     ))

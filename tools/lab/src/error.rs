@@ -31,7 +31,11 @@ impl From<genz_fabric::driver::Error> for Error {
 
 impl From<genz_linux::Error> for Error {
     fn from(error: genz_linux::Error) -> Self {
-        if error.is_forbidden() { Self::Host(error.to_string()) } else { Self::run(error) }
+        match (error.is_forbidden(), error.is_bad_input()) {
+            (true, _) => Self::Host(error.to_string()),
+            (_, true) => Self::input(error),
+            _ => Self::run(error),
+        }
     }
 }
 
