@@ -86,11 +86,12 @@ __attribute__((destructor)) static void write_tallies(void) {
     fclose(file);
 }
 
-/* Another rank may be unable to enter the collective until this one has done its part of some earlier message. */
+/* Another rank may be unable to enter the collective until this one has done its part of some earlier message.
+ * A probe that finds nothing drives MPI's progress, though in MPICH not one on MPI_COMM_SELF. */
 static void make_progress(unsigned times) {
     int found;
     for (unsigned probes = times < 6 ? 1u << times : 64; probes > 0; probes--)
-        PMPI_Iprobe(0, 32767, MPI_COMM_SELF, &found, MPI_STATUS_IGNORE);
+        PMPI_Iprobe(job.rank, 32767, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static int free_seat(MPI_Comm comm, int keyval, void *seat, void *extra) {
