@@ -71,6 +71,11 @@ impl Inbox {
 }
 
 impl Incoming {
+    /// Whether it is going into a receive of this run.
+    pub fn is_for(&self, run: usize) -> bool {
+        matches!(self.place, Place::Receive(task, _) if task.run == run)
+    }
+
     fn price(&self) -> usize {
         self.eager.map_or(0, |bytes| bytes + CREDIT_PER_MESSAGE)
     }
@@ -117,7 +122,7 @@ impl Offload {
     /// Stops receiving into the buffers of a run.
     pub(super) fn withdraw_incoming(&mut self, run: usize) {
         self.incoming.retain(|_, message| {
-            let goes = matches!(message.place, Place::Receive(task, _) if task.run == run);
+            let goes = message.is_for(run);
             if goes {
                 self.channels[message.channel].inbox.open.remove(&message.msgid);
             }

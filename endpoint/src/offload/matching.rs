@@ -66,6 +66,11 @@ impl<R, M> Matcher<R, M> {
         self.unexpected.insert((pattern, self.arrivals), message);
     }
 
+    /// The senders that a scope's posted receives name.
+    pub fn awaited(&self, scope: Scope) -> impl Iterator<Item = u32> {
+        self.posted.range(keys(scope..=scope)).filter_map(|((wanted, _), _)| wanted.from.filter(|_| !wanted.multicast))
+    }
+
     /// Withdraws the receives of a scope that `chosen` picks.
     pub fn withdraw(&mut self, scope: Scope, chosen: impl Fn(&R) -> bool) {
         self.posted.extract_if(keys(scope..=scope), |_, receive| chosen(receive)).for_each(drop);

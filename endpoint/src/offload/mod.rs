@@ -19,6 +19,7 @@ mod window;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use genz_fabric::Time;
@@ -176,7 +177,7 @@ impl Offload {
 
     /// Stops a collective and drops its messages, now and later. Gives back the run of its last phase.
     pub fn cancel(&mut self, context: u32, collective: u64) -> Option<Run> {
-        let scopes = Scope::Run { collective, phase: 0 }..=Scope::Run { collective, phase: u16::MAX };
+        let scopes = phases_of(collective);
         let state = self.context(context)?;
         if collective >= state.retired_below {
             state.cancelled.insert(collective);
@@ -236,6 +237,19 @@ impl Offload {
         self.counters
     }
 
+    /// The ranks that a collective's started receives and unfinished sends wait for.
+    pub fn waits_for(&self, context: u32, collective: u64) -> BTreeSet<u32> {
+        let mut ranks = BTreeSet::new();
+        let Some(state) = self.contexts.iter().find(|state| state.id == context) else { return ranks };
+        for (&scope, &run) in state.running.range(phases_of(collective)) {
+            let receiving = self.incoming.iter().filter(|(_, message)| message.is_for(run));
+            ranks.extend(state.matcher.awaited(scope));
+            ranks.extend(receiving.map(|(_, message)| self.channels[message.channel].rank));
+            ranks.extend(self.channels.iter().filter(|(_, channel)| channel.outbox.holds(run)).map(|(_, to)| to.rank));
+        }
+        ranks
+    }
+
     /// Whether nothing is running, waiting to be received, to be sent or to be acknowledged.
     pub fn is_idle(&self) -> bool {
         let sending = !self.urgent.is_empty() || self.channels.iter().any(|(_, channel)| !channel.outbox.is_empty());
@@ -262,4 +276,8 @@ impl Context {
         let over = collective < self.retired_below || self.cancelled.contains(&collective);
         (!over).then_some(Scope::Run { collective, phase })
     }
+}
+
+fn phases_of(collective: u64) -> RangeInclusive<Scope> {
+    Scope::Run { collective, phase: 0 }..=Scope::Run { collective, phase: u16::MAX }
 }

@@ -77,6 +77,11 @@ impl Outbox {
         !self.is_ready() && self.parked.is_empty()
     }
 
+    /// Whether a send of this run has yet to leave.
+    pub fn holds(&self, run: usize) -> bool {
+        self.queue.iter().chain(self.parked.values()).filter_map(Outgoing::task).any(|task| task.run == run)
+    }
+
     /// Notes the peer's total of returned credit, unless it is old news.
     pub fn refund(&mut self, returned: u32) {
         let gained = returned.wrapping_sub(self.returned) & MASK_24;

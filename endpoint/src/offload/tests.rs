@@ -422,6 +422,14 @@ fn messages_of_a_collective_that_is_over_are_dropped_and_free_their_senders() {
 }
 
 #[test]
+fn a_stalled_run_names_its_peers() {
+    let mut star = Star::new(4, Costs::default());
+    star.start(0, run(0, vec![Step::new(recv(1, 8)), Step::new(send(2, 100_000)), after(&[0], recv(3, 8))]));
+    star.settle();
+    assert_eq!(star.engines[0].waits_for(CONTEXT, 0), [1, 2].into());
+}
+
+#[test]
 fn a_run_that_does_not_fit_its_buffers_fails() {
     let mut star = Star::new(2, Costs::default());
     star.start(0, Run { input: Buffer::default(), ..one(0, send(1, 8)) });
