@@ -379,6 +379,7 @@ impl Context {
             Appeal::Ready(terms) => coordinator.announce(now, collective, *terms, host),
             Appeal::Done(phase) => coordinator.finish(now, collective, phase, host),
             Appeal::Watch(terms) => coordinator.watch(now, collective, terms.map(|terms| *terms)),
+            Appeal::LastCall => coordinator.last_call(now, collective),
             Appeal::Overdue => coordinator.raise(now, collective, timeout, host),
             Appeal::Mismatch(cause) => coordinator.raise(now, collective, cause, host),
             // Not knowing how this collective ended, the member cannot safely reuse its lane.

@@ -37,6 +37,7 @@ pub enum Appeal {
     Ready(Box<Terms>),
     Done(u16),
     Watch(Option<Box<Terms>>),
+    LastCall,
     Overdue,
     Mismatch(Cause),
     /// The timeout has passed and no verdict has come.
@@ -87,7 +88,8 @@ struct Posted {
 struct Clock {
     since: Time,
     next_watch: Time,
-    overdue: bool,
+    /// How many of the steps towards the timeout have been taken.
+    alarms: usize,
 }
 
 impl Operation {
@@ -309,10 +311,9 @@ impl Operation {
         }
         let (now, timers) = (scene.now, scene.plan.timers);
         let terms = self.terms().copied();
-        let clock = self.clock.get_or_insert(Clock { since: now, next_watch: now + timers.watch(), overdue: false });
-        let (overdue, timeout) = (clock.since + timers.overdue(), clock.since + timers.timeout);
+        let clock = self.clock.get_or_insert(Clock { since: now, next_watch: now + timers.watch(), alarms: 0 });
         // An engine that works on its own has nobody to report a timeout to, and stops watching by then.
-        if !program_waits && now >= timeout {
+        if !program_waits && now >= clock.since + timers.timeout {
             return;
         }
         if now >= clock.next_watch {
@@ -323,12 +324,19 @@ impl Operation {
         if !program_waits {
             return;
         }
-        if now >= timeout {
-            scene.appeal(Appeal::GiveUp);
-        } else if now >= overdue && !std::mem::replace(&mut clock.overdue, true) {
-            scene.appeal(Appeal::Overdue);
+        let alarms = [
+            (timers.last_call(), Appeal::LastCall),
+            (timers.overdue(), Appeal::Overdue),
+            (timers.timeout, Appeal::GiveUp),
+        ];
+        for (after, appeal) in alarms.into_iter().skip(clock.alarms) {
+            if now < clock.since + after {
+                self.wake = earliest(self.wake, Some(clock.since + after));
+                break;
+            }
+            clock.alarms += 1;
+            scene.appeal(appeal);
         }
-        self.wake = earliest(self.wake, Some(if clock.overdue { timeout } else { overdue }));
     }
 }
 

@@ -80,6 +80,12 @@ impl Notice {
         Key(self.kind.code(), self.collective as u32, self.phase, self.chunk)
     }
 
+    /// Whether it asks after a neighbour because a collective is about to time out.
+    pub fn is_last_call(&self) -> bool {
+        matches!(self.kind, Kind::Ping | Kind::RollCall)
+            && self.cause.is_some_and(|cause| cause.code == CauseCode::Timeout)
+    }
+
     fn head(&self, response: bool) -> Head {
         let mut head = Head {
             response,
@@ -104,12 +110,8 @@ impl Notice {
 
 impl Line {
     fn is_dead(&self, now: Time, timers: &Timers) -> bool {
-        let is_last_call = |errand: &Errand| {
-            errand.notice.kind == Kind::RollCall
-                && errand.notice.cause.is_some_and(|cause| cause.code == CauseCode::Timeout)
-        };
-        now - self.silent_since
-            >= if self.errands.values().any(is_last_call) { timers.last_call() } else { timers.give_up }
+        let hurried = self.errands.values().any(|errand| errand.notice.is_last_call());
+        now - self.silent_since >= if hurried { timers.hurried() } else { timers.give_up }
     }
 }
 
@@ -136,11 +138,6 @@ impl Courier {
     /// The unanswered notice to `peer` with this key.
     pub fn unanswered(&self, peer: Peer, key: Key) -> Option<&Notice> {
         Some(&self.lines.get(&peer)?.errands.get(&key)?.notice)
-    }
-
-    /// Whether `peer` owes an answer, and so is being watched already.
-    pub fn awaits(&self, peer: Peer) -> bool {
-        self.lines.contains_key(&peer)
     }
 
     pub fn respond(&mut self, peer: Peer, reply: Arc<Notice>, responders: u32) {

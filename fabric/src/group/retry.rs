@@ -102,13 +102,18 @@ impl Timers {
         (self.give_up / 4).max(self.poll)
     }
 
-    /// How long a member waits before it asks for a verdict, early enough for that to arrive within the timeout.
-    pub fn overdue(&self) -> Span {
-        self.timeout - (self.timeout / 16).max(self.poll * 4).min(self.timeout / 2)
+    /// How long a member waits before it has everyone checked one last time, so that a recent death is still named.
+    pub fn last_call(&self) -> Span {
+        (self.overdue() - self.hurried() * 2).max(self.timeout / 2)
     }
 
-    /// In place of `give_up` during the roll call for that verdict, which has no more time than this.
-    pub fn last_call(&self) -> Span {
+    /// How long a member waits before it asks for a verdict, which then has time to arrive within the timeout.
+    pub fn overdue(&self) -> Span {
+        self.timeout - (self.timeout / 256).max(self.poll * 16).min(self.timeout / 4)
+    }
+
+    /// In place of `give_up` from the last call on.
+    pub fn hurried(&self) -> Span {
         (self.timeout / 32).max(self.poll * 8).min(self.give_up)
     }
 }

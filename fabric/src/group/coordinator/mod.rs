@@ -74,7 +74,8 @@ pub struct Coordinator {
     ended: BTreeSet<u64>,
     dead: BTreeSet<Peer>,
     failed: bool,
-    next_ping: Time,
+    /// The earliest times for the next ordinary ping, and for the next last call.
+    next_ping: [Time; 2],
     all_aborts_sent: u64,
     top: Option<Box<Top>>,
     orders: VecDeque<Order>,
@@ -104,7 +105,7 @@ impl Coordinator {
             ended: BTreeSet::new(),
             dead: BTreeSet::new(),
             failed: false,
-            next_ping: Time::ZERO,
+            next_ping: [Time::ZERO; 2],
             all_aborts_sent: 0,
             orders: VecDeque::new(),
         }
@@ -180,6 +181,12 @@ impl Coordinator {
     /// Has every vertex check its neighbours, because this member has been waiting for a while.
     pub fn watch(&mut self, now: Time, collective: u64, terms: Option<Terms>) {
         self.ping(now, &Arc::new(Notice { terms, ..Notice::new(Kind::Ping, collective, 0) }), None);
+    }
+
+    /// The same in a hurry, because this member's collective is about to time out.
+    pub fn last_call(&mut self, now: Time, collective: u64) {
+        let cause = Some(self.cause(CauseCode::Timeout));
+        self.ping(now, &Arc::new(Notice { cause, ..Notice::new(Kind::Ping, collective, 1) }), None);
     }
 
     /// Notes an acknowledgment from `peer`.
@@ -292,14 +299,13 @@ impl Coordinator {
     }
 
     fn ping(&mut self, now: Time, notice: &Arc<Notice>, except: Option<Peer>) {
-        if now < self.next_ping || self.failed {
+        let next_ping = &mut self.next_ping[usize::from(notice.is_last_call())];
+        if now < *next_ping || self.failed {
             return;
         }
-        self.next_ping = now + self.plan.timers.watch() / 2;
+        *next_ping = now + self.plan.timers.watch() / 2;
         for peer in self.plan.neighbours(self.vertex) {
-            // A neighbour that owes an answer is being watched, but one with children must still pass the ping on.
-            let is_leaf = self.plan.vertex(self.plan.peer(self.vertex, peer)).children.is_empty();
-            if Some(peer) != except && !self.dead.contains(&peer) && !(is_leaf && self.courier.awaits(peer)) {
+            if Some(peer) != except && !self.dead.contains(&peer) {
                 self.courier.send(now, &self.plan.timers, peer, notice);
             }
         }

@@ -163,6 +163,15 @@ fn p16_a_timeout_names_the_absent_and_the_group_goes_on() {
 }
 
 #[test]
+fn p16_a_member_that_comes_just_in_time_is_waited_for() {
+    let mut bench = Bench::new("tree:2x3");
+    bench.post_all_but(&[4], terms(Kind::AllReduce, 300));
+    bench.run_for(TIMEOUT / 100 * 99);
+    bench.post(4, terms(Kind::AllReduce, 300));
+    bench.expect_right(terms(Kind::AllReduce, 300));
+}
+
+#[test]
 fn p16_the_missing_are_named_when_their_bitmap_takes_several_packets() {
     let (mut bench, late) = (Bench::patient("tree:3x700"), [5, 2_047, 2_048, 2_099]);
     bench.post_all_but(&late, terms(Kind::Barrier, 0));
