@@ -91,7 +91,7 @@ fn hpc_challenge_gives_the_same_verdicts() {
         return skip("Debian's hpcc is not installed");
     };
     let prepare =
-        |folder: &Path| fs::write(folder.join("hpccinf.txt"), example.replace("1000         Ns", "200 Ns")).unwrap();
+        |folder: &Path| fs::write(folder.join("hpccinf.txt"), example.replace("1000         Ns", "100 Ns")).unwrap();
     let verdicts = |folder: &Path, _| {
         let report = fs::read_to_string(folder.join("hpccoutf.txt")).unwrap();
         assert!(report.contains("\nSuccess=1"), "{report}");

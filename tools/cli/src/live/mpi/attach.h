@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -30,6 +31,10 @@ enum op { NO_OP, SUM, PRODUCT, MIN, MAX, AND, OR, XOR, LAND, LOR, LXOR };
 #define SHARED_BYTES (2 * (MAX_BYTES + 1))
 
 enum { MAX_RECORD_WORDS = 8192 };
+
+/* Each attachment takes one of the program's descriptors, of which it often has only 1,024. */
+enum { MAX_ATTACHMENTS = 256 };
+static atomic_int attachments;
 
 struct post {
     uint64_t verb, token, group, offset, input_len, output_len, flags;
@@ -107,7 +112,12 @@ static bool attach(struct attachment *at, const char *folder, int rank) {
     snprintf(address.sun_path, sizeof address.sun_path, "%s/rank-%d", folder, rank);
     /* The kernel rounds this up to its tick, and needs no precise timer for a reply that comes sooner. */
     struct timeval patience = {.tv_usec = 1000};
+    if (attachments >= MAX_ATTACHMENTS) {
+        snprintf(at->error, sizeof at->error, "it already has %d communicators on the fabric", MAX_ATTACHMENTS);
+        return false;
+    }
     at->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    attachments += at->socket >= 0;
     if (at->socket < 0 || connect(at->socket, (struct sockaddr *)&address, sizeof address) < 0 ||
         setsockopt(at->socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) < 0)
         return fail(at, "attach to an endpoint");
@@ -116,6 +126,7 @@ static bool attach(struct attachment *at, const char *folder, int rank) {
 
 /* Closing the socket also releases the group. */
 static void detach(struct attachment *at) {
+    attachments -= at->socket >= 0;
     if (at->socket >= 0) close(at->socket);
     if (at->memory) munmap(at->memory, SHARED_BYTES);
     at->socket = -1;
