@@ -12,6 +12,8 @@ use genz_fabric::{Node, NodeId, Span, Time};
 use genz_linux::{LinkKind, Linux, Options, Resident, Watcher};
 use genz_wire::message::WriteMsg;
 use genz_wire::{GlobalId, Header, Packet};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -195,6 +197,24 @@ fn faults_can_be_switched_on_for_one_link() {
     let [sent, _] = stats.links[link.unwrap().0 as usize];
     assert!([sent.lost, sent.duplicated, sent.reordered, sent.corrupted].iter().all(|count| (5..50).contains(count)));
     assert_eq!(stats.total().lost, sent.lost);
+}
+
+#[test]
+fn frames_that_overflow_a_stopped_nodes_buffer_are_counted() {
+    let Some(mut fabric) = Fabric::veth("star:2") else { return };
+    let (receiver, link) = (fabric.id("e1"), fabric.0.topology().find_link("e1-s0").unwrap().0 as usize);
+    let pid = Pid::from_raw(fabric.0.pid(receiver).unwrap() as i32);
+    fabric.0.tolerate_silence(Span::from_ms(100));
+    kill(pid, Signal::SIGSTOP).unwrap();
+    let deadline = fabric.0.now() + Span::from_ms(60_000);
+    while fabric.0.stats().unwrap().links[link][1].bytes < 10 << 20 && fabric.0.now() < deadline {
+        fabric.tell("e0", Do::Send { to: fabric.0.topology().address(receiver), packets: 1_000 });
+    }
+    assert!(fabric.0.is_silent(receiver));
+    kill(pid, Signal::SIGCONT).unwrap();
+    while fabric.0.stats().unwrap().links[link][0].kernel_drops == 0 {
+        assert!(fabric.0.next_event(fabric.0.now() + Span::from_ms(10)).is_ok() && fabric.0.now() < deadline);
+    }
 }
 
 #[test]

@@ -87,7 +87,8 @@ fn it_needs_no_root_and_no_other_program() {
     fs::set_permissions(folder.path(), Permissions::from_mode(0o755)).unwrap();
     expect(Command::new("cp").arg(genz().get_program()).arg(folder.path()), 0);
     let mut command = Command::new(folder.path().join("genz"));
-    command.args("run all-reduce --topology tree:2x2 --count 100000".split(' ')).env_clear().current_dir("/");
+    // So many ports would spread one socket's capped buffer too thin, so each gets its own.
+    command.args("run all-reduce --topology star:24 --count 10000".split(' ')).env_clear().current_dir("/");
     if nix::unistd::geteuid().is_root() {
         command.uid(65534).gid(65534);
     }

@@ -167,9 +167,7 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
             self.collect(&players)?;
         }
         self.run_flows(None)?;
-        if self.checked.share.is_some() {
-            self.linger()?;
-        }
+        self.linger()?;
         let nodes = self.settle()?;
         let after = Reading { nodes, links: self.fabric.driver.finish()? };
         let dead: Vec<_> = self.dead.into_iter().collect();

@@ -41,6 +41,9 @@ impl<D: Driver<Station<Player>>> Conductor<'_, D> {
     ///
     /// A peer may still lack an answer that only they can give. Nodes with no rank among them first wait to be needed.
     pub(super) fn linger(&mut self) -> Result<()> {
+        if self.tally.has_failed() || self.checked.share.as_ref().is_none_or(|share| share.uplinks.is_empty()) {
+            return Ok(());
+        }
         let timeout = self.checked.script.jobs.iter().map(|job| job.workload.timeout).max().unwrap_or_default();
         // A waiting peer polls at least 256 times in a timeout.
         let quiet = (timeout / 32).max(Span::from_ms(250));
@@ -50,9 +53,6 @@ impl<D: Driver<Station<Player>>> Conductor<'_, D> {
             let stats = self.fabric.driver.stats()?;
             if std::mem::replace(&mut sent, self.packets_sent_away(&stats)) != sent {
                 since = self.fabric.driver.now();
-            }
-            if self.tally.has_failed() || self.checked.share.as_ref().is_none_or(|share| share.uplinks.is_empty()) {
-                return Ok(());
             }
         }
         let has_ranks = self.ranks.keys().any(|&node| self.fabric.driver.runs(node));
