@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 
-use genz_wire::ack::Ack;
+use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Collective, Flow, Head};
-use genz_wire::{Class, GlobalId, Packet};
+use genz_wire::{GlobalId, Packet};
 
 use crate::Frame;
 
@@ -89,14 +89,13 @@ fn key(place: u32, packet: Packet<'_>, head: Option<&Head>) -> (u64, bool) {
     } else {
         ends(header.src, header.dst)
     });
-    let named = match (head, packet.class()) {
-        (Some(head), _) => Some(head.ack_next()),
-        (_, Class::Ack) => {
-            Ack::parse(packet).ok().and_then(|ack| ack.next).filter(|next| Acked::from_next(next).is_some())
-        }
-        _ => None,
-    };
-    key.write_u64(header.tag.into());
+    let ack = Ack::parse(packet).ok();
+    let acked = ack.and_then(|ack| Acked::from_next(&ack.next?));
+    let named = head.map(Head::ack_next).or(acked.and(ack).and_then(|ack| ack.next));
+    // A poll names the same segment as the request that it asks about. Notices are their own polls.
+    let not_ready = ack.is_some_and(|ack| ack.reason == reason::RESP_NOT_READY_0);
+    let is_poll = head.is_some_and(|head| head.poll) || not_ready && acked.is_some_and(|a| a.flow != Flow::Notice);
+    key.write_u64(u64::from(header.tag) << 1 | u64::from(is_poll));
     if let Some(Head { flow: Flow::Addressed, route: Some(route), .. }) = head {
         key.write_u64(u64::from(route.origin) << 32 | u64::from(route.target));
     }
