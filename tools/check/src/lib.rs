@@ -1,4 +1,5 @@
 //! Internal to genz: protocol rules, conformance, capture analysis and the fault campaign.
 
-pub mod explain;
 pub mod campaign;
+pub mod conform;
+pub mod explain;

@@ -99,7 +99,16 @@ impl Checker {
     /// A checker whose report is about `subject`.
     pub fn new(subject: &str, options: Options) -> Self {
         let (exchanges, transfers, groups) = Default::default();
-        Self { options, report: Report::new(subject), exchanges, transfers, groups, kept_bytes: 0, packets: 0, snapped: false }
+        Self {
+            options,
+            report: Report::new(subject),
+            exchanges,
+            transfers,
+            groups,
+            kept_bytes: 0,
+            packets: 0,
+            snapped: false,
+        }
     }
 
     /// Takes the next frame. False once the capture has more than [`MOST_REQUESTS`].
@@ -118,7 +127,10 @@ impl Checker {
         self.options.partial |= self.snapped || broke_off;
         self.find_encapsulated_responders();
         let exchanges = std::mem::take(&mut self.exchanges);
-        let all: Vec<_> = exchanges.iter().map(|((segment, from, to), exchange)| (segment, (*from, to.unwrap_or(*from), exchange))).collect();
+        let all: Vec<_> = exchanges
+            .iter()
+            .map(|((segment, from, to), exchange)| (segment, (*from, to.unwrap_or(*from), exchange)))
+            .collect();
         for same in all.chunk_by(|a, b| a.0 == b.0) {
             let (segment, exchanges): (_, Vec<_>) = (same[0].0, same.iter().map(|entry| entry.1).collect());
             exchanges.iter().for_each(|exchange| self.judge_exchange(segment, exchange));
@@ -143,8 +155,10 @@ impl Checker {
         let describe = |what: &dyn fmt::Display| format!("frame {}: {what}", frame.number);
         let Some(error) = found.error(&dissection) else {
             [Rule::W3, Rule::W4, Rule::W5, Rule::W6, Rule::W7].map(|rule| self.report.record(rule, Ok(())));
-            let set = dissection.fields().find(|(field, _)| field.style == Style::Reserved).map(|(field, _)| &field.name);
-            self.report.check(Rule::W8, set.is_none(), || describe(&format!("{} is not 0", set.map_or("", |name| name))));
+            let set =
+                dissection.fields().find(|(field, _)| field.style == Style::Reserved).map(|(field, _)| &field.name);
+            self.report
+                .check(Rule::W8, set.is_none(), || describe(&format!("{} is not 0", set.map_or("", |name| name))));
             return found.packet.ok();
         };
         let rule = if matches!(error, Error::Version(_)) { Rule::W12 } else { rule_of_error(error.kind())? };
@@ -153,7 +167,9 @@ impl Checker {
                 self.snapped = true;
                 self.report.skip(rule, "packets that the snap length cut");
             }
-            Error::Pcrc { .. } | Error::Ecrc { .. } if self.options.faults => self.report.skip(rule, "packets that links damaged"),
+            Error::Pcrc { .. } | Error::Ecrc { .. } if self.options.faults => {
+                self.report.skip(rule, "packets that links damaged")
+            }
             _ => self.report.check(rule, false, || describe(&error)),
         }
         None
@@ -162,7 +178,9 @@ impl Checker {
     fn take(&mut self, frame: u64, packet: Packet<'_>) {
         let header = packet.header();
         match packet.class() {
-            Class::Collective => _ = Collective::parse(packet).map(|packet| self.take_collective(frame, &packet, false)),
+            Class::Collective => {
+                _ = Collective::parse(packet).map(|packet| self.take_collective(frame, &packet, false))
+            }
             Class::Encap => {
                 let inner = Encap::parse(packet).and_then(|outer| Packet::new(outer.inner));
                 let inner = inner.and_then(|inner| inner.check_ecrc().and_then(|()| Collective::parse(inner)));
@@ -171,7 +189,9 @@ impl Checker {
             Class::Read | Class::Write | Class::LdmRead if !is_memory_poll(packet) => {
                 self.transfers.entry((header.src, header.dst, header.tag)).or_insert(Some(frame));
             }
-            Class::ReadResponse | Class::LdmReadResponse => _ = self.transfers.insert((header.dst, header.src, header.tag), None),
+            Class::ReadResponse | Class::LdmReadResponse => {
+                _ = self.transfers.insert((header.dst, header.src, header.tag), None)
+            }
             Class::Ack => _ = Ack::parse(packet).map(|ack| self.take_ack(&ack)),
             _ => {}
         }
@@ -181,14 +201,17 @@ impl Checker {
         let (requester, responder) = (ack.header.dst, ack.header.src);
         match ack.next.as_ref().and_then(Acked::from_next) {
             _ if ack.reason == reason::RESP_NOT_READY_0 => {}
-            Some(acked) => self.exchanges.entry((Segment::of(acked), requester, Some(responder))).or_default().refused = true,
+            Some(acked) => {
+                self.exchanges.entry((Segment::of(acked), requester, Some(responder))).or_default().refused = true
+            }
             None => _ = self.transfers.entry((requester, responder, ack.header.tag)).and_modify(|frame| *frame = None),
         }
     }
 
     fn take_collective(&mut self, frame: u64, packet: &Collective<'_>, encapsulated: bool) {
         let head = &packet.head;
-        let (requester, responder) = if head.response { (head.header.dst, head.header.src) } else { (head.header.src, head.header.dst) };
+        let (requester, responder) =
+            if head.response { (head.header.dst, head.header.src) } else { (head.header.src, head.header.dst) };
         let responder = Some(responder).filter(|_| !encapsulated);
         self.groups.entry((head.group, head.epoch)).or_default().note(head, requester, responder);
         let Some(acked) = Acked::from_next(&head.ack_next()).filter(|_| !head.poll) else { return };
@@ -209,7 +232,9 @@ impl Checker {
                 self.kept_bytes += said.payload.as_ref().map_or(0, |payload| payload.len());
                 *slot = Some(said);
                 if is_stream && !head.response && head.segment == 0 {
-                    self.report.check(Rule::S6, packet.descriptor().is_some(), || format!("frame {frame}: {segment} has none"));
+                    self.report.check(Rule::S6, packet.descriptor().is_some(), || {
+                        format!("frame {frame}: {segment} has none")
+                    });
                 }
             }
         }
@@ -247,20 +272,31 @@ impl Checker {
                 let contexts = request.contexts == response.contexts || request.contexts == (response.contexts.0, 0);
                 self.report.record(Rule::P9, Ok(()));
                 self.report.check(Rule::S1, contexts && request.tag == response.tag, || {
-                    format!("frame {}: the tag or contexts differ from the request's in frame {}", response.frame, request.frame)
+                    format!(
+                        "frame {}: the tag or contexts differ from the request's in frame {}",
+                        response.frame, request.frame
+                    )
                 });
             }
             (Some(_), None) if exchange.refused => self.report.record(Rule::P9, Ok(())),
-            (None, Some(_)) if self.options.partial => self.report.skip(Rule::S1, "responses whose requests are not in the capture"),
-            (Some(_), None) if self.options.partial => self.report.skip(Rule::P9, "requests whose answers are not in the capture"),
+            (None, Some(_)) if self.options.partial => {
+                self.report.skip(Rule::S1, "responses whose requests are not in the capture")
+            }
+            (Some(_), None) if self.options.partial => {
+                self.report.skip(Rule::P9, "requests whose answers are not in the capture")
+            }
             (Some(_), None) if ended => self.report.skip(Rule::P9, "requests that an abort overtook"),
             // Nothing waits on a ping, so a run may end with some on their way.
             (Some(_), None) if segment.kind == Kind::Ping => {}
             (Some(request), None) => {
-                self.report.check(Rule::P9, false, || format!("frame {}: {segment} from {from} is never answered", request.frame));
+                self.report.check(Rule::P9, false, || {
+                    format!("frame {}: {segment} from {from} is never answered", request.frame)
+                });
             }
             (None, Some(response)) => {
-                self.report.check(Rule::S1, false, || format!("frame {}: {to} answers {segment}, which {from} never sent", response.frame));
+                self.report.check(Rule::S1, false, || {
+                    format!("frame {}: {to} answers {segment}, which {from} never sent", response.frame)
+                });
             }
             (None, None) => {}
         }
@@ -270,8 +306,11 @@ impl Checker {
         let responses: Vec<&Said> = exchanges.iter().filter_map(|entry| entry.2.response.as_ref()).collect();
         let with_data = responses.iter().find(|response| response.print.0 > 0);
         for response in &responses {
-            let differs = |what, other: &Said| format!("frame {}: {segment} has {what} than in frame {}", response.frame, other.frame);
-            self.report.check(Rule::S2, response.count == responses[0].count, || differs("another count", responses[0]));
+            let differs = |what, other: &Said| {
+                format!("frame {}: {segment} has {what} than in frame {}", response.frame, other.frame)
+            };
+            self.report
+                .check(Rule::S2, response.count == responses[0].count, || differs("another count", responses[0]));
             if let Some(first) = with_data.filter(|_| response.print.0 > 0) {
                 self.report.check(Rule::P6, response.print == first.print, || differs("other bits", first));
             }
@@ -312,7 +351,10 @@ impl Checker {
             match answers.get(&responder) {
                 Some(inputs) => self.judge_sum(segment, responder, response, inputs),
                 None => self.report.check(Rule::S2, response.count <= 1, || {
-                    format!("frame {}: {responder} counts {} for {segment}, but asked no one", response.frame, response.count)
+                    format!(
+                        "frame {}: {responder} counts {} for {segment}, but asked no one",
+                        response.frame, response.count
+                    )
                 }),
             }
         }
@@ -321,7 +363,10 @@ impl Checker {
     fn judge_sum(&mut self, segment: &Segment, node: GlobalId, output: &Said, inputs: &[&Said]) {
         let sum: u64 = inputs.iter().map(|input| u64::from(input.count)).sum();
         self.report.check(Rule::S2, sum == u64::from(output.count), || {
-            format!("frame {}: {node} counts {} for {segment}, and what it was sent adds up to {sum}", output.frame, output.count)
+            format!(
+                "frame {}: {node} counts {} for {segment}, and what it was sent adds up to {sum}",
+                output.frame, output.count
+            )
         });
     }
 
@@ -336,15 +381,22 @@ impl Checker {
         let reduction = output.elements.and_then(|(data_type, op)| Reduction::new(data_type, op, None).ok());
         reduction.inspect(|reduction| parts.for_each(|part| _ = reduction.combine(&mut due, part)));
         self.report.check(Rule::S3, due == result, || {
-            format!("frame {}: {node}'s result for {segment} is not its children's payloads combined in order", output.frame)
+            format!(
+                "frame {}: {node}'s result for {segment} is not its children's payloads combined in order",
+                output.frame
+            )
         });
     }
 
     fn judge_transfers(&mut self) {
-        let excused = self.options.partial || self.groups.values().any(|group| group.all_aborted || !group.aborted.is_empty());
+        let excused =
+            self.options.partial || self.groups.values().any(|group| group.all_aborted || !group.aborted.is_empty());
         for (&(from, to, tag), frame) in self.transfers.iter().filter(|(_, frame)| frame.is_none() || !excused) {
             self.report.check(Rule::P9, frame.is_none(), || {
-                format!("frame {}: the memory request from {from} to {to} with tag {tag} is never answered", frame.unwrap_or(0))
+                format!(
+                    "frame {}: the memory request from {from} to {to} with tag {tag} is never answered",
+                    frame.unwrap_or(0)
+                )
             });
         }
     }

@@ -60,7 +60,13 @@ pub fn read(file_name: &str, input: impl Read) -> Result<Vec<Case>, ReadError> {
 
 /// The rule that an error of this kind falls under.
 pub(super) fn rule_of_error(kind: &str) -> Option<Rule> {
-    let kinds = [("pcrc", Rule::W3), ("ecrc", Rule::W4), ("truncated", Rule::W5), ("malformed", Rule::W6), ("unsupported", Rule::W7)];
+    let kinds = [
+        ("pcrc", Rule::W3),
+        ("ecrc", Rule::W4),
+        ("truncated", Rule::W5),
+        ("malformed", Rule::W6),
+        ("unsupported", Rule::W7),
+    ];
     kinds.into_iter().find(|known| known.0 == kind).map(|known| known.1)
 }
 
@@ -84,7 +90,8 @@ fn case(text: &str, place: String) -> Result<Case, String> {
     };
     let (usual, expected) = match (line.error, line.format, line.fields) {
         (Some(kind), ..) => {
-            let rule = rule_of_error(&kind).ok_or("\"error\" is one of pcrc, ecrc, truncated, malformed and unsupported")?;
+            let rule =
+                rule_of_error(&kind).ok_or("\"error\" is one of pcrc, ecrc, truncated, malformed and unsupported")?;
             (rule, Expected::Bad(kind))
         }
         (None, Some(format), Some(fields)) => {

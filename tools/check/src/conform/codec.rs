@@ -42,11 +42,18 @@ pub fn own_decoder(line: &str) -> String {
 /// This program's own encoder, a line at a time.
 pub fn own_encoder(line: &str) -> String {
     let object = serde_json::from_str(line).map_err(|error| error.to_string());
-    object.and_then(|object| json::encode(&object, false)).map_or_else(|problem| problem, |packet| to_hex(&packet.bytes))
+    object
+        .and_then(|object| json::encode(&object, false))
+        .map_or_else(|problem| problem, |packet| to_hex(&packet.bytes))
 }
 
 /// Checks a codec, or one half of it. Each rule's cases go in a batch of their own, so that a crash spoils only them.
-pub fn check(subject: &str, cases: &[Case], decoder: Option<&dyn Translator>, encoder: Option<&dyn Translator>) -> Report {
+pub fn check(
+    subject: &str,
+    cases: &[Case],
+    decoder: Option<&dyn Translator>,
+    encoder: Option<&dyn Translator>,
+) -> Report {
     let mut report = Report::new(subject);
     for &rule in Rule::ALL {
         let cases: Vec<&Case> = cases.iter().filter(|case| case.rule == rule).collect();
@@ -106,7 +113,9 @@ impl Program {
             match child.try_wait()? {
                 Some(status) => return Ok((status, contents(out, MOST_OUTPUT)?, contents(errors, MOST_OUTPUT)?)),
                 None if start.elapsed() > self.timeout => break format!("did not end within {:?}", self.timeout),
-                None if out.metadata()?.len() + errors.metadata()?.len() > MOST_OUTPUT => break "wrote over 64 MiB".into(),
+                None if out.metadata()?.len() + errors.metadata()?.len() > MOST_OUTPUT => {
+                    break "wrote over 64 MiB".into();
+                }
                 None => std::thread::sleep(Duration::from_millis(2)),
             }
         };
@@ -185,7 +194,8 @@ fn encode(report: &mut Report, rule: Rule, jobs: &[(&Case, String)], encoder: &d
     let lines: Vec<String> = jobs.iter().map(|job| job.1.clone()).collect();
     let answers = encoder.translate(&lines).inspect_err(|why| report.record(rule, Err(format!("encoding: {why}"))));
     for ((case, _), answer) in jobs.iter().zip(answers.unwrap_or_default()) {
-        let outcome = from_hex(&answer).map_err(|_| format!("not hex: {answer}")).and_then(|bytes| compare(&bytes, &case.bytes));
+        let outcome =
+            from_hex(&answer).map_err(|_| format!("not hex: {answer}")).and_then(|bytes| compare(&bytes, &case.bytes));
         report.record(rule, outcome.map_err(|why| format!("{}: {why}", case.name)));
     }
 }
@@ -211,7 +221,9 @@ mod tests {
     fn this_codec_keeps_every_rule() {
         let report = check("this codec", &built_in(), Some(&own_decoder), Some(&own_encoder));
         assert_eq!(report.broken(), [], "{report}");
-        assert!(Rule::ALL.iter().take_while(|&&rule| rule != Rule::W12).all(|&r| report.finding(r).unwrap().passed > 0));
+        assert!(
+            Rule::ALL.iter().take_while(|&&rule| rule != Rule::W12).all(|&r| report.finding(r).unwrap().passed > 0)
+        );
     }
 
     #[test]
@@ -233,9 +245,14 @@ mod tests {
 
     #[test]
     fn a_command_that_fails_or_hangs_says_so() {
-        let run = |command: &str, ms| Program { command: command.into(), timeout: Duration::from_millis(ms) }.translate(&["a".into()]);
+        let run = |command: &str, ms| {
+            Program { command: command.into(), timeout: Duration::from_millis(ms) }.translate(&["a".into()])
+        };
         assert_eq!(run("cat", 10_000), Ok(vec!["a".to_owned()]));
-        assert_eq!(run("echo oops >&2; exit 3", 10_000).unwrap_err(), "the command wrote 0 lines for 1 (exit status: 3): oops");
+        assert_eq!(
+            run("echo oops >&2; exit 3", 10_000).unwrap_err(),
+            "the command wrote 0 lines for 1 (exit status: 3): oops"
+        );
         assert_eq!(run("sleep 60", 20).unwrap_err(), "the command did not end within 20ms");
     }
 }

@@ -53,7 +53,8 @@ pub struct Vertex {
 impl Plans {
     /// Reads and checks the output of `genz plan`.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let plans: Self = serde_json::from_str(text).map_err(|error| format!("it is not what `genz plan` writes: {error}"))?;
+        let plans: Self =
+            serde_json::from_str(text).map_err(|error| format!("it is not what `genz plan` writes: {error}"))?;
         if plans.version != 1 {
             return Err(format!("it is a plan of version {}, and this program reads version 1", plans.version));
         }
@@ -77,7 +78,8 @@ impl Plan {
     pub fn subtree<'a>(&'a self, vertex: &'a Vertex) -> BTreeSet<&'a str> {
         let (mut seen, mut pending) = (BTreeSet::new(), vec![vertex.node.as_str()]);
         while let Some(node) = pending.pop() {
-            if let (true, Some(inner)) = (seen.insert(node), self.accelerators.iter().find(|inner| inner.node == node)) {
+            if let (true, Some(inner)) = (seen.insert(node), self.accelerators.iter().find(|inner| inner.node == node))
+            {
                 pending.extend(inner.children.iter().map(String::as_str));
             }
         }
@@ -106,5 +108,7 @@ impl Vertex {
 
 fn mac<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Mac, D::Error> {
     let bytes = genz_capture::from_hex(&String::deserialize(deserializer)?).ok();
-    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| serde::de::Error::custom("a MAC address is six bytes of hex"))
+    bytes
+        .and_then(|bytes| bytes.try_into().ok())
+        .ok_or_else(|| serde::de::Error::custom("a MAC address is six bytes of hex"))
 }

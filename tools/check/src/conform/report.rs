@@ -72,7 +72,11 @@ impl Report {
         for (rule, finding) in &self.findings {
             let inside = match &finding.skipped {
                 _ if finding.failed > 0 => {
-                    format!(r#"<failure message="{}">{}</failure>"#, finding.tally(), escape(&finding.examples.join("\n")))
+                    format!(
+                        r#"<failure message="{}">{}</failure>"#,
+                        finding.tally(),
+                        escape(&finding.examples.join("\n"))
+                    )
                 }
                 Some(why) if finding.passed == 0 => format!(r#"<skipped message="{}"/>"#, escape(why)),
                 _ => String::new(),
@@ -108,7 +112,11 @@ impl fmt::Display for Report {
             finding.skipped.iter().try_for_each(|why| writeln!(f, "           not checked: {why}"))?;
         }
         let (broken, unchecked) = (self.broken().len(), self.unchecked());
-        writeln!(f, "\nRules kept: {}, broken: {broken}, not checked: {unchecked}", self.findings.len() - broken - unchecked)
+        writeln!(
+            f,
+            "\nRules kept: {}, broken: {broken}, not checked: {unchecked}",
+            self.findings.len() - broken - unchecked
+        )
     }
 }
 
@@ -134,7 +142,9 @@ mod tests {
         report.record(Rule::W2, Err("</failure>\x1b".to_owned()));
         report.skip(Rule::P6, "two children");
         let xml = report.junit();
-        assert!(xml.contains(r#"name="genz conform: &quot;a&quot; &amp; b" tests="3" failures="1" errors="0" skipped="1""#));
+        assert!(
+            xml.contains(r#"name="genz conform: &quot;a&quot; &amp; b" tests="3" failures="1" errors="0" skipped="1""#)
+        );
         assert!(xml.contains(r#"<failure message="1 of 1 failed">&lt;/failure&gt; </failure>"#));
     }
 }

@@ -88,14 +88,18 @@ impl Conform {
             return io::stdout().write_all(list.as_bytes()).map(|()| Status::Success).map_err(Failure::output);
         }
         let unwritable = |path: &Path, error| Failure::usage(format!("cannot write {}: {error}", path.display()));
-        let junit = self.junit.as_deref().map(|path| Ok((path, AtomicFile::create(path).map_err(|e| unwritable(path, e))?)));
+        let junit =
+            self.junit.as_deref().map(|path| Ok((path, AtomicFile::create(path).map_err(|e| unwritable(path, e))?)));
         let junit = junit.transpose()?;
-        let (report, stopped) = match (self.file.as_ref().or(self.capture.as_ref()), self.interface.as_ref().zip(self.node.as_ref())) {
-            (Some(path), _) => self.check_capture(path)?,
-            (None, Some((interface, node))) => (self.check_node(interface, node)?, None),
-            (None, None) if self.plan.is_some() => return Err(Failure::usage("--plan goes with a capture, or with --interface")),
-            (None, None) => (self.check_codec()?, None),
-        };
+        let (report, stopped) =
+            match (self.file.as_ref().or(self.capture.as_ref()), self.interface.as_ref().zip(self.node.as_ref())) {
+                (Some(path), _) => self.check_capture(path)?,
+                (None, Some((interface, node))) => (self.check_node(interface, node)?, None),
+                (None, None) if self.plan.is_some() => {
+                    return Err(Failure::usage("--plan goes with a capture, or with --interface"));
+                }
+                (None, None) => (self.check_codec()?, None),
+            };
         if let Some((path, mut file)) = junit {
             file.write_all(report.junit().as_bytes()).and_then(|()| file.commit()).map_err(|e| unwritable(path, e))?;
         }
@@ -110,7 +114,8 @@ impl Conform {
     fn check_codec(&self) -> Result<Report, Failure> {
         let mut all = if self.cases.is_empty() { cases::built_in() } else { Vec::new() };
         for path in &self.cases {
-            let read = File::open(path).map_err(ReadError::Io).and_then(|file| cases::read(&path.to_string_lossy(), file));
+            let read =
+                File::open(path).map_err(ReadError::Io).and_then(|file| cases::read(&path.to_string_lossy(), file));
             all.extend(read.map_err(|error| read_failure(path, &error))?);
         }
         if all.is_empty() {
@@ -123,7 +128,8 @@ impl Conform {
         };
         let programs = [program(decoder, "decode - --json"), program(encoder, "encode")];
         let commands: Vec<String> = programs.iter().flatten().map(|program| format!("`{}`", program.command)).collect();
-        let [decoder, encoder] = programs.each_ref().map(|program| program.as_ref().map(|program| program as &dyn Translator));
+        let [decoder, encoder] =
+            programs.each_ref().map(|program| program.as_ref().map(|program| program as &dyn Translator));
         Ok(match commands.is_empty() {
             true => codec::check("this program's codec", &all, Some(&own_decoder), Some(&own_encoder)),
             false => codec::check(&commands.join(" and "), &all, decoder, encoder),
@@ -140,7 +146,11 @@ impl Conform {
         let stopped = loop {
             match reader.next_frame() {
                 Ok(Some(frame)) if checker.add(&frame) => {}
-                Ok(Some(_)) => return Err(Failure::usage(format!("the capture has over {MOST_REQUESTS} requests; check a shorter run"))),
+                Ok(Some(_)) => {
+                    return Err(Failure::usage(format!(
+                        "the capture has over {MOST_REQUESTS} requests; check a shorter run"
+                    )));
+                }
                 Ok(None) => break None,
                 Err(error) if error.broke_off() => break Some(read_failure(path, &error)),
                 Err(error) => return Err(read_failure(path, &error)),
@@ -148,7 +158,9 @@ impl Conform {
         };
         match (checker.finish(stopped.is_some()), stopped) {
             (Some(report), stopped) => Ok((report, stopped)),
-            (None, stopped) => Err(stopped.unwrap_or_else(|| Failure::usage(format!("{} has no Gen-Z packets", path.display())))),
+            (None, stopped) => {
+                Err(stopped.unwrap_or_else(|| Failure::usage(format!("{} has no Gen-Z packets", path.display()))))
+            }
         }
     }
 

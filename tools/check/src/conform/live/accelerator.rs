@@ -50,7 +50,11 @@ pub fn check(tester: &mut Tester<'_>, bundles: bool) {
 fn counts_a_barrier(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let requests = empty_fan_in(tester, collective, Kind::Barrier);
     let (combined, results) = fan_in(tester, &requests)?;
-    same("the children's count", combined.head.responders, requests.iter().map(|request| request.head.responders).sum())?;
+    same(
+        "the children's count",
+        combined.head.responders,
+        requests.iter().map(|request| request.head.responders).sum(),
+    )?;
     results.iter().try_for_each(|result| same("responders", result.head.responders, tester.plan.members.len() as u32))
 }
 
@@ -90,7 +94,11 @@ fn counts_a_child_once(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     is_sum_of_ones(tester, &combined, "with one request sent twice")?;
     tester.send(&requests[0]);
     let again = tester.expect("the answer to a repeated request", |message| message.answers(&requests[0]))?;
-    same("the repeated answer", (again.head.responders, &again.payload), (results[0].head.responders, &results[0].payload))
+    same(
+        "the repeated answer",
+        (again.head.responders, &again.payload),
+        (results[0].head.responders, &results[0].payload),
+    )
 }
 
 fn adds_floats_in_order(tester: &mut Tester<'_>, collective: u32) -> Outcome {
@@ -146,7 +154,9 @@ fn reads_a_bundle(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     requests.iter().take(2).for_each(|request| frame.extend(tester.encode(request, |_| {})));
     tester.send_frame(&[frame, vec![0; 20]].concat());
     requests.iter().skip(2).for_each(|request| tester.send(request));
-    results(tester, &requests).map(drop).map_err(|why| format!("with a damaged packet and good ones in one frame, {why}"))
+    results(tester, &requests)
+        .map(drop)
+        .map_err(|why| format!("with a damaged packet and good ones in one frame, {why}"))
 }
 
 fn outlasts_its_window(tester: &mut Tester<'_>, collective: u32) -> Outcome {
@@ -164,7 +174,8 @@ fn answers_polls(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let requests = ones(tester, collective);
     let (held, lost) = (requests[0].poll(1), requests[1].poll(1));
     [&requests[0], &held, &lost].map(|message| tester.send(message));
-    let answer = tester.expect("the answer to a poll", |message| message.peer == held.peer && message.is_like(&held))?;
+    let answer =
+        tester.expect("the answer to a poll", |message| message.peer == held.peer && message.is_like(&held))?;
     same("the reason given to a poll for a segment that is held", answer.reason, Some(reason::RESP_NOT_READY_0))?;
     let reply = tester.expect("the response to a poll for a segment never sent", |message| message.answers(&lost))?;
     same("the bitmap of lost segments", reply.payload.first(), Some(&1))?;
@@ -179,7 +190,8 @@ fn polls_a_silent_neighbour(tester: &mut Tester<'_>, collective: u32) -> Outcome
     let (silent, others) = (&copies[0], &copies[1..]);
     others.iter().for_each(|copy| tester.send(&copy.response(1, Vec::new())));
     let is_copy = |message: &Message| message.peer == silent.peer && message.is_request() && message.is_like(silent);
-    let poll = tester.expect("a poll of the silent neighbour", |message| message.asks_about(silent) || is_copy(message))?;
+    let poll =
+        tester.expect("a poll of the silent neighbour", |message| message.asks_about(silent) || is_copy(message))?;
     if !poll.head.poll {
         return Err("the timer sent the data again, and not a poll".to_owned());
     }
@@ -225,7 +237,8 @@ fn relays_an_addressed_request(tester: &mut Tester<'_>, collective: u32) -> Outc
 fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let waiting = ones(tester, collective).pop().filter(|_| tester.children > 1);
     waiting.iter().for_each(|request| tester.send(request));
-    let cause = Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
+    let cause =
+        Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
     let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
     let abort = Message { head, cause: Some(cause), ..Message::default() };
     tester.send(&abort);
@@ -234,7 +247,9 @@ fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     if let Some(request) = waiting {
         let is_answer = |message: &Message| message.peer == request.peer && message.is_like(&request);
         let answer = tester.expect("the answer to a request that an abort ended", is_answer);
-        tester.report.record(Rule::P9, answer.and_then(|answer| same("its reason", answer.reason, Some(reason::PKT_EXE_ABORT))));
+        tester
+            .report
+            .record(Rule::P9, answer.and_then(|answer| same("its reason", answer.reason, Some(reason::PKT_EXE_ABORT))));
     }
     Ok(())
 }
@@ -249,7 +264,13 @@ fn reports_a_mismatch(tester: &mut Tester<'_>, collective: u32) -> Outcome {
 }
 
 /// Every child's request in an all-reduce of one segment.
-fn reduction(tester: &Tester<'_>, collective: u32, data_type: DataType, op: Op, vector: impl Fn(usize) -> Vec<u8>) -> Vec<Message> {
+fn reduction(
+    tester: &Tester<'_>,
+    collective: u32,
+    data_type: DataType,
+    op: Op,
+    vector: impl Fn(usize) -> Vec<u8>,
+) -> Vec<Message> {
     let mut requests = empty_fan_in(tester, collective, Kind::AllReduce);
     for request in &mut requests {
         request.payload = vector(request.peer);
@@ -274,7 +295,8 @@ fn ones(tester: &Tester<'_>, collective: u32) -> Vec<Message> {
 fn set_segments(requests: &mut [Message], segments: u32) {
     for request in requests {
         request.payload = request.payload.repeat(64);
-        request.descriptor = request.descriptor.map(|descriptor| Descriptor { segments, count: 64 * segments, ..descriptor });
+        request.descriptor =
+            request.descriptor.map(|descriptor| Descriptor { segments, count: 64 * segments, ..descriptor });
     }
 }
 
@@ -310,12 +332,15 @@ fn fan_in(tester: &mut Tester<'_>, requests: &[Message]) -> Outcome<(Message, Ve
 fn results(tester: &mut Tester<'_>, requests: &[Message]) -> Outcome<(Message, Vec<Message>)> {
     let mut combined = None;
     if let Some(parent) = tester.parent() {
-        let is_upward = |message: &Message| message.peer == parent && message.is_request() && message.is_like(&requests[0]);
+        let is_upward =
+            |message: &Message| message.peer == parent && message.is_request() && message.is_like(&requests[0]);
         let upward = tester.expect(&format!("the combined request to {}", tester.name(parent)), is_upward)?;
         tester.send(&upward.response(tester.plan.members.len() as u32, upward.payload.clone()));
         combined = Some(upward);
     }
-    let wait = |request: &Message| tester.expect(&format!("the response to {}", tester.name(request.peer)), |m| m.answers(request));
+    let wait = |request: &Message| {
+        tester.expect(&format!("the response to {}", tester.name(request.peer)), |m| m.answers(request))
+    };
     let results = requests.iter().map(wait).collect::<Outcome<Vec<_>>>()?;
     let combined = combined.unwrap_or_else(|| results[0].clone());
     let agree = results.iter().all(|result| result.payload == combined.payload);
@@ -355,7 +380,9 @@ fn close(tester: &mut Tester<'_>, request: &Message) {
 /// Waits for an abort to reach every child, playing the top if the node is not, and gives its cause.
 fn verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome<Cause> {
     let is_abort = |message: &Message, peer: usize| {
-        message.peer == peer && message.is_request() && (message.head.kind, message.head.collective) == (Kind::Abort, collective)
+        message.peer == peer
+            && message.is_request()
+            && (message.head.kind, message.head.collective) == (Kind::Abort, collective)
     };
     if let Some(parent) = tester.parent() {
         let upward = tester.expect("the abort for the parent", |message| is_abort(message, parent))?;
@@ -363,7 +390,9 @@ fn verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome<Cause> {
     }
     let mut cause = None;
     for child in 0..tester.children {
-        cause = tester.expect(&format!("the verdict for {}", tester.name(child)), |message| is_abort(message, child))?.cause;
+        cause = tester
+            .expect(&format!("the verdict for {}", tester.name(child)), |message| is_abort(message, child))?
+            .cause;
     }
     cause.ok_or_else(|| "the verdict has no cause".to_owned())
 }

@@ -17,7 +17,9 @@ pub fn check(tester: &mut Tester<'_>) {
     let result = first.response(tester.plan.members.len() as u32, first.payload.clone());
 
     tester.run(Rule::S2, |_| same("contributors", first.head.responders, 1));
-    tester.run(Rule::S6, |_| same("the descriptor's subject", first.descriptor.map(|d| d.subject), Some(first.head.kind)));
+    tester.run(Rule::S6, |_| {
+        same("the descriptor's subject", first.descriptor.map(|d| d.subject), Some(first.head.kind))
+    });
     tester.run(Rule::P17, |tester| tester.ping(collective));
     tester.run(Rule::P10, |tester| resends_only_what_is_lost(tester, first));
     tester.run(Rule::P3, |tester| keeps_within_its_window(tester, first));
@@ -25,7 +27,10 @@ pub fn check(tester: &mut Tester<'_>) {
     let mut must_ignore = |tester: &mut Tester<'_>, rule, what: &str, packet: Vec<u8>| match waiting {
         true => tester.run(rule, |tester| {
             tester.send_frame(&packet);
-            still_waits(tester, first).map(drop).inspect_err(|_| waiting = false).map_err(|why| format!("after {what}, {why}"))
+            still_waits(tester, first)
+                .map(drop)
+                .inspect_err(|_| waiting = false)
+                .map_err(|why| format!("after {what}, {why}"))
         }),
         false => tester.report.skip(rule, "what follows once the member has taken a false response"),
     };
@@ -46,7 +51,8 @@ pub fn check(tester: &mut Tester<'_>) {
 fn request(tester: &mut Tester<'_>, collective: u32, segment: u32) -> Outcome<Message> {
     let about = Message { head: Head { collective, segment, ..Head::default() }, ..Message::default() };
     let is_it = |message: &Message| {
-        message.is_request() && (message.head.flow, message.head.collective, message.head.segment) == (Flow::FanIn, collective, segment)
+        message.is_request()
+            && (message.head.flow, message.head.collective, message.head.segment) == (Flow::FanIn, collective, segment)
     };
     let what = format!("the fan-in request for segment {segment} of collective {collective}");
     let message = tester.expect(&what, |message| is_it(message) || message.asks_about(&about))?;
@@ -114,12 +120,15 @@ fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Message, result: &Messag
         let request = request(tester, collective, segment)?;
         tester.send(&request.response(result.head.responders, request.payload.clone()));
     }
-    request(tester, collective.wrapping_add(1), 0).map(drop).map_err(|why| format!("{why}; the member must post two collectives"))
+    request(tester, collective.wrapping_add(1), 0)
+        .map(drop)
+        .map_err(|why| format!("{why}; the member must post two collectives"))
 }
 
 fn answers_a_verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
-    let cause = Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
+    let cause =
+        Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
     let verdict = Message { head, cause: Some(cause), ..Message::default() };
     tester.send(&verdict);
     let response = tester.expect("the response to a verdict", |message| message.answers(&verdict))?;

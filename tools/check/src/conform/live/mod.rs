@@ -47,7 +47,8 @@ pub enum Error {
 /// `patience` is the longest wait for any one packet.
 pub fn check(port: &mut dyn Port, plans: &Plans, node: &str, patience: Duration) -> Result<Report, Error> {
     let Some((plan, vertex)) = plans.groups.iter().find_map(|plan| Some((plan, plan.find(node)?))) else {
-        let some = plans.groups.iter().flat_map(|plan| plan.accelerators.iter().take(4).chain(plan.members.iter().take(4)));
+        let some =
+            plans.groups.iter().flat_map(|plan| plan.accelerators.iter().take(4).chain(plan.members.iter().take(4)));
         let some: Vec<&str> = some.take(8).map(|vertex| vertex.node.as_str()).collect();
         return Err(Error::Plan(format!("the plan has no node {node:?}; among its nodes are {}", some.join(", "))));
     };
@@ -86,3 +87,6 @@ impl Port for Wire {
         self.opened.elapsed()
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -64,19 +64,33 @@ pub const FORGERIES: [Forgery; 6] = [
 ];
 
 impl<'a> Tester<'a> {
-    pub fn new(port: &'a mut dyn Port, plan: &'a Plan, node: &'a Vertex, is_member: bool, patience: Duration) -> Outcome<Self> {
+    pub fn new(
+        port: &'a mut dyn Port,
+        plan: &'a Plan,
+        node: &'a Vertex,
+        is_member: bool,
+        patience: Duration,
+    ) -> Outcome<Self> {
         let side = |name: &String, below: bool| {
             let vertex = plan.find(name)?;
             let subtree = plan.subtree(if below { vertex } else { node });
             let mut ranks = (0..).zip(&plan.members).filter(|(_, member)| subtree.contains(&*member.node) == below);
             let rank = ranks.next().map(|(rank, _)| rank);
-            Some(Neighbour { vertex, members: ranks.count() as u32 + u32::from(rank.is_some()), rank: rank.unwrap_or(0) })
+            Some(Neighbour {
+                vertex,
+                members: ranks.count() as u32 + u32::from(rank.is_some()),
+                rank: rank.unwrap_or(0),
+            })
         };
-        if plan.accelerators.is_empty() || plan.encapsulate || if is_member { node.parent.is_none() } else { node.children.is_empty() } {
+        if plan.accelerators.is_empty()
+            || plan.encapsulate
+            || if is_member { node.parent.is_none() } else { node.children.is_empty() }
+        {
             return Err("a live test needs a group that has accelerators and does not encapsulate".to_owned());
         }
         let children = node.children.iter().map(|child| side(child, true));
-        let neighbours: Vec<_> = children.chain(node.parent.iter().map(|parent| side(parent, false))).flatten().collect();
+        let neighbours: Vec<_> =
+            children.chain(node.parent.iter().map(|parent| side(parent, false))).flatten().collect();
         let role = if is_member { "member" } else { "accelerator" };
         Ok(Self {
             plan,
@@ -221,7 +235,9 @@ impl<'a> Tester<'a> {
         };
         let to = message.head.header.dst;
         let Some(peer) = self.neighbours.iter().position(|neighbour| neighbour.vertex.address() == to) else {
-            return self.report.record(Rule::P1, Err(format!("the node sent a packet to {to}, which is not its neighbour")));
+            return self
+                .report
+                .record(Rule::P1, Err(format!("the node sent a packet to {to}, which is not its neighbour")));
         };
         message.peer = peer;
         self.check_address(&message);
@@ -236,7 +252,8 @@ impl<'a> Tester<'a> {
     }
 
     fn check_address(&mut self, message: &Message) {
-        let (head, due) = (&message.head, self.addressed(message.head, self.node, self.neighbours[message.peer].vertex));
+        let (head, due) =
+            (&message.head, self.addressed(message.head, self.node, self.neighbours[message.peer].vertex));
         let has_contexts = message.reason.is_none();
         let wrong = [
             ("access key", head.header.akey != due.header.akey),
@@ -247,7 +264,8 @@ impl<'a> Tester<'a> {
         let (rule, name) = (if head.response { Rule::S1 } else { Rule::P1 }, self.name(message.peer));
         let wrong = wrong.into_iter().find(|wrong| wrong.1).map(|wrong| wrong.0);
         if wrong.is_some() || head.response {
-            self.report.record(rule, wrong.map_or(Ok(()), |what| Err(format!("a packet to {name} has the wrong {what}"))));
+            self.report
+                .record(rule, wrong.map_or(Ok(()), |what| Err(format!("a packet to {name} has the wrong {what}"))));
         }
     }
 }
@@ -265,7 +283,12 @@ impl Message {
 
     /// A poll for the segments in `bitmap`, counted from this request's.
     pub fn poll(&self, bitmap: u8) -> Self {
-        Self { peer: self.peer, head: Head { poll: true, responders: 0, ..self.head }, payload: vec![bitmap], ..Self::default() }
+        Self {
+            peer: self.peer,
+            head: Head { poll: true, responders: 0, ..self.head },
+            payload: vec![bitmap],
+            ..Self::default()
+        }
     }
 
     /// Whether it belongs to the same segment of the same movement as `other`, on any link.
@@ -291,7 +314,8 @@ impl Message {
     pub fn asks_about(&self, request: &Self) -> bool {
         let bit = request.head.segment.wrapping_sub(self.head.segment) as usize;
         (self.head.poll && !self.head.response)
-            && (self.peer, self.head.collective, self.head.flow) == (request.peer, request.head.collective, request.head.flow)
+            && (self.peer, self.head.collective, self.head.flow)
+                == (request.peer, request.head.collective, request.head.flow)
             && self.payload.get(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1)
     }
 
@@ -305,10 +329,23 @@ impl Message {
             }
             Class::Ack => {
                 let Ack { header, reason, next } = Ack::parse(packet)?;
-                next.as_ref().and_then(Acked::from_next).map(|Acked { group, phase, collective, segment, epoch, kind, flow }| {
-                    let head = Head { header, response: true, group, phase, collective, segment, epoch, kind, flow, ..Head::default() };
-                    Self { head, reason: Some(reason), ..Self::default() }
-                })
+                next.as_ref().and_then(Acked::from_next).map(
+                    |Acked { group, phase, collective, segment, epoch, kind, flow }| {
+                        let head = Head {
+                            header,
+                            response: true,
+                            group,
+                            phase,
+                            collective,
+                            segment,
+                            epoch,
+                            kind,
+                            flow,
+                            ..Head::default()
+                        };
+                        Self { head, reason: Some(reason), ..Self::default() }
+                    },
+                )
             }
             _ => None,
         })
