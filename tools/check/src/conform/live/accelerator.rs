@@ -103,7 +103,7 @@ fn counts_a_child_once(tester: &mut Tester<'_>, collective: u32) -> Outcome {
 
 fn adds_floats_in_order(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     // In the children's order these add up to 1. In reverse the 1 is rounded away.
-    let value = |child| [1e9_f32, -1e9, 1.0].get(child).unwrap_or(&0.0).to_le_bytes().to_vec();
+    let value = |child: usize| [1e9_f32, -1e9, 1.0].get(child).unwrap_or(&0.0).to_le_bytes().to_vec();
     let mut requests = reduction(tester, collective, DataType::F32, Op::Sum, value);
     requests.reverse();
     let sum = fan_in(tester, &requests)?.0.payload.try_into().map(f32::from_le_bytes);
