@@ -154,7 +154,9 @@ impl Checker {
         let dissection = found.dissect();
         let describe = |what: &dyn fmt::Display| format!("frame {}: {what}", frame.number);
         let Some(error) = found.error(&dissection) else {
-            [Rule::W3, Rule::W4, Rule::W5, Rule::W6, Rule::W7].map(|rule| self.report.record(rule, Ok(())));
+            for rule in [Rule::W3, Rule::W4, Rule::W5, Rule::W6, Rule::W7] {
+                self.report.record(rule, Ok(()));
+            }
             let set =
                 dissection.fields().find(|(field, _)| field.style == Style::Reserved).map(|(field, _)| &field.name);
             self.report

@@ -88,8 +88,10 @@ impl Conform {
             return io::stdout().write_all(list.as_bytes()).map(|()| Status::Success).map_err(Failure::output);
         }
         let unwritable = |path: &Path, error| Failure::usage(format!("cannot write {}: {error}", path.display()));
-        let junit =
-            self.junit.as_deref().map(|path| Ok((path, AtomicFile::create(path).map_err(|e| unwritable(path, e))?)));
+        let junit = self
+            .junit
+            .as_deref()
+            .map(|path| AtomicFile::create(path).map(|file| (path, file)).map_err(|e| unwritable(path, e)));
         let junit = junit.transpose()?;
         let (report, stopped) =
             match (self.file.as_ref().or(self.capture.as_ref()), self.interface.as_ref().zip(self.node.as_ref())) {

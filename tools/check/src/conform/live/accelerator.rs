@@ -173,7 +173,7 @@ fn outlasts_its_window(tester: &mut Tester<'_>, collective: u32) -> Outcome {
 fn answers_polls(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let requests = ones(tester, collective);
     let (held, lost) = (requests[0].poll(1), requests[1].poll(1));
-    [&requests[0], &held, &lost].map(|message| tester.send(message));
+    [&requests[0], &held, &lost].into_iter().for_each(|message| tester.send(message));
     let answer =
         tester.expect("the answer to a poll", |message| message.peer == held.peer && message.is_like(&held))?;
     same("the reason given to a poll for a segment that is held", answer.reason, Some(reason::RESP_NOT_READY_0))?;
