@@ -15,7 +15,7 @@ use genz_wire::{Header, MAX_PACKET, Packet};
 use crate::endpoint::Shared;
 use crate::ledger::Ledger;
 use crate::memory::Ticket;
-use crate::offload::Run;
+use crate::offload::{Offload, Run};
 use crate::operation::{Appeal, Operation, Scene, Work};
 use crate::{AbortTarget, Buffer, Error, Post, Sizes};
 
@@ -61,7 +61,7 @@ impl Context {
         self.coordinator.is_idle() && self.ledger.all().all(|(_, operation)| operation.is_idle())
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = String> {
+    pub fn waits(&self, offload: &Offload) -> impl Iterator<Item = String> {
         let open = self.ledger.active().filter(|(_, operation)| !operation.is_idle());
         let waits = open.map(|(collective, operation)| {
             let what = match operation.work {
@@ -69,7 +69,10 @@ impl Context {
                     return self.plan.describe_wait(collective, [self.plan.peer(self.rank, Peer::Parent)]);
                 }
                 Work::Remote(_) => "reads or writes of other members' memory",
-                Work::Schedule => "the messages of its schedule",
+                Work::Schedule => match offload.waits_for(self.id(), collective) {
+                    ranks if ranks.is_empty() => "its schedule's own work",
+                    ranks => return self.plan.describe_wait(collective, ranks),
+                },
                 Work::Idle if operation.is_present() => "its next phase to be activated",
                 Work::Idle => "this endpoint's own program",
             };

@@ -84,7 +84,7 @@ impl Endpoint {
 
     /// What each open collective waits for here, in words.
     pub fn waits(&self) -> Vec<String> {
-        self.contexts.iter().flat_map(Context::waits).collect()
+        self.contexts.iter().flat_map(|context| context.waits(&self.shared.offload)).collect()
     }
 
     /// The plan of a group that it is in, and its rank there.
