@@ -59,7 +59,8 @@ impl Recorder {
 /// The supervisor's part. Frames wait in an unnamed file in the order that they came, and only an index is sorted.
 pub(crate) struct Spool {
     path: PathBuf,
-    target: AtomicFile,
+    /// A pipe or a device, which must be opened only once. A file is made at the end, so that Ctrl-C leaves none.
+    stream: Option<AtomicFile>,
     frames: BufWriter<File>,
     bytes: u64,
     /// Each frame's crossing, offset and length.
@@ -70,12 +71,13 @@ pub(crate) struct Spool {
 
 impl Spool {
     pub fn create(path: &Path) -> Result<Self> {
-        let target = AtomicFile::create(path).map_err(cannot_write(path))?;
+        let tried = AtomicFile::create(path).map_err(cannot_write(path))?;
+        let stream = Some(tried).filter(|_| path.exists() && !path.is_file());
         // Beside the target if that can be, since the temporary folder is often in memory.
         let beside = path.parent().filter(|_| !path.starts_with("/dev")).map(|folder| Path::new(".").join(folder));
         let file = beside.and_then(|folder| tempfile::tempfile_in(folder).ok()).map_or_else(tempfile::tempfile, Ok);
         let frames = BufWriter::with_capacity(1 << 18, file.map_err(cannot_write(path))?);
-        Ok(Self { path: path.to_owned(), target, frames, bytes: 0, index: Vec::new(), failure: None })
+        Ok(Self { path: path.to_owned(), stream, frames, bytes: 0, index: Vec::new(), failure: None })
     }
 
     pub fn add(&mut self, Record { crossing, frame }: Record) {
@@ -94,7 +96,7 @@ impl Spool {
     fn merge(mut self, topology: &Topology) -> io::Result<()> {
         self.failure.map_or(Ok(()), Err)?;
         let frames = self.frames.into_inner()?;
-        let mut writer = Writer::new(self.target);
+        let mut writer = Writer::new(self.stream.map_or_else(|| AtomicFile::create(&self.path), Ok)?);
         let interfaces: Vec<_> = (topology.links().iter().zip(0..))
             .map(|(link, id)| if link.internal { 0 } else { writer.add_link(&topology.link_name(LinkId(id))) })
             .collect();

@@ -31,13 +31,18 @@ fn nothing_is_left_after_ctrl_c_or_sigkill() {
     }
     // The terminal signals the whole process group.
     for (signal, sign) in [(Signal::SIGINT, -1), (Signal::SIGKILL, 1), (Signal::SIGKILL, -1)] {
-        let (run, family) = long_run("");
+        let folder = tempfile::tempdir().unwrap();
+        let (run, family) = long_run(&format!("--capture {}/run.pcapng", folder.path().display()));
+        let switch = format!("/proc/{}/net/dev", pid_of(&family, "genz:s0"));
+        let has_received = |line: &str| line.contains("s0-s1") && line.split_whitespace().nth(1) != Some("0");
+        eventually("packets to flow", || fs::read_to_string(&switch).unwrap().lines().any(has_received).then_some(()));
         assert_eq!(family.len(), 9, "{family:?}");
         // Only their processes hold the namespaces, and only those hold the interfaces.
         assert!(!fs::read_to_string("/proc/self/net/dev").unwrap().contains("s0-s1"));
         send(sign * run.pid(), signal);
         assert!(!run.finish().status.success());
         await_end(&family);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
 }
 
