@@ -52,6 +52,8 @@ pub const GROUPS: Limit = Limit { what: "groups", max: 1 << 16 };
 pub const ELEMENTS: Limit = Limit { what: "elements in a count", max: u32::MAX as u64 };
 /// Workloads in one scenario.
 pub const WORKLOADS: Limit = Limit { what: "workloads", max: 1 << 12 };
+/// The members of all of a scenario's groups, or of all its workloads, added up.
+pub const LISTED_RANKS: Limit = Limit { what: "ranks in groups or workloads", max: 1 << 24 };
 /// Faults in one scenario.
 pub const FAULTS: Limit = Limit { what: "faults", max: 1 << 8 };
 /// Iterations of one workload, over all rounds.

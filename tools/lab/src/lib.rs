@@ -30,7 +30,6 @@ pub mod internal {
     pub use crate::assembly::with_stamp;
     pub use crate::files::read_text;
     pub use crate::program::stage::Venue;
-    pub use crate::memory::peak_bytes;
     pub use crate::run::{Observed, plans, run_observed, run_share};
     pub use crate::scenario::values::rank_list;
     pub use crate::setup::{driver_config, placement, topology};

@@ -22,14 +22,16 @@ pub(crate) fn check(script: &Script, topology: &Topology) -> Result<()> {
     }
 }
 
-/// The most memory that this process has held.
-pub fn peak_bytes() -> Option<u64> {
-    kibibytes("/proc/self/status", "VmHWM:")
+/// The most memory that this process has held, less the program's own pages, which all nodes share.
+pub(crate) fn peak_bytes() -> Option<u64> {
+    let status = |key| kibibytes("/proc/self/status", key);
+    Some(status("VmHWM:")?.saturating_sub(status("RssFile:")?))
 }
 
 fn estimate(script: &Script, topology: &Topology) -> u64 {
     let node_bytes: u64 = if script.driver == Driver::Sim { 6 << 10 } else { 1 << 20 };
-    let nodes = topology.len() as u64 * node_bytes;
+    let parts: usize = script.jobs.iter().map(|job| script.groups[job.group].ranks.len()).sum();
+    let nodes = topology.len() as u64 * node_bytes + parts as u64 * 1024;
     if script.timing_only {
         return nodes;
     }

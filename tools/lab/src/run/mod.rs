@@ -95,7 +95,9 @@ impl<'a> Checked<'a> {
 
     /// Makes sure of the memory, the inputs and the places for outputs.
     fn ready(mut self, report_all: bool) -> Result<Self> {
-        if let Some(&node) = self.topology.nodes().iter().find(|&&node| self.topology.is_external(node) && self.share.is_none()) {
+        if let Some(&node) =
+            self.topology.nodes().iter().find(|&&node| self.topology.is_external(node) && self.share.is_none())
+        {
             let name = self.topology.name(node);
             return Err(Error::input(format_args!("{name} is external, so nothing here plays it; see `genz node`")));
         }
@@ -126,7 +128,11 @@ impl<'a> Checked<'a> {
         let ranks: BTreeMap<_, _> = self.nodes.iter().copied().zip(0..).collect();
         let make = |node| {
             let player = Player::new(Arc::clone(&self.script), ranks.get(&node).copied().unwrap_or(0));
-            Station::new(scenario, topology, node, player).with_defect(defect).with_ip(Ip::flows(topology, node, &self.flows))
+            Station::new(scenario, topology, node, player).with_defect(defect).with_ip(Ip::flows(
+                topology,
+                node,
+                &self.flows,
+            ))
         };
         let tally = Tally::new(self, observer.map(|observer| observer as _));
         let (topology, config) = (Arc::clone(topology), setup::driver_config(scenario));

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
+use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE, NodeKind};
 use genz_fabric::{NodeId, Span, Time};
+use genz_wire::collective::CauseCode;
 
 use super::Checked;
 use super::counting::{Reading, count};
@@ -34,6 +35,10 @@ pub(super) struct Tally<'a> {
     errors: BTreeMap<(u32, String), BTreeSet<u32>>,
     /// For each rank, whom its first failure blamed.
     blames: BTreeMap<u32, Vec<u32>>,
+    /// Who waited for whom when a timeout was near.
+    waits: BTreeMap<u32, Vec<String>>,
+    /// Whether a collective timed out with no rank to blame.
+    deadlocked: bool,
     report: Report,
 }
 
@@ -43,8 +48,8 @@ impl<'a> Tally<'a> {
         let rank = |(rank, &node)| report::Rank { rank, node: name(node), ..Default::default() };
         let ranks = (0..).zip(&checked.nodes).map(rank).collect();
         let report = Report { version: 1, driver: checked.scenario.driver, ranks, ..Report::default() };
-        let (errors, blames) = Default::default();
-        Self { checked, judges: Vec::new(), origin: Time::ZERO, observer, errors, blames, report }
+        let (errors, blames, waits, deadlocked) = Default::default();
+        Self { checked, judges: Vec::new(), origin: Time::ZERO, observer, errors, blames, waits, deadlocked, report }
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
@@ -58,6 +63,9 @@ impl<'a> Tally<'a> {
             if let Err(error) = &sample.result {
                 self.error(rank, sample.job, error);
             }
+        }
+        if !log.waits.is_empty() {
+            self.waits.insert(rank, log.waits);
         }
         for totals in &log.totals {
             self.judges[totals.job as usize].totals(rank, totals);
@@ -123,6 +131,14 @@ impl<'a> Tally<'a> {
             verdict.missing = verdict.missing.iter().filter_map(rank_at).collect();
             verdict.cause.rank = rank_at(verdict.cause.rank).unwrap_or(verdict.cause.rank);
             words = verdict.describe(node);
+            // An accelerator falls silent with its switch, and its neighbours cannot tell which has failed.
+            let topology = &self.checked.topology;
+            let silent = topology.node_at(verdict.cause.node).filter(|_| verdict.cause.code == CauseCode::Unreachable);
+            if let Some(accelerator) = silent.filter(|&node| topology.kind(node) == NodeKind::Accelerator) {
+                let switch = topology.name(topology.switch_of(accelerator));
+                words += &format!(" (it, its switch {switch} or the way there has failed)");
+            }
+            self.deadlocked |= verdict.cause.code == CauseCode::Timeout && verdict.missing.is_empty();
             if !verdict.is_abort() {
                 self.blames.entry(rank).or_insert_with(|| verdict.missing.iter().collect());
             }
@@ -155,6 +171,9 @@ impl<'a> Tally<'a> {
             let ranks = some_ranks(&ranks.into_iter().collect::<Vec<_>>());
             self.report.errors.push(format!("{name}, at {ranks}: {words}"));
         }
+        let waits =
+            self.waits.iter().flat_map(|(rank, waits)| waits.iter().map(move |wait| format!("rank {rank}: {wait}")));
+        self.report.errors.extend(waits.take(if self.deadlocked { SPELLED_OUT } else { 0 }));
         for &rank in dead {
             self.report.ranks[rank as usize].error.get_or_insert_with(|| "its endpoint was killed".into());
         }
@@ -228,6 +247,9 @@ fn notes(scenario: &Scenario, report: &Report) -> Vec<String> {
     if scenario.timing_only {
         notes.push("timing only: payloads were left out, and no result was checked".into());
     }
+    let used: BTreeSet<_> = report.workloads.iter().map(|workload| &workload.group).collect();
+    let unused = scenario.groups.iter().filter(|group| !used.contains(&group.name));
+    notes.extend(unused.take(SPELLED_OUT).map(|group| format!("no workload uses the group {:?}", group.name)));
     for (workload, ran) in scenario.workloads.iter().zip(&report.workloads) {
         if !workload.aborts.is_empty() && ran.aborted == 0 && ran.status == Status::Ok {
             notes.push(format!("{} was over before its abort could end anything", ran.name));

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::path::Path;
 
+use genz_fabric::limits;
 use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -108,6 +109,12 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
     let mut common = Workload::new(Kind::Ping);
     let mut workloads = Vec::new();
     let mut faults = Vec::new();
+    // A few bytes can list a million ranks.
+    let mut listed = 0;
+    let mut count_ranks = |ranks: usize, table: &Item| {
+        listed += ranks as u64;
+        limits::LISTED_RANKS.check(listed).map_err(|error| (table.span(), error.to_string()))
+    };
     for (key, item) in &entries {
         match key.get_ref().as_str() {
             "version" => {}
@@ -115,7 +122,12 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
             "workload" | "workloads" => workloads.extend(tables(item)?),
             "group" | "groups" => {
                 for table in tables(item)? {
-                    scenario.groups.push(read_table(GROUP.iter(), table, Group::default())?);
+                    let group = read_table(GROUP.iter(), table, Group::default())?;
+                    if group.name.is_empty() {
+                        return Err((table.span(), "this group needs a `name`".into()));
+                    }
+                    count_ranks(group.ranks.len(), table)?;
+                    scenario.groups.push(group);
                 }
             }
             "fault" | "faults" => {
@@ -137,6 +149,7 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
         if !runs_something(&workload) {
             return Err((table.span(), "this workload needs a `collective` or a `goal`".into()));
         }
+        count_ranks(workload.late.iter().map(|late| late.ranks.len() + 1).sum(), table)?;
         scenario.workloads.push(workload);
     }
     for workload in scenario.workloads.iter_mut().filter(|workload| workload.collective == Kind::Ping) {

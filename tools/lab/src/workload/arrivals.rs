@@ -156,10 +156,10 @@ impl Columns {
                 "the point in {cell:?} may mark thousands or decimals; save with commas between cells"
             ));
         }
-        if text.parse::<f64>().is_ok() {
+        if text.parse().is_ok_and(f64::is_finite) {
             text += self.unit.ok_or_else(|| format!("{cell} has no unit; put one in the heading, as arrival_us"))?;
         }
-        units::parse_span(&text).map_err(|error| error.to_string())
+        units::parse_span(&text).map_err(|_| format!("{cell:?} is not a time from 0 up; correct the row, or remove it"))
     }
 }
 

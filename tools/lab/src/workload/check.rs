@@ -22,7 +22,7 @@ impl Script {
         check_run(scenario)?;
         let groups = groups(scenario, ranks)?;
         let mut jobs = Vec::<Job>::new();
-        let mut timed = false;
+        let (mut timed, mut listed) = (false, 0);
         for workload in &scenario.workloads {
             let stage = jobs.last().map_or(0, |job| job.stage + u32::from(!workload.concurrent));
             // Once the groups have been made again the clock is running, so nothing can be left out of the time.
@@ -34,7 +34,10 @@ impl Script {
             let context =
                 if scenario.workloads.len() > 1 { format!("workload {:?}: ", workload.name) } else { "".into() };
             let job = job(workload, &groups, stage, scenario);
-            jobs.push(job.map_err(|error| Error::input(format_args!("{context}{error}")))?);
+            let job = job.map_err(|error| Error::input(format_args!("{context}{error}")))?;
+            listed += groups[job.group].ranks.len() as u64;
+            limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
+            jobs.push(job);
         }
         let Scenario { rounds, seed, driver, timing_only, .. } = *scenario;
         let verify = scenario.verify && !timing_only;
@@ -63,6 +66,8 @@ fn check_run(scenario: &Scenario) -> Result<()> {
     let Scenario { workloads, rounds, timing_only, .. } = scenario;
     require(!workloads.is_empty(), "the scenario has nothing to run; add a [[workload]] table with a `collective`")?;
     limits::WORKLOADS.check(workloads.len() as u64).map_err(Error::input)?;
+    require(scenario.window != Some(0), "the window must be at least 1")?;
+    require(scenario.retry != Some(Span::ZERO), "the retry timer must be longer than 0")?;
     require(*rounds > 0, "rounds must be at least 1")?;
     require(*rounds == 1 || !workloads.iter().any(|w| w.regroup), "a scenario that regroups has only 1 round")?;
     require(!timing_only || scenario.driver == Driver::Sim, "timing-only is for the simulator; use `genz sim`")?;
@@ -73,7 +78,7 @@ fn check_run(scenario: &Scenario) -> Result<()> {
 fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
     limits::GROUPS.check(scenario.groups.len() as u64).map_err(Error::input)?;
     let mut groups = vec![Group::new(Group::ALL, 0..ranks)];
-    let mut names = BTreeSet::new();
+    let (mut names, mut listed) = (BTreeSet::new(), 0);
     for group in &scenario.groups {
         let (mut group, name) = (group.clone(), &group.name);
         require(!name.is_empty(), "every group needs a `name`")?;
@@ -82,6 +87,8 @@ fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
         if group.ranks.is_empty() {
             group.ranks = (0..ranks).collect();
         }
+        listed += group.ranks.len() as u64;
+        limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
         let mut seen = BTreeSet::new();
         for &rank in &group.ranks {
             require(rank < ranks, format_args!("group {name:?} has rank {rank}, but the last rank is {}", ranks - 1))?;

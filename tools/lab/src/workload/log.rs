@@ -17,6 +17,8 @@ pub(crate) struct Log {
     pub samples: Vec<Sample>,
     /// Only in the last log of an act.
     pub totals: Vec<Totals>,
+    /// Whom the endpoint was waiting for, if a collective came near its timeout.
+    pub waits: Vec<String>,
     /// The bytes in `samples`.
     pub sample_bytes: usize,
 }

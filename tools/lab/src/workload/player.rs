@@ -96,8 +96,8 @@ struct Track {
     enter_at: Option<Time>,
     /// Until when it computes before it looks for a completion.
     busy_until: Time,
-    /// When to see whether anything has finished since the count was this.
-    watchdog: Option<(Time, u64)>,
+    /// Since when some iteration has been open and none has finished.
+    waiting_since: Time,
     aborts_sent: usize,
     /// Its group has failed, so nothing more is posted.
     broken: bool,
@@ -154,8 +154,13 @@ impl Player {
             let mut over = true;
             for index in self.active.clone() {
                 let track = &mut self.tracks[index];
-                if track.is_stalled(now, &self.shared) {
-                    return self.rest(Word::Stalled);
+                match track.alarms(&self.shared) {
+                    Some([_, defect]) if defect <= now => return self.rest(Word::Stalled),
+                    // Once the timeout has ended the collective, there is no telling whom it waited for.
+                    Some([deadlock, _]) if deadlock <= now && self.shared.log.waits.is_empty() => {
+                        self.shared.log.waits = endpoint.waits();
+                    }
+                    _ => {}
                 }
                 self.deadline = earliest(self.deadline, track.advance(now, index, &self.shared, endpoint));
                 over &= track.is_over(now);
@@ -293,7 +298,7 @@ impl Track {
             end: 0,
             enter_at: None,
             busy_until: Time::ZERO,
-            watchdog: None,
+            waiting_since: Time::ZERO,
             aborts_sent: 0,
             broken: false,
             inputs: Vec::new(),
@@ -333,20 +338,12 @@ impl Track {
         (self.broken, self.end) = (true, self.posted);
     }
 
-    /// Every collective is to end by its timeout, so this is only ever true of a defect, which must not hang the run.
-    fn is_stalled(&mut self, now: Time, shared: &Shared) -> bool {
-        let expired = self.watchdog.filter(|&(at, _)| at <= now);
-        if self.finished >= self.entered {
-            self.watchdog = None;
-        } else if expired.is_some() {
-            self.watch(now, shared);
-        }
-        self.finished < self.entered && expired.is_some_and(|(_, finished)| finished == self.finished)
-    }
-
-    fn watch(&mut self, now: Time, shared: &Shared) {
-        let patience = shared.script.jobs[self.job()].workload.timeout * 3 + Span::from_ms(30_000);
-        self.watchdog = Some((now + patience, self.finished));
+    /// When the rank's wait begins to look like a deadlock, and when it is certainly a defect: every collective is to
+    /// end by its timeout.
+    fn alarms(&self, shared: &Shared) -> Option<[Time; 2]> {
+        let timeout = shared.script.jobs[self.job()].workload.timeout;
+        let waits = [timeout - timeout / 4, timeout * 3 + Span::from_ms(30_000)];
+        (self.finished < self.entered).then(|| waits.map(|wait| self.waiting_since + wait))
     }
 
     /// Posts, enters and aborts whatever is due, and says when more will be.
@@ -373,15 +370,12 @@ impl Track {
             } else {
                 self.post(now, token(self.entered), false, shared, endpoint);
             }
+            self.waiting_since = if self.finished == self.entered { now } else { self.waiting_since };
             (self.entered, self.enter_at) = (self.entered + 1, None);
             self.busy_until = compute(now, shared.origin.map(|_| job.workload.overlap), endpoint);
-            if self.watchdog.is_none() {
-                self.watch(now, shared);
-            }
         }
-        let waits =
-            [self.enter_at, Some(self.busy_until), self.watchdog.map(|(at, _)| at), self.abort(now, shared, endpoint)];
-        waits.into_iter().flatten().filter(|&at| at > now).min()
+        let others = [self.enter_at, Some(self.busy_until), self.abort(now, shared, endpoint)];
+        others.into_iter().flatten().chain(self.alarms(shared).into_iter().flatten()).filter(|&at| at > now).min()
     }
 
     fn post(&mut self, now: Time, token: u64, ahead: bool, shared: &Shared, endpoint: &mut Endpoint) {
@@ -431,7 +425,7 @@ impl Track {
         let job = &shared.script.jobs[self.job()];
         let partial = self.partials.iter().position(|&(of, _)| of == serial).map(|at| self.partials.swap_remove(at).1);
         let resent = retransmissions - std::mem::replace(&mut self.retransmissions, retransmissions);
-        self.finished += 1;
+        (self.finished, self.waiting_since) = (self.finished + 1, done);
         self.inputs.push((job.variant(serial), input));
         if shared.origin.is_some() {
             shared.log.records.push(Record {

@@ -1,8 +1,6 @@
 //! `genz bench`.
 
-mod common;
-
-use common::{expect, genz, namespaces, report};
+use crate::common::{expect, genz, namespaces, report};
 use serde_json::Value;
 
 fn bench(line: &str, status: i32) -> (String, String) {

@@ -1,0 +1,7 @@
+//! Running workloads from the command line.
+
+mod bench;
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
+mod manual;
