@@ -8,14 +8,14 @@ mod files;
 mod ip;
 mod live;
 mod memory;
-mod run;
-mod setup;
-mod workload;
 #[doc(hidden)]
 pub mod model;
 pub mod program;
 pub mod report;
+mod run;
 pub mod scenario;
+mod setup;
+mod workload;
 
 pub use error::{Error, Result};
 pub use genz_fabric::Span;
