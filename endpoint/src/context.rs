@@ -150,6 +150,11 @@ impl Context {
         (self.failure, self.message_watch) = (Some(Box::new(error)), None);
     }
 
+    /// Has the group checked for dead nodes, apart from any collective.
+    pub fn watch(&mut self, now: Time) {
+        self.coordinator.watch(now, self.ledger.next, None);
+    }
+
     /// Keeps an eye on the group while the program waits for messages, for at most one timeout.
     pub fn watch_messages(&mut self, now: Time, waiting: bool) {
         let timers = self.plan.timers;
@@ -247,7 +252,7 @@ impl Context {
         }
         self.coordinator.handle_timeout(now, &self.ledger);
         if let Some((_, until)) = self.message_watch.filter(|&(next, _)| now >= next) {
-            self.coordinator.watch(now, self.ledger.next, None);
+            self.watch(now);
             self.message_watch = (now < until).then_some((now + self.plan.timers.watch(), until));
         }
         for (collective, operation) in self.ledger.active_mut() {
@@ -358,7 +363,11 @@ impl Context {
                 let error = Error::ended(&self.plan, verdict);
                 self.change(now, collective, shared, |operation, scene| operation.end(scene, error));
             }
-            Order::Fail(verdict) => self.fail(now, Error::ended(&self.plan, verdict), shared),
+            Order::Fail(verdict) => {
+                self.fail(now, Error::ended(&self.plan, verdict), shared);
+                // Otherwise the engine would poll the dead for ever.
+                shared.offload.leave(self.id());
+            }
             Order::Activate(collective, phase, terms, members) => {
                 self.change(now, collective, shared, |operation, scene| {
                     operation.activate(scene, phase, *terms, members)

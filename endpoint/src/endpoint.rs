@@ -243,6 +243,11 @@ impl Endpoint {
                     self.contexts[index].object_to_message(now, collective, rank, signature, &mut self.shared);
                 }
             }
+            offload::Event::Silence { context } => {
+                if let Some(index) = self.with_id(context) {
+                    self.contexts[index].watch(now);
+                }
+            }
             offload::Event::Sent { context, token, buffer } => {
                 if let Some((group, token)) = self.close_message(now, context, token) {
                     self.shared.events.push_back(Event::Sent { group, token, result: Ok(()), buffer });

@@ -43,7 +43,7 @@ impl Messages {
         self.open.range((group, 0)..=(group, u64::MAX)).next().is_some()
     }
 
-    /// Ends all of a group's. Their buffers stay with the engine until the group is left.
+    /// Ends all of a group's. Their buffers are not given back.
     pub fn fail(&mut self, group: u32, error: &Error, events: &mut VecDeque<Event>) {
         let open = self.open.extract_if((group, 0)..=(group, u64::MAX), |_, _| true);
         events.extend(

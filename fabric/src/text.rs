@@ -29,8 +29,12 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
 
 /// The choice that `word` is most likely a slip for, if any is close.
 pub fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.to_lowercase().chars().take(2 * limits::NAME_BYTES.max as usize).collect();
-    let distances = choices.into_iter().map(|choice| (strsim::osa_distance(&word, &choice.to_lowercase()), choice));
+    let letters = |text: &str| -> String {
+        let letters = text.chars().filter(|letter| !matches!(letter, '-' | '_')).flat_map(char::to_lowercase);
+        letters.take(2 * limits::NAME_BYTES.max as usize).collect()
+    };
+    let word = letters(word);
+    let distances = choices.into_iter().map(|choice| (strsim::osa_distance(&word, &letters(choice)), choice));
     let (distance, choice) = distances.min_by_key(|&(distance, _)| distance)?;
     (distance <= word.len().div_ceil(3)).then_some(choice)
 }

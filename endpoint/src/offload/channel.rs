@@ -8,11 +8,11 @@ use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::{Class, Header, MAX_PAYLOAD, Packet};
 
-use super::Offload;
 use super::inbox::Inbox;
 use super::outbox::{Outbox, Turn};
 use super::packet::{Label, Receipt, Role};
 use super::window::{Receiver, Sender};
+use super::{Event, Offload};
 
 /// Both directions between one of this endpoint's contexts and one member of its group.
 #[derive(Debug)]
@@ -227,7 +227,7 @@ impl Offload {
     pub(super) fn expire_poll_timers(&mut self, now: Time) {
         while let Some(&Reverse((at, index))) = self.poll_timers.peek().filter(|&&Reverse((at, _))| at <= now) {
             self.poll_timers.pop();
-            let Channel { sender, timer, .. } = &mut self.channels[index];
+            let Channel { context, sender, timer, .. } = &mut self.channels[index];
             if timer.armed != at {
                 continue;
             }
@@ -238,7 +238,11 @@ impl Offload {
             } else if due > now {
                 self.set_poll_timer(index, due);
             } else {
-                let due = now + timer.timers.backoff(now - timer.since);
+                let waited = now - timer.since;
+                if waited >= timer.timers.watch() {
+                    self.events.push_back(Event::Silence { context: *context });
+                }
+                let due = now + timer.timers.backoff(waited);
                 self.set_poll_timer(index, due);
                 self.owe(index, |owed| owed.poll = true);
             }

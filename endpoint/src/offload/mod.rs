@@ -68,6 +68,8 @@ pub enum Event {
     Finished { run: Run, flags: Flags, failed: bool },
     /// `rank` sent a message of this run with another signature, or of the wrong length. The run goes on waiting.
     Mismatch { context: u32, collective: u64, rank: u32, signature: u32 },
+    /// A peer has long left its polls unanswered. No collective need be open, so nothing else may be watching it.
+    Silence { context: u32 },
     /// The last packet of a program's message has left.
     Sent { context: u32, token: u64, buffer: Buffer },
     /// A program's message has come. It was cut to fit if `len` exceeds the buffer's.

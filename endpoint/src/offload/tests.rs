@@ -53,6 +53,7 @@ impl Star {
             encapsulate: false,
             first_collective: 0,
             timers: Timers::new(Span::from_us(1), Span::from_ms(1_000)),
+            message_cost_bytes: 0,
             shortfall: None,
             shared: Default::default(),
         });

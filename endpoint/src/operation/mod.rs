@@ -19,7 +19,7 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{Activate, Algorithm, Cause, Flow, Head, Skew};
 
 use crate::endpoint::Shared;
-use crate::{Completion, Error, Event, Outcome, Path, Post, Sizes};
+use crate::{Completion, Error, Event, Execute, Outcome, Path, Post, Sizes};
 use phases::Phases;
 pub use work::Work;
 
@@ -81,6 +81,8 @@ struct Agreed {
 struct Posted {
     post: Box<Post>,
     entered: Option<Time>,
+    /// Whether the engine can do this member's whole part before the program enters.
+    unattended: bool,
 }
 
 /// Runs while a program or the engine waits on the group.
@@ -95,8 +97,12 @@ struct Clock {
 impl Operation {
     /// Takes a post whose terms are normalised and whose buffers have the lengths in `sizes`.
     pub fn post(&mut self, scene: &Scene<'_>, post: Box<Post>, sizes: Sizes) {
-        self.agreed.get_or_insert_with(|| Agreed { terms: post.terms, sizes, path: Path::of(scene.plan, &post.terms) });
-        self.posted = Some(Posted { entered: (!post.ahead).then_some(scene.now), post });
+        let terms = post.terms;
+        let path = self.agreed.get_or_insert_with(|| Agreed { terms, sizes, path: Path::of(scene.plan, &terms) }).path;
+        let must_start_it = terms.activate == Activate::Root && terms.root == scene.rank;
+        let on_host = scene.shared.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
+        let unattended = terms.skew == Skew::Solo && !must_start_it && !on_host;
+        self.posted = Some(Posted { entered: (!post.ahead).then_some(scene.now), unattended, post });
         self.clock = None;
     }
 
@@ -118,11 +124,9 @@ impl Operation {
 
     /// Whether nobody can be waiting for this member's program.
     pub fn is_present(&self) -> bool {
+        let has_result = matches!(self.result, Some((_, Ok(_))));
         self.delivered
-            || self
-                .posted
-                .as_ref()
-                .is_some_and(|posted| posted.entered.is_some() || posted.post.terms.skew == Skew::Solo)
+            || self.posted.as_ref().is_some_and(|posted| posted.entered.is_some() || posted.unattended || has_result)
     }
 
     /// Whether it holds nothing but, perhaps, an ending for a program that has yet to come.

@@ -147,6 +147,10 @@ impl Operation {
         let run = scene.shared.offload.cancel(scene.context(), scene.collective);
         match (take(&mut self.work), run) {
             (Work::Stream(stream), _) if lent => self.give_back(Some(stream.task.source), Some(stream.task.sink)),
+            // A phase borrows only the input, and only from a member that is new to the collective.
+            (Work::Stream(stream), _) if stream.task.part.is_some_and(|part| matches!(part.gives, Gives::Input)) => {
+                self.give_back(Some(stream.task.source), None);
+            }
             (Work::Remote(remote), _) => self.give_back_unexposed(remote.buffer),
             (_, Some(run)) if lent && (!run.exact || run.reduction.is_none_or(|reduction| reduction.is_plain())) => {
                 self.give_back(Some(run.input), Some(run.output));

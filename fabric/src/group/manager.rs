@@ -41,6 +41,8 @@ pub struct GroupSpec {
     pub first_collective: u64,
     /// When to poll, and when to give up.
     pub timers: Timers,
+    /// See [`GroupPlan::message_cost_bytes`].
+    pub message_cost_bytes: u32,
 }
 
 /// What the fabric must be told to make or dissolve a group: first the switches, then every vertex of the plan.
@@ -104,6 +106,7 @@ impl GroupSpec {
             sharing: 1,
             encapsulate: false,
             first_collective: 0,
+            message_cost_bytes: 0,
             timers,
         }
     }
@@ -209,6 +212,7 @@ impl Manager {
             encapsulate: spec.encapsulate && served,
             first_collective: spec.first_collective,
             timers: spec.timers,
+            message_cost_bytes: spec.message_cost_bytes,
             shortfall: None,
             shared: Memo::default(),
         };

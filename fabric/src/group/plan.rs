@@ -44,6 +44,8 @@ pub struct GroupPlan {
     pub first_collective: u64,
     /// When to poll, and when to give up.
     pub timers: Timers,
+    /// How many bytes a member's link carries in the time that one message costs it. Pipelines size their tiles by it.
+    pub message_cost_bytes: u32,
     /// Why it has fewer accelerators or slots than it asked for.
     pub shortfall: Option<String>,
     /// What one rank has worked out from the plan and the others can use.

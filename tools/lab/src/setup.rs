@@ -97,7 +97,11 @@ pub fn group_spec(
         _ => (2048, round_trip * 4 + Span::from_us(1000 + 50 * topology.len() as u64)),
     };
     let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));
-    GroupSpec { window, ..GroupSpec::new(members, Timers::new(scenario.retry.unwrap_or(poll), timeout)) }
+    // An endpoint in a pipeline pays for a receive and a send.
+    let message_cost = overhead(scenario) * 2 + scenario.match_time;
+    let message_cost_bytes = fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32;
+    let timers = Timers::new(scenario.retry.unwrap_or(poll), timeout);
+    GroupSpec { window, message_cost_bytes, ..GroupSpec::new(members, timers) }
 }
 
 /// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.
@@ -105,11 +109,15 @@ pub(crate) fn execute(scenario: &Scenario) -> Execute {
     scenario.execute.unwrap_or(if scenario.loggp.is_some() { Execute::Host } else { Execute::Offload })
 }
 
+fn overhead(scenario: &Scenario) -> Span {
+    scenario.loggp.map_or(scenario.overhead, |machine| machine.overhead)
+}
+
 /// An upper bound on a request's way to the top of an idle tree and its answer's way back.
 fn round_trip(scenario: &Scenario, topology: &Topology) -> Span {
     let combining = scenario.accelerator_rate.map(|rate| Rate::from_bps(rate).time_for(genz_wire::MAX_PACKET as u64));
     let hop = scenario.switch_latency + scenario.accelerator_latency + combining.unwrap_or_default();
-    let ends = scenario.loggp.map_or(scenario.overhead, |machine| machine.overhead) + scenario.match_time;
+    let ends = overhead(scenario) + scenario.match_time;
     (topology.diameter_time() + hop * topology.diameter_hops().into() + ends) * 2
 }
 

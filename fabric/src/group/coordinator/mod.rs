@@ -76,6 +76,8 @@ pub struct Coordinator {
     failed: bool,
     /// The earliest times for the next ordinary ping, and for the next last call.
     next_ping: [Time; 2],
+    /// The last ordinary ping that was passed on.
+    pinged: Option<Arc<Notice>>,
     all_aborts_sent: u64,
     top: Option<Box<Top>>,
     orders: VecDeque<Order>,
@@ -106,6 +108,7 @@ impl Coordinator {
             dead: BTreeSet::new(),
             failed: false,
             next_ping: [Time::ZERO; 2],
+            pinged: None,
             all_aborts_sent: 0,
             orders: VecDeque::new(),
         }
@@ -209,7 +212,7 @@ impl Coordinator {
         } else if notice.kind == Kind::Ping {
             let notice = Arc::new(notice);
             self.courier.respond(peer, Arc::clone(&notice), 1);
-            self.orders.extend(notice.terms.map(|terms| Order::Compare(collective, Box::new(terms))));
+            self.compare(now, &notice, peer, host);
             self.ping(now, &notice, Some(peer));
         } else if peer == Peer::Parent {
             self.descend(now, notice, host);
@@ -298,12 +301,30 @@ impl Coordinator {
         }
     }
 
+    /// Checks a ping's terms against this member's, and against those of the ping that it may be held back behind.
+    fn compare(&mut self, now: Time, ping: &Notice, peer: Peer, host: &dyn Host) {
+        let Some(theirs) = ping.terms else { return };
+        self.orders.push_back(Order::Compare(ping.collective, Box::new(theirs)));
+        let earlier =
+            self.pinged.as_ref().filter(|last| last.collective == ping.collective).and_then(|last| last.terms);
+        let vertex = self.plan.peer(self.vertex, peer);
+        if let Some(cause) = earlier.and_then(|ours| self.disagreement((&ours, None), (&theirs, vertex))) {
+            self.raise(now, ping.collective, cause, host);
+        }
+    }
+
     fn ping(&mut self, now: Time, notice: &Arc<Notice>, except: Option<Peer>) {
+        // The terms of the oldest open collective always get through, or two members that disagree might never meet.
+        let is_news = |last: &Arc<Notice>| last.terms.is_none() || notice.collective < last.collective;
+        let overtakes = notice.terms.is_some() && self.pinged.as_ref().is_none_or(is_news);
         let next_ping = &mut self.next_ping[usize::from(notice.is_last_call())];
-        if now < *next_ping || self.failed {
+        if now < *next_ping && !overtakes || self.failed {
             return;
         }
         *next_ping = now + self.plan.timers.watch() / 2;
+        if !notice.is_last_call() {
+            self.pinged = Some(Arc::clone(notice));
+        }
         for peer in self.plan.neighbours(self.vertex) {
             if Some(peer) != except && !self.dead.contains(&peer) {
                 self.courier.send(now, &self.plan.timers, peer, notice);

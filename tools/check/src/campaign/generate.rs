@@ -225,6 +225,8 @@ impl Dice {
             let (workload, members) = self.victim(scenario);
             let abort = if self.chance(0.35) { Abort::all } else { Abort::one };
             workload.aborts.push(abort(self.one_of(members), self.moment()));
+            // A scenario file lists them by kind, and must give the same scenario back.
+            workload.aborts.sort_by_key(|abort| abort.all);
         }
     }
 

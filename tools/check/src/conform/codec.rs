@@ -229,7 +229,8 @@ mod tests {
     #[test]
     fn each_broken_codec_is_caught_by_its_rule() {
         let rewriting = |from, to| broken(|line| own_decoder(line).replace(from, to), own_encoder);
-        assert_eq!(rewriting("\"gtcsid\"", "\"other\""), [Rule::W1]);
+        // W8's round trip feeds the encoder what the decoder wrote.
+        assert_eq!(rewriting("\"gtcsid\"", "\"other\""), [Rule::W1, Rule::W8]);
         assert_eq!(rewriting("\"pcrc: ", "\"ecrc: "), [Rule::W3]);
         assert_eq!(rewriting("\"errors\":[\"ecrc", "\"notes\":[\"ecrc"), [Rule::W4]);
         assert_eq!(rewriting("\"truncated: ", "\"ecrc: "), [Rule::W5]);

@@ -167,7 +167,8 @@ impl Explainer {
                 group.parents.insert(child, parent);
             }
             self.nodes.accelerators.insert(parent);
-            if !response && responders > 1 {
+            // In a later phase, a member that brings an earlier result speaks for many too.
+            if !response && responders > 1 && packet.head.phase == 0 {
                 self.nodes.accelerators.insert(header.src);
             }
             group.size = group.size.max(if poll { 0 } else { responders });

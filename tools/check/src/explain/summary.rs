@@ -107,11 +107,13 @@ impl Explainer {
     fn last(&self, activities: &[(GlobalId, Activity)], start_ns: u64, duration_ns: u64) -> Option<(u64, GlobalId)> {
         let ordinary_ns =
             self.round_trip_ns.map_or(u64::MAX, |ns| ns.saturating_mul(LATE_ROUND_TRIPS)).min(duration_ns / 2);
+        // A packet is seen when it has crossed its link, so a long one seems to start after a short one.
+        let blur_ns = self.round_trip_ns.unwrap_or(0) / 4;
         let delay = |&(id, activity): &(GlobalId, Activity)| {
             let since = |from_ns| activity.entered_ns.map(|ns| ns.saturating_sub(from_ns));
             let delay_ns = match activity.prompted_ns {
                 Some(prompted_ns) => since(prompted_ns).filter(|&ns| ns > ordinary_ns),
-                None => since(start_ns).filter(|&ns| ns > 0),
+                None => since(start_ns).filter(|&ns| ns > blur_ns),
             };
             Some((delay_ns?, id))
         };

@@ -8,7 +8,7 @@ use crate::failure::{Failure, Status};
 #[derive(clap::Subcommand)]
 pub enum Command {
     Campaign(campaign::Campaign),
-    Conform(conform::Conform),
+    Conform(Box<conform::Conform>),
 }
 
 pub fn run(command: Command) -> Result<Status, Failure> {

@@ -106,7 +106,7 @@ fn a_missing_link_interface_or_peer_is_named() {
         ("e0 barrier --topology star:2 --interface e0-s0=eth9", 2, "`ip link` lists"),
         ("e0 barrier --topology star:2 --interface e0-s0=lo", 2, "it is down"),
         ("gamma barrier --topology split.toml", 2, "its hosts are alpha, beta"),
-        ("alpha barrier --topology split.toml --interface s0-s2=eth0 --timeout 300ms", 1, "ranks 2"),
+        ("alpha barrier --topology split.toml --interface s0-s2=eth0 --timeout 300ms", 1, "a2 does not answer"),
     ] {
         let (out, err) = expect(&mut hosts.node(0, words), status);
         assert!(format!("{out}{err}").contains(said), "{words}: {out}{err}");

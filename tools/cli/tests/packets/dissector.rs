@@ -61,8 +61,8 @@ fn tshark_and_decode_agree_on_every_field_of_every_case() {
         for (&name, cell) in names.iter().zip(row.split('\t')) {
             let due = match name {
                 "format" | "layout" => printed(name, &packet[name]),
-                "error" => error.to_owned(),
-                // tshark also shows the fields of an encapsulated packet.
+                "error" if !error.is_empty() => error.to_owned(),
+                // tshark also shows the fields and the errors of an encapsulated packet.
                 _ if packet["fields"].get(name).is_none() && packet["fields"]["packet"].is_string() => continue,
                 _ => printed(name, &packet["fields"][name]),
             };

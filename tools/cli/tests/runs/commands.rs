@@ -139,7 +139,7 @@ fn a_deadlock_says_who_waits_for_whom() {
 #[test]
 fn a_disagreement_and_a_fallback_are_explained() {
     let errors = report("sim all-reduce --dissent 3:op=max", 1)["errors"].to_string();
-    assert!(errors.contains("disagrees on the op"), "{errors}");
+    assert!(errors.contains("disagree on the op: rank 3 has max"), "{errors}");
     let workload = &report("sim all-reduce --accelerators none", 0)["workloads"][0];
     assert!(workload["path"] != "accelerator" && workload["fallback"] == "the fabric has no accelerator");
 }
@@ -226,8 +226,9 @@ fn logs_are_stamped_with_the_fabrics_time() {
 fn skew_shows_which_members_are_far_from_the_top() {
     let measured = report("skew --topology mesh:3x1", 0);
     let times: Vec<_> = of_ranks(&measured, "completion_ns").iter().map(number).collect();
-    assert!(times[0] == times[2] && times[1] < times[0], "{times:?}");
-    assert_eq!(number(&measured["spread_ns"]), times[0] - times[1]);
+    // The middle one is a trip nearer. The others differ only by their turn among the top's answers.
+    assert!(times[0].abs_diff(times[2]) < 10 && times[1] + 1000 < times[0], "{times:?}");
+    assert_eq!(number(&measured["spread_ns"]), times[0].max(times[2]) - times[1]);
 }
 
 #[test]

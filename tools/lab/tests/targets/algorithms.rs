@@ -137,3 +137,18 @@ fn check_goal(ranks: u32, bytes: u32, expected_ns: f64, rounds: impl Fn(u32) -> 
     let time_ns = genz_lab::run(&scenario).unwrap().time_ns as f64;
     assert!((time_ns / expected_ns - 1.0).abs() <= 0.05, "{time_ns} ns against {expected_ns}");
 }
+
+#[test]
+fn nobody_goes_on_polling_a_member_that_died_after_its_last_message_was_sent() {
+    for at_ns in (0..6_000).step_by(400) {
+        let line = format!("reduce-scatter algorithm=binomial topology=star:5 count=1 timeout=40ms kill=e4@{at_ns}ns");
+        assert_eq!(genz_lab::run(&scenario(&line)).unwrap().leftover, [""; 0], "{line}");
+    }
+}
+
+#[test]
+fn two_roots_that_wait_in_silence_learn_that_they_disagree() {
+    let line = "gather algorithm=direct topology=tree:2x2 count=1 root=1 dissent=3:root=3 timeout=40ms";
+    let errors = genz_lab::run(&scenario(line)).unwrap().errors;
+    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("root")), "{errors:?}");
+}

@@ -47,8 +47,7 @@ fn the_partial_result_does_not_wait_for_the_late() {
 #[test]
 fn with_no_one_late_two_phase_costs_little() {
     for path in PATHS {
-        // The cost is one round trip to the top, so what holds for 2 MiB holds for any longer vector.
-        let time = |mode| time_ns(&format!("all-reduce {path} {LONG} count=524288 grace=100us skew={mode}"));
+        let time = |mode| time_ns(&format!("all-reduce {path} {LONG}  grace=100us skew={mode}"));
         let cost = time("two-phase") / time("wait");
         assert!(cost < 1.05, "{cost} with {path}");
     }
@@ -203,4 +202,21 @@ fn solo_speeds_up_the_two_grid_solver() {
     let gain = |coarse_us| time("wait", coarse_us) / time("solo", coarse_us);
     assert!((1.45..1.55).contains(&gain(2_000)), "{}", gain(2_000));
     assert!(gain(500) < 1.05, "with little coarse work, nobody waits in the first place");
+}
+
+#[test]
+fn a_solo_collective_that_times_out_names_the_program_that_it_needed() {
+    for needed in ["root=3 activate=root", "algorithm=ring execute=host"] {
+        let line = format!("all-reduce count=9 skew=solo {needed} late=3=60ms timeout=40ms");
+        assert_eq!(ending(&line, Status::Failed).missing, [3], "{line}");
+    }
+}
+
+#[test]
+fn an_abort_during_a_phase_gives_the_input_back_for_the_next_iteration() {
+    for at_ns in (500..8_000).step_by(500) {
+        let line = format!("all-reduce topology=star:5 count=1 skew=two-phase iterations=8 all-abort=2@{at_ns}ns");
+        let report = genz_lab::run(&scenario(&line)).unwrap();
+        assert_ne!(report.status, Status::Failed, "{line}: {:?}", report.errors);
+    }
 }
