@@ -25,8 +25,8 @@ pub struct Lane {
     current: Option<Stream>,
     /// The first to be heard of, and the vertex that they came from.
     pub terms: Option<(Terms, u32)>,
-    /// Whether an earlier phase of the current collective was its last for those who took part.
-    committed: bool,
+    /// The newest collective whose last result left in an earlier stream than the current one.
+    completed: Option<u64>,
     fan_in: FanIn,
     fan_out: FanOut,
 }
@@ -39,7 +39,7 @@ impl Lane {
 
     /// Turns to a later stream, which all children take part in, or `only` these.
     pub fn begin(&mut self, seat: &Seat, stream: Stream, only: Option<Arc<RankSet>>, shared: &mut Shared) {
-        self.committed = self.is_complete(stream.collective);
+        self.completed = self.newest_complete();
         (self.current, self.terms) = (Some(stream), None);
         self.fan_in.begin(seat, stream, only, shared);
         self.fan_out.abandon(seat, shared);
@@ -50,12 +50,15 @@ impl Lane {
         self.fan_out.abandon(seat, shared);
     }
 
-    /// Whether `collective` has given its last result here. A member begins the next only after that.
+    /// Whether `collective` has given its last result here, and a member may still be waiting for that.
+    ///
+    /// A later stream proves nothing: a collective that members ran among themselves may be over for only some.
     pub fn is_complete(&self, collective: u64) -> bool {
-        self.current.is_some_and(|current| {
-            current.collective > collective
-                || current.collective == collective && (self.committed || self.fan_in.is_complete())
-        })
+        [self.completed, self.newest_complete()].contains(&Some(collective))
+    }
+
+    fn newest_complete(&self) -> Option<u64> {
+        self.current.filter(|_| self.fan_in.is_complete()).map(|current| current.collective).or(self.completed)
     }
 
     #[inline]

@@ -57,8 +57,8 @@ pub enum SwitchControl {
         mgid: GlobalId,
         /// The neighbours on the group's tree. A packet from one is copied to all the others.
         ports: Vec<NodeId>,
-        /// For a switch that does not replicate: the accelerator that gets each member's encapsulated requests.
-        first: Vec<(GlobalId, GlobalId)>,
+        /// For a switch that does not replicate: each member, and the neighbour on the way to its first accelerator.
+        first: Vec<(GlobalId, NodeId)>,
     },
     /// Sets the access keys that may pass a port, in and out. Until then all may.
     AccessKeys {
@@ -93,10 +93,12 @@ impl Switch {
             SwitchControl::Multicast { mgid, ports, first } if ports.is_empty() && first.is_empty() => {
                 self.groups.remove(&mgid);
             }
-            SwitchControl::Multicast { mgid, ports, mut first } => {
+            SwitchControl::Multicast { mgid, ports, first } => {
                 let mut ports: Vec<_> = ports.iter().filter_map(|&peer| topology.port_to(self.node, peer)).collect();
                 ports.sort_unstable();
                 ports.dedup();
+                let port = |(member, peer)| Some((member, topology.port_to(self.node, peer)?));
+                let mut first: Vec<_> = first.into_iter().filter_map(port).collect();
                 first.sort_unstable();
                 self.groups.insert(mgid, Group { ports, first });
             }
@@ -173,7 +175,8 @@ impl Switch {
             }
             Some(group) if packet.class() == Class::Encap => {
                 match group.first.binary_search_by_key(&header.src, |&(member, _)| member) {
-                    Ok(at) => self.unicast(ingress, &header, group.first[at].1),
+                    Ok(at) if self.gates[group.first[at].1].passes(header.akey) => Decision::Relay(group.first[at].1),
+                    Ok(_) => Decision::Refuse(Refusal::AccessKey),
                     Err(_) => Decision::Refuse(Refusal::NoGroup),
                 }
             }
@@ -209,7 +212,7 @@ impl Gate {
 #[derive(Debug)]
 struct Group {
     ports: Vec<usize>,
-    first: Vec<(GlobalId, GlobalId)>,
+    first: Vec<(GlobalId, usize)>,
 }
 
 #[cfg(test)]
@@ -227,7 +230,7 @@ mod tests {
     /// The switch of `star:4`, where endpoint n has address n and port n, and the accelerator address 5 and port 4.
     fn star(replicate: bool) -> Switch {
         let mut switch = Switch::new(Routes::new(Arc::new(Topology::parse("star:4").unwrap())), NodeId(4), replicate);
-        let (ports, first) = ([0, 1, 2, 5].map(NodeId).to_vec(), vec![(GlobalId(0), GlobalId(5))]);
+        let (ports, first) = ([0, 1, 2, 5].map(NodeId).to_vec(), vec![(GlobalId(0), NodeId(5))]);
         switch.configure(SwitchControl::Multicast { mgid: GROUP, ports, first });
         switch
     }

@@ -378,7 +378,7 @@ fn adopt_children(plan: &mut GroupPlan) {
 #[derive(Default)]
 struct Table {
     ports: Vec<NodeId>,
-    first: Vec<(GlobalId, GlobalId)>,
+    first: Vec<(GlobalId, NodeId)>,
 }
 
 fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(NodeId, SwitchControl)> {
@@ -396,8 +396,9 @@ fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(
         let Some(first) = member.parent.map(|parent| plan.vertex(parent)) else { continue };
         let mut next = Some(topology.switch_of(member.node));
         while let Some(switch) = next {
-            tables.entry(switch).or_default().first.push((member.address, first.address));
+            // Along the tree, since a unicast route may cross switches that know nothing of the group.
             next = paths.parent(switch).filter(|_| switch != topology.switch_of(first.node));
+            tables.entry(switch).or_default().first.push((member.address, next.unwrap_or(first.node)));
         }
     }
     let control =

@@ -152,8 +152,15 @@ impl<'a> Run<'a> {
     fn check_verdicts(&self, index: usize, collective: &Collective) -> Checked {
         let Collective { name, ends, terms, .. } = collective;
         let failed = ends.iter().filter(|end| end.result.is_err()).count();
-        let dissents = !self.scenario.workloads[index].dissent.is_empty();
-        require(failed > 0 || !dissents, Rule::Mismatch, format_args!("{name}: nobody was told of the mismatch"))?;
+        let dissent = &self.scenario.workloads[index].dissent;
+        let dissents = !dissent.is_empty();
+        // With another root, a host algorithm can leave every member with nothing to receive, and so nothing to compare.
+        let may_go_unseen = !self.is_accelerated(index) && dissent.iter().all(|dissent| dissent.key == "root");
+        require(
+            failed > 0 || !dissents || may_go_unseen,
+            Rule::Mismatch,
+            format_args!("{name}: nobody was told of the mismatch"),
+        )?;
         // In a skewed collective the others may finish before the dissenter comes.
         let decided_once = self.is_accelerated(index) && !self.has_death() && (terms.skew == Skew::Wait || !dissents);
         let detail = format_args!("{name}: {failed} of {} members got an error, and the rest a result", ends.len());
@@ -190,7 +197,10 @@ impl<'a> Run<'a> {
         let visits = || self.report.timeline.iter().filter(|visit| visit.workload as usize == index);
         for &Visit { rank, iteration, entered_ns, done_ns, status, .. } in visits() {
             let name = format_args!("workload {index}, iteration {iteration}: rank {rank}");
-            let within = done_ns - entered_ns <= workload.timeout.as_ns();
+            // One that is queued behind others starts its clock when a lane comes free.
+            let ahead = visits().filter(|other| other.rank == rank && other.iteration < iteration);
+            let freed_ns = ahead.map(|other| other.done_ns).filter(|&ns| ns <= done_ns).max();
+            let within = done_ns - entered_ns.max(freed_ns.unwrap_or(0)) <= workload.timeout.as_ns();
             require(
                 within,
                 Rule::Ends,

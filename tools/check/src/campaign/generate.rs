@@ -189,7 +189,7 @@ impl Dice {
         if fault.loss + fault.corrupt > 0.04 || self.chance(0.3) {
             fault.until = Some(Span::from_us(self.within(20, 2500).into()));
         }
-        scenario.faults.push(fault);
+        scenario.faults.extend(Some(fault).filter(|fault| *fault != Fault::default()));
         if self.chance(0.1) {
             let mut outage = self.outage(topology);
             outage.until = Some(outage.from + Span::from_ns(1) + self.moment());

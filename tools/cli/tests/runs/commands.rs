@@ -192,7 +192,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("map-reduce", "needs a filter"),
         ("map-reduce --type u8 --filter gt:300", "300"),
         ("all-reduce --late 8=1ms", "has ranks 0-7"),
-        ("all-reduce --late 3=2", "2ms"),
+        ("all-reduce --late 3=2", "with its unit"),
         ("all-reduce --skew quorum --quorum 9", "from 1 to 8"),
         ("barrier --algorithm multitree", "dissemination"),
         ("barrier --kill e9@1ms", "no node named"),
@@ -205,7 +205,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("all-reduce --topology tree:64x64 --count 1G", "GiB"),
     ] {
         let (out, err) = in_folder(folder.path(), &format!("sim --capture good.pcapng {line}"), 2);
-        assert!(out.is_empty() && err.matches("error").count() == 1 && err.contains(hint), "{line}: {err}");
+        assert!(out.is_empty() && err.matches("error:").count() == 1 && err.contains(hint), "{line}: {err}");
     }
     assert_eq!(fs::read_to_string(folder.path().join("good.pcapng")).unwrap(), "precious");
 }

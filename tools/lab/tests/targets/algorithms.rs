@@ -152,3 +152,21 @@ fn two_roots_that_wait_in_silence_learn_that_they_disagree() {
     let errors = genz_lab::run(&scenario(line)).unwrap().errors;
     assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("root")), "{errors:?}");
 }
+
+#[test]
+fn a_host_collective_can_be_ended_after_others_have_gone_on_to_the_accelerators() {
+    let text = "topology = 'star:4'\ntimeout = '40ms'\ncount = 1\nwarmup = 0\n\
+        [[workload]]\ncollective = 'gather'\nalgorithm = 'direct'\nroot = 3\niterations = 2\nlate = '3=1ms'\n\
+        dissent = '1:type=u32'\n\
+        [[workload]]\ncollective = 'barrier'";
+    let errors = genz_lab::run(&genz_lab::Scenario::from_toml(text).unwrap()).unwrap().errors;
+    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("on the type")), "{errors:?}");
+}
+
+#[test]
+fn an_encapsulated_request_keeps_to_the_tree_where_switches_do_not_replicate() {
+    let text = "topology = 'torus:3x3'\nranks = 7\naccelerators = 's1,s2,s5'\nreplicate = false\ncollective = 'barrier'\n\
+        [[group]]\nname = 'all'\nencapsulate = true";
+    let report = genz_lab::run(&genz_lab::Scenario::from_toml(text).unwrap()).unwrap();
+    assert_eq!((report.status, report.polls), (genz_lab::report::Status::Ok, 0));
+}
