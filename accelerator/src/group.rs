@@ -7,6 +7,7 @@ use genz_fabric::group::{Attendance, Coordinator, GroupPlan, Host, Order, Peer, 
 use genz_fabric::time::earliest;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Acked, Collective, Flow};
+use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET};
 
 use crate::Shared;
@@ -65,15 +66,23 @@ impl Group {
         lanes.filter_map(|lane| lane.wait(&self.seat)).chain(self.coordinator.waits())
     }
 
-    /// Gives whether the packet is from a neighbour in this group.
+    /// Takes the train that `packet` leads, and gives whether it is from a neighbour in this group.
     #[inline]
-    pub fn handle_packet(&mut self, now: Time, packet: &Collective<'_>, shared: &mut Shared) -> bool {
+    pub fn handle_train<'a>(
+        &mut self,
+        now: Time,
+        packet: &Collective<'a>,
+        train: Train<'a>,
+        shared: &mut Shared,
+    ) -> bool {
         let Some(peer) = self.seat.plan.admit(&packet.head, self.seat.vertex) else { return false };
         if packet.head.flow == Flow::Notice {
-            self.coordinator.handle_packet(now, peer, packet, &self.lanes);
-            self.obey(shared);
+            train.for_each(packet, |packet| {
+                self.coordinator.handle_packet(now, peer, packet, &self.lanes);
+                self.obey(shared);
+            });
         } else if let Some(collective) = self.coordinator.unwrap(packet.head.collective) {
-            self.handle_data(now, peer, Stream { collective, phase: packet.head.phase }, packet, shared);
+            self.handle_data(now, peer, Stream { collective, phase: packet.head.phase }, packet, train, shared);
         }
         true
     }
@@ -98,11 +107,21 @@ impl Group {
     }
 
     #[inline]
-    fn handle_data(&mut self, now: Time, peer: Peer, stream: Stream, packet: &Collective<'_>, shared: &mut Shared) {
+    fn handle_data<'a>(
+        &mut self,
+        now: Time,
+        peer: Peer,
+        stream: Stream,
+        packet: &Collective<'a>,
+        train: Train<'a>,
+        shared: &mut Shared,
+    ) {
         let (seat, head) = (&self.seat, &packet.head);
         if self.coordinator.is_ended(stream.collective) {
             if !head.response {
-                shared.outbox.acknowledge(seat, peer, head, reason::PKT_EXE_ABORT);
+                train.for_each(packet, |packet| {
+                    shared.outbox.acknowledge(seat, peer, &packet.head, reason::PKT_EXE_ABORT)
+                });
             }
             return;
         }
@@ -126,7 +145,7 @@ impl Group {
                 return self.obey(shared);
             }
         }
-        lane.handle_packet(now, seat, peer, stream, packet, shared);
+        train.for_each(packet, |packet| lane.handle_packet(now, seat, peer, stream, packet, shared));
         self.deadline = earliest(self.deadline, lane.deadline());
     }
 

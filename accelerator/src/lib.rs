@@ -19,6 +19,7 @@ use genz_fabric::{Node, Time};
 use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Collective};
 use genz_wire::multicast::Encap;
+use genz_wire::train::{self, Train};
 use genz_wire::{Class, Packet};
 use serde::{Deserialize, Serialize};
 
@@ -101,13 +102,12 @@ impl Accelerator {
         self.groups.values().flat_map(Group::waits).collect()
     }
 
-    /// Gives whether the packet was for this accelerator's groups.
+    /// Gives whether the sound train was for this accelerator's groups. Only collective packets have followers.
     #[inline]
-    fn receive(&mut self, now: Time, bytes: &[u8]) -> genz_wire::Result<bool> {
-        let packet = Packet::new(bytes)?;
-        packet.check_ecrc()?;
+    fn receive(&mut self, now: Time, train: Train<'_>) -> genz_wire::Result<bool> {
+        let packet = train.run().first();
         Ok(match packet.class() {
-            Class::Collective => self.deliver(now, &Collective::parse(packet)?),
+            Class::Collective => self.deliver(now, &Collective::parse(packet)?, train),
             Class::Encap => self.unwrap(now, &Encap::parse(packet)?)?,
             Class::Ack => {
                 let ack = Ack::parse(packet)?;
@@ -121,9 +121,9 @@ impl Accelerator {
     }
 
     #[inline]
-    fn deliver(&mut self, now: Time, packet: &Collective<'_>) -> bool {
+    fn deliver<'a>(&mut self, now: Time, packet: &Collective<'a>, train: Train<'a>) -> bool {
         let Some(group) = self.groups.get_mut(&destination_context(&packet.head)) else { return false };
-        let admitted = group.handle_packet(now, packet, &mut self.shared);
+        let admitted = group.handle_train(now, packet, train, &mut self.shared);
         self.deadline = earliest(self.deadline, group.deadline());
         admitted
     }
@@ -142,7 +142,7 @@ impl Accelerator {
         }
         let here = group.plan().vertex(group.vertex());
         (packet.head.header.dst, packet.head.rspctxid) = (here.address, here.context);
-        Ok(inner.src() == outer.header.src && !packet.head.response && self.deliver(now, &packet))
+        Ok(inner.src() == outer.header.src && !packet.head.response && self.deliver(now, &packet, inner.into()))
     }
 
     fn leave(&mut self, id: u32) {
@@ -157,12 +157,19 @@ impl Node for Accelerator {
     type Event = Event;
 
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
-        self.shared.counters.received += 1;
-        match self.receive(now, packet) {
-            Ok(true) => {}
-            Ok(false) => self.shared.counters.rejected += 1,
-            Err(_) => self.shared.counters.damaged += 1,
+        match Packet::new(packet) {
+            Ok(packet) => self.handle_train(now, packet.into()),
+            Err(error) => self.shared.counters.arrived(1, Err(error)),
         }
+    }
+
+    #[inline]
+    fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        train.check(|train| {
+            let count = train.map_or(1, |train| train.run().count());
+            let taken = train.and_then(|train| self.receive(now, train));
+            self.shared.counters.arrived(count, taken);
+        });
     }
 
     fn handle_control(&mut self, _: Time, control: Control) {
@@ -190,7 +197,7 @@ impl Node for Accelerator {
     #[inline]
     fn poll_transmit(&mut self, _: Time, space: &mut [u8]) -> Option<usize> {
         let len = self.shared.outbox.poll_transmit(space)?;
-        self.shared.counters.sent += 1;
+        self.shared.counters.sent += train::count(&space[..len]) as u64;
         Some(len)
     }
 

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use genz_fabric::Time;
 use genz_fabric::group::{Coordinator, GroupPlan, Order, Peer, RankSet, Terms, Verdict};
 use genz_fabric::limits;
 use genz_fabric::time::earliest;
+use genz_fabric::{Span, Time};
 use genz_reduce::Flags;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow};
 use genz_wire::multicast::Encap;
+use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET, Packet};
 
 use crate::endpoint::Shared;
@@ -150,9 +151,12 @@ impl Context {
         (self.failure, self.message_watch) = (Some(Box::new(error)), None);
     }
 
-    /// Has the group checked for dead nodes, apart from any collective.
-    pub fn watch(&mut self, now: Time) {
+    /// Has the group checked for dead nodes. If the tree finds none, it is the way to `rank` that has failed.
+    pub fn note_silence(&mut self, now: Time, rank: u32, lasted: Span, shared: &mut Shared) {
         self.coordinator.watch(now, self.ledger.next, None);
+        if lasted >= self.plan.timers.give_up + self.plan.timers.watch() * 2 {
+            self.object(now, self.ledger.oldest(), self.coordinator.blame(CauseCode::Unreachable, rank), shared);
+        }
     }
 
     /// Keeps an eye on the group while the program waits for messages, for at most one timeout.
@@ -162,15 +166,23 @@ impl Context {
         self.message_watch = waiting.then_some((next, now + timers.timeout));
     }
 
-    /// Gives whether the packet is from a neighbour in this group.
+    /// Takes the train that `packet` leads, and gives whether it is from a neighbour in this group.
     #[inline]
-    pub fn handle_packet(&mut self, now: Time, packet: &Collective<'_>, shared: &mut Shared) -> bool {
+    pub fn handle_train<'a>(
+        &mut self,
+        now: Time,
+        packet: &Collective<'a>,
+        train: Train<'a>,
+        shared: &mut Shared,
+    ) -> bool {
         let head = &packet.head;
         let Some(peer) = self.plan.admit(head, self.rank) else { return false };
         self.knows_accelerator = true;
         if head.flow == Flow::Notice {
-            self.coordinator.handle_packet(now, peer, packet, &self.ledger);
-            self.settle(now, shared);
+            train.for_each(packet, |packet| {
+                self.coordinator.handle_packet(now, peer, packet, &self.ledger);
+                self.settle(now, shared);
+            });
             return true;
         }
         let collective =
@@ -180,16 +192,16 @@ impl Context {
         let operation = if head.response {
             self.ledger.get_mut(collective)
         } else if self.failure.is_some() || self.coordinator.is_ended(collective) {
-            scene.refuse(head, reason::PKT_EXE_ABORT);
+            train.for_each(packet, |packet| scene.refuse(&packet.head, reason::PKT_EXE_ABORT));
             return true;
         } else {
             self.ledger.open(collective)
         };
         let Some(operation) = operation else {
-            shared.counters.duplicates += 1;
+            shared.counters.duplicates += train.run().count() as u64;
             return true;
         };
-        operation.handle_packet(scene, head, packet.payload);
+        train.for_each(packet, |packet| operation.handle_packet(scene, &packet.head, packet.payload));
         if operation.work.is_done() {
             self.visit(now, collective, shared, |_, _| {});
         }
@@ -252,7 +264,7 @@ impl Context {
         }
         self.coordinator.handle_timeout(now, &self.ledger);
         if let Some((_, until)) = self.message_watch.filter(|&(next, _)| now >= next) {
-            self.watch(now);
+            self.coordinator.watch(now, self.ledger.next, None);
             self.message_watch = (now < until).then_some((now + self.plan.timers.watch(), until));
         }
         for (collective, operation) in self.ledger.active_mut() {
@@ -264,6 +276,8 @@ impl Context {
 
     #[inline]
     pub fn poll_transmit(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+        // An encapsulated request leads no train.
+        let space = if self.knows_accelerator { space } else { &mut space[..MAX_PACKET] };
         let len = self.coordinator.poll_transmit(space).or_else(|| self.poll_operations(now, space, shared))?;
         Some(if self.knows_accelerator { len } else { self.encapsulate(space, len) })
     }
@@ -374,7 +388,7 @@ impl Context {
                 });
             }
             Order::Compare(collective, theirs) => {
-                let ours = self.ledger.get(collective).and_then(|operation| operation.terms());
+                let ours = self.ledger.terms(collective);
                 if let Some(cause) =
                     ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
                 {

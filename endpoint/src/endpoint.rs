@@ -10,6 +10,7 @@ use genz_fabric::{Node, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Collective};
 use genz_wire::memory::{LdmReadResponse, ReadResponse};
+use genz_wire::train::{self, Train};
 use genz_wire::{Class, Header, Packet};
 use serde::{Deserialize, Serialize};
 
@@ -169,17 +170,16 @@ impl Endpoint {
         Some((context.plan.id, token))
     }
 
-    /// Gives whether the packet was meant for something here.
+    /// Gives whether the sound train was meant for something here. Only collective packets have followers.
     #[inline]
-    fn receive(&mut self, now: Time, bytes: &[u8]) -> genz_wire::Result<bool> {
-        let packet = Packet::new(bytes)?;
-        packet.check_ecrc()?;
+    fn receive(&mut self, now: Time, train: Train<'_>) -> genz_wire::Result<bool> {
+        let packet = train.run().first();
         match packet.class() {
             Class::Collective => {
                 let packet = Collective::parse(packet)?;
                 let index = self.with_id(destination_context(&packet.head));
                 return Ok(
-                    index.is_some_and(|index| self.contexts[index].handle_packet(now, &packet, &mut self.shared))
+                    index.is_some_and(|index| self.contexts[index].handle_train(now, &packet, train, &mut self.shared))
                 );
             }
             Class::Ack => return Ok(self.take_ack(now, packet, &Ack::parse(packet)?)),
@@ -243,9 +243,9 @@ impl Endpoint {
                     self.contexts[index].object_to_message(now, collective, rank, signature, &mut self.shared);
                 }
             }
-            offload::Event::Silence { context } => {
+            offload::Event::Silence { context, rank, lasted } => {
                 if let Some(index) = self.with_id(context) {
-                    self.contexts[index].watch(now);
+                    self.contexts[index].note_silence(now, rank, lasted, &mut self.shared);
                 }
             }
             offload::Event::Sent { context, token, buffer } => {
@@ -294,12 +294,19 @@ impl Node for Endpoint {
 
     #[inline]
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
-        self.shared.counters.received += 1;
-        match self.receive(now, packet) {
-            Ok(true) => {}
-            Ok(false) => self.shared.counters.rejected += 1,
-            Err(_) => self.shared.counters.damaged += 1,
+        match Packet::new(packet) {
+            Ok(packet) => self.handle_train(now, packet.into()),
+            Err(error) => self.shared.counters.arrived(1, Err(error)),
         }
+    }
+
+    #[inline]
+    fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        train.check(|train| {
+            let count = train.map_or(1, |train| train.run().count());
+            let taken = train.and_then(|train| self.receive(now, train));
+            self.shared.counters.arrived(count, taken);
+        });
         self.hear_engine(now);
     }
 
@@ -353,7 +360,7 @@ impl Node for Endpoint {
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
         loop {
             let len = self.next_packet(now, space);
-            self.shared.counters.sent += u64::from(len.is_some());
+            self.shared.counters.sent += len.map_or(0, |len| train::count(&space[..len])) as u64;
             // What the engine finishes by transmitting can give a context more to send.
             let Some(event) = self.shared.offload.poll_event() else { return len };
             self.take_engine_event(now, event);

@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 
-use genz_fabric::group::{Attendance, Host};
+use genz_fabric::group::{Attendance, Host, Terms};
 
 use crate::operation::Operation;
 
 /// How far past the oldest open collective a packet or a verdict may name one.
 const HORIZON: u64 = 1 << 20;
+
+/// Host collectives whose terms are remembered.
+const TERMS_KEPT: usize = 16;
 
 pub struct Ledger {
     /// From `oldest` on, with gaps for those that nothing has named yet.
@@ -17,11 +20,19 @@ pub struct Ledger {
     /// The number that the next post gets.
     pub next: u64,
     lanes: usize,
+    /// The terms of the latest that a host algorithm ran. Another member may still wait in one, under other terms.
+    left_early: VecDeque<(u64, Terms)>,
 }
 
 impl Ledger {
     pub fn new(first: u64, lanes: u32) -> Self {
-        Self { operations: VecDeque::new(), oldest: first, next: first, lanes: lanes as usize }
+        Self {
+            operations: VecDeque::new(),
+            oldest: first,
+            next: first,
+            lanes: lanes as usize,
+            left_early: VecDeque::new(),
+        }
     }
 
     pub fn oldest(&self) -> u64 {
@@ -73,6 +84,14 @@ impl Ledger {
         self.first_mut(self.lanes)
     }
 
+    /// The terms that this member gave for a collective, as far as they still matter.
+    pub fn terms(&self, collective: u64) -> Option<&Terms> {
+        match self.get(collective) {
+            Some(operation) => operation.terms().or(operation.left_early()),
+            None => self.left_early.iter().find(|(number, _)| *number == collective).map(|(_, terms)| terms),
+        }
+    }
+
     /// The oldest collective that the program waits for under a matching token.
     pub fn find(&self, matches: impl Fn(u64) -> bool) -> Option<u64> {
         self.all().find(|(_, operation)| operation.token().is_some_and(&matches)).map(|(collective, _)| collective)
@@ -80,10 +99,14 @@ impl Ledger {
 
     /// Drops the oldest operation if it is over.
     pub fn retire(&mut self) -> bool {
-        let retired =
-            self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over())).is_some();
-        self.oldest += u64::from(retired);
-        retired
+        let retired = self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over()));
+        let Some(operation) = retired.flatten() else { return false };
+        if let Some(&terms) = operation.left_early() {
+            self.left_early.drain(..self.left_early.len().saturating_sub(TERMS_KEPT - 1));
+            self.left_early.push_back((self.oldest, terms));
+        }
+        self.oldest += 1;
+        true
     }
 
     #[inline]

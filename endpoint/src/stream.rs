@@ -10,8 +10,9 @@ use std::ops::Range;
 use genz_fabric::Time;
 use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
 use genz_reduce::{Flags, Reduction};
-use genz_wire::MAX_PAYLOAD;
+
 use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
+use genz_wire::{MAX_PAYLOAD, train};
 
 use crate::Buffer;
 use crate::layout::block_places;
@@ -223,12 +224,28 @@ impl Stream {
         self.patience.arm(now, &plan.timers);
         let (target, segment) = self.destination(index);
         let descriptor = (segment == 0).then(|| self.descriptor());
-        if self.flow == Flow::FanIn {
-            return self.contribute(Head { segment, ..head }, |head, payload| send(head, descriptor, payload, space));
-        }
-        let source = self.places(self.rank, target.unwrap_or(self.rank), segment).map_or(0..0, |(source, _)| source);
-        let route = target.map(|target| Route { target, origin: self.rank });
-        send(Head { segment, route, ..head }, descriptor, self.task.source.read(source.start, source.len()), space)
+        let len = if self.flow == Flow::FanIn {
+            self.contribute(Head { segment, ..head }, |head, payload| send(head, descriptor, payload, space))?
+        } else {
+            let from = self.places(self.rank, target.unwrap_or(self.rank), segment).map_or(0..0, |(from, _)| from);
+            let route = target.map(|target| Route { target, origin: self.rank });
+            send(Head { segment, route, ..head }, descriptor, self.task.source.read(from.start, from.len()), space)?
+        };
+        Some(if lost.is_none() && space.len() >= 2 * len { self.follow(segment, width, space, len) } else { len })
+    }
+
+    /// Puts the segments after this new one behind it as a train, if they are simply the source's next bytes.
+    fn follow(&mut self, segment: u32, width: u32, space: &mut [u8], len: usize) -> usize {
+        let is_in_order = match (self.task.pattern, self.task.part) {
+            (Kind::ReduceScatter, _) => false,
+            (_, Some(Part { reduction, gives, .. })) => matches!(gives, Gives::Input) && reduction.is_plain(),
+            (_, None) => self.flow == Flow::FanOut,
+        };
+        let source = self.task.source.bytes().filter(|_| is_in_order).unwrap_or_default();
+        let payloads = source.as_chunks().0.iter().skip(segment as usize + 1);
+        let total = train::extend(space, len, payloads.take(self.window.room(width) as usize));
+        self.window.take_new(total / len - 1);
+        total
     }
 
     /// Once this member's own requests are all answered, begins the fan-in.

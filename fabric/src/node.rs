@@ -1,5 +1,6 @@
 //! What a driver needs of the state machines that it runs.
 
+use genz_wire::train::Train;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
@@ -22,6 +23,12 @@ pub trait Node {
     /// Takes one packet as it came off the link. The node checks its `ecrc`.
     fn handle_packet(&mut self, now: Time, packet: &[u8]);
 
+    /// Takes each packet of a train in turn. A node may override it to save the work that they have in common.
+    #[inline]
+    fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        train.run().packets().for_each(|packet| self.handle_packet(now, packet.bytes()));
+    }
+
     /// Takes one out-of-band message.
     fn handle_control(&mut self, now: Time, control: Self::Control);
 
@@ -29,6 +36,8 @@ pub trait Node {
     fn handle_timeout(&mut self, now: Time);
 
     /// Encodes the next packet at the start of `space`, which holds at least the longest packet, and gives its length.
+    ///
+    /// Where there is more room than that, the packet may lead a [`Train`], and the length is then that of them all.
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize>;
 
     /// The next thing to report.

@@ -4,6 +4,7 @@
 //! destination MAC, source MAC, EtherType 0x88B5, subtype 0x5A, version 0x01, packet, packet, ...
 //! ```
 
+use crate::train::Run;
 use crate::{Error, MIN_PACKET, Packet, Result};
 
 /// The IEEE's first EtherType for local experiments.
@@ -63,6 +64,15 @@ impl<'a> Packets<'a> {
     #[inline]
     pub fn rest(&self) -> &'a [u8] {
         self.0
+    }
+
+    /// The next packet, with all that follow it on the same route.
+    #[doc(hidden)]
+    #[inline]
+    pub fn next_run(&mut self) -> Option<Result<Run<'a>>> {
+        let bytes = self.0;
+        let run = self.next()?.map(|first| Run::behind(first, bytes));
+        Some(run.inspect(|run| self.0 = &bytes[run.bytes().len()..]))
     }
 }
 

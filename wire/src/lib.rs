@@ -45,6 +45,8 @@ pub mod multicast;
 mod opcode;
 mod packet;
 pub mod patch;
+#[doc(hidden)]
+pub mod train;
 
 pub use error::{Error, Flaw, Result};
 pub use header::{GlobalId, Header};

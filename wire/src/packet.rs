@@ -59,6 +59,12 @@ impl<'a> Packet<'a> {
         }
     }
 
+    /// Exactly the bytes of a packet whose first word is known to be right.
+    #[inline(always)]
+    pub(crate) fn trusted(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
     /// Checks the `ecrc`, as whoever consumes a packet must.
     #[inline(always)]
     pub fn check_ecrc(&self) -> Result<()> {

@@ -32,6 +32,8 @@ pub fn format_value(data_type: DataType, bytes: &[u8]) -> String {
     match data_type {
         DataType::F16 => format_float::<Half>(bits),
         DataType::Bf16 => format_float::<BFloat>(bits),
+        DataType::F32 if f32::from_bits(bits.as_u32()).is_finite() => plainly(f32::from_bits(bits.as_u32())),
+        DataType::F64 if f64::from_bits(bits.as_u64()).is_finite() => plainly(f64::from_bits(bits.as_u64())),
         DataType::F32 => format_float::<Single>(bits),
         DataType::F64 => format_float::<Double>(bits),
         DataType::F128 => format_float::<Quad>(bits),
@@ -101,8 +103,15 @@ fn format_float<F: Float>(bits: U256) -> String {
     let reads_back = |text: &String| parse_float::<F>(text) == Some(bits);
     let shortest = (1..=40).map(|digits| format!("{value:.digits$}")).find(reads_back).unwrap_or(value.to_string());
     // The standard library's spelling is the familiar one: 1500, not 1.5E+3.
-    let familiar = shortest.parse::<f64>().ok().map(|near| format!("{near:?}").trim_end_matches(".0").to_owned());
+    let familiar = shortest.parse::<f64>().ok().map(plainly);
     familiar.filter(reads_back).unwrap_or(shortest).trim_start_matches('+').to_ascii_lowercase()
+}
+
+/// The same for a native float, which the standard library does a hundred times as fast.
+fn plainly(value: impl std::fmt::Debug) -> String {
+    let mut text = format!("{value:?}");
+    text.truncate(text.strip_suffix(".0").map_or(text.len(), str::len));
+    text
 }
 
 fn parse_integer(data_type: DataType, word: &str) -> Option<U256> {

@@ -59,6 +59,8 @@ struct PollTimer {
     timers: Timers,
     /// When the channel last sent a packet or had one acknowledged.
     since: Time,
+    /// When the peer last answered, if only to say that it is not ready.
+    heard: Time,
     due: Time,
     /// The time of its one live entry in [`Offload::poll_timers`]. Packets move `due` and leave the heap alone.
     armed: Time,
@@ -196,7 +198,13 @@ impl Offload {
                 epoch: plan.epoch,
                 receiver: Receiver::default(),
                 owed: Owed::default(),
-                timer: PollTimer { timers: plan.timers, since: Time::ZERO, due: Time::NEVER, armed: Time::NEVER },
+                timer: PollTimer {
+                    timers: plan.timers,
+                    since: Time::ZERO,
+                    heard: Time::ZERO,
+                    due: Time::NEVER,
+                    armed: Time::NEVER,
+                },
             })
         })
     }
@@ -227,7 +235,7 @@ impl Offload {
     pub(super) fn expire_poll_timers(&mut self, now: Time) {
         while let Some(&Reverse((at, index))) = self.poll_timers.peek().filter(|&&Reverse((at, _))| at <= now) {
             self.poll_timers.pop();
-            let Channel { context, sender, timer, .. } = &mut self.channels[index];
+            let Channel { context, rank, sender, timer, .. } = &mut self.channels[index];
             if timer.armed != at {
                 continue;
             }
@@ -238,11 +246,11 @@ impl Offload {
             } else if due > now {
                 self.set_poll_timer(index, due);
             } else {
-                let waited = now - timer.since;
-                if waited >= timer.timers.watch() {
-                    self.events.push_back(Event::Silence { context: *context });
+                let lasted = now - timer.since.max(timer.heard);
+                if lasted >= timer.timers.watch() {
+                    self.events.push_back(Event::Silence { context: *context, rank: *rank, lasted });
                 }
-                let due = now + timer.timers.backoff(waited);
+                let due = now + timer.timers.backoff(now - timer.since);
                 self.set_poll_timer(index, due);
                 self.owe(index, |owed| owed.poll = true);
             }
@@ -368,6 +376,7 @@ impl Offload {
 
     fn acknowledge(&mut self, now: Time, index: usize, expected: u32, returned: u32) -> Option<()> {
         let channel = &mut self.channels[index];
+        channel.timer.heard = now;
         let count = channel.sender.acknowledge(expected, &mut self.copies)?;
         channel.outbox.refund(returned);
         if count > 0 {

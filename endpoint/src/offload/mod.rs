@@ -22,9 +22,9 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use genz_fabric::Time;
 use genz_fabric::group::{GroupPlan, unwrap_collective};
 use genz_fabric::time::earliest;
+use genz_fabric::{Span, Time};
 use genz_reduce::{Flags, Reduction};
 use genz_wire::GlobalId;
 use slab::Slab;
@@ -69,7 +69,7 @@ pub enum Event {
     /// `rank` sent a message of this run with another signature, or of the wrong length. The run goes on waiting.
     Mismatch { context: u32, collective: u64, rank: u32, signature: u32 },
     /// A peer has long left its polls unanswered. No collective need be open, so nothing else may be watching it.
-    Silence { context: u32 },
+    Silence { context: u32, rank: u32, lasted: Span },
     /// The last packet of a program's message has left.
     Sent { context: u32, token: u64, buffer: Buffer },
     /// A program's message has come. It was cut to fit if `len` exceeds the buffer's.

@@ -122,6 +122,12 @@ impl Operation {
         self.posted.as_ref().map(|posted| &posted.post.terms)
     }
 
+    /// Its terms, if this member has finished it by a host algorithm, which says nothing of how far the others are.
+    pub fn left_early(&self) -> Option<&Terms> {
+        let agreed = self.agreed.as_ref().filter(|_| self.delivered && !self.ended)?;
+        (agreed.path.algorithm != Algorithm::Accelerator).then_some(&agreed.terms)
+    }
+
     /// Whether nobody can be waiting for this member's program.
     pub fn is_present(&self) -> bool {
         let has_result = matches!(self.result, Some((_, Ok(_))));

@@ -8,9 +8,10 @@ use genz_fabric::link::Transmitter;
 use genz_fabric::topology::{LinkId, Port, Topology};
 use genz_fabric::{Span, Time};
 use genz_wire::MAX_PACKET;
+use genz_wire::train::Run;
 
 use crate::message::Counters;
-use crate::ports::Ports;
+use crate::ports::{Load, Ports};
 
 /// How far ahead of a shaped link a node is asked for packets. Without it the link would idle at each late wake-up.
 const RUN_AHEAD: Span = Span::from_us(200);
@@ -41,18 +42,18 @@ impl Links {
         Self { ports, ends, waiting: BinaryHeap::new(), offered: 0, spare: Vec::new() }
     }
 
-    /// Sends a switch's packet, which queues if the link is busy.
+    /// Sends a switch's packets, which queue if the link is busy.
     #[inline]
-    pub fn relay(&mut self, now: Time, port: usize, packet: &[u8]) {
+    pub fn relay(&mut self, now: Time, port: usize, run: Run) {
         if self.ends[port].1.is_transparent() {
-            self.count(port, packet.len());
-            self.ports.push(port, packet);
+            self.count(port, run.into());
+            self.ports.push(port, run.bytes(), run.size());
         } else {
-            self.offer(now, now, port, packet);
+            run.packets().for_each(|packet| self.offer(now, now, port, packet.bytes()));
         }
     }
 
-    /// Sends the packet that `encode` writes, if it has one, and gives its length.
+    /// Sends what `encode` writes, if anything, and gives its length.
     #[inline]
     pub fn originate(
         &mut self,
@@ -61,7 +62,7 @@ impl Links {
         encode: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
         if self.ends[port].1.is_transparent() {
-            return self.ports.write(port, encode).inspect(|&length| self.count(port, length));
+            return self.ports.write(port, encode).inspect(|&load| self.count(port, load)).map(|load| load.bytes);
         }
         let mut space = [0; MAX_PACKET];
         let length = encode(&mut space)?;
@@ -77,17 +78,15 @@ impl Links {
         (free_at > now + RUN_AHEAD).then(|| now + (free_at - now - RUN_AHEAD / 2))
     }
 
-    /// Counts a packet that took no part in the model.
+    /// Counts packets that took no part in the model.
     #[inline]
-    pub fn count(&mut self, port: usize, bytes: usize) {
-        let counters = &mut self.ends[port].1.counters;
-        counters.packets += 1;
-        counters.bytes += bytes as u64;
+    pub fn count(&mut self, port: usize, load: Load) {
+        load.add_to(&mut self.ends[port].1.counters);
     }
 
-    /// Counts a packet or frame that came in by `port` and went no further.
-    pub fn refuse(&mut self, port: usize) {
-        self.ends[port].1.counters.refused += 1;
+    /// Counts packets, or a frame, that came in by `port` and went no further.
+    pub fn refuse(&mut self, port: usize, count: usize) {
+        self.ends[port].1.counters.refused += count as u64;
     }
 
     /// Puts on the real links what has arrived in the model.
@@ -144,7 +143,7 @@ impl Links {
     }
 
     fn put(&mut self, port: usize, packet: &[u8], damaged: bool) {
-        self.ports.push(port, packet);
+        self.ports.push(port, packet, packet.len());
         // A damaged length would lose the rest of the frame, and a fault is meant to cost one packet.
         if damaged {
             self.ports.end_frame(port);

@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use genz_fabric::driver::PortStats;
 use genz_wire::MAX_PACKET;
+use genz_wire::train::{self, Run};
 
 use crate::device::{Batch, Messages, PacketSocket, SEND_BATCH, Tap};
 use crate::error::{Context, Error};
@@ -30,6 +32,13 @@ const ETHERNET_HEADER: usize = 14;
 
 /// What starts every frame of a port.
 pub(crate) type FrameHeader = [u8; 16];
+
+/// An amount of traffic.
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    pub packets: usize,
+    pub bytes: usize,
+}
 
 pub(crate) struct Ports {
     devices: Vec<Device>,
@@ -80,13 +89,28 @@ struct Frame {
     packets: usize,
 }
 
-impl Frame {
-    /// Makes it one packet longer, and gives that packet's place.
+impl Load {
     #[inline]
-    fn append(&mut self, length: usize) -> usize {
-        self.packets += 1;
-        self.end += length;
-        self.end - length
+    pub fn add_to(self, counters: &mut PortStats) {
+        counters.packets += self.packets as u64;
+        counters.bytes += self.bytes as u64;
+    }
+}
+
+impl From<Run<'_>> for Load {
+    #[inline]
+    fn from(run: Run<'_>) -> Self {
+        Self { packets: run.count(), bytes: run.bytes().len() }
+    }
+}
+
+impl Frame {
+    /// Makes it longer by these packets, and gives their place.
+    #[inline]
+    fn append(&mut self, load: Load) -> usize {
+        self.packets += load.packets;
+        self.end += load.bytes;
+        self.end - load.bytes
     }
 }
 
@@ -162,25 +186,39 @@ impl Ports {
         }
     }
 
-    /// Lets `encode` write one packet straight into the port's open frame, and gives the length that it gave.
+    /// Lets `encode` write a packet or a train straight into the port's open frame, and gives what it wrote.
     #[inline]
-    pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<usize> {
-        let at = self.ports[port].open.map(|frame| frame.end).unwrap_or_else(|| self.begin(port).end);
-        let length = encode(&mut self.slab[at..at + MAX_PACKET])?;
-        if self.claim(port, length).is_none() {
-            self.spill(port, at..at + length);
+    pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<Load> {
+        let frame = self.ports[port].open.unwrap_or_else(|| *self.begin(port));
+        let (at, room) = (frame.end, frame.start + self.ports[port].frame_bytes - frame.end);
+        let lent = if self.packets_per_frame == usize::MAX { room.max(MAX_PACKET) } else { MAX_PACKET };
+        let bytes = encode(&mut self.slab[at..at + lent])?;
+        let load = Load { packets: train::count(&self.slab[at..at + bytes]), bytes };
+        match &mut self.ports[port].open {
+            Some(open) if bytes <= room && frame.packets < self.packets_per_frame => _ = open.append(load),
+            _ => self.spill(port, at..at + bytes),
         }
-        Some(length)
+        Some(load)
     }
 
-    /// Copies a packet into the port's open frame.
+    /// Copies packets of `size` bytes each into the port's open frame, and into more as it fills.
     #[inline]
-    pub fn push(&mut self, port: usize, packet: &[u8]) {
-        let at = self.claim(port, packet.len()).unwrap_or_else(|| {
-            self.end_frame(port);
-            self.begin(port).append(packet.len())
-        });
-        self.slab[at..at + packet.len()].copy_from_slice(packet);
+    pub fn push(&mut self, port: usize, mut packets: &[u8], size: usize) {
+        while !packets.is_empty() {
+            let frame = self.ports[port].open.unwrap_or_else(|| *self.begin(port));
+            let room = packets.len().min(frame.start + self.ports[port].frame_bytes - frame.end);
+            let count = (if room == size { 1 } else { room / size }).min(self.packets_per_frame - frame.packets);
+            let (taken, rest) = packets.split_at(count * size);
+            self.slab[frame.end..][..taken.len()].copy_from_slice(taken);
+            self.ports[port]
+                .open
+                .iter_mut()
+                .for_each(|open| _ = open.append(Load { packets: count, bytes: taken.len() }));
+            packets = rest;
+            if !packets.is_empty() {
+                self.end_frame(port);
+            }
+        }
     }
 
     /// Ends the port's open frame, so that the next packet starts another.
@@ -201,15 +239,6 @@ impl Ports {
         self.send_closed();
     }
 
-    /// Where a packet goes in the port's open frame, if there is one with room for it.
-    #[inline]
-    fn claim(&mut self, port: usize, length: usize) -> Option<usize> {
-        let Port { open, frame_bytes, .. } = &mut self.ports[port];
-        let frame = open.as_mut()?;
-        let fits = frame.end - frame.start + length <= *frame_bytes && frame.packets < self.packets_per_frame;
-        fits.then(|| frame.append(length))
-    }
-
     #[cold]
     fn begin(&mut self, index: usize) -> &mut Frame {
         let start = self.free.pop().expect("there is a slot for each port, for a batch, and for one spill");
@@ -224,7 +253,7 @@ impl Ports {
     #[cold]
     fn spill(&mut self, port: usize, packet: Range<usize>) {
         let full = self.ports[port].open.take();
-        let at = self.begin(port).append(packet.len());
+        let at = self.begin(port).append(Load { packets: 1, bytes: packet.len() });
         self.slab.copy_within(packet, at);
         full.into_iter().for_each(|frame| self.close(frame));
     }

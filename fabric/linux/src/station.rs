@@ -11,7 +11,8 @@ use genz_fabric::switch::{Decision, Switch};
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Port, Topology};
 use genz_fabric::{NodeId, Time};
-use genz_wire::{MAX_PACKET, Packet, frame};
+use genz_wire::frame::{self, Packets};
+use genz_wire::train::Run;
 
 use crate::channel::Channel;
 use crate::device::Batch;
@@ -19,10 +20,10 @@ use crate::error::{Context, Error};
 use crate::links::Links;
 use crate::message::{Change, Counters, Order, Report};
 use crate::poller::{Patience, Poller, Resident, Source};
-use crate::ports::Ports;
+use crate::ports::{Load, Ports};
 use crate::recording::Recorder;
 use crate::wiring::Attachment;
-use crate::{Clock, process};
+use crate::{Clock, DEFAULT_MTU, process};
 
 /// After sending this much, a node looks at what has come in before it sends more.
 const TURN_BYTES: usize = 512 << 10;
@@ -64,6 +65,8 @@ struct Station<N> {
     /// The endpoint or accelerator, until it is killed.
     resident: Option<N>,
     relay: Option<Relay>,
+    /// Where the accelerator inside a switch writes.
+    inner_space: Vec<u8>,
     links: Links,
     /// For each port, whether its peer is on another host.
     leaves_host: Vec<bool>,
@@ -108,6 +111,7 @@ impl<N: Resident> Station<N> {
             clock: common.clock,
             poller,
             resident,
+            inner_space: vec![0; if relay.is_some() { DEFAULT_MTU as usize } else { 0 }],
             relay,
             links: Links::new(&topology, ends, config, ports),
             leaves_host: ends.iter().map(|port| common.process_of[port.peer.0 as usize].is_none()).collect(),
@@ -169,15 +173,15 @@ impl<N: Resident> Station<N> {
             if let Some(recorder) = self.links.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
                 recorder.received(port, frame);
             }
-            let Ok(Some(packets)) = frame::packets(frame) else {
-                self.links.refuse(port);
+            let Ok(Some(mut packets)) = frame::packets(frame) else {
+                self.links.refuse(port, 1);
                 continue;
             };
-            for packet in packets {
-                match (packet, &mut self.relay, &mut self.resident) {
-                    (Ok(packet), Some(relay), resident) => relay.forward(now, port, packet, &mut self.links, resident),
-                    (Ok(packet), None, Some(resident)) => resident.handle_packet(now, packet.bytes()),
-                    _ => self.links.refuse(port),
+            while let Some(run) = packets.next_run() {
+                match (run, &mut self.relay, &mut self.resident) {
+                    (Ok(run), Some(relay), resident) => relay.forward(now, port, run, &mut self.links, resident),
+                    (Ok(run), None, Some(resident)) => run.trains().for_each(|train| resident.handle_train(now, train)),
+                    (run, ..) => self.links.refuse(port, run.map_or(1, |run| run.count())),
                 }
             }
         }
@@ -188,7 +192,7 @@ impl<N: Resident> Station<N> {
     fn transmit(&mut self, now: Time) -> Option<Time> {
         self.links.release(now);
         let mut sent = 0;
-        let mut space = [0; MAX_PACKET];
+
         let more_at = loop {
             let Some(resident) = &mut self.resident else { break None };
             if sent >= TURN_BYTES {
@@ -196,8 +200,8 @@ impl<N: Resident> Station<N> {
             }
             let length = match &mut self.relay {
                 Some(relay) => {
-                    let Some(length) = resident.poll_transmit(now, &mut space) else { break None };
-                    relay.forward_inner(now, &space[..length], &mut self.links, &mut self.resident);
+                    let Some(length) = resident.poll_transmit(now, &mut self.inner_space) else { break None };
+                    relay.forward_inner(now, &self.inner_space[..length], &mut self.links, &mut self.resident);
                     Some(length)
                 }
                 None => match self.links.busy_until(now, 0) {
@@ -286,39 +290,31 @@ impl<N: Resident> Station<N> {
 
 impl Relay {
     #[inline]
-    fn forward<N: Resident>(
-        &mut self,
-        now: Time,
-        from: usize,
-        packet: Packet,
-        links: &mut Links,
-        inner: &mut Option<N>,
-    ) {
+    fn forward<N: Resident>(&mut self, now: Time, from: usize, run: Run, links: &mut Links, inner: &mut Option<N>) {
         let inner_port = self.inner_port;
         let mut send = |port: usize| {
             if Some(port) != inner_port {
-                return links.relay(now, port, packet.bytes());
+                return links.relay(now, port, run);
             }
-            links.count(port, packet.bytes().len());
+            links.count(port, run.into());
             if let Some(accelerator) = inner {
-                accelerator.handle_packet(now, packet.bytes());
+                run.trains().for_each(|train| accelerator.handle_train(now, train));
             }
         };
-        match self.switch.route(from, packet) {
+        match self.switch.route(from, run.first()) {
             Decision::Relay(port) => send(port),
             Decision::Copy(ports) => ports.iter().copied().for_each(send),
-            Decision::Refuse(_) => links.refuse(from),
+            Decision::Refuse(_) => links.refuse(from, run.count()),
         }
     }
 
     #[inline]
-    fn forward_inner<N: Resident>(&mut self, now: Time, packet: &[u8], links: &mut Links, inner: &mut Option<N>) {
+    fn forward_inner<N: Resident>(&mut self, now: Time, bytes: &[u8], links: &mut Links, inner: &mut Option<N>) {
         let Some(port) = self.inner_port else { return };
-        self.inner_sent.packets += 1;
-        self.inner_sent.bytes += packet.len() as u64;
-        match Packet::new(packet) {
-            Ok(packet) => self.forward(now, port, packet, links, inner),
-            Err(_) => links.refuse(port),
+        let mut packets = Packets::new(bytes);
+        while let Some(Ok(run)) = packets.next_run() {
+            Load::from(run).add_to(&mut self.inner_sent);
+            self.forward(now, port, run, links, inner);
         }
     }
 }

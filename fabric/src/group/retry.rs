@@ -82,6 +82,19 @@ pub struct Segments {
     pub offsets: RankSet,
 }
 
+impl Counters {
+    /// Counts packets that have come, by whether they were sound and meant for something here.
+    #[inline]
+    pub fn arrived(&mut self, packets: usize, taken: genz_wire::Result<bool>) {
+        self.received += packets as u64;
+        match taken {
+            Ok(true) => {}
+            Ok(false) => self.rejected += packets as u64,
+            Err(_) => self.damaged += packets as u64,
+        }
+    }
+}
+
 impl Timers {
     /// Timers that first poll after `poll`, which should be a few idle round trips.
     pub fn new(poll: Span, timeout: Span) -> Self {
@@ -180,6 +193,18 @@ impl Window {
             self.flight.push_back(Flight::Sent);
             index
         })
+    }
+
+    /// How many more new requests [`Self::next_new`] would give.
+    #[inline]
+    pub fn room(&self, width: u32) -> u32 {
+        width.min(self.total - self.base).saturating_sub(self.flight.len() as u32)
+    }
+
+    /// Takes that many new requests at once.
+    #[inline]
+    pub fn take_new(&mut self, count: usize) {
+        self.flight.resize(self.flight.len() + count, Flight::Sent);
     }
 
     /// Whether `index` has been sent and not answered.

@@ -12,6 +12,7 @@ use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Time};
 use genz_linux::{Resident, Watcher};
+use genz_wire::train::Train;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -201,6 +202,19 @@ impl<G: Guest> Node for Station<G> {
         match &mut self.role {
             Role::Endpoint(host) => host.0.handle_packet(now, packet),
             Role::Accelerator(accelerator) => accelerator.handle_packet(now, packet),
+        }
+        self.serve(now);
+    }
+
+    #[inline]
+    fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        if train.run().count() == 1 {
+            return self.handle_packet(now, train.run().bytes());
+        }
+        STAMP.set((now, Some(self.id)));
+        match &mut self.role {
+            Role::Endpoint(host) => host.0.handle_train(now, train),
+            Role::Accelerator(accelerator) => accelerator.handle_train(now, train),
         }
         self.serve(now);
     }
