@@ -11,7 +11,7 @@ use genz_reduce::{Flags, Reduction};
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, DataType, Descriptor, Head, Op};
 
-use crate::lane::Stream;
+use crate::lane::{Arrival, Stream};
 use crate::outbox::{Audience, Cell, Cells, Seat, bytes};
 use crate::{Defect, Shared};
 
@@ -24,7 +24,10 @@ pub struct FanIn {
     /// From the first request, like the descriptor from the first segment.
     combiner: Option<Combiner>,
     descriptor: Option<Descriptor>,
-    slots: Vec<Slot>,
+    /// A slot's two halves are kept apart, since most requests touch only the first.
+    work: Vec<Work>,
+    memory: Vec<Memory>,
+    parked: Parked,
     /// Slots that are gathering or have been sent up.
     busy: u32,
     sent_up: u32,
@@ -41,24 +44,31 @@ struct Combiner {
 }
 
 #[derive(Default)]
-struct Slot {
-    work: Work,
+struct Memory {
+    /// The first request for the segment that is being worked on.
+    first: Head,
     result: Option<Finished>,
 }
+
+/// Payloads that came ahead of their turn to be combined, by child and then by slot.
+#[derive(Default)]
+struct Parked(Vec<Vec<Option<Cell>>>);
 
 #[derive(Default)]
 struct Work {
     stage: Stage,
-    /// The request that will go up: its count and flags grow as children arrive.
-    head: Head,
+    segment: u32,
+    /// The children's counts and flags so far.
+    responders: u32,
+    ch: bool,
+    flags: Flags,
     seen: RankSet,
     arrived: u32,
     /// The length of the children's payloads, once one has brought any.
-    len: usize,
+    len: u16,
     sum: Option<Cell>,
-    /// Children before this position are in `sum`. Later ones wait in `parked`.
+    /// Children before this position are in `sum`. Later ones are parked.
     folded: u32,
-    parked: Vec<Option<Cell>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -80,18 +90,20 @@ impl FanIn {
     pub fn begin(&mut self, seat: &Seat, stream: Stream, only: Option<Arc<RankSet>>, shared: &mut Shared) {
         self.abandon(seat, shared);
         let expected = only.as_ref().map_or(seat.children(), |only| only.len());
-        *self = Self { stream, only, expected, slots: std::mem::take(&mut self.slots), ..Self::default() };
+        let Self { work, memory, parked, .. } = std::mem::take(self);
+        *self = Self { stream, only, expected, work, memory, parked, ..Self::default() };
     }
 
     /// Frees the slots in use, and tells each child that waits on one.
     pub fn abandon(&mut self, seat: &Seat, shared: &mut Shared) {
         if self.busy > 0 {
-            for work in self.slots.iter_mut().map(|slot| &mut slot.work).filter(|work| work.stage != Stage::Free) {
+            for (work, memory) in self.work.iter_mut().zip(&self.memory).filter(|(work, _)| work.stage != Stage::Free) {
                 for child in work.seen.iter() {
-                    shared.outbox.acknowledge(seat, Peer::Child(child), &work.head, reason::PKT_EXE_ABORT);
+                    shared.outbox.acknowledge(seat, Peer::Child(child), &memory.first, reason::PKT_EXE_ABORT);
                 }
                 *work = Work::default();
             }
+            self.parked = Parked::default();
         }
         (self.busy, self.sent_up, self.patience) = (0, 0, Patience::default());
     }
@@ -113,15 +125,43 @@ impl FanIn {
     /// Whether a slot in use waits for `peer`.
     pub fn awaits(&self, peer: Peer) -> bool {
         let Peer::Child(child) = peer else { return self.sent_up > 0 };
-        let lacks = |slot: &Slot| slot.work.stage == Stage::Gathering && !slot.work.seen.contains(child);
-        self.only.as_ref().is_none_or(|only| only.contains(child)) && self.slots.iter().any(lacks)
+        let lacks = |work: &Work| work.stage == Stage::Gathering && !work.seen.contains(child);
+        self.only.as_ref().is_none_or(|only| only.contains(child)) && self.work.iter().any(lacks)
+    }
+
+    /// Takes a child's train of requests, which may be of an earlier stream.
+    #[inline]
+    pub fn requests(&mut self, arrival: Arrival<'_>, child: u32, is_current: bool, shared: &mut Shared) {
+        let Arrival { now, seat, stream, first, train, .. } = arrival;
+        let takes_part = self.only.as_ref().is_none_or(|only| only.contains(child));
+        let combiner = is_current
+            .then(|| *self.combiner.get_or_insert_with(|| Combiner::of(&first.head, shared.defect)))
+            // One that does not fit the others' is left out; the first segments show the mismatch.
+            .filter(|combiner| takes_part && combiner.accepts(&first.head, first.payload));
+        let (window, mut index) = (seat.plan.window as usize, (first.head.segment % seat.plan.window) as usize);
+        train.for_each(first, |packet| {
+            let is_open = |work: &Work| work.stage != Stage::Free && work.segment == packet.head.segment;
+            let is_awaited = combiner.is_some() && self.work.get(index).is_some_and(is_open);
+            if (is_awaited || !self.repeat(seat, (child, index), stream, &packet.head, shared))
+                && let Some(combiner) = &combiner
+                && self.add(combiner, (child, index), packet, shared)
+            {
+                self.pass_on(now, seat, index, shared);
+            }
+            index = if index + 1 == window { 0 } else { index + 1 };
+        });
     }
 
     /// Answers a request from memory if its slot has finished it or gone past it, and says whether that was so.
-    #[inline]
-    pub fn repeat(&self, seat: &Seat, child: u32, stream: Stream, head: &Head, shared: &mut Shared) -> bool {
-        let slot = self.slots.get((head.segment % seat.plan.window) as usize);
-        let Some(result) = slot.and_then(|slot| slot.result.as_ref()) else { return false };
+    fn repeat(
+        &self,
+        seat: &Seat,
+        (child, index): (u32, usize),
+        stream: Stream,
+        head: &Head,
+        shared: &mut Shared,
+    ) -> bool {
+        let Some(result) = self.memory.get(index).and_then(|memory| memory.result.as_ref()) else { return false };
         let order = (result.stream, result.head.segment).cmp(&(stream, head.segment));
         if order.is_eq() {
             let with_data = data_for(seat, &result.head).is_none_or(|peer| peer == Peer::Child(child));
@@ -134,54 +174,93 @@ impl FanIn {
 
     /// Whether a child's request is here and will be answered.
     pub fn holds(&self, seat: &Seat, child: u32, segment: u32) -> bool {
-        let work = self.slots.get((segment % seat.plan.window) as usize).map(|slot| &slot.work);
-        work.is_some_and(|work| work.stage != Stage::Free && work.head.segment == segment && work.seen.contains(child))
+        let work = self.work.get((segment % seat.plan.window) as usize);
+        work.is_some_and(|work| work.stage != Stage::Free && work.segment == segment && work.seen.contains(child))
     }
 
-    /// Takes a child's request. One that does not fit the others' is left out; the first segments show the mismatch.
+    /// Puts a child's request into its slot, and says whether it was the last to be awaited there.
     #[inline]
-    pub fn request(&mut self, now: Time, seat: &Seat, child: u32, packet: &Collective<'_>, shared: &mut Shared) {
-        let (head, payload) = (&packet.head, packet.payload);
-        let combiner = self.combiner.get_or_insert_with(|| Combiner::of(head, shared.defect));
-        let takes_part = |child: u32| self.only.as_ref().is_none_or(|only| only.contains(child));
-        if !takes_part(child) || !combiner.accepts(head, payload) {
-            return;
+    fn add(
+        &mut self,
+        combiner: &Combiner,
+        (child, index): (u32, usize),
+        packet: &Collective<'_>,
+        shared: &mut Shared,
+    ) -> bool {
+        let (head, payload, cells) = (&packet.head, packet.payload, &mut shared.outbox.cells);
+        if self.work.get(index).is_none_or(|work| work.stage == Stage::Free) {
+            self.open(index, head);
         }
-        let index = (head.segment % seat.plan.window) as usize;
-        if index >= self.slots.len() {
-            self.slots.resize_with(index + 1, Slot::default);
-        }
-        let work = &mut self.slots[index].work;
-        if work.stage == Stage::Free {
-            work.open(head);
-            self.busy += 1;
-        }
-        if work.head.segment != head.segment || !(payload.is_empty() || work.len == 0 || work.len == payload.len()) {
-            return;
+        let (work, len) = (&mut self.work[index], payload.len() as u16);
+        if work.segment != head.segment || !(len == 0 || work.len == 0 || work.len == len) {
+            return false;
         }
         if !work.seen.insert(child) {
             shared.counters.duplicates += 1;
             if shared.defect == Some(Defect::NoDuplicateCheck) && work.stage == Stage::Gathering {
-                work.fold(combiner, payload, &mut shared.outbox.cells);
+                work.fold(combiner, payload, cells);
             }
-            return;
+            return false;
         }
-        work.add(combiner, child, packet, takes_part, &mut shared.outbox.cells);
+        (work.arrived, work.len) = (work.arrived + 1, work.len.max(len));
+        work.responders += head.responders;
+        work.ch |= head.ch;
+        work.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
         if head.segment == 0 && self.descriptor.is_none() {
             self.descriptor = packet.descriptor();
         }
-        if work.arrived < self.expected {
-            return;
+        let sits_out = |child: u32| self.only.as_ref().is_some_and(|only| !only.contains(child));
+        while work.folded < child && sits_out(work.folded) {
+            work.folded += 1;
         }
+        if !combiner.ordered {
+            work.fold(combiner, payload, cells);
+        } else if child > work.folded {
+            *self.parked.place(child, index) = cells.copy(payload);
+        } else {
+            work.fold(combiner, payload, cells);
+            work.folded += 1;
+            while (work.folded as usize) < self.parked.0.len()
+                && (work.seen.contains(work.folded) || sits_out(work.folded))
+            {
+                let parked = self.parked.0[work.folded as usize].get_mut(index).and_then(Option::take);
+                work.fold(combiner, bytes(&parked), cells);
+                cells.free(parked);
+                work.folded += 1;
+            }
+        }
+        work.arrived == self.expected
+    }
+
+    fn open(&mut self, index: usize, first: &Head) {
+        if index >= self.work.len() {
+            self.work.resize_with(index + 1, Work::default);
+            self.memory.resize_with(index + 1, Memory::default);
+        }
+        let mut seen = std::mem::take(&mut self.work[index].seen);
+        seen.clear();
+        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, seen, ..Work::default() };
+        self.memory[index].first = *first;
+        self.busy += 1;
+    }
+
+    /// Sends a segment that every child has brought upward or, at the top, back down.
+    fn pass_on(&mut self, now: Time, seat: &Seat, index: usize, shared: &mut Shared) {
         if seat.is_top() {
-            let (head, sum) = (Head { response: true, ..work.head }, work.sum.take());
+            let (head, sum) = (Head { response: true, ..self.combined(index) }, self.work[index].sum.take());
             self.finish(seat, index, head, sum, shared);
         } else {
-            work.stage = Stage::SentUp;
+            self.work[index].stage = Stage::SentUp;
             self.sent_up += 1;
             self.patience.arm(now, &seat.plan.timers);
             self.send_up(seat, index, shared);
         }
+    }
+
+    /// The request that stands for all the children's.
+    fn combined(&self, index: usize) -> Head {
+        let Work { responders, ch, flags: Flags { overflow, invalid }, .. } = self.work[index];
+        Head { responders, ch, overflow, invalid, ..self.memory[index].first }
     }
 
     /// Takes the parent's response, or its reply to a poll.
@@ -198,7 +277,7 @@ impl FanIn {
         } else if let Some(index) = self.awaited(seat, packet.head.segment) {
             self.sent_up -= 1;
             self.patience.progress(now, &seat.plan.timers, self.sent_up > 0);
-            shared.outbox.cells.free(self.slots[index].work.sum.take());
+            shared.outbox.cells.free(self.work[index].sum.take());
             let result = shared.outbox.cells.copy(packet.payload);
             self.finish(seat, index, packet.head, result, shared);
         } else {
@@ -210,24 +289,23 @@ impl FanIn {
         if !self.patience.expired(now, &seat.plan.timers) {
             return;
         }
-        let sent = || self.slots.iter().map(|slot| &slot.work).filter(|work| work.stage == Stage::SentUp);
-        let segments: Vec<u32> = sent().map(|work| work.head.segment).collect();
-        if let Some((work, segments)) = sent().next().zip(Segments::of(&segments)) {
+        let sent = || (0..self.work.len()).filter(|&index| self.work[index].stage == Stage::SentUp);
+        let segments: Vec<u32> = sent().map(|index| self.work[index].segment).collect();
+        if let Some((index, segments)) = sent().next().zip(Segments::of(&segments)) {
             shared.counters.polls += 1;
-            shared.outbox.poll(seat, Peer::Parent, &work.head, &segments);
+            shared.outbox.poll(seat, Peer::Parent, &self.combined(index), &segments);
         }
     }
 
     fn awaited(&self, seat: &Seat, segment: u32) -> Option<usize> {
         let index = (segment % seat.plan.window) as usize;
-        let work = &self.slots.get(index)?.work;
-        (work.stage == Stage::SentUp && work.head.segment == segment).then_some(index)
+        let work = self.work.get(index)?;
+        (work.stage == Stage::SentUp && work.segment == segment).then_some(index)
     }
 
     fn send_up(&self, seat: &Seat, index: usize, shared: &mut Shared) {
-        let work = &self.slots[index].work;
-        let letter =
-            shared.outbox.letter(work.head, self.descriptor.filter(|_| work.head.segment == 0), bytes(&work.sum));
+        let (work, head) = (&self.work[index], self.combined(index));
+        let letter = shared.outbox.letter(head, self.descriptor.filter(|_| work.segment == 0), bytes(&work.sum));
         shared.outbox.send(seat, letter, Audience::One(Peer::Parent));
     }
 
@@ -238,9 +316,8 @@ impl FanIn {
             letter,
             Audience::Children { only: self.only.clone(), data_for: data_for(seat, &head) },
         );
-        let slot = &mut self.slots[index];
-        slot.work.stage = Stage::Free;
-        let old = slot.result.replace(Finished { stream: self.stream, head, payload });
+        self.work[index].stage = Stage::Free;
+        let old = self.memory[index].result.replace(Finished { stream: self.stream, head, payload });
         shared.outbox.cells.free(old.and_then(|old| old.payload));
         self.busy -= 1;
         self.finished += 1;
@@ -268,68 +345,27 @@ impl Combiner {
     }
 }
 
+impl Parked {
+    #[inline]
+    fn place(&mut self, child: u32, index: usize) -> &mut Option<Cell> {
+        if child as usize >= self.0.len() {
+            self.0.resize_with(child as usize + 1, Vec::new);
+        }
+        let row = &mut self.0[child as usize];
+        if index >= row.len() {
+            row.resize_with(index + 1, || None);
+        }
+        &mut row[index]
+    }
+}
+
 impl Work {
-    #[inline]
-    fn open(&mut self, first: &Head) {
-        self.head = Head { responders: 0, ..*first };
-        self.seen.clear();
-        (self.stage, self.arrived, self.len, self.folded) = (Stage::Gathering, 0, 0, 0);
-    }
-
-    #[inline]
-    fn add(
-        &mut self,
-        combiner: &Combiner,
-        child: u32,
-        packet: &Collective<'_>,
-        takes_part: impl Fn(u32) -> bool,
-        cells: &mut Cells,
-    ) {
-        self.arrived += 1;
-        self.len = self.len.max(packet.payload.len());
-        self.head.responders += packet.head.responders;
-        self.head.ch |= packet.head.ch;
-        self.flag(Flags { overflow: packet.head.overflow, invalid: packet.head.invalid });
-        if !combiner.ordered {
-            return self.fold(combiner, packet.payload, cells);
-        }
-        while self.folded < child && !takes_part(self.folded) {
-            self.folded += 1;
-        }
-        if child > self.folded {
-            if child as usize >= self.parked.len() {
-                self.parked.resize_with(child as usize + 1, || None);
-            }
-            self.parked[child as usize] = cells.copy(packet.payload);
-            return;
-        }
-        self.fold(combiner, packet.payload, cells);
-        self.folded += 1;
-        while (self.folded as usize) < self.parked.len()
-            && (self.seen.contains(self.folded) || !takes_part(self.folded))
-        {
-            let parked = self.parked[self.folded as usize].take();
-            self.fold(combiner, bytes(&parked), cells);
-            cells.free(parked);
-            self.folded += 1;
-        }
-    }
-
     #[inline]
     fn fold(&mut self, combiner: &Combiner, payload: &[u8], cells: &mut Cells) {
         match (&mut self.sum, &combiner.reduction) {
             (None, _) => self.sum = cells.copy(payload),
-            (Some(sum), Some(reduction)) if !payload.is_empty() => {
-                let flags = reduction.combine(sum, payload);
-                self.flag(flags);
-            }
+            (Some(sum), Some(reduction)) if !payload.is_empty() => self.flags |= reduction.combine(sum, payload),
             _ => {}
         }
-    }
-
-    #[inline]
-    fn flag(&mut self, flags: Flags) {
-        self.head.overflow |= flags.overflow;
-        self.head.invalid |= flags.invalid;
     }
 }

@@ -11,7 +11,7 @@ use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET};
 
 use crate::Shared;
-use crate::lane::{Lane, Stream};
+use crate::lane::{Arrival, Lane, Stream};
 use crate::outbox::Seat;
 
 pub struct Group {
@@ -145,7 +145,7 @@ impl Group {
                 return self.obey(shared);
             }
         }
-        train.for_each(packet, |packet| lane.handle_packet(now, seat, peer, stream, packet, shared));
+        lane.handle_train(Arrival { now, seat, peer, stream, first: packet, train }, shared);
         self.deadline = earliest(self.deadline, lane.deadline());
     }
 

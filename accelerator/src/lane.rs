@@ -7,6 +7,7 @@ use genz_fabric::group::{Peer, RankSet, Segments, Terms};
 use genz_fabric::time::earliest;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Flow, Head};
+use genz_wire::train::Train;
 
 use crate::Shared;
 use crate::fan_in::FanIn;
@@ -18,6 +19,17 @@ use crate::outbox::{Audience, Seat};
 pub struct Stream {
     pub collective: u64,
     pub phase: u16,
+}
+
+/// A train of one stream, from a neighbour that has been admitted.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub now: Time,
+    pub seat: &'a Seat,
+    pub peer: Peer,
+    pub stream: Stream,
+    pub first: &'a Collective<'a>,
+    pub train: Train<'a>,
 }
 
 #[derive(Default)]
@@ -83,28 +95,27 @@ impl Lane {
         Some(seat.plan.describe_wait(current.collective, vertices))
     }
 
-    /// Takes a packet of any of this lane's streams.
+    /// Takes a train of any of this lane's streams.
     #[inline]
-    pub fn handle_packet(
-        &mut self,
-        now: Time,
-        seat: &Seat,
-        peer: Peer,
-        stream: Stream,
-        packet: &Collective<'_>,
-        shared: &mut Shared,
-    ) {
+    pub fn handle_train(&mut self, arrival: Arrival<'_>, shared: &mut Shared) {
+        match (arrival.first.head, arrival.peer) {
+            (Head { flow: Flow::FanIn, response: false, poll: false, .. }, Peer::Child(child)) => {
+                self.fan_in.requests(arrival, child, self.current == Some(arrival.stream), shared);
+            }
+            _ => arrival.train.for_each(arrival.first, |packet| self.handle_packet(&arrival, packet, shared)),
+        }
+    }
+
+    #[inline]
+    fn handle_packet(&mut self, arrival: &Arrival<'_>, packet: &Collective<'_>, shared: &mut Shared) {
+        let Arrival { now, seat, peer, stream, .. } = *arrival;
         let (head, current) = (&packet.head, self.current == Some(stream));
         match (head.flow, head.response, peer) {
             (Flow::Addressed, ..) if self.current <= Some(stream) => relay(seat, peer, packet, shared),
-            (Flow::FanIn, false, Peer::Child(child)) if head.poll => {
+            (Flow::FanIn, false, Peer::Child(child)) => {
                 answer_poll(seat, peer, packet, |segment| current && self.fan_in.holds(seat, child, segment), shared);
             }
-            (Flow::FanIn, false, Peer::Child(child)) => {
-                if !self.fan_in.repeat(seat, child, stream, head, shared) && current {
-                    self.fan_in.request(now, seat, child, packet, shared);
-                }
-            }
+
             (Flow::FanIn, true, Peer::Parent) if current => self.fan_in.response(now, seat, packet, shared),
             (Flow::FanOut, false, _) if head.poll => {
                 answer_poll(seat, peer, packet, |segment| current && self.fan_out.holds(seat, peer, segment), shared);

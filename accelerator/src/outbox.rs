@@ -58,7 +58,7 @@ pub struct Cell(Box<Bytes>);
 #[derive(Default)]
 pub struct Cells(Vec<Cell>);
 
-#[repr(align(32))]
+#[repr(C, align(32))]
 struct Bytes {
     data: [u8; MAX_PAYLOAD],
     len: usize,

@@ -201,7 +201,7 @@ impl Context {
             shared.counters.duplicates += train.run().count() as u64;
             return true;
         };
-        train.for_each(packet, |packet| operation.handle_packet(scene, &packet.head, packet.payload));
+        operation.handle_train(scene, packet, train);
         if operation.work.is_done() {
             self.visit(now, collective, shared, |_, _| {});
         }

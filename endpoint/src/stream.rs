@@ -11,8 +11,9 @@ use genz_fabric::Time;
 use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
 use genz_reduce::{Flags, Reduction};
 
+use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
-use genz_wire::{MAX_PAYLOAD, train};
+use genz_wire::train::{self, Train};
 
 use crate::Buffer;
 use crate::layout::block_places;
@@ -174,6 +175,24 @@ impl Stream {
         } else {
             counters.duplicates += 1;
         }
+    }
+
+    /// Takes a train of results in one go, if they are the oldest that are awaited and need no more than copying.
+    #[inline]
+    pub fn results(&mut self, now: Time, plan: &GroupPlan, head: &Head, train: Train<'_>) -> bool {
+        let is_result = (head.flow, self.flow, head.poll) == (Flow::FanIn, Flow::FanIn, false)
+            && self.task.pattern == Kind::AllReduce
+            && self.task.part.is_some_and(|part| part.reduction.is_plain());
+        let (first, count) = (head.segment as usize, train.run().count());
+        let sink = self.task.sink.bytes_mut().and_then(|sink| sink.as_chunks_mut().0.get_mut(first..first + count));
+        let Some(sink) = sink.filter(|_| is_result && count > 1 && self.window.answer_oldest(head.segment, count))
+        else {
+            return false;
+        };
+        sink.iter_mut().zip(train.payloads()).for_each(|(place, payload)| *place = *payload);
+        self.note_result(head);
+        self.patience.progress(now, &plan.timers, self.window.is_waiting());
+        true
     }
 
     pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
@@ -367,11 +386,16 @@ impl Stream {
             }
         };
         if fits {
-            self.responders = head.responders;
-            self.call_handler |= head.ch;
-            self.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
+            self.note_result(head);
         }
         fits
+    }
+
+    #[inline]
+    fn note_result(&mut self, head: &Head) {
+        self.responders = head.responders;
+        self.call_handler |= head.ch;
+        self.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
     }
 
     #[inline]

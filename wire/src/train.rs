@@ -101,6 +101,12 @@ impl<'a> Train<'a> {
         self.0.packets().for_each(|packet| take(packet.check_ecrc().map(|()| packet.into())));
     }
 
+    /// The payloads of a train that has several packets.
+    #[inline]
+    pub fn payloads(&self) -> impl Iterator<Item = &'a [u8; MAX_PAYLOAD]> + use<'a> {
+        self.0.packets().filter_map(|packet| packet.bytes().last_chunk::<TAIL_BYTES>()?.first_chunk())
+    }
+
     /// Shows each packet to `take`, given the first as it was parsed.
     #[inline]
     pub fn for_each(&self, first: &Collective<'a>, mut take: impl FnMut(&Collective<'a>)) {

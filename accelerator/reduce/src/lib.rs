@@ -84,16 +84,19 @@ impl Reduction {
     }
 
     /// Bytes in an element of the input.
+    #[inline]
     pub fn input_size(&self) -> usize {
         self.data_type.size()
     }
 
     /// Bytes in an element as packets carry it: at most 64.
+    #[inline]
     pub fn carried_size(&self) -> usize {
         if self.op == Op::ReproSum { repro::SIZE } else { self.output_size() }
     }
 
     /// Bytes in an element of the result.
+    #[inline]
     pub fn output_size(&self) -> usize {
         match self.op {
             Op::Count => size_of::<u64>(),
@@ -103,6 +106,7 @@ impl Reduction {
     }
 
     /// Whether [`lift`](Self::lift) and [`finish`](Self::finish) would only copy.
+    #[inline]
     pub fn is_plain(&self) -> bool {
         self.filter.is_none()
             && matches!(self.op, Op::Sum | Op::Product | Op::Min | Op::Max | Op::And | Op::Or | Op::Xor)

@@ -16,7 +16,8 @@ use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_wire::MAX_PACKET;
 use genz_wire::ack::reason;
-use genz_wire::collective::{Activate, Algorithm, Cause, Flow, Head, Skew};
+use genz_wire::collective::{Activate, Algorithm, Cause, Collective, Flow, Head, Skew};
+use genz_wire::train::Train;
 
 use crate::endpoint::Shared;
 use crate::{Completion, Error, Event, Execute, Outcome, Path, Post, Sizes};
@@ -167,9 +168,21 @@ impl Operation {
         (self.finished, self.ended) = (true, true);
     }
 
-    /// Takes a packet of this collective from the accelerator.
+    /// Takes a train of this collective from the accelerator.
     #[inline]
-    pub fn handle_packet(&mut self, scene: &mut Scene<'_>, head: &Head, payload: &[u8]) {
+    pub fn handle_train<'a>(&mut self, scene: &mut Scene<'_>, first: &Collective<'a>, train: Train<'a>) {
+        let head = &first.head;
+        if let Work::Stream(stream) = &mut self.work
+            && (stream.task.phase, true) == (head.phase, head.response)
+            && stream.results(scene.now, scene.plan, head, train)
+        {
+            return;
+        }
+        train.for_each(first, |packet| self.handle_packet(scene, &packet.head, packet.payload));
+    }
+
+    #[inline]
+    fn handle_packet(&mut self, scene: &mut Scene<'_>, head: &Head, payload: &[u8]) {
         match &mut self.work {
             Work::Stream(stream) if stream.task.phase == head.phase && head.response => {
                 stream.response(scene.now, scene.plan, head, payload, &mut scene.shared.counters);

@@ -12,12 +12,24 @@ use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 
 /// The EtherType of our frames, in network order.
 const PROTOCOL: u16 = 0x88B5_u16.to_be();
+/// Destination, source and EtherType, which an MTU does not count.
+pub(crate) const ETHERNET_HEADER: usize = 14;
+/// Frames lie a multiple of this apart.
+pub(crate) const CACHE_LINE: usize = 64;
 /// Room for a frame of the largest MTU that an interface can have.
-const FRAME_SPACE: usize = 65_600;
+const FRAME_SPACE: usize = 1025 * CACHE_LINE;
 /// The most frames that one system call takes in.
 const RECEIVE_BATCH: usize = 32;
 /// The most frames that one system call sends.
 pub(crate) const SEND_BATCH: usize = 64;
+
+/// Where the first frame goes in `space`, so that what follows its Ethernet header starts a cache line.
+///
+/// The kernel keeps that part in pages of its own. On AMD's Zen 3 it copies three times as slowly to a place that is
+/// only a few bytes further into its page, which is where `malloc` puts a large block.
+pub(crate) fn first_frame(space: &[u8]) -> usize {
+    (space.as_ptr().addr() + ETHERNET_HEADER).wrapping_neg() % CACHE_LINE
+}
 
 /// The file end of a TAP interface, which lasts as long as this does. It never blocks.
 #[derive(Debug)]
@@ -54,7 +66,7 @@ impl Tap {
 
     pub(crate) fn receive_batch(&self, batch: &mut Batch) -> io::Result<()> {
         batch.count = 0;
-        for (space, header) in batch.space.chunks_exact_mut(FRAME_SPACE).zip(&mut batch.headers) {
+        for (space, header) in batch.space[batch.first..].chunks_exact_mut(FRAME_SPACE).zip(&mut batch.headers) {
             let Some(length) = self.receive(space)? else { break };
             header.msg_len = length as u32;
             batch.count += 1;
@@ -209,6 +221,7 @@ impl Messages {
 /// Frames that were received together. Its pages cost nothing until a frame has reached into them.
 pub(crate) struct Batch {
     space: Vec<u8>,
+    first: usize,
     addresses: Vec<libc::sockaddr_ll>,
     /// Only the kernel reads these, through `headers`.
     _vectors: Vec<libc::iovec>,
@@ -218,22 +231,31 @@ pub(crate) struct Batch {
 
 impl Batch {
     pub fn new() -> Self {
-        let mut space = vec![0_u8; RECEIVE_BATCH * FRAME_SPACE];
+        let mut space = vec![0_u8; RECEIVE_BATCH * FRAME_SPACE + CACHE_LINE];
+        let first = first_frame(&space);
         let mut addresses = vec![link_address(0); RECEIVE_BATCH];
         let mut vectors: Vec<_> = (0..RECEIVE_BATCH)
-            .map(|index| space.as_mut_ptr().wrapping_add(index * FRAME_SPACE))
+            .map(|index| space.as_mut_ptr().wrapping_add(first + index * FRAME_SPACE))
             .map(|start| libc::iovec { iov_base: start.cast(), iov_len: FRAME_SPACE })
             .collect();
         let headers = (0..RECEIVE_BATCH)
             .map(|index| header(addresses.as_mut_ptr().wrapping_add(index), vectors.as_mut_ptr().wrapping_add(index)))
             .collect();
-        Self { space, addresses, _vectors: vectors, headers, count: 0 }
+        Self { space, first, addresses, _vectors: vectors, headers, count: 0 }
+    }
+
+    pub fn clear(&mut self) {
+        self.count = 0;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
     }
 
     /// Each frame, after the index of the interface on which a socket received it.
     pub fn frames(&self) -> impl Iterator<Item = (i32, &[u8])> {
         (0..self.count).map(|index| {
-            let frame = &self.space[index * FRAME_SPACE..][..self.headers[index].msg_len as usize];
+            let frame = &self.space[self.first + index * FRAME_SPACE..][..self.headers[index].msg_len as usize];
             (self.addresses[index].sll_ifindex, frame)
         })
     }

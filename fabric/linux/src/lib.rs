@@ -7,6 +7,7 @@
 
 mod channel;
 mod clock;
+mod courtesy;
 mod device;
 mod driver;
 mod error;

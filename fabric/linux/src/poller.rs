@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use genz_fabric::{Node, Time};
 use nix::errno::Errno;
@@ -28,11 +29,12 @@ pub trait Resident: Node<Control: Serialize + DeserializeOwned, Event: Serialize
 
 /// Adds descriptors to those that a node's loop waits for.
 #[derive(Clone, Debug)]
-pub struct Watcher(Arc<Epoll>);
+pub struct Watcher(Arc<Epoll>, Arc<AtomicBool>);
 
 impl Watcher {
     /// Asks for [`Resident::handle_ready`] whenever `fd` can be read. Closing its last copy ends that too.
     pub fn watch(&self, fd: impl AsFd, token: u32) -> io::Result<()> {
+        self.1.store(true, Ordering::Relaxed);
         Ok(self.0.add(fd, Source::Node(token).event(EpollFlags::EPOLLIN))?)
     }
 
@@ -93,6 +95,8 @@ pub(crate) enum Patience {
 pub(crate) struct Poller {
     epoll: Arc<Epoll>,
     alarm: Alarm,
+    /// Whether the node has ever added a descriptor.
+    shared: Arc<AtomicBool>,
     /// Room for everything added, so that one wait misses nothing, and for some of a node's own.
     events: Vec<EpollEvent>,
 }
@@ -102,11 +106,16 @@ impl Poller {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let alarm = Alarm::new(clock)?;
         epoll.add(&alarm, Source::Alarm.event(EpollFlags::EPOLLIN | EpollFlags::EPOLLET))?;
-        Ok(Self { epoll: Arc::new(epoll), alarm, events: vec![EpollEvent::empty(); 16] })
+        Ok(Self { epoll: Arc::new(epoll), alarm, shared: Arc::default(), events: vec![EpollEvent::empty(); 16] })
     }
 
     pub fn watcher(&self) -> Watcher {
-        Watcher(self.epoll.clone())
+        Watcher(self.epoll.clone(), self.shared.clone())
+    }
+
+    /// Whether the node may be waiting for descriptors of its own.
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Ordering::Relaxed)
     }
 
     pub fn add(&mut self, fd: impl AsFd, source: Source) -> io::Result<()> {

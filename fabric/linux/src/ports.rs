@@ -11,7 +11,7 @@ use genz_fabric::driver::PortStats;
 use genz_wire::MAX_PACKET;
 use genz_wire::train::{self, Run};
 
-use crate::device::{Batch, Messages, PacketSocket, SEND_BATCH, Tap};
+use crate::device::{Batch, CACHE_LINE, ETHERNET_HEADER, Messages, PacketSocket, SEND_BATCH, Tap, first_frame};
 use crate::error::{Context, Error};
 use crate::netlink::Netlink;
 use crate::plan::LEAST_MTU;
@@ -27,8 +27,6 @@ const SHARED_BUFFER_BYTES: usize = 400 << 10;
 const MOST_SOCKETS: usize = 32;
 /// Full frames are sent as soon as this much of them has gathered, while it is still in the cache.
 const SEND_BYTES: usize = 48 << 10;
-/// Destination, source and EtherType, which an MTU does not count.
-const ETHERNET_HEADER: usize = 14;
 
 /// What starts every frame of a port.
 pub(crate) type FrameHeader = [u8; 16];
@@ -121,8 +119,10 @@ impl Ports {
         headers: Vec<FrameHeader>,
         packets_per_frame: usize,
     ) -> Result<Self, Error> {
-        let slot_bytes = attachments.iter().map(|end| end.mtu).max().unwrap_or(0) + ETHERNET_HEADER + MAX_PACKET;
-        let slots = attachments.len() + SEND_BATCH + 1;
+        let longest = attachments.iter().map(|end| end.mtu).max().unwrap_or(0) + ETHERNET_HEADER;
+        let (slots, slot_bytes) =
+            (attachments.len() + SEND_BATCH + 1, (longest + MAX_PACKET).next_multiple_of(CACHE_LINE));
+        let slab = vec![0; slots * slot_bytes + CACHE_LINE];
         let mut this = Self {
             devices: Vec::new(),
             ports: headers.into_iter().map(|header| Port { header, ..Port::default() }).collect(),
@@ -130,8 +130,8 @@ impl Ports {
             netlink: Netlink::open().context("open a netlink socket")?,
             buffer_bytes: PORT_BUFFER_BYTES,
             packets_per_frame,
-            slab: vec![0; slots * slot_bytes],
-            free: (0..slots).rev().map(|slot| slot * slot_bytes).collect(),
+            free: (0..slots).rev().map(|slot| first_frame(&slab) + slot * slot_bytes).collect(),
+            slab,
             opened: Vec::new(),
             closed: Vec::new(),
             closed_bytes: 0,
@@ -148,6 +148,11 @@ impl Ports {
 
     pub fn watch(&self, poller: &mut Poller) -> io::Result<()> {
         self.devices.iter().zip(0..).try_for_each(|(device, index)| poller.add(device, Source::Device(index)))
+    }
+
+    /// Whether device 0 serves every port.
+    pub fn has_one_device(&self) -> bool {
+        self.devices.len() == 1
     }
 
     /// The least receive buffer that any port can count on.

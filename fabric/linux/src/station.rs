@@ -10,11 +10,12 @@ use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch};
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Port, Topology};
-use genz_fabric::{NodeId, Time};
+use genz_fabric::{NodeId, Span, Time};
 use genz_wire::frame::{self, Packets};
 use genz_wire::train::Run;
 
 use crate::channel::Channel;
+use crate::courtesy::Courtesy;
 use crate::device::Batch;
 use crate::error::{Context, Error};
 use crate::links::Links;
@@ -27,6 +28,8 @@ use crate::{Clock, DEFAULT_MTU, process};
 
 /// After sending this much, a node looks at what has come in before it sends more.
 const TURN_BYTES: usize = 512 << 10;
+/// The longest that a busy node goes without looking for orders.
+const EPOLL_INTERVAL: Span = Span::from_us(4_000);
 const CHANNEL: Source = Source::Channel(0);
 
 /// What every process of a fabric starts from.
@@ -62,6 +65,9 @@ struct Station<N> {
     topology: Arc<Topology>,
     clock: Clock,
     poller: Poller,
+    courtesy: Courtesy,
+    /// When to look at more than the links again.
+    next_epoll: Time,
     /// The endpoint or accelerator, until it is killed.
     resident: Option<N>,
     relay: Option<Relay>,
@@ -110,6 +116,8 @@ impl<N: Resident> Station<N> {
             node,
             clock: common.clock,
             poller,
+            courtesy: Courtesy::default(),
+            next_epoll: Time::ZERO,
             resident,
             inner_space: vec![0; if relay.is_some() { DEFAULT_MTU as usize } else { 0 }],
             relay,
@@ -130,11 +138,8 @@ impl<N: Resident> Station<N> {
             let more_at = self.transmit(now);
             self.report(channel)?;
             channel.flush(&self.poller, CHANNEL)?;
-            let patience = match earliest(more_at, self.deadline()) {
-                Some(deadline) if deadline <= now => Patience::None,
-                deadline => Patience::Until(deadline.unwrap_or(Time::NEVER)),
-            };
-            self.poller.wait(patience, &mut ready)?;
+            let deadline = earliest(more_at, self.deadline()).unwrap_or(Time::NEVER);
+            self.wait(now, deadline, &mut ready, &mut batch)?;
 
             now = self.clock.now();
             self.apply_changes(now);
@@ -146,7 +151,13 @@ impl<N: Resident> Station<N> {
             for &source in &ready {
                 match (source, &mut self.resident) {
                     _ if self.stopped => {}
-                    (Source::Device(device), _) => self.receive(now, device, &mut batch)?,
+                    (Source::Device(device), _) => {
+                        if batch.is_empty() {
+                            self.links.ports.receive(device, &mut batch, &self.poller)?;
+                        }
+                        self.take_in(now, device, &batch);
+                        batch.clear();
+                    }
                     (Source::Node(token), Some(resident)) => resident.handle_ready(now, token),
                     _ => {}
                 }
@@ -166,8 +177,30 @@ impl<N: Resident> Station<N> {
         earliest(own, self.resident.as_ref().and_then(N::poll_deadline))
     }
 
-    fn receive(&mut self, now: Time, device: u32, batch: &mut Batch) -> io::Result<()> {
-        self.links.ports.receive(device, batch, &self.poller)?;
+    /// Finds what is `ready`, by `deadline` at the latest. If that is the only device, `batch` may have its frames.
+    fn wait(&mut self, now: Time, deadline: Time, ready: &mut Vec<Source>, batch: &mut Batch) -> io::Result<()> {
+        // Asking the device saves a system call, but orders must be heard now and then.
+        let asks_device = self.links.ports.has_one_device() && !self.poller.is_shared() && now < self.next_epoll;
+        let (ports, poller) = (&self.links.ports, &mut self.poller);
+        let found = deadline > now
+            && self.courtesy.wait(self.clock, deadline, || {
+                if asks_device {
+                    ports.receive(0, batch, poller)?;
+                    ready.clear();
+                    ready.extend((!batch.is_empty()).then_some(Source::Device(0)));
+                } else {
+                    poller.wait(Patience::None, ready)?;
+                }
+                Ok(!ready.is_empty())
+            })?;
+        if !(found && asks_device) {
+            self.next_epoll = now + EPOLL_INTERVAL;
+        }
+        let patience = if deadline > now { Patience::Until(deadline) } else { Patience::None };
+        if found { Ok(()) } else { self.poller.wait(patience, ready) }
+    }
+
+    fn take_in(&mut self, now: Time, device: u32, batch: &Batch) {
         for (interface, frame) in batch.frames() {
             let Some(port) = self.links.ports.port_of(device, interface) else { continue };
             if let Some(recorder) = self.links.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
@@ -185,7 +218,6 @@ impl<N: Resident> Station<N> {
                 }
             }
         }
-        Ok(())
     }
 
     /// Sends what there is room for, and says when to come back for more.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use genz_wire::MAX_PAYLOAD;
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 /// Ranks in one packet's bitmap.
 pub const CHUNK_RANKS: u32 = 8 * MAX_PAYLOAD as u32;
@@ -12,18 +13,18 @@ pub const CHUNK_RANKS: u32 = 8 * MAX_PAYLOAD as u32;
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RankSet {
     /// Never ends in a zero, so that equal sets compare equal.
-    bytes: Vec<u8>,
+    bytes: SmallVec<[u8; 16]>,
 }
 
 impl RankSet {
     /// The empty set.
     pub const fn new() -> Self {
-        Self { bytes: Vec::new() }
+        Self { bytes: SmallVec::new_const() }
     }
 
     /// Every rank of a group of `size`.
     pub fn all(size: u32) -> Self {
-        let mut bytes = vec![0xff; size as usize / 8];
+        let mut bytes = smallvec![0xff; size as usize / 8];
         if !size.is_multiple_of(8) {
             bytes.push((1 << (size % 8)) - 1);
         }
@@ -88,7 +89,7 @@ impl RankSet {
 
     /// The set that a bitmap stands for.
     pub fn from_bitmap(bitmap: &[u8]) -> Self {
-        Self { bytes: bitmap.to_vec() }.trimmed()
+        Self { bytes: bitmap.into() }.trimmed()
     }
 
     /// The bitmap of ranks from `index * CHUNK_RANKS` on, as one packet carries it.

@@ -227,6 +227,19 @@ impl Window {
         awaited
     }
 
+    /// Records the answers to `count` requests from `first` on, if those are the oldest and none has had one.
+    #[inline]
+    pub fn answer_oldest(&mut self, first: u32, count: usize) -> bool {
+        let awaited = self.flight.iter().take(count).filter(|&&state| state != Flight::Answered).count();
+        let are_oldest = first == self.base && awaited == count && count > 0;
+        if are_oldest {
+            self.flight.drain(..count - 1);
+            self.base += count as u32 - 1;
+            self.answer(self.base);
+        }
+        are_oldest
+    }
+
     /// Queues `index` to be sent again, unless it has been answered meanwhile.
     pub fn lose(&mut self, index: u32) {
         if self.shift(index, Flight::Sent, Flight::Lost) {
