@@ -22,6 +22,20 @@ pub trait Memory: AsRef<[u8]> + AsMut<[u8]> + Send {}
 
 impl<T: AsRef<[u8]> + AsMut<[u8]> + Send> Memory for T {}
 
+/// Gives `payload` back, and has the processor fetch the memory that is a few payloads further on.
+///
+/// Vectors are walked in order, but many at once and a little at a time, which the processor does not see through.
+#[inline(always)]
+pub fn read_ahead<T: AsRef<[u8]> + ?Sized>(payload: &T) -> &T {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..MAX_PAYLOAD).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch is only a hint, which any address may be given, and every x86-64 has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(payload.as_ref().as_ptr().wrapping_add(8 * MAX_PAYLOAD + line).cast()) };
+    }
+    payload
+}
+
 impl Buffer {
     /// Zeros on the heap, or nothing but their length if `absent`.
     pub fn zeroed(len: usize, absent: bool) -> Self {
@@ -72,7 +86,7 @@ impl Buffer {
     #[inline]
     pub fn read(&self, offset: usize, len: usize) -> &[u8] {
         match self.bytes() {
-            Some(bytes) => &bytes[offset..offset + len],
+            Some(bytes) => read_ahead(&bytes[offset..offset + len]),
             None => &[0; MAX_PAYLOAD][..len],
         }
     }
@@ -81,7 +95,9 @@ impl Buffer {
     #[inline]
     pub fn write(&mut self, offset: usize, data: &[u8]) {
         if let Some(bytes) = self.bytes_mut() {
-            bytes[offset..offset + data.len()].copy_from_slice(data);
+            let place = &mut bytes[offset..offset + data.len()];
+            read_ahead(place);
+            place.copy_from_slice(data);
         }
     }
 

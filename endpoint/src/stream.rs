@@ -11,11 +11,11 @@ use genz_fabric::Time;
 use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
 use genz_reduce::{Flags, Reduction};
 
-use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
 use genz_wire::train::{self, Train};
+use genz_wire::{MAX_PACKET, MAX_PAYLOAD};
 
-use crate::Buffer;
+use crate::buffer::{Buffer, read_ahead};
 use crate::layout::block_places;
 
 /// Replies that may wait for the port. Only a peer that ignores its window gets near it; it is then asked again.
@@ -189,7 +189,10 @@ impl Stream {
         else {
             return false;
         };
-        sink.iter_mut().zip(train.payloads()).for_each(|(place, payload)| *place = *payload);
+        for (place, payload) in sink.iter_mut().zip(train.payloads()) {
+            read_ahead(place);
+            *place = *payload;
+        }
         self.note_result(head);
         self.patience.progress(now, &plan.timers, self.window.is_waiting());
         true
@@ -238,6 +241,8 @@ impl Stream {
             counters.polls += 1;
             return send(Head { poll: true, route, segment: segments.first, ..head }, None, segments.bitmap(), space);
         }
+        // Where a window leaves as one frame, a last round of a few segments would cost as much as a full one.
+        let width = if space.len() > MAX_PACKET { self.window.evenly(width) } else { width };
         let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
         let index = lost.or_else(|| self.window.next_new(width))?;
         self.patience.arm(now, &plan.timers);
@@ -261,7 +266,7 @@ impl Stream {
             (_, None) => self.flow == Flow::FanOut,
         };
         let source = self.task.source.bytes().filter(|_| is_in_order).unwrap_or_default();
-        let payloads = source.as_chunks().0.iter().skip(segment as usize + 1);
+        let payloads = source.as_chunks().0.iter().skip(segment as usize + 1).map(read_ahead);
         let total = train::extend(space, len, payloads.take(self.window.room(width) as usize));
         self.window.take_new(total / len - 1);
         total

@@ -25,6 +25,9 @@ const HEAD_WORDS: usize = 12;
 /// What follows those words: the payload and the last word.
 const TAIL_BYTES: usize = MAX_PAYLOAD + 4;
 
+/// Packets whose CRCs are worked out in one call.
+const SUMMED_AT_ONCE: usize = 16;
+
 type HeadWords = [u32; HEAD_WORDS];
 
 impl<'a> Run<'a> {
@@ -95,10 +98,23 @@ impl<'a> Train<'a> {
     /// Checks every `ecrc`, and shows `take` the whole train or, if one is wrong, each packet or its error.
     #[inline]
     pub fn check(self, mut take: impl FnMut(Result<Self>)) {
-        if self.0.packets().all(|packet| packet.check_ecrc().is_ok()) {
+        if self.is_sound() {
             return take(Ok(self));
         }
         self.0.packets().for_each(|packet| take(packet.check_ecrc().map(|()| packet.into())));
+    }
+
+    #[inline]
+    fn is_sound(&self) -> bool {
+        let (size, mut sums) = (self.0.size(), [0; SUMMED_AT_ONCE]);
+        if self.0.bytes.len() == size {
+            return self.0.first.check_ecrc().is_ok();
+        }
+        self.0.bytes.chunks(SUMMED_AT_ONCE * size).all(|packets| {
+            crc::ecrc_of_each(packets, size, &mut sums);
+            let found = |packet: &[u8]| get!(PLAIN_END, Packet::trusted(packet).last_word(), "ecrc") as u32;
+            packets.chunks_exact(size).zip(sums).all(|(packet, sum)| found(packet) == sum)
+        })
     }
 
     /// The payloads of a train that has several packets.
@@ -147,18 +163,23 @@ pub fn extend<'a>(space: &mut [u8], size: usize, payloads: impl Iterator<Item = 
     let Some(layout) = (rest.len() >= size).then(|| Layout::of(first)).flatten() else { return size };
     let (head, flags) = (words::<HEAD_WORDS>(first.bytes()), first.bytes()[size - 4]);
     let (tag, segment) = (get!(HEADER, head, "tag") as u32, head[layout.segment_word]);
-    let (mut unsealed, mut len) = (None, size);
-    for ((packet, payload), ahead) in rest.chunks_exact_mut(size).zip(payloads).zip(1..) {
-        put_words(packet, head);
-        put_words(&mut packet[4..], [head[1] & !tag_word(!0) | tag_word(tag + ahead)]);
-        put_words(&mut packet[4 * layout.segment_word..], [segment.wrapping_add(ahead)]);
-        packet[size - TAIL_BYTES..][..MAX_PAYLOAD].copy_from_slice(payload);
-        packet[size - 4] = flags;
-        // One packet behind, so that the CRC's wide loads do not wait for these narrow stores.
-        unsealed.replace(packet).into_iter().for_each(seal);
-        len += size;
+    let (mut payloads, mut len) = (payloads.zip(1..), size);
+    for packets in rest.chunks_mut(SUMMED_AT_ONCE * size) {
+        let mut written = 0;
+        for (packet, (payload, ahead)) in packets.chunks_exact_mut(size).zip(&mut payloads) {
+            put_words(packet, head);
+            put_words(&mut packet[4..], [head[1] & !tag_word(!0) | tag_word(tag + ahead)]);
+            put_words(&mut packet[4 * layout.segment_word..], [segment.wrapping_add(ahead)]);
+            packet[size - TAIL_BYTES..][..MAX_PAYLOAD].copy_from_slice(payload);
+            packet[size - 4] = flags;
+            written += size;
+        }
+        seal(&mut packets[..written], size);
+        len += written;
+        if written < packets.len() {
+            break;
+        }
     }
-    unsealed.into_iter().for_each(seal);
     len
 }
 
@@ -233,11 +254,15 @@ fn flip<const N: usize>(bytes: &mut [u8], by: [u32; N]) {
     put_words(bytes, std::array::from_fn::<_, N, _>(|word| old[word] ^ by[word]));
 }
 
-#[inline(always)]
-fn seal(packet: &mut [u8]) {
-    let covered = packet.len() - 3;
-    let [ecrc] = pack!(PLAIN_END, "ecrc" = crc::ecrc(&packet[..covered]));
-    packet[covered..].copy_from_slice(&ecrc.to_le_bytes()[1..]);
+/// Writes the `ecrc` of up to [`SUMMED_AT_ONCE`] packets.
+#[inline]
+fn seal(packets: &mut [u8], size: usize) {
+    let mut sums = [0; SUMMED_AT_ONCE];
+    crc::ecrc_of_each(packets, size, &mut sums);
+    for (packet, sum) in packets.chunks_exact_mut(size).zip(sums) {
+        let end = [u32::from(packet[size - 4]) | pack!(PLAIN_END, "ecrc" = sum)[0]];
+        put_words(&mut packet[size - 4..], end);
+    }
 }
 
 #[cfg(test)]

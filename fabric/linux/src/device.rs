@@ -18,8 +18,8 @@ pub(crate) const ETHERNET_HEADER: usize = 14;
 pub(crate) const CACHE_LINE: usize = 64;
 /// Room for a frame of the largest MTU that an interface can have.
 const FRAME_SPACE: usize = 1025 * CACHE_LINE;
-/// The most frames that one system call takes in.
-const RECEIVE_BATCH: usize = 32;
+/// The most frames that one system call takes in. More full ones would leave the cache before they were read.
+const RECEIVE_BATCH: usize = 8;
 /// The most frames that one system call sends.
 pub(crate) const SEND_BATCH: usize = 64;
 
@@ -253,8 +253,12 @@ impl Batch {
     }
 
     /// Each frame, after the index of the interface on which a socket received it.
+    ///
+    /// They come interface by interface. An accelerator combines floats in that order, and must copy what comes early.
     pub fn frames(&self) -> impl Iterator<Item = (i32, &[u8])> {
-        (0..self.count).map(|index| {
+        let mut order: [u8; RECEIVE_BATCH] = std::array::from_fn(|index| index as u8);
+        order[..self.count].sort_by_key(|&index| self.addresses[usize::from(index)].sll_ifindex);
+        order.into_iter().take(self.count).map(usize::from).map(|index| {
             let frame = &self.space[self.first + index * FRAME_SPACE..][..self.headers[index].msg_len as usize];
             (self.addresses[index].sll_ifindex, frame)
         })

@@ -20,6 +20,7 @@ mod poller;
 mod ports;
 mod process;
 mod recording;
+mod relay;
 mod station;
 mod visit;
 mod wiring;

@@ -53,6 +53,11 @@ impl Links {
         }
     }
 
+    /// Whether packets go out of a port as they come, in long frames.
+    pub fn is_express(&self, port: usize) -> bool {
+        self.ends[port].1.is_transparent() && self.ports.has_long_frames(port)
+    }
+
     /// Sends what `encode` writes, if anything, and gives its length.
     #[inline]
     pub fn originate(

@@ -226,6 +226,27 @@ impl Ports {
         }
     }
 
+    /// Sends packets of `size` bytes each from where they lie in `memory`, after all that has been written.
+    ///
+    /// Each frame's header overwrites the bytes before it, so there must be room for the first.
+    pub fn send_in_place(&mut self, port: usize, memory: &mut [u8], packets: Range<usize>, size: usize) {
+        self.flush();
+        let Port { device, header, frame_bytes, .. } = self.ports[port];
+        let count = ((frame_bytes - header.len()) / size).min(self.packets_per_frame);
+        for first in packets.clone().step_by(count * size) {
+            let (start, end) = (first - header.len(), packets.end.min(first + count * size));
+            memory[start..first].copy_from_slice(&header);
+            self.closed.push(Frame { port, device, start, end, packets: count });
+            self.send(Some(memory));
+            self.closed.clear();
+        }
+    }
+
+    /// Whether the port's frames are so long that it is better to send each alone than to copy them into a batch.
+    pub fn has_long_frames(&self, port: usize) -> bool {
+        self.ports[port].frame_bytes.min(self.packets_per_frame.saturating_mul(MAX_PACKET)) >= SEND_BYTES
+    }
+
     /// Ends the port's open frame, so that the next packet starts another.
     pub fn end_frame(&mut self, port: usize) {
         match self.ports[port].open.take() {
@@ -272,8 +293,15 @@ impl Ports {
     }
 
     fn send_closed(&mut self) {
-        let slab = &self.slab;
-        let bytes = |frame: &Frame| &slab[frame.start..frame.end];
+        self.send(None);
+        self.free.extend(self.closed.drain(..).map(|frame| frame.start));
+        self.closed_bytes = 0;
+    }
+
+    /// Sends the closed frames, which lie in the slab or `elsewhere`.
+    fn send(&mut self, elsewhere: Option<&[u8]>) {
+        let memory = elsewhere.unwrap_or(&self.slab);
+        let bytes = |frame: &Frame| &memory[frame.start..frame.end];
         // Stamped before it is sent, so that in a capture no answer precedes its request.
         if let Some(recorder) = &mut self.recorder {
             self.closed.iter().for_each(|frame| recorder.sent(frame.port, bytes(frame)));
@@ -289,8 +317,6 @@ impl Ports {
                 Device::File(tap, _) => run.iter().for_each(|frame| drop(tap.send(bytes(frame)))),
             }
         }
-        self.free.extend(self.closed.drain(..).map(|frame| frame.start));
-        self.closed_bytes = 0;
     }
 
     /// Opens the socket that `interfaces` ports will share, unless its buffer would be spread too thin.

@@ -77,6 +77,12 @@ pub(crate) fn close_all_but(mut kept: Vec<RawFd>) {
     }
 }
 
+/// Lets whoever sends this process a frame finish its turn first, so that frames are sent and taken in batches.
+pub(crate) fn stop_preempting() {
+    // SAFETY: the call reads one `sched_param`, which outlives it. If it is refused, the fabric is only slower.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+}
+
 fn close_range(first: RawFd, last: RawFd) {
     // SAFETY: the objects that own these descriptors belong to the parent's stack, which this child never unwinds.
     if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {

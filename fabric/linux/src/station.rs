@@ -5,14 +5,13 @@
 use std::io;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, PortStats};
+use genz_fabric::driver::Config;
 use genz_fabric::routes::Routes;
-use genz_fabric::switch::{Decision, Switch};
+use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Port, Topology};
 use genz_fabric::{NodeId, Span, Time};
-use genz_wire::frame::{self, Packets};
-use genz_wire::train::Run;
+use genz_wire::frame;
 
 use crate::channel::Channel;
 use crate::courtesy::Courtesy;
@@ -21,15 +20,18 @@ use crate::error::{Context, Error};
 use crate::links::Links;
 use crate::message::{Change, Counters, Order, Report};
 use crate::poller::{Patience, Poller, Resident, Source};
-use crate::ports::{Load, Ports};
+use crate::ports::Ports;
 use crate::recording::Recorder;
+use crate::relay::Relay;
 use crate::wiring::Attachment;
-use crate::{Clock, DEFAULT_MTU, process};
+use crate::{Clock, process};
 
 /// After sending this much, a node looks at what has come in before it sends more.
 const TURN_BYTES: usize = 512 << 10;
 /// The longest that a busy node goes without looking for orders.
 const EPOLL_INTERVAL: Span = Span::from_us(4_000);
+/// After a turn that moved more than this, a wake-up costs little beside the work, and a node goes straight to sleep.
+const BRIEF_BYTES: usize = 8 << 10;
 const CHANNEL: Source = Source::Channel(0);
 
 /// What every process of a fabric starts from.
@@ -68,24 +70,18 @@ struct Station<N> {
     courtesy: Courtesy,
     /// When to look at more than the links again.
     next_epoll: Time,
+    /// Bytes of frames that came in this turn.
+    taken: usize,
     /// The endpoint or accelerator, until it is killed.
     resident: Option<N>,
     relay: Option<Relay>,
-    /// Where the accelerator inside a switch writes.
-    inner_space: Vec<u8>,
+
     links: Links,
     /// For each port, whether its peer is on another host.
     leaves_host: Vec<bool>,
     /// Latest first.
     changes: Vec<(Time, Change)>,
     stopped: bool,
-}
-
-struct Relay {
-    switch: Switch,
-    /// The port of the accelerator inside the switch, and what that has sent.
-    inner_port: Option<usize>,
-    inner_sent: PortStats,
 }
 
 impl<N: Resident> Station<N> {
@@ -104,10 +100,9 @@ impl<N: Resident> Station<N> {
         let mut poller = Poller::new(common.clock).context("make an epoll set")?;
         ports.watch(&mut poller).and_then(|()| poller.add(channel, CHANNEL)).context("watch the links")?;
 
-        let relay = (topology.kind(node) == NodeKind::Switch).then(|| Relay {
-            switch: Switch::new(common.routes.clone(), node, config.replicate),
-            inner_port: ends.iter().position(|port| topology.link(port.link).internal),
-            inner_sent: PortStats::default(),
+        let relay = (topology.kind(node) == NodeKind::Switch).then(|| {
+            let inner_port = ends.iter().position(|port| topology.link(port.link).internal);
+            Relay::new(Switch::new(common.routes.clone(), node, config.replicate), inner_port)
         });
         let resident_id = relay.as_ref().map_or(Some(node), |relay| relay.inner_port.map(|port| ends[port].peer));
         let mut resident = resident_id.map(make);
@@ -118,8 +113,9 @@ impl<N: Resident> Station<N> {
             poller,
             courtesy: Courtesy::default(),
             next_epoll: Time::ZERO,
+            taken: 0,
             resident,
-            inner_space: vec![0; if relay.is_some() { DEFAULT_MTU as usize } else { 0 }],
+
             relay,
             links: Links::new(&topology, ends, config, ports),
             leaves_host: ends.iter().map(|port| common.process_of[port.peer.0 as usize].is_none()).collect(),
@@ -132,14 +128,16 @@ impl<N: Resident> Station<N> {
     fn serve(&mut self, channel: &mut Channel) -> io::Result<()> {
         let (pid, buffer_bytes) = (process::outside_pid()?, self.links.ports.buffer_bytes());
         channel.push(&Report::<N::Event>::Ready { pid, buffer_bytes })?;
+        process::stop_preempting();
         let (mut batch, mut ready) = (Batch::new(), Vec::new());
         let mut now = self.clock.now();
         while !self.stopped {
-            let more_at = self.transmit(now);
+            let (sent, more_at) = self.transmit(now);
             self.report(channel)?;
             channel.flush(&self.poller, CHANNEL)?;
             let deadline = earliest(more_at, self.deadline()).unwrap_or(Time::NEVER);
-            self.wait(now, deadline, &mut ready, &mut batch)?;
+            let is_brief = sent + std::mem::take(&mut self.taken) < BRIEF_BYTES;
+            self.wait(now, deadline, is_brief, &mut ready, &mut batch)?;
 
             now = self.clock.now();
             self.apply_changes(now);
@@ -178,11 +176,19 @@ impl<N: Resident> Station<N> {
     }
 
     /// Finds what is `ready`, by `deadline` at the latest. If that is the only device, `batch` may have its frames.
-    fn wait(&mut self, now: Time, deadline: Time, ready: &mut Vec<Source>, batch: &mut Batch) -> io::Result<()> {
+    fn wait(
+        &mut self,
+        now: Time,
+        deadline: Time,
+        is_brief: bool,
+        ready: &mut Vec<Source>,
+        batch: &mut Batch,
+    ) -> io::Result<()> {
         // Asking the device saves a system call, but orders must be heard now and then.
         let asks_device = self.links.ports.has_one_device() && !self.poller.is_shared() && now < self.next_epoll;
         let (ports, poller) = (&self.links.ports, &mut self.poller);
-        let found = deadline > now
+        let found = is_brief
+            && deadline > now
             && self.courtesy.wait(self.clock, deadline, || {
                 if asks_device {
                     ports.receive(0, batch, poller)?;
@@ -202,6 +208,7 @@ impl<N: Resident> Station<N> {
 
     fn take_in(&mut self, now: Time, device: u32, batch: &Batch) {
         for (interface, frame) in batch.frames() {
+            self.taken += frame.len();
             let Some(port) = self.links.ports.port_of(device, interface) else { continue };
             if let Some(recorder) = self.links.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
                 recorder.received(port, frame);
@@ -212,7 +219,9 @@ impl<N: Resident> Station<N> {
             };
             while let Some(run) = packets.next_run() {
                 match (run, &mut self.relay, &mut self.resident) {
-                    (Ok(run), Some(relay), resident) => relay.forward(now, port, run, &mut self.links, resident),
+                    (Ok(run), Some(relay), resident) => {
+                        relay.forward(now, port, run, &mut self.links, resident.as_mut())
+                    }
                     (Ok(run), None, Some(resident)) => run.trains().for_each(|train| resident.handle_train(now, train)),
                     (run, ..) => self.links.refuse(port, run.map_or(1, |run| run.count())),
                 }
@@ -220,8 +229,8 @@ impl<N: Resident> Station<N> {
         }
     }
 
-    /// Sends what there is room for, and says when to come back for more.
-    fn transmit(&mut self, now: Time) -> Option<Time> {
+    /// Sends what there is room for. Gives how many bytes that was, and when to come back for more.
+    fn transmit(&mut self, now: Time) -> (usize, Option<Time>) {
         self.links.release(now);
         let mut sent = 0;
 
@@ -231,11 +240,7 @@ impl<N: Resident> Station<N> {
                 break Some(now);
             }
             let length = match &mut self.relay {
-                Some(relay) => {
-                    let Some(length) = resident.poll_transmit(now, &mut self.inner_space) else { break None };
-                    relay.forward_inner(now, &self.inner_space[..length], &mut self.links, &mut self.resident);
-                    Some(length)
-                }
+                Some(relay) => relay.transmit(now, &mut self.links, resident),
                 None => match self.links.busy_until(now, 0) {
                     Some(until) => break Some(until),
                     None => self.links.originate(now, 0, |space| resident.poll_transmit(now, space)),
@@ -245,7 +250,7 @@ impl<N: Resident> Station<N> {
             sent += length;
         };
         self.links.ports.flush();
-        more_at
+        (sent, more_at)
     }
 
     /// Queues the resident's events, and the frames that were recorded.
@@ -317,36 +322,5 @@ impl<N: Resident> Station<N> {
 
     fn ends(&self) -> &[Port] {
         self.topology.ports(self.node)
-    }
-}
-
-impl Relay {
-    #[inline]
-    fn forward<N: Resident>(&mut self, now: Time, from: usize, run: Run, links: &mut Links, inner: &mut Option<N>) {
-        let inner_port = self.inner_port;
-        let mut send = |port: usize| {
-            if Some(port) != inner_port {
-                return links.relay(now, port, run);
-            }
-            links.count(port, run.into());
-            if let Some(accelerator) = inner {
-                run.trains().for_each(|train| accelerator.handle_train(now, train));
-            }
-        };
-        match self.switch.route(from, run.first()) {
-            Decision::Relay(port) => send(port),
-            Decision::Copy(ports) => ports.iter().copied().for_each(send),
-            Decision::Refuse(_) => links.refuse(from, run.count()),
-        }
-    }
-
-    #[inline]
-    fn forward_inner<N: Resident>(&mut self, now: Time, bytes: &[u8], links: &mut Links, inner: &mut Option<N>) {
-        let Some(port) = self.inner_port else { return };
-        let mut packets = Packets::new(bytes);
-        while let Some(Ok(run)) = packets.next_run() {
-            Load::from(run).add_to(&mut self.inner_sent);
-            self.forward(now, port, run, links, inner);
-        }
     }
 }

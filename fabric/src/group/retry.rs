@@ -195,6 +195,12 @@ impl Window {
         })
     }
 
+    /// The least width that takes no more rounds than `width` does.
+    #[inline]
+    pub fn evenly(&self, width: u32) -> u32 {
+        if self.total <= width { width } else { self.total.div_ceil(self.total.div_ceil(width)) }
+    }
+
     /// How many more new requests [`Self::next_new`] would give.
     #[inline]
     pub fn room(&self, width: u32) -> u32 {

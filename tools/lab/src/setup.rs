@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use genz_fabric::driver::{Config, Costs};
-use genz_fabric::group::{GroupSpec, Timers};
+use genz_fabric::group::{GroupSpec, MAX_WINDOW, Timers};
 use genz_fabric::topology::{Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span};
@@ -11,6 +11,11 @@ use genz_linux::{LinkKind, Options};
 
 use crate::scenario::{Driver, Execute, Scenario};
 use crate::{Error, Result, files};
+
+/// Full packets in a frame of the Linux driver's own MTU.
+const FRAME_PACKETS: usize = 219;
+/// Frames in flight from all of a group's members, on namespaces. More only spill out of the caches.
+const GROUP_FRAMES: usize = 16;
 
 /// Builds the scenario's topology, with its link settings.
 pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
@@ -93,8 +98,19 @@ pub fn group_spec(
     let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip)) / genz_wire::MAX_PAYLOAD as u64;
     let (window, poll) = match scenario.driver {
         Driver::Sim => (in_flight.clamp(64, 1 << 20) as u32, round_trip * 4),
-        // Here a round trip is mostly the wait for a processor, which grows with the number of processes.
-        _ => (2048, round_trip * 4 + Span::from_us(1000 + 50 * topology.len() as u64)),
+        _ => {
+            // Here a round trip is mostly the wait for a processor, which grows with the number of processes. Each poll
+            // timer wakes one, so they are slow unless packets are meant to be lost.
+            let scheduling = Span::from_us(1000 + 50 * topology.len() as u64);
+            let is_lossy = !scenario.faults.is_empty() || scenario.buffer.is_some();
+            let shaped = topology.links().iter().any(|link| link.delay_given);
+            let window = if shaped {
+                MAX_WINDOW
+            } else {
+                (FRAME_PACKETS * (GROUP_FRAMES / members.len().max(1)).clamp(1, 4)) as u32
+            };
+            (window, round_trip * 4 + scheduling * if is_lossy { 1 } else { 16 })
+        }
     };
     let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));
     // An endpoint in a pipeline pays for a receive and a send.

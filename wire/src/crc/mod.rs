@@ -33,6 +33,16 @@ pub fn ecrc(bytes: &[u8]) -> u32 {
     state_by_table(ONES, bytes) ^ ONES
 }
 
+/// Works out the `ecrc` of packets of `size` bytes that lie back to back, one for each place in `sums`.
+#[inline]
+pub(crate) fn ecrc_of_each(packets: &[u8], size: usize, sums: &mut [u32]) {
+    #[cfg(target_arch = "x86_64")]
+    if x86::of_each(packets, size, sums) {
+        return;
+    }
+    sums.iter_mut().zip(packets.chunks_exact(size)).for_each(|(sum, packet)| *sum = ecrc(&packet[..size - 3]));
+}
+
 /// What the `ecrc` of `total` bytes changes by when their first bytes change by `difference`.
 pub(crate) fn ecrc_change(difference: &[u8], total: usize) -> u32 {
     multiply(state_by_table(0, difference), SHIFTS[total - difference.len()])

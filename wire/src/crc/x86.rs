@@ -18,6 +18,27 @@ pub(super) fn state(bytes: &[u8]) -> Option<u32> {
     Some(unsafe { kernel(bytes) })
 }
 
+/// As [`super::ecrc_of_each`], unless the processor or the size is unsuited.
+#[inline]
+pub(super) fn of_each(packets: &[u8], size: usize, sums: &mut [u32]) -> bool {
+    let suits = size == FULL && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
+    if suits {
+        // SAFETY: the features have just been found, and `vpclmulqdq` implies `pclmulqdq`.
+        unsafe { of_each_full(packets.as_chunks().0, sums) };
+    }
+    suits
+}
+
+/// The usual size of a packet with a full payload. At a known length the loops unroll, and take a third less time.
+const FULL: usize = 296;
+
+#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
+fn of_each_full(packets: &[[u8; FULL]], sums: &mut [u32]) {
+    for (sum, packet) in sums.iter_mut().zip(packets) {
+        *sum = by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES;
+    }
+}
+
 type Kernel = unsafe fn(&[u8]) -> u32;
 
 const SHORTEST: usize = 16;
@@ -89,6 +110,14 @@ fn by_64_bytes(bytes: &[u8]) -> u32 {
 
 #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
 fn by_32_bytes(bytes: &[u8]) -> u32 {
+    by_32_bytes_of::<0>(bytes)
+}
+
+/// Takes the first `LENGTH` bytes, or with 0 all of them.
+#[inline]
+#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
+fn by_32_bytes_of<const LENGTH: usize>(bytes: &[u8]) -> u32 {
+    let bytes = if LENGTH == 0 { bytes } else { &bytes[..LENGTH] };
     let factors = factors(bytes.len()).as_ptr();
     let (mut sum, mut at) = (_mm256_setzero_si256(), 0);
     while at + 32 <= bytes.len() {
