@@ -109,7 +109,8 @@ pub fn group_spec(
             } else {
                 (FRAME_PACKETS * (GROUP_FRAMES / members.len().max(1)).clamp(1, 4)) as u32
             };
-            (window, round_trip * 4 + scheduling * if is_lossy { 1 } else { 16 })
+            let longest = scheduling * if is_lossy { 1 } else { 16 };
+            (window, round_trip * 4 + (timeout / 1024).clamp(scheduling, longest))
         }
     };
     let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));

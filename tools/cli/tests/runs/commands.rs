@@ -194,7 +194,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("all-reduce --late 8=1ms", "has ranks 0-7"),
         ("all-reduce --late 3=2", "with its unit"),
         ("all-reduce --skew quorum --quorum 9", "from 1 to 8"),
-        ("barrier --algorithm multitree", "dissemination"),
+        ("barrier --algorithm multicast-chain", "dissemination"),
         ("barrier --kill e9@1ms", "no node named"),
         ("barrier --fail-link e0-e1@1ms", "as e0-s1"),
         ("barrier --loss 2", "--loss"),
