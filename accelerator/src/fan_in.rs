@@ -12,7 +12,7 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, DataType, Descriptor, Head, Op};
 
 use crate::lane::{Arrival, Stream};
-use crate::outbox::{Audience, Cell, Cells, Seat, bytes};
+use crate::outbox::{Audience, CELLS_AHEAD, Cell, Cells, Seat, bytes};
 use crate::{Defect, Shared};
 
 #[derive(Default)]
@@ -188,6 +188,11 @@ impl FanIn {
         shared: &mut Shared,
     ) -> bool {
         let (head, payload, cells) = (&packet.head, packet.payload, &mut shared.outbox.cells);
+        self.work
+            .get(index + CELLS_AHEAD)
+            .filter(|later| later.folded == child)
+            .and_then(|later| later.sum.as_ref())
+            .inspect(|sum| sum.prefetch());
         if self.work.get(index).is_none_or(|work| work.stage == Stage::Free) {
             self.open(index, head);
         }
@@ -223,7 +228,7 @@ impl FanIn {
             while (work.folded as usize) < self.parked.0.len()
                 && (work.seen.contains(work.folded) || sits_out(work.folded))
             {
-                let parked = self.parked.0[work.folded as usize].get_mut(index).and_then(Option::take);
+                let parked = self.parked.take(work.folded, index);
                 work.fold(combiner, bytes(&parked), cells);
                 cells.free(parked);
                 work.folded += 1;
@@ -346,6 +351,14 @@ impl Combiner {
 }
 
 impl Parked {
+    /// Takes a payload out, and expects the next slot's to be wanted soon.
+    #[inline]
+    fn take(&mut self, child: u32, index: usize) -> Option<Cell> {
+        let row = self.0.get_mut(child as usize)?;
+        row.get(index + 1).into_iter().flatten().for_each(Cell::prefetch);
+        row.get_mut(index)?.take()
+    }
+
     #[inline]
     fn place(&mut self, child: u32, index: usize) -> &mut Option<Cell> {
         if child as usize >= self.0.len() {
@@ -360,7 +373,7 @@ impl Parked {
 }
 
 impl Work {
-    #[inline]
+    #[inline(always)]
     fn fold(&mut self, combiner: &Combiner, payload: &[u8], cells: &mut Cells) {
         match (&mut self.sum, &combiner.reduction) {
             (None, _) => self.sum = cells.copy(payload),

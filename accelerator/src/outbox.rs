@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use genz_fabric::cache::prefetch;
 use genz_fabric::group::retry::acknowledge;
 use genz_fabric::group::{GroupPlan, Peer, RankSet, Segments};
 
@@ -251,6 +252,16 @@ impl Seat {
     }
 }
 
+/// Spare cells lie in no order, so the processor must be told which will be wanted in this many turns.
+pub const CELLS_AHEAD: usize = 4;
+
+impl Cell {
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        prefetch(&*self.0, 0);
+    }
+}
+
 impl Cells {
     /// A cell that holds `payload`, unless that is empty.
     #[inline]
@@ -259,6 +270,7 @@ impl Cells {
             return None;
         }
         let mut cell = self.0.pop().unwrap_or_else(|| Cell(Box::new(Bytes { data: [0; MAX_PAYLOAD], len: 0 })));
+        self.0.iter().nth_back(CELLS_AHEAD).inspect(|later| later.prefetch());
         cell.0.len = payload.len();
         // A copy of a known length is a few vector moves rather than a call.
         match <&[u8; MAX_PAYLOAD]>::try_from(payload) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use genz_fabric::cache::prefetch;
 use genz_wire::MAX_PAYLOAD;
 use serde::{Deserialize, Serialize};
 
@@ -26,13 +27,8 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send> Memory for T {}
 ///
 /// Vectors are walked in order, but many at once and a little at a time, which the processor does not see through.
 #[inline(always)]
-pub fn read_ahead<T: AsRef<[u8]> + ?Sized>(payload: &T) -> &T {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..MAX_PAYLOAD).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: a prefetch is only a hint, which any address may be given, and every x86-64 has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(payload.as_ref().as_ptr().wrapping_add(8 * MAX_PAYLOAD + line).cast()) };
-    }
+pub fn read_ahead<T: ?Sized>(payload: &T) -> &T {
+    prefetch(payload, 8 * MAX_PAYLOAD);
     payload
 }
 

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+pub mod cache;
 pub mod driver;
 pub mod group;
 pub mod limits;

@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,28 +79,28 @@ class Rig:
         pairs = sorted(((ours(), theirs()) for _ in range(self.repeats)), key=lambda pair: pair[1] / pair[0])
         return pairs[(len(pairs) - 1) // 2]
 
-    def mpi_seconds(self, launcher: list[str], count: int, iterations: int) -> float:
+    def fabric_seconds(self, line: str) -> float:
+        return float(self.report(line)["time_ns"]) / 1e9
+
+    def mpi_seconds(self, count: int, iterations: int, launcher: Sequence[str] = ("mpirun",)) -> float:
         if not (self.scratch / "allreduce").exists():
             execute(["mpicc", "-O2", str(ROOT / "tools/measure/allreduce.c"), "-o", "allreduce"], self.scratch)
         arguments = f"{MPIRUN} {OVER_TCP} -np 16 ./allreduce {count} {iterations}".split()
-        return float(execute(launcher + arguments, self.scratch).output.split()[0]) / 1e9
+        return float(execute([*launcher, *arguments], self.scratch).output.split()[0]) / 1e9
 
 
 def all_reduce(rig: Rig) -> Iterator[Row]:
     for (size, count, iterations), goal in ((SMALL, 4), (MEDIUM, 2), (LARGE, 1.25)):
         line = f"run all-reduce --topology star:16 --count {count} --iterations {iterations}"
-        ours, theirs = rig.compare(
-            lambda: rig.report(line)["time_ns"] / 1e9, lambda: rig.mpi_seconds(["mpirun"], count, iterations)
-        )
+        ours, theirs = rig.compare(partial(rig.fabric_seconds, line), partial(rig.mpi_seconds, count, iterations))
         yield faster(f"f32 all-reduce of {size}, `star:16` on veth", ours, "Open MPI over TCP", theirs, goal)
 
 
 def mpirun(rig: Rig) -> Iterator[Row]:
     launcher = [str(rig.binary), "mpirun", "--topology", "star:16", "--"]
     for (size, count, iterations), goal in ((SMALL, 2), (LARGE, 1)):
-        ours, theirs = rig.compare(
-            lambda: rig.mpi_seconds(launcher, count, iterations), lambda: rig.mpi_seconds(["mpirun"], count, iterations)
-        )
+        program = partial(rig.mpi_seconds, count, iterations)
+        ours, theirs = rig.compare(partial(program, launcher), program)
         yield faster(f"An MPI program through `genz mpirun`, {size}", ours, "Open MPI over TCP", theirs, goal)
 
 
@@ -244,7 +245,7 @@ def main() -> int:
     options = parser.parse_args()
     if not set(options.names) <= set(MEASUREMENTS) or options.repeats < 1:
         parser.error(f"the names are {', '.join(MEASUREMENTS)}, and --repeats is at least 1")
-    if not options.genz and subprocess.run(["cargo", "build", "--release"], cwd=ROOT).returncode != 0:
+    if not options.genz and subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=False).returncode != 0:
         return 1
     binary = options.genz or ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/genz"
 

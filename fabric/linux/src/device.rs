@@ -248,6 +248,10 @@ impl Batch {
         self.count = 0;
     }
 
+    pub fn is_full(&self) -> bool {
+        self.count == RECEIVE_BATCH
+    }
+
     pub fn is_empty(&self) -> bool {
         self.count == 0
     }

@@ -149,13 +149,7 @@ impl<N: Resident> Station<N> {
             for &source in &ready {
                 match (source, &mut self.resident) {
                     _ if self.stopped => {}
-                    (Source::Device(device), _) => {
-                        if batch.is_empty() {
-                            self.links.ports.receive(device, &mut batch, &self.poller)?;
-                        }
-                        self.take_in(now, device, &batch);
-                        batch.clear();
-                    }
+                    (Source::Device(device), _) => self.receive(now, device, &mut batch)?,
                     (Source::Node(token), Some(resident)) => resident.handle_ready(now, token),
                     _ => {}
                 }
@@ -204,6 +198,21 @@ impl<N: Resident> Station<N> {
         }
         let patience = if deadline > now { Patience::Until(deadline) } else { Patience::None };
         if found { Ok(()) } else { self.poller.wait(patience, ready) }
+    }
+
+    /// Takes in what `batch` holds already, or else what the device has: one batch, or more if its frames are short.
+    fn receive(&mut self, now: Time, device: u32, batch: &mut Batch) -> io::Result<()> {
+        loop {
+            if batch.is_empty() {
+                self.links.ports.receive(device, batch, &self.poller)?;
+            }
+            self.take_in(now, device, batch);
+            let was_full = batch.is_full();
+            batch.clear();
+            if !was_full || self.taken >= BRIEF_BYTES {
+                return Ok(());
+            }
+        }
     }
 
     fn take_in(&mut self, now: Time, device: u32, batch: &Batch) {

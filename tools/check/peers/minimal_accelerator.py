@@ -16,10 +16,10 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-DEFECTS = (
-    "counts-requests no-duplicate-check floats-on-arrival trusts-any-epoch skips-ecrc one-packet-a-frame drops-ch "
-    "resends-on-timer echoes-fan-out unsigned-max ignores-mismatch"
-).split()
+DEFECTS = [
+    "counts-requests", "no-duplicate-check", "floats-on-arrival", "trusts-any-epoch", "skips-ecrc", "one-packet-a-frame",
+    "drops-ch", "resends-on-timer", "echoes-fan-out", "unsigned-max", "ignores-mismatch",
+]
 FAN_IN, FAN_OUT, ADDRESSED, NOTICE = range(4)
 ABORT = 16
 I32, F32 = 9, 15
@@ -264,7 +264,7 @@ class Accelerator:
         node = self.plan["members"][rank]
         while node["parent"] not in (None, self.me["node"]):
             node = self.nodes[node["parent"]]
-        return int(node["cid"] if node["parent"] else self.parent)
+        return int(node["cid"] if node["parent"] or self.parent is None else self.parent)
 
     def pair(self, peer: int, peer_requests: bool) -> int:
         """rspctxid and reqctxid, as they lie on the wire."""

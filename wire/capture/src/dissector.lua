@@ -7,6 +7,9 @@
 ---@alias Format {layout: string, sections: Section[], fields: Field[]}
 ---@alias Packet {bytes: string, format: Format, starts: table<integer, integer>, rest: integer, padding: integer}
 
+-- luacheck: read globals base DissectorTable expert Proto ProtoExpert ProtoField UInt64
+-- luacheck: read globals ETHERTYPE FIELDS FORMATS NAMES RAW SUBTYPE UNKNOWN_FLAGS VERSION
+
 --[[FORMATS]]
 
 local MULTICAST, SHORTEST, LONGEST, MOST_PAYLOAD = 0x16, 16, 504, 256
@@ -234,7 +237,8 @@ end
 local function dissect(tvb, parent)
     local bytes = tvb:len() > 0 and tvb:raw(0, math.min(tvb:len(), LONGEST)) or ""
     local packet = {bytes = bytes, format = RAW.unicast, starts = {[0] = 0, 0}, rest = 0, padding = 0}
-    local name, len, problem = "unknown", get(packet, "len"), nil
+    local name, len = "unknown", get(packet, "len")
+    local problem
     if #bytes >= 8 then
         local ocl = get(packet, "ocl")
         local number = ocl * 32 + get(packet, "opcode")

@@ -103,7 +103,12 @@ impl<'a> Run<'a> {
         let lossless =
             self.scenario.faults.is_empty() && self.scenario.buffer.is_none() && !self.has_errors(0..usize::MAX);
         require(!lossless || resent == 0, Rule::NoNeedlessRetry, format_args!("{resent} requests were sent again"))?;
-        let left = &self.report.leftover;
+        // The top of a skewed collective keeps its bitmap for a member that died before it had signed off. With no one
+        // waiting, that death is found only by the group's next collective.
+        let last_act = self.scenario.workloads.iter().rposition(|workload| workload.regroup).unwrap_or(0);
+        let is_skewed = self.scenario.workloads[last_act..].iter().any(|workload| workload.skew != Skew::Wait);
+        let excused = |node: &&String| self.has_death() && is_skewed && node.starts_with('a');
+        let left: Vec<_> = self.report.leftover.iter().filter(|node| !excused(node)).cloned().collect();
         require(
             left.is_empty(),
             Rule::NoStateLeft,

@@ -143,3 +143,24 @@ fn tcpdump_sees_a_link_of_a_run_and_decode_reads_its_file() {
     let (decoded, _) = expect(genz().args(["decode", "--json", "--strict"]).arg(&file), 0);
     assert!(decoded.contains("CollectiveReq") && decoded.contains("all-reduce"), "{decoded}");
 }
+
+#[test]
+fn long_vectors_move_as_trains_whatever_the_frames_and_the_faults() {
+    if !namespaces() {
+        return;
+    }
+    if let Err(why) = fs::File::options().write(true).open("/dev/net/tun") {
+        return skip(&format!("/dev/net/tun: {why}"));
+    }
+    let links = ["", "--link tap", "--mtu 1500", "--packets-per-frame 3", "--window 50", "--loss 2% --corrupt 1%"];
+    let works = ["all-reduce", "broadcast --root 3", "reduce --root 1", "all-reduce --skew two-phase --late 2=30ms"];
+    for (link, work) in links.iter().flat_map(|link| works.map(|work| (link, work))) {
+        let line = format!("run {work} --topology tree:2x3 --count 40001 {link}");
+        let report = report(&line, 0);
+        assert!(
+            report["workloads"][0]["checked"].as_u64() >= Some(1) && report["workloads"][0]["wrong"] == 0,
+            "{line}"
+        );
+        assert!(link.contains("loss") || report["retransmissions"] == 0, "{line}");
+    }
+}
