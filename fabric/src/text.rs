@@ -3,6 +3,8 @@
 use std::fmt;
 
 use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
 use crate::limits;
 
@@ -17,11 +19,12 @@ pub struct Error {
     subjects: Vec<String>,
 }
 
-/// Reads a TOML document. It may have a byte-order mark and any kind of line ending.
+/// Reads a TOML document. It may have a byte-order mark, any kind of line ending, and keys in any case.
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     limits::FILE_BYTES.check(text.len() as u64)?;
     let text = normalize(text);
-    toml::from_str(&text).map_err(|error| Error {
+    let document = DeTable::parse(&text).map(|table| Spanned::new(table.span(), in_lower_case(table.into_inner())));
+    document.and_then(|document| T::deserialize(toml::Deserializer::from(document))).map_err(|error| Error {
         line: error.span().filter(|span| span.end > 0).map(|span| line_at(&text, span.start)),
         ..Error::new(with_suggestion(error.message()))
     })
@@ -93,6 +96,29 @@ impl From<limits::Exceeded> for Error {
     fn from(exceeded: limits::Exceeded) -> Self {
         Self::new(exceeded.to_string())
     }
+}
+
+/// Folds the keys of a document and of the tables in its arrays. Those of a table that stands alone are users' names.
+fn in_lower_case(table: DeTable<'_>) -> DeTable<'_> {
+    let mut folded = DeTable::new();
+    for (mut key, mut value) in table {
+        if let DeValue::Array(items) = value.get_mut() {
+            for item in items.iter_mut() {
+                if let DeValue::Table(inner) = item.get_mut() {
+                    *inner = in_lower_case(std::mem::take(inner));
+                }
+            }
+        }
+        // A key that is given twice keeps its case, and is refused as unknown.
+        let lower = key.get_ref().to_lowercase();
+        if !folded.contains_key(lower.as_str()) {
+            *key.get_mut() = lower.into();
+        } else if *key.get_ref() == lower {
+            *key.get_mut() = lower.to_uppercase().into();
+        }
+        folded.insert(key, value);
+    }
+    folded
 }
 
 fn normalize(text: &str) -> String {

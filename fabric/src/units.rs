@@ -68,22 +68,25 @@ pub fn parse_rate(text: &str) -> Result<Rate, Error> {
 
 /// Reads a time: `500ns`, `2.5us`, `2.5 µs`, `1ms`, `30s`, `2min`. Only zero may go without a unit.
 pub fn parse_span(text: &str) -> Result<Span, Error> {
-    let span = || {
-        let (number, unit) = split(text)?;
-        let ps = match unit.to_lowercase().as_str() {
-            "" if number.digits == 0 => 1,
-            "ps" | "psec" | "picosecond" | "picoseconds" => 1,
-            "ns" | "nsec" | "nanosecond" | "nanoseconds" => 1_000,
-            "us" | "µs" | "μs" | "usec" | "µsec" | "μsec" | "microsecond" | "microseconds" => 1_000_000,
-            "ms" | "msec" | "millisecond" | "milliseconds" => 1_000_000_000,
-            "s" | "sec" | "secs" | "second" | "seconds" => PS_PER_SECOND,
-            "min" | "mins" | "minute" | "minutes" => 60 * PS_PER_SECOND,
-            "h" | "hour" | "hours" => 3_600 * PS_PER_SECOND,
-            _ => return None,
-        };
-        number.rounded(ps).map(Span::from_ps)
+    let span = parse_picoseconds(text).and_then(|ps| ps.try_into().ok()).map(Span::from_ps);
+    span.ok_or_else(|| error(text, "a time; write one from 0 to 213 days with its unit, such as 500ns, 2.5us or 30s"))
+}
+
+/// Reads a time that may be too long for a [`Span`], such as one since 1970.
+pub fn parse_picoseconds(text: &str) -> Option<u128> {
+    let (number, unit) = split(text)?;
+    let ps = match unit.to_lowercase().as_str() {
+        "" if number.digits == 0 => 1,
+        "ps" | "psec" | "picosecond" | "picoseconds" => 1,
+        "ns" | "nsec" | "nanosecond" | "nanoseconds" => 1_000,
+        "us" | "µs" | "μs" | "usec" | "µsec" | "μsec" | "microsecond" | "microseconds" => 1_000_000,
+        "ms" | "msec" | "millisecond" | "milliseconds" => 1_000_000_000,
+        "s" | "sec" | "secs" | "second" | "seconds" => PS_PER_SECOND,
+        "min" | "mins" | "minute" | "minutes" => 60 * PS_PER_SECOND,
+        "h" | "hour" | "hours" => 3_600 * PS_PER_SECOND,
+        _ => return None,
     };
-    span().ok_or_else(|| error(text, "a time; write one from 0 to 213 days with its unit, such as 500ns, 2.5us or 30s"))
+    number.rounded(ps)
 }
 
 /// Reads a probability: `0.01`, `1e-3`, `1%`.
@@ -229,7 +232,7 @@ impl Decimal {
         (above % below == 0).then(|| (above / below).try_into().ok())?
     }
 
-    fn rounded(self, unit: u128) -> Option<u64> {
+    fn rounded<T: TryFrom<u128>>(self, unit: u128) -> Option<T> {
         let (above, below) = self.fraction(unit)?;
         (above.checked_add(below / 2)? / below).try_into().ok()
     }

@@ -187,7 +187,7 @@ impl<'a> Wiring<'a> {
         space.enter()?;
         let tap = Tap::create(name)
             .and_then(|tap| space.netlink.configure(name, self.layout.mtu, near.mac).map(|()| tap))
-            .needing(Needs::Tap, format_args!("make the TAP interface {name}"))?;
+            .needing(Needs::Tap, "make a TAP interface")?;
         self.attach(near, Access::Interface { name: name.to_owned(), is_tap: true });
         self.attach(far, Access::File(tap));
         Ok(())

@@ -73,6 +73,20 @@ fn the_late_rank_is_named_however_the_collective_runs() {
 }
 
 #[test]
+fn the_late_rank_is_found_behind_long_messages_and_outside_a_quorum() {
+    let hosts =
+        ["ring", "binomial", "double-tree", "recursive-doubling", "direct"].map(|name| format!("--algorithm {name}"));
+    for how in hosts.iter().map(String::as_str).chain(["--skew quorum"]) {
+        let folder = captured(&format!("all-reduce --ranks 4 --count 80K --late 2=20ms {how}"), 0);
+        let last = &explained(&folder, "run.pcapng")["collectives"][0]["last"];
+        assert!(
+            last["node"] == "e2" && last["by_ns"].as_u64().unwrap().abs_diff(20_000_000) < 100_000,
+            "{how}: {last}"
+        );
+    }
+}
+
+#[test]
 fn nobody_is_blamed_when_all_come_together() {
     for how in ["all-reduce", "scatter", "reduce --algorithm binomial", "broadcast --algorithm ring"] {
         assert_eq!(explained(&captured(how, 0), "run.pcapng")["stragglers"], json!([]), "{how}");

@@ -206,6 +206,7 @@ pub struct Explainer {
     from_hardware: u64,
     ranks_assumed: bool,
     entries_hidden: bool,
+    members_hidden: bool,
 }
 
 impl Explainer {
@@ -251,6 +252,10 @@ impl Explainer {
                 "This capture shows one link, so it has only the members and requests that crossed it. It cannot show \
                  who was late elsewhere (that is just a long wait for an answer), nor other links' retries and loads."
                     .into(),
+            ),
+            (
+                self.members_hidden && !self.nodes.is_one_link(),
+                "It lacks the links of some members, so the last to come is only the last of those that it shows.".into(),
             ),
             (self.first_ns.is_none() && !accounts.is_empty(), "It has no times, so nobody is seen to be late.".into()),
             (

@@ -15,7 +15,8 @@ pub(super) type GroupKey = (u16, u16);
 
 #[derive(Default)]
 pub(super) struct Nodes {
-    places: HashMap<(u32, Option<bool>), Place>,
+    /// In a capture of all of a host's interfaces, several links share a frame's `place`.
+    places: HashMap<(u32, Option<bool>), BTreeMap<String, Place>>,
     loads: Vec<LinkLoad>,
     /// Names that come second in a link's name, as only a switch's does.
     switches: BTreeSet<String>,
@@ -45,7 +46,9 @@ pub(super) struct Group {
 impl Nodes {
     /// Counts a packet of `frame` on its link.
     pub fn count(&mut self, frame: &Frame<'_>, bytes: usize) -> Place {
-        let place = *self.places.entry((frame.place, frame.outbound)).or_insert_with(|| {
+        let (links, name) = (self.places.entry((frame.place, frame.outbound)).or_default(), frame.link.unwrap_or(""));
+        let place = links.get(name).copied().unwrap_or_else(|| {
+            links.insert(name.to_owned(), self.loads.len());
             let (from, to) = frame.ends().map(|(from, to)| (from.to_owned(), to.to_owned())).unzip();
             self.switches.extend(if frame.outbound == Some(true) { to.clone() } else { from.clone() });
             let link = frame.link.map_or_else(|| format!("interface {}", frame.place), str::to_owned);

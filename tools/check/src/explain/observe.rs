@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
-use genz_fabric::group::{MAX_WINDOW, NO_RANK, RankSet, Segments, Terms};
+use genz_fabric::group::{COLLECTED, MAX_WINDOW, NO_RANK, RankSet, Segments, Terms};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
 use genz_wire::message::WriteMsg;
@@ -44,6 +44,8 @@ pub(super) struct Open {
     pub messages: BTreeMap<(GlobalId, GlobalId), Numbers>,
     /// When each rank said that it had entered a skewed collective.
     pub announced: BTreeMap<u32, u64>,
+    /// When each rank said that its program had the result of one.
+    pub collected: BTreeMap<u32, u64>,
     pub abort: Option<Abort>,
 }
 
@@ -221,7 +223,14 @@ impl Explainer {
         let fresh = || Channel { first_sent_ns: Some(now_ns), ..Channel::default() };
         let messages = match label.role {
             Role::Report | Role::Gap => return self.receipt(now_ns, (group, dst, src), label.sequence),
-            Role::Get => return,
+            Role::Get => {
+                // A member asks for the rest of a long message once it has posted the receive.
+                let asked =
+                    self.channels.get(&(group, dst, src)).and_then(|channel| channel.messages.get(&message.msgid));
+                let open =
+                    asked.filter(|_| hop == 0).and_then(|&(collective, _)| self.open.get_mut(&(group, collective)));
+                return open.into_iter().for_each(|open| open.enter(now_ns, src));
+            }
             _ => &mut self.channels.entry((group, src, dst)).or_insert_with(fresh).messages,
         };
         if let Some(Envelope { scope: Scope::Run { collective, phase }, .. }) = envelope {
@@ -282,6 +291,9 @@ impl Open {
             (Kind::Probe, _) => {
                 self.start_ns.get_or_insert(now_ns);
                 ranks(packet).for_each(|rank| _ = self.announced.entry(rank).or_insert(now_ns));
+            }
+            (Kind::Done, _) if packet.head.phase == COLLECTED => {
+                ranks(packet).for_each(|rank| _ = self.collected.entry(rank).or_insert(now_ns));
             }
             (Kind::Abort | Kind::AllAbort, Some(cause)) => {
                 let fresh =

@@ -80,6 +80,7 @@ impl Explainer {
             stays: drawn.filter_map(stay).collect(),
         };
         self.ranks_assumed |= roster.assumed && (account.last.is_some() || !account.absent.is_empty());
+        self.members_hidden |= (roster.ranks.len() as u32) < roster.size;
         self.entries_hidden |= open.has_followers && open.announced.is_empty();
         self.explanation.collectives.push(account);
     }
@@ -117,7 +118,7 @@ impl Explainer {
             };
             Some((delay_ns?, id))
         };
-        activities.iter().filter_map(delay).max()
+        activities.iter().filter(|_| activities.len() > 1).filter_map(delay).max()
     }
 
     /// Who is owed answers, and whether any of those is for data.
@@ -166,7 +167,10 @@ impl Open {
         }
         for (id, rank) in roster.ranks.iter().filter_map(|(id, rank)| Some((id, (*rank)?))) {
             let activity = self.nodes.entry(*id).or_default();
-            (activity.entered_ns, activity.prompted_ns) = (self.announced.get(&rank).copied(), None);
+            // One that has missed a quorum has nothing to announce, and takes the result as it enters.
+            let collected =
+                self.collected.get(&rank).filter(|_| self.terms.is_some_and(|terms| terms.skew == Skew::Quorum));
+            (activity.entered_ns, activity.prompted_ns) = (self.announced.get(&rank).or(collected).copied(), None);
         }
     }
 }

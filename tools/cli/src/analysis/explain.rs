@@ -39,7 +39,7 @@ const FEW: usize = 5;
 impl Explain {
     pub fn run(self) -> Result<Status, Failure> {
         self.pictures.check()?;
-        self.pictures.spare(&self.file)?;
+        self.pictures.spare(&self.file, "input")?;
         let mut explainer = Explainer::default();
         let broke_off = match self.read(&mut explainer) {
             Err(error) if !error.broke_off() => return Err(Failure::usage(self.describe(&error))),

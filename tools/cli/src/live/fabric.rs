@@ -44,7 +44,7 @@ pub enum Command {
     /// Run a command inside a node, with its interfaces and its attach socket
     #[command(after_help = "Examples:
   genz exec e0 -- ping 10.64.0.8
-  genz exec s0 -- tcpdump -Z root -i s0-s1 -w trunk.pcap
+  genz exec s0 -- dumpcap -i s0-s1 -w trunk.pcapng
   genz exec e3 -- ./my-program")]
     Exec {
         #[command(flatten)]

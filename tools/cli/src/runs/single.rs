@@ -37,6 +37,8 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     if args.print_scenario {
         return print(|out| out.write_all(scenario.to_toml().as_bytes())).map(|()| Status::Success);
     }
+    args.pictures.spare(&args.what, "input")?;
+    scenario.capture.iter().try_for_each(|capture| args.pictures.spare(capture, "capture"))?;
     args.pictures.check()?;
     logs::start(args.log);
     let report = genz_lab::run(&scenario)?;

@@ -36,6 +36,16 @@ pub fn have(program: &str) -> bool {
     found
 }
 
+/// Whether tcpdump can capture inside a node. If not, this has already called [`skip`].
+#[track_caller]
+pub fn tcpdump_captures() -> bool {
+    let is_root = nix::unistd::geteuid().is_root();
+    if !is_root {
+        skip("tcpdump sets its groups, which only root may do inside a node");
+    }
+    is_root && have("tcpdump")
+}
+
 /// Whether this host lets `genz run` make namespaces. If not, this has already called [`skip`].
 #[track_caller]
 pub fn namespaces() -> bool {

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::common::{expect, genz, have, namespaces, report, skip};
+use crate::common::{expect, genz, have, namespaces, report, skip, tcpdump_captures};
 use crate::processes::{Running, await_end, descendants, eventually, lives, send};
 use nix::sys::signal::Signal;
 
@@ -127,16 +127,13 @@ fn where_namespaces_are_forbidden_run_says_why_and_demo_simulates() {
 
 #[test]
 fn tcpdump_sees_a_link_of_a_run_and_decode_reads_its_file() {
-    if !namespaces() || !have("tcpdump") || !have("nsenter") {
+    if !namespaces() || !tcpdump_captures() || !have("nsenter") {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("trunk.pcap");
     let (_run, family) = long_run("");
     let mut tcpdump = Command::new("nsenter");
-    if !nix::unistd::geteuid().is_root() {
-        tcpdump.args(["--user", "--preserve-credentials"]);
-    }
     tcpdump.args(["--net", "--target", &pid_of(&family, "genz:s0").to_string()]);
     tcpdump.args("tcpdump -Z root --immediate-mode -i s0-s1 -c 10 -w".split(' ')).arg(&file);
     assert!(Running::start(tcpdump.stderr(Stdio::null())).finish().status.success());

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::common::{expect, genz, have, namespaces, skip};
+use crate::common::{expect, genz, have, namespaces, skip, tcpdump_captures};
 use crate::processes::{Running, await_end, descendants, eventually, lives, send};
 
 /// A runtime folder of the test's own. Whatever is up in it goes down when the test ends.
@@ -144,7 +144,9 @@ fn ping_and_tcp_cross_three_switches() {
 
 #[test]
 fn a_link_goes_down_and_comes_back_while_tcpdump_watches() {
-    let Some(site) = Site::with_ip("--topology tree:2x1").filter(|_| have("ping") && have("tcpdump")) else { return };
+    let Some(site) = Site::with_ip("--topology tree:2x1").filter(|_| have("ping") && tcpdump_captures()) else {
+        return;
+    };
     site.ok("fault --link s1-s0 --down");
     site.fails("exec e0 -- ping -c 1 -W 0.3 10.64.0.2", 1, "0 received");
     assert!(site.ok("status").lines().any(|line| line.contains("s0-s1") && line.contains("down")));

@@ -103,6 +103,19 @@ static void collectives(MPI_Comm comm) {
     MPI_Type_free(&spaced);
 }
 
+/* A type may hold absolute addresses, and then has no buffer. */
+static void absolute(void) {
+    int values[2] = {rank + 1, -rank}, lengths[2] = {1, 1};
+    MPI_Aint addresses[2];
+    MPI_Datatype type;
+    for (int i = 0; i < 2; i++) MPI_Get_address(&values[1 - i], &addresses[i]);
+    MPI_Type_create_hindexed(2, lengths, addresses, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    MPI_Bcast(MPI_BOTTOM, 1, type, 1, MPI_COMM_WORLD);
+    require(((volatile int *)values)[0] == 2 && ((volatile int *)values)[1] == -1, "MPI_BOTTOM", __LINE__);
+    MPI_Type_free(&type);
+}
+
 /* Rank 1 cannot enter the barrier until rank 0, which is inside it, has taken a long message. */
 static void progress(void) {
     enum { LONG = 4 << 20 };
@@ -134,6 +147,7 @@ int main(int argc, char **argv) {
     collectives(half);
     collectives(MPI_COMM_SELF);
     operators(MPI_COMM_WORLD);
+    absolute();
     progress();
 
     /* With an even number of ranks, the other half is led by one of the last two. */

@@ -164,6 +164,8 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("good.pcapng", "precious"),
         ("typo.toml", "collective = 'barrier'\n\niteratons = 3"),
         ("empty.toml", ""),
+        ("root.toml", "[[workload]]\ncollective = 'reduce'\nroot = 99"),
+        ("link.toml", "collective = 'barrier'\n[[fault]]\nloss = 0.1\nlink = 's0-s9'"),
         ("binary.toml", "\0\u{1}"),
         ("twice.toml", "collective = 'barrier'\n[[group]]\nname = 'g'\n[[group]]\nname = 'G'"),
         (
@@ -179,6 +181,9 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("missing.toml", "cannot read missing.toml"),
         ("typo.toml", "typo.toml:3: unknown key \"iteratons\"; did you mean \"iterations\""),
         ("empty.toml", "nothing to run"),
+        ("root.toml", "root.toml:3: "),
+        ("link.toml", "link.toml:4: "),
+        ("barrier --report good.pcapng", "is the capture"),
         ("binary.toml", "not a text file"),
         ("twice.toml", "two groups are named"),
         ("apart.toml", "\"b\""),
@@ -208,6 +213,22 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         assert!(out.is_empty() && err.matches("error:").count() == 1 && err.contains(hint), "{line}: {err}");
     }
     assert_eq!(fs::read_to_string(folder.path().join("good.pcapng")).unwrap(), "precious");
+}
+
+#[test]
+fn results_that_an_earlier_run_left_are_pointed_out() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(!in_folder(folder.path(), "sim all-reduce --output out", 0).0.contains("did not write"));
+    let (out, _) = in_folder(folder.path(), "sim reduce --output out", 0);
+    assert!(out.contains("this run did not write 1.bin and 6 more like it in out"), "{out}");
+}
+
+#[test]
+fn a_topology_files_keys_may_be_in_any_case() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = "Version = 1\nSWITCHES = ['S']\nEndpoints = ['A']\nLinks = [{ Ends = ['A', 'S'], Delay = '1us' }]";
+    fs::write(folder.path().join("t.toml"), text).unwrap();
+    assert!(in_folder(folder.path(), "sim barrier --topology t.toml", 0).0.contains("A-S"));
 }
 
 #[test]

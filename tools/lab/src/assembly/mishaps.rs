@@ -21,7 +21,10 @@ impl Mishaps {
     /// Checks the scenario's faults and kills against its topology.
     pub fn new(scenario: &Scenario, topology: &Topology) -> Result<Self> {
         limits::FAULTS.check(scenario.faults.len() as u64).map_err(Error::input)?;
-        let faults = scenario.faults.iter().map(|fault| Ok((check(fault, topology)?, fault.clone())));
+        let faults = scenario
+            .faults
+            .iter()
+            .map(|fault| Ok((check(fault, topology).map_err(|error| fault.origin.locate(error))?, fault.clone())));
         let mut deaths = BTreeMap::new();
         for kill in &scenario.kills {
             let node = topology.require(&kill.node).map_err(|error| Error::input(format_args!("kill: {error}")))?;

@@ -1,6 +1,6 @@
 //! One workload's results: checked against the model, counted, and written to files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use genz_capture::AtomicFile;
@@ -55,6 +55,7 @@ pub(super) struct Judge<'a> {
     /// Whose result the report shows.
     shown: Option<u32>,
     folder: Option<PathBuf>,
+    written: BTreeSet<PathBuf>,
     pub timing: Timing,
     /// The first few ways in which results were wrong.
     complaints: Vec<String>,
@@ -91,6 +92,7 @@ impl<'a> Judge<'a> {
             shown: None,
             folder: script.output_folder(index),
             timing: Timing::default(),
+            written: BTreeSet::new(),
             complaints: Vec::new(),
             report,
         }
@@ -201,6 +203,20 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// A warning, if the output folder holds files that look like this run's results and are not.
+    pub fn strays(&self) -> Option<String> {
+        let folder = self.folder.as_ref()?;
+        let is_result = |name: &String| {
+            let stem = name.strip_suffix(".bin").map(|stem| stem.trim_end_matches(".partial"));
+            stem.is_some_and(|stem| stem.parse::<u32>().is_ok()) && !self.written.contains(&folder.join(name))
+        };
+        let names = std::fs::read_dir(folder).ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let strays: BTreeSet<_> = names.filter(is_result).collect();
+        let (first, more) = (strays.first()?, strays.len() - 1);
+        let others = if more > 0 { format!(" and {more} more like it") } else { String::new() };
+        Some(format!("this run did not write {first}{others} in {}", folder.display()))
+    }
+
     fn keep_last(&mut self, rank: u32, place: u32, partial: bool, output: &Buffer) -> Result<()> {
         let blocks = self.terms.blocks(place, self.members.len() as u32).1;
         let Some(bytes) = output.bytes().filter(|_| blocks > 0) else { return Ok(()) };
@@ -213,6 +229,7 @@ impl<'a> Judge<'a> {
         let Some(folder) = &self.folder else { return Ok(()) };
         let path = folder.join(format!("{rank}{}.bin", if partial { ".partial" } else { "" }));
         let written = AtomicFile::write(&path, bytes);
+        self.written.insert(path.clone());
         written.map_err(|error| Error::run(format_args!("cannot write {}: {error}", path.display())))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE, NodeKind};
+use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
 use genz_fabric::{NodeId, Span, Time};
 use genz_wire::collective::CauseCode;
 
@@ -93,10 +93,11 @@ impl<'a> Tally<'a> {
     pub fn finish(mut self, before: &Reading, after: &Reading, dead: &[u32]) -> Report {
         self.finish_times();
         self.finish_errors(dead);
+        let strays: Vec<_> = self.judges.iter().filter_map(Judge::strays).collect();
         self.finish_workloads();
         count(&mut self.report, self.checked, before, after);
         let in_force = in_force(self.checked);
-        self.report.notes = notes(&in_force, &self.report);
+        self.report.notes = [notes(&in_force, &self.report), strays].concat();
         self.report.settings = in_force.settings();
         self.report
     }
@@ -131,11 +132,13 @@ impl<'a> Tally<'a> {
             verdict.missing = verdict.missing.iter().filter_map(rank_at).collect();
             verdict.cause.rank = rank_at(verdict.cause.rank).unwrap_or(verdict.cause.rank);
             words = verdict.describe(node);
-            // An accelerator falls silent with its switch, and its neighbours cannot tell which has failed.
+            // A node falls silent with its switch. Only an accelerator on that switch can tell which has failed.
             let topology = &self.checked.topology;
             let silent = topology.node_at(verdict.cause.node).filter(|_| verdict.cause.code == CauseCode::Unreachable);
-            if let Some(accelerator) = silent.filter(|&node| topology.kind(node) == NodeKind::Accelerator) {
-                let switch = topology.name(topology.switch_of(accelerator));
+            let is_watched =
+                |node| topology.accelerator_of(topology.switch_of(node)).is_some_and(|watcher| watcher != node);
+            if let Some(node) = silent.filter(|&node| !is_watched(node)) {
+                let switch = topology.name(topology.switch_of(node));
                 words += &format!(" (it, its switch {switch} or the way there has failed)");
             }
             self.deadlocked |= verdict.cause.code == CauseCode::Timeout && verdict.missing.is_empty();

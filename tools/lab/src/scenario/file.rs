@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use genz_fabric::limits;
 use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::origin::{Origin, Source};
 use super::settings::{self, FAULT, GROUP, Setting, plain_key, unknown};
 use super::{Fault, Group, Scenario, Workload};
-use crate::{Error, Kind, Result, files};
+use crate::{Kind, Result, files};
 
 /// The newest format, which is also the one written.
 const VERSION: u64 = 1;
@@ -27,16 +29,14 @@ impl Scenario {
     /// working directory.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = files::read_text(path)?;
-        let mut scenario = parse(&text).map_err(|problem| point(&path.display().to_string(), &text, problem))?;
+        let mut scenario = read(Source { name: path.display().to_string(), text: files::read_text(path)? })?;
         scenario.find_files_from(path.parent().unwrap_or(Path::new("")));
         Ok(scenario)
     }
 
     /// Reads the text of a scenario file.
     pub fn from_toml(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
-        parse(text).map_err(|problem| point("scenario", text, problem))
+        read(Source { name: "scenario".into(), text: text.trim_start_matches('\u{feff}').into() })
     }
 
     /// The text of a file that gives the same run. Settings at their defaults are left out.
@@ -98,13 +98,28 @@ impl Scenario {
     }
 }
 
-fn parse(text: &str) -> Result<Scenario, Problem> {
+fn read(source: Source) -> Result<Scenario> {
+    let source = Arc::new(source);
+    parse(&source).map_err(|(span, why)| source.point(span.start, why))
+}
+
+fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
+    let text = &source.text;
     let document = DeTable::parse(text).map_err(|error| (error.span().unwrap_or(0..0), error.message().to_owned()))?;
     let entries = entries(document.get_ref())?;
     let find = |name: &str| entries.iter().find(|(key, _)| key.get_ref() == name).map(|&(_, item)| item);
     // A newer file is refused for its version, and not for some key that it has.
     find("version").map_or(Ok(()), check_version)?;
 
+    // A workload has the keys at the top too, unless it has its own.
+    let origin = |table: Option<&Item>| {
+        let keys = table.and_then(|table| table.get_ref().as_table()).into_iter().chain([document.get_ref()]);
+        let keys = keys.flat_map(|table| table.keys()).map(|key| (plain_key(key.get_ref()), key.span().start));
+        let is_plain = |(key, _): &(String, usize)| !matches!(key.as_str(), "workload" | "fault");
+        let start =
+            table.map_or_else(|| find("collective").map_or(0, |item| item.span().start), |table| table.span().start);
+        Origin::new(source, start, keys.filter(is_plain).collect())
+    };
     let mut scenario = Scenario::default();
     let mut common = Workload::new(Kind::Ping);
     let mut workloads = Vec::new();
@@ -122,7 +137,8 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
             "workload" | "workloads" => workloads.extend(tables(item)?),
             "group" | "groups" => {
                 for table in tables(item)? {
-                    let group = read_table(GROUP.iter(), table, Group::default())?;
+                    let group =
+                        read_table(GROUP.iter(), table, Group { origin: origin(Some(table)), ..Group::default() })?;
                     if group.name.is_empty() {
                         return Err((table.span(), "this group needs a `name`".into()));
                     }
@@ -132,7 +148,11 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
             }
             "fault" | "faults" => {
                 for table in tables(item)? {
-                    faults.push(read_table(FAULT.iter(), table, Fault::default())?);
+                    faults.push(read_table(
+                        FAULT.iter(),
+                        table,
+                        Fault { origin: origin(Some(table)), ..Fault::default() },
+                    )?);
                 }
             }
             _ => read_top_level(&mut scenario, &mut common, key, item)?,
@@ -142,10 +162,11 @@ fn parse(text: &str) -> Result<Scenario, Problem> {
 
     let runs_something = |workload: &Workload| workload.collective != Kind::Ping || workload.goal.is_some();
     if workloads.is_empty() && runs_something(&common) {
-        scenario.workloads.push(common.clone());
+        scenario.workloads.push(Workload { origin: origin(None), ..common.clone() });
     }
     for table in workloads {
-        let workload = read_table(settings::of_workload(), table, common.clone())?;
+        let workload =
+            read_table(settings::of_workload(), table, Workload { origin: origin(Some(table)), ..common.clone() })?;
         if !runs_something(&workload) {
             return Err((table.span(), "this workload needs a `collective` or a `goal`".into()));
         }
@@ -267,14 +288,6 @@ fn write_table<T: 'static>(text: &mut String, known: impl Iterator<Item = &'stat
             let _ = writeln!(text, "{} = {value}", setting.key);
         }
     }
-}
-
-/// The message, with the line that it is about.
-fn point(name: &str, text: &str, (span, why): Problem) -> Error {
-    let before = &text[..text.floor_char_boundary(span.start)];
-    let number = before.matches('\n').count() + 1;
-    let line: String = text.lines().nth(number - 1).unwrap_or("").trim().chars().take(100).collect();
-    Error::Input(format!("{name}:{number}: {why}\n    {}", line.replace(char::is_control, " ")))
 }
 
 #[cfg(test)]

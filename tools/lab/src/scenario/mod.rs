@@ -4,9 +4,11 @@
 //! from 0 to [`Scenario::ranks`], whichever group it is used in. Every time counts from the first workload's start.
 
 mod file;
+mod origin;
 pub(crate) mod settings;
 pub(crate) mod values;
 
+use self::origin::Origin;
 use std::path::PathBuf;
 
 use genz_fabric::Span;
@@ -147,6 +149,7 @@ pub struct Group {
     pub encapsulate: bool,
     /// The number of its first collective. One just below 2^32 makes the numbers on the wire wrap.
     pub first_collective: u64,
+    pub(crate) origin: Origin,
 }
 
 /// One collective, run some number of times by one group.
@@ -219,6 +222,7 @@ pub struct Workload {
     pub input: Option<PathBuf>,
     /// Rank r's last result goes to `r.bin` in this folder, and a partial one to `r.partial.bin`.
     pub output: Option<PathBuf>,
+    pub(crate) origin: Origin,
 }
 
 /// How many members are enough.
@@ -297,6 +301,7 @@ pub struct Fault {
     pub corrupt: f64,
     /// Whether the link carries nothing at all.
     pub down: bool,
+    pub(crate) origin: Origin,
 }
 
 /// A node's death.
@@ -433,6 +438,7 @@ impl Workload {
             regroup: false,
             input: None,
             output: None,
+            origin: Origin::default(),
         }
     }
 }

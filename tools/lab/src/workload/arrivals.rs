@@ -41,7 +41,7 @@ impl Arrivals {
         });
         let (columns, rows) = found.ok_or("1: no header names a `rank` column and a time, as in: rank,arrival_us")?;
 
-        let mut iterations = BTreeMap::<u64, BTreeMap<u32, Span>>::new();
+        let mut iterations = BTreeMap::<u64, BTreeMap<u32, (u128, u64)>>::new();
         let mut seen = BTreeMap::<u32, u64>::new();
         for (line, row) in rows {
             if columns.is_not_data(&row) {
@@ -50,21 +50,22 @@ impl Arrivals {
             let (rank, iteration, time) = columns.read(&row).map_err(|why| format!("{line}: {why}"))?;
             // With no such column, a rank's rows are its iterations in order.
             let iteration = iteration.unwrap_or_else(|| *seen.entry(rank).and_modify(|n| *n += 1).or_default());
-            if iterations.entry(iteration).or_default().insert(rank, time).is_some() {
+            if iterations.entry(iteration).or_default().insert(rank, (time, line)).is_some() {
                 return Err(format!("{line}: rank {rank} already has an arrival in iteration {iteration}"));
             }
         }
         if iterations.is_empty() {
             return Err("1: the header has no arrivals under it".into());
         }
-        let mut iterations: Vec<_> = iterations.into_values().collect();
-        if !columns.relative {
-            for rows in &mut iterations {
-                let first = rows.values().copied().min().unwrap_or_default();
-                rows.values_mut().for_each(|time| *time = *time - first);
-            }
-        }
-        Ok(Self { iterations })
+        let from_first = |rows: BTreeMap<u32, (u128, u64)>| {
+            let first = rows.values().map(|&(ps, _)| ps).min().filter(|_| !columns.relative).unwrap_or(0);
+            let lateness = |(rank, (ps, line))| match u64::try_from(ps - first) {
+                Ok(ps) => Ok((rank, Span::from_ps(ps))),
+                Err(_) => Err(format!("{line}: rank {rank} would be over 213 days late; check the unit")),
+            };
+            rows.into_iter().map(lateness).collect()
+        };
+        Ok(Self { iterations: iterations.into_values().map(from_first).collect::<Result<_, String>>()? })
     }
 }
 
@@ -127,7 +128,7 @@ impl Columns {
         row.iter().all(str::is_empty) || row[0].starts_with('#') || *row == self.header
     }
 
-    fn read(&self, row: &csv::StringRecord) -> Result<(u32, Option<u64>, Span), String> {
+    fn read(&self, row: &csv::StringRecord) -> Result<(u32, Option<u64>, u128), String> {
         if row.iter().skip(self.header.len()).any(|cell| !cell.is_empty()) {
             return Err("this row has more cells than the header".into());
         }
@@ -141,7 +142,8 @@ impl Columns {
         Ok((number(self.rank, "a rank")?, iteration.map(u64::from), self.time(cell(self.time))?))
     }
 
-    fn time(&self, cell: &str) -> Result<Span, String> {
+    /// In picoseconds.
+    fn time(&self, cell: &str) -> Result<u128, String> {
         let mut text = cell.replace(char::is_whitespace, "");
         if let Some((whole, rest)) = text.split_once(',') {
             let digits = rest.chars().take_while(char::is_ascii_digit).count();
@@ -159,7 +161,8 @@ impl Columns {
         if text.parse().is_ok_and(f64::is_finite) {
             text += self.unit.ok_or_else(|| format!("{cell} has no unit; put one in the heading, as arrival_us"))?;
         }
-        units::parse_span(&text).map_err(|_| format!("{cell:?} is not a time from 0 up; correct the row, or remove it"))
+        units::parse_picoseconds(&text)
+            .ok_or_else(|| format!("{cell:?} is not a time from 0 up; correct the row, or remove it"))
     }
 }
 
@@ -173,6 +176,12 @@ mod tests {
     use super::*;
 
     const PLAIN: &str = "iteration,rank,arrival_us\n0,0,10\n0,1,12.5\n1,0,40\n1,1,30\n";
+
+    #[test]
+    fn moments_may_count_from_1970() {
+        let arrivals = Arrivals::parse("rank,time_s\n0,1766678400.000001\n1,1766678400.000003500\n").unwrap();
+        assert_eq!([0, 1].map(|rank| arrivals.lateness(rank, 0).as_ns()), [0, 2500]);
+    }
 
     #[test]
     fn arrivals_count_from_each_iterations_first_and_start_over() {

@@ -33,8 +33,9 @@ impl Script {
             workload.warmup = Some(if timed { 0 } else { workload.warmup.unwrap_or(3 * u64::from(iterating)) });
             let context =
                 if scenario.workloads.len() > 1 { format!("workload {:?}: ", workload.name) } else { "".into() };
+            let origin = workload.origin.clone();
             let job = job(workload, &groups, stage, scenario);
-            let job = job.map_err(|error| Error::input(format_args!("{context}{error}")))?;
+            let job = job.map_err(|error| origin.locate(Error::input(format_args!("{context}{error}"))))?;
             listed += groups[job.group].ranks.len() as u64;
             limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
             jobs.push(job);
@@ -67,6 +68,7 @@ fn check_run(scenario: &Scenario) -> Result<()> {
     require(!workloads.is_empty(), "the scenario has nothing to run; add a [[workload]] table with a `collective`")?;
     limits::WORKLOADS.check(workloads.len() as u64).map_err(Error::input)?;
     require(scenario.window != Some(0), "the window must be at least 1")?;
+    require(scenario.packets_per_frame != Some(0), "packets-per-frame must be at least 1")?;
     require(scenario.retry != Some(Span::ZERO), "the retry timer must be longer than 0")?;
     require(*rounds > 0, "rounds must be at least 1")?;
     require(*rounds == 1 || !workloads.iter().any(|w| w.regroup), "a scenario that regroups has only 1 round")?;
@@ -80,8 +82,9 @@ fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
     let mut groups = vec![Group::new(Group::ALL, 0..ranks)];
     let (mut names, mut listed) = (BTreeSet::new(), 0);
     for group in &scenario.groups {
+        let require = |holds, why: std::fmt::Arguments| require(holds, why).map_err(|error| group.origin.locate(error));
         let (mut group, name) = (group.clone(), &group.name);
-        require(!name.is_empty(), "every group needs a `name`")?;
+        require(!name.is_empty(), format_args!("every group needs a `name`"))?;
         require(names.insert(name.to_lowercase()), format_args!("two groups are named {name:?}"))?;
         require(group.tenant < 64, format_args!("group {name:?}: a tenant is an access key, from 0 to 63"))?;
         if group.ranks.is_empty() {

@@ -9,6 +9,7 @@ mod svg;
 mod timeline;
 mod trace;
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -69,11 +70,8 @@ impl PictureFlags {
     }
 
     /// Draws time and bandwidth against size.
-    pub fn write_sweep(&self, title: &str, points: &[SweepPoint]) -> Result<(), Failure> {
-        if self.trace.is_some() {
-            return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
-        }
-        self.write(|| sweep(title, points))
+    pub fn write_sweep(&self, title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Result<(), Failure> {
+        self.write(|| sweep(title, notes, points))
     }
 
     /// Draws what a capture shows.
@@ -81,14 +79,12 @@ impl PictureFlags {
         self.write(|| capture::pictures(title, explanation))
     }
 
-    /// Refuses to write a picture over the file that it is made from.
-    pub(super) fn spare(&self, input: &Path) -> Result<(), Failure> {
-        let is_input = |path: &&PathBuf| {
-            path.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|input| input == path))
-        };
-        match self.paths().find(is_input) {
+    /// Refuses to write a picture over a file that the command has another use for, which is `what`.
+    pub fn spare(&self, file: &Path, what: &str) -> Result<(), Failure> {
+        let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        match self.paths().find(|path| resolved(path).is_some_and(|path| Some(path) == resolved(file))) {
             Some(path) => {
-                Err(Failure::usage(format_args!("{} is the input: name another file for the picture", path.display())))
+                Err(Failure::usage(format_args!("{} is the {what}: name another file for the picture", path.display())))
             }
             None => Ok(()),
         }
@@ -155,8 +151,9 @@ impl Pictures {
     }
 }
 
-fn sweep(title: &str, points: &[SweepPoint]) -> Pictures {
+fn sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictures {
     let mut pictures = Pictures::new(Page::new(title));
+    notes.iter().for_each(|note| pictures.page.note(format_args!("Note: {note}")));
     pictures.plot(&format!("Time: {title}"), plot::time_curves(points));
     pictures.plot(&format!("Bus bandwidth: {title}"), plot::bandwidth_curves(points));
     let rows = points.iter().map(|point| {

@@ -49,6 +49,10 @@ impl Phase {
             [self as usize]
     }
 
+    fn is_work(self) -> bool {
+        matches!(self, Self::Running | Self::First | Self::Second)
+    }
+
     fn colour(self) -> &'static str {
         ["#b8c2cc", PALETTE[0], PALETTE[0], "#a9d6f0", PALETTE[2], PALETTE[3]][self as usize]
     }
@@ -82,6 +86,7 @@ impl Timeline {
         let row_height = if rows.len() <= 16 { 20.0 } else { 13.0 };
         let scale = Scale::new(
             stays.iter().flat_map(|(stay, _)| [Some(stay.entered_ns), stay.partial_ns, Some(stay.done_ns)]).flatten(),
+            stays.iter().flat_map(|(_, parts)| parts).filter(|part| part.0.is_work()).map(|&(_, from, to)| (from, to)),
         );
         let mut figure = Figure::default();
         let top = if rows.len() < self.rows.len() { CENSUS_HEIGHT + 24.0 } else { 4.0 };
@@ -241,7 +246,7 @@ impl Stay {
     }
 }
 
-/// A time axis that folds away long stretches in which nothing starts or ends. Without that, a rank that is
+/// A time axis that folds away long stretches in which everyone waits. Without that, a rank that is
 /// milliseconds late would leave the collective itself less than a pixel.
 struct Scale {
     /// The stretches that are drawn to scale: their first and last times, and where they start.
@@ -253,10 +258,17 @@ const FOLD_WIDTH: f64 = 72.0;
 const MOST_FOLDS: usize = 5;
 
 impl Scale {
-    fn new(times: impl Iterator<Item = u64>) -> Self {
+    fn new(times: impl Iterator<Item = u64>, work: impl Iterator<Item = (u64, u64)>) -> Self {
         let times: Vec<_> = times.collect::<BTreeSet<_>>().into_iter().collect();
         let (first, last) = (times.first().map_or(0, |&t| t), times.last().map_or(0, |&t| t));
-        let mut gaps: Vec<_> = times.windows(2).map(|pair| (pair[0], pair[1])).collect();
+        let (mut work, mut busy_until) = (work.collect::<BTreeSet<_>>().into_iter().peekable(), 0);
+        let is_idle = |&(from, to): &(u64, u64)| {
+            while let Some((_, end)) = work.next_if(|&(start, _)| start < to) {
+                busy_until = busy_until.max(end);
+            }
+            busy_until <= from
+        };
+        let mut gaps: Vec<_> = times.windows(2).map(|pair| (pair[0], pair[1])).filter(is_idle).collect();
         gaps.sort_by_key(|&(from, to)| Reverse(to - from));
         let unfolded = |folds: usize| last - first - gaps[..folds].iter().map(|(from, to)| to - from).sum::<u64>();
         // The fewest folds that leave the rest legible: each hides far more than all that is left.
@@ -347,6 +359,12 @@ mod tests {
         let parts = timeline([(0, Some(4), 60), (2, Some(4), 60), (50, None, 58)]).parts();
         assert_eq!(parts[0], [(Waiting, 0, 2), (First, 2, 4), (WaitingWithPartial, 4, 50), (Second, 50, 60)]);
         assert_eq!(parts[2], [(Second, 50, 58)]);
+    }
+
+    #[test]
+    fn work_is_never_folded() {
+        let text = timeline((0..100).map(|rank| (0, None, 5_000 + rank / 10))).figure().to_string();
+        assert!(!text.contains("folded"));
     }
 
     #[test]

@@ -137,12 +137,31 @@ static bool is_contiguous(MPI_Datatype type, size_t size) {
     return combiner == MPI_COMBINER_NAMED && (size_t)extent == size;
 }
 
+/* Packs a program's buffer into `len` bytes, or unpacks those into it. */
+static int repack(bool unpacks, void *buffer, int count, MPI_Datatype type, void *packed, int len, MPI_Comm comm) {
+    static char anchor;
+    MPI_Datatype moved = MPI_DATATYPE_NULL;
+    int position = 0;
+    if (buffer == MPI_BOTTOM) {
+        /* MPICH takes MPI_BOTTOM for a null pointer here, so the addresses are counted from somewhere else. */
+        MPI_Aint back;
+        PMPI_Get_address(&anchor, &back);
+        back = -back;
+        PMPI_Type_create_hindexed(1, &count, &back, type, &moved);
+        PMPI_Type_commit(&moved);
+        buffer = &anchor, count = 1, type = moved;
+    }
+    int error = unpacks ? PMPI_Unpack(packed, len, &position, buffer, count, type, comm)
+                        : PMPI_Pack(buffer, count, type, packed, len, &position, comm);
+    if (moved != MPI_DATATYPE_NULL) PMPI_Type_free(&moved);
+    return error;
+}
+
 /* Puts `count` of MPI's elements into shared memory. */
 static int load(const struct operands *is, const void *from, size_t count, MPI_Datatype type, void *to, MPI_Comm comm) {
-    int position = 0;
     if (count * is->size == 0) return MPI_SUCCESS;
     if (is->form == PACKED && !is_contiguous(type, is->size))
-        return PMPI_Pack(from, count, type, to, count * is->size, &position, comm);
+        return repack(false, (void *)from, count, type, to, count * is->size, comm);
     if (is->form == KEYED)
         for (size_t i = 0; i < count; i++) ((u128 *)to)[i] = key_of(is, (const unsigned char *)from + 2 * is->index_at * i);
 #ifdef __SIZEOF_FLOAT128__
@@ -156,10 +175,9 @@ static int load(const struct operands *is, const void *from, size_t count, MPI_D
 
 /* Takes `count` of MPI's elements out of shared memory. */
 static int store(const struct operands *is, const void *from, size_t count, MPI_Datatype type, void *to, MPI_Comm comm) {
-    int position = 0;
     if (count * is->size == 0) return MPI_SUCCESS;
     if (is->form == PACKED && !is_contiguous(type, is->size))
-        return PMPI_Unpack(from, count * is->size, &position, to, count, type, comm);
+        return repack(true, to, count, type, (void *)from, count * is->size, comm);
     if (is->form == KEYED)
         for (size_t i = 0; i < count; i++) pair_of(is, ((const u128 *)from)[i], (unsigned char *)to + 2 * is->index_at * i);
 #ifdef __SIZEOF_FLOAT128__

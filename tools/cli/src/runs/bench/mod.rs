@@ -64,6 +64,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
     let sweep = Sweep::new(args.collective, args.driver, &args.axes, &args.settings)?;
+    if args.pictures.trace.is_some() {
+        return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
+    }
+    args.csv.iter().try_for_each(|csv| args.pictures.spare(csv, "CSV file"))?;
     args.pictures.check()?;
     let csv_path = args.csv.as_deref().filter(|&path| path != Path::new("-"));
     let csv_file = csv_path.map(|path| AtomicFile::create(path).map_err(|error| unwritable(path, &error)));
@@ -86,7 +90,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         let report = serde_json::json!({ "version": 1, "driver": args.driver, "rows": rows, "refused": refusals });
         writeln!(out, "{report:#}").map_err(Failure::output)?;
     }
-    args.pictures.write_sweep(&sweep.title(), &plot(&rows))?;
+    args.pictures.write_sweep(&sweep.title(), &rows.iter().flat_map(|row| &row.notes).collect(), &plot(&rows))?;
 
     if let Some(refusal) = refusals.first() {
         return Err(Failure::usage(format_args!("{} rows could not run, the first {refusal}", refusals.len())));

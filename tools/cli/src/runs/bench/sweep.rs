@@ -118,7 +118,10 @@ impl Sweep {
 
     pub fn title(&self) -> String {
         let times = if self.base.driver == Driver::Sim { "virtual time" } else { "this machine's time" };
-        format!("{}, driver {} ({times})", self.base.workloads[0].collective, self.base.driver)
+        let mut topologies = self.series.iter().map(|series| &series.scenario.topology);
+        let only = topologies.next().filter(|first| topologies.all(|other| other == *first));
+        let on = only.map_or(String::new(), |topology| format!(" on {topology}"));
+        format!("{}{on}, driver {} ({times})", self.base.workloads[0].collective, self.base.driver)
     }
 
     pub fn describe(&self, point: &Point) -> String {
