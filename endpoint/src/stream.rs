@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use genz_fabric::Time;
+use genz_fabric::cache::copy_around;
 use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
 use genz_reduce::{Flags, Reduction};
 
@@ -20,6 +21,9 @@ use crate::layout::block_places;
 
 /// Replies that may wait for the port. Only a peer that ignores its window gets near it; it is then asked again.
 const MAX_REPLIES: usize = 1 << 20;
+
+/// A result with more segments than this will have left the caches by the time that it is whole.
+const CACHED_PIECES: u32 = 1024;
 
 /// What a stream is to do.
 pub struct Task {
@@ -189,9 +193,10 @@ impl Stream {
         else {
             return false;
         };
-        for (place, payload) in sink.iter_mut().zip(train.payloads()) {
-            read_ahead(place);
-            *place = *payload;
+        if self.pieces > CACHED_PIECES {
+            copy_around(sink, train.payloads());
+        } else {
+            sink.iter_mut().zip(train.payloads()).for_each(|(place, payload)| *place = *payload);
         }
         self.note_result(head);
         self.patience.progress(now, &plan.timers, self.window.is_waiting());

@@ -29,6 +29,7 @@ impl Courtesy {
     pub fn wait(
         &mut self,
         clock: Clock,
+        began: Time,
         deadline: Time,
         mut look: impl FnMut() -> io::Result<bool>,
     ) -> io::Result<bool> {
@@ -36,7 +37,7 @@ impl Courtesy {
             self.to_skip -= 1;
             return Ok(false);
         }
-        let (end, mut looks) = (clock.now() + LONGEST, 0);
+        let (end, mut looks) = (began + LONGEST, 0);
         loop {
             std::thread::yield_now();
             let (found, now) = (look()?, clock.now());

@@ -147,6 +147,17 @@ impl PacketSocket {
         batch.count = count.max(0) as usize;
     }
 
+    /// Takes in one frame, if any is waiting, which is cheaper than a batch of one.
+    pub fn receive_one(&self, batch: &mut Batch) {
+        let (space, address) = (batch.vectors[0].iov_base, batch.headers[0].msg_hdr.msg_name.cast());
+        let mut address_bytes = ADDRESS_BYTES;
+        // SAFETY: both pointers are to the first entries of allocations that `batch` owns, which have these lengths.
+        let length = unsafe {
+            libc::recvfrom(self.0.as_raw_fd(), space, FRAME_SPACE, libc::MSG_DONTWAIT, address, &raw mut address_bytes)
+        };
+        (batch.count, batch.headers[0].msg_len) = (usize::from(length >= 0), length.max(0) as u32);
+    }
+
     /// Sends up to [`SEND_BATCH`] frames, each from its interface, and gives how many the kernel had no room for.
     pub fn send<'a>(&self, frames: impl Iterator<Item = (i32, &'a [u8])>, scratch: &mut Messages) -> u64 {
         let mut count = 0;
@@ -161,7 +172,20 @@ impl PacketSocket {
             let rest = &mut scratch.headers[next..count];
             // SAFETY: the headers were just pointed at `scratch` and at frames that outlive this call, and are only read.
             let sent = unsafe {
-                libc::sendmmsg(self.0.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, libc::MSG_DONTWAIT as _)
+                if count == 1 {
+                    let (frame, address) = (scratch.vectors[0], rest[0].msg_hdr.msg_name.cast());
+                    libc::sendto(
+                        self.0.as_raw_fd(),
+                        frame.iov_base,
+                        frame.iov_len,
+                        libc::MSG_DONTWAIT,
+                        address,
+                        ADDRESS_BYTES,
+                    )
+                    .min(1) as _
+                } else {
+                    libc::sendmmsg(self.0.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, libc::MSG_DONTWAIT as _)
+                }
             };
             // A frame that is refused is lost, as on any link. So are those to a dead neighbour, whose interface is gone.
             dropped += u64::from(sent < 0 && matches!(Errno::last(), Errno::ENOBUFS | Errno::EAGAIN | Errno::EMSGSIZE));
@@ -223,8 +247,7 @@ pub(crate) struct Batch {
     space: Vec<u8>,
     first: usize,
     addresses: Vec<libc::sockaddr_ll>,
-    /// Only the kernel reads these, through `headers`.
-    _vectors: Vec<libc::iovec>,
+    vectors: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
     count: usize,
 }
@@ -241,7 +264,7 @@ impl Batch {
         let headers = (0..RECEIVE_BATCH)
             .map(|index| header(addresses.as_mut_ptr().wrapping_add(index), vectors.as_mut_ptr().wrapping_add(index)))
             .collect();
-        Self { space, first, addresses, _vectors: vectors, headers, count: 0 }
+        Self { space, first, addresses, vectors, headers, count: 0 }
     }
 
     pub fn clear(&mut self) {

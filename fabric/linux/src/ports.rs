@@ -183,6 +183,15 @@ impl Ports {
         Ok(())
     }
 
+    /// Fills `batch` from the only device. A node with one port is likely to find one frame there at most.
+    pub fn look(&self, batch: &mut Batch, poller: &Poller) -> io::Result<()> {
+        match (&self.devices[..], self.ports.len()) {
+            ([Device::Shared(socket) | Device::Socket(socket, _)], 1) => socket.receive_one(batch),
+            _ => self.receive(0, batch, poller)?,
+        }
+        Ok(())
+    }
+
     /// The port by which a frame of [`Batch::frames`] came.
     pub fn port_of(&self, device: u32, interface: i32) -> Option<usize> {
         match self.devices[device as usize] {

@@ -183,9 +183,9 @@ impl<N: Resident> Station<N> {
         let (ports, poller) = (&self.links.ports, &mut self.poller);
         let found = is_brief
             && deadline > now
-            && self.courtesy.wait(self.clock, deadline, || {
+            && self.courtesy.wait(self.clock, now, deadline, || {
                 if asks_device {
-                    ports.receive(0, batch, poller)?;
+                    ports.look(batch, poller)?;
                     ready.clear();
                     ready.extend((!batch.is_empty()).then_some(Source::Device(0)));
                 } else {
