@@ -9,7 +9,7 @@ use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span};
 use genz_linux::{LinkKind, Options};
 
-use crate::scenario::{Driver, Execute, Scenario};
+use crate::scenario::{Driver, Execute, Scenario, Workload};
 use crate::{Error, Result, files};
 
 /// Full packets in a frame of the Linux driver's own MTU.
@@ -99,9 +99,9 @@ pub fn group_spec(
     let (window, poll) = match scenario.driver {
         Driver::Sim => (in_flight.clamp(64, 1 << 20) as u32, round_trip * 4),
         _ => {
-            // Here a round trip is mostly the wait for a processor, which grows with the number of processes. Each poll
-            // timer wakes one, so they are slow unless packets are meant to be lost.
-            let scheduling = Span::from_us(1000 + 50 * topology.len() as u64);
+            // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open
+            // collectives. Each poll timer wakes a process, so they are slower still unless packets are meant to be lost.
+            let scheduling = Span::from_us(1000 + 50 * topology.len() as u64 + 4 * open_at_once(scenario, topology));
             let is_lossy = !scenario.faults.is_empty() || scenario.buffer.is_some();
             let shaped = topology.links().iter().any(|link| link.delay_given);
             let window = if shaped {
@@ -124,6 +124,18 @@ pub fn group_spec(
 /// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.
 pub(crate) fn execute(scenario: &Scenario) -> Execute {
     scenario.execute.unwrap_or(if scenario.loggp.is_some() { Execute::Host } else { Execute::Offload })
+}
+
+/// The most collectives that are open at one time, added up over their members.
+fn open_at_once(scenario: &Scenario, topology: &Topology) -> u64 {
+    let members = |name: &str| {
+        let group =
+            scenario.groups.iter().find(|group| group.name.eq_ignore_ascii_case(name) && !group.ranks.is_empty());
+        group.map_or(topology.endpoints().len(), |group| group.ranks.len()) as u64
+    };
+    let stages = scenario.workloads.chunk_by(|_, next| next.concurrent);
+    let open = |stage: &[Workload]| stage.iter().map(|work| u64::from(work.outstanding) * members(&work.group)).sum();
+    stages.map(open).max().unwrap_or(0)
 }
 
 fn overhead(scenario: &Scenario) -> Span {

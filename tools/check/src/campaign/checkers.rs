@@ -107,10 +107,10 @@ impl<'a> Run<'a> {
         // waiting, that death is found only by the group's next collective.
         let last_act = self.scenario.workloads.iter().rposition(|workload| workload.regroup).unwrap_or(0);
         let is_skewed = self.scenario.workloads[last_act..].iter().any(|workload| workload.skew != Skew::Wait);
-        let excused = |node: &&String| self.has_death() && is_skewed && node.starts_with('a');
-        let left: Vec<_> = self.report.leftover.iter().filter(|node| !excused(node)).cloned().collect();
+        let tops = if self.has_death() && is_skewed { self.scenario.workloads.len() - last_act } else { 0 };
+        let left = &self.report.leftover;
         require(
-            left.is_empty(),
+            left.len() <= tops,
             Rule::NoStateLeft,
             format_args!("these nodes still hold something: {}", left.join(", ")),
         )
