@@ -36,6 +36,13 @@ pub fn have(program: &str) -> bool {
     found
 }
 
+/// Whether this user may make TAP interfaces in namespaces. If not, this has already called [`skip`].
+#[track_caller]
+pub fn taps() -> bool {
+    let opened = std::fs::File::options().write(true).open("/dev/net/tun");
+    opened.inspect_err(|why| skip(&format!("/dev/net/tun: {why}"))).is_ok() && namespaces()
+}
+
 /// Whether tcpdump can capture inside a node. If not, this has already called [`skip`].
 #[track_caller]
 pub fn tcpdump_captures() -> bool {

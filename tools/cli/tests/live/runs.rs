@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::common::{expect, genz, have, namespaces, report, skip, tcpdump_captures};
+use crate::common::{expect, genz, have, namespaces, report, skip, taps, tcpdump_captures};
 use crate::processes::{Running, await_end, descendants, eventually, lives, send};
 use nix::sys::signal::Signal;
 
@@ -143,11 +143,8 @@ fn tcpdump_sees_a_link_of_a_run_and_decode_reads_its_file() {
 
 #[test]
 fn long_vectors_move_as_trains_whatever_the_frames_and_the_faults() {
-    if !namespaces() {
+    if !taps() {
         return;
-    }
-    if let Err(why) = fs::File::options().write(true).open("/dev/net/tun") {
-        return skip(&format!("/dev/net/tun: {why}"));
     }
     let links = ["", "--link tap", "--mtu 1500", "--packets-per-frame 3", "--window 50", "--loss 2% --corrupt 1%"];
     let works = ["all-reduce", "broadcast --root 3", "reduce --root 1", "all-reduce --skew two-phase --late 2=30ms"];

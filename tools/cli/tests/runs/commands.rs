@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::common::{expect, genz, namespaces, report};
+use crate::common::{expect, genz, namespaces, report, taps};
 use serde_json::{Value, json};
 
 /// The commands that run a workload, where this host allows them.
@@ -47,7 +47,7 @@ fn files_go_in_and_the_partial_and_exact_sums_come_out() {
 
 #[test]
 fn every_iteration_is_checked_under_faults_in_each_driver() {
-    let on_tap = namespaces().then_some("run --link tap");
+    let on_tap = taps().then_some("run --link tap");
     for verb in verbs().into_iter().chain(on_tap) {
         let faults = "--loss 2% --duplicate 2% --reorder 2% --corrupt 1%";
         let report = report(&format!("{verb} all-reduce --count 100 --iterations 60 --outstanding 8 --ch {faults}"), 0);
