@@ -11,7 +11,7 @@ pub struct GlobalId(pub u32);
 /// The header fields that a sender chooses. The encoder works out the rest, and sets `gc` when either subnet is not 0.
 ///
 /// Here and in every body, a value wider than its field loses its high bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The destination, or in the Multicast OpClass the group.
     pub dst: GlobalId,

@@ -4,7 +4,8 @@
 //! LDM and multicast encapsulation packets, and the Ethernet framing, are **this project's own**.
 //!
 //! A [`Packet`] is a borrowed view, enough for a switch. Its [`Class`] says which typed body parses it, and every
-//! body has the same two verbs, `parse` and `encode`. The [`format`](mod@format) module reads and writes any packet by field name.
+//! body has the same two verbs, `parse` and `encode`. The [`format`](mod@format) module reads and writes any packet by
+//! field name.
 //!
 //! ```
 //! use genz_wire::collective::{Collective, DataType, Head, Kind, Op};
@@ -29,7 +30,14 @@
 //! # Encoding
 //!
 //! An encoder writes every byte of its packet, both CRCs included, so the space need not be cleared. It panics if the
-//! space is shorter than [`MAX_PACKET`] or the payload longer than [`MAX_PAYLOAD`]. No parser panics on any bytes.
+//! space is shorter than [`MAX_PACKET`], the payload longer than [`MAX_PAYLOAD`], or a wrapped packet not whole words
+//! or too long to fit. No parser panics on any bytes.
+//!
+//! # Later releases
+//!
+//! Whatever is marked `#[non_exhaustive]` may grow. The other structs keep exactly their fields, so they can be written
+//! as literals. Bits that they leave out, and reserved bits that gain a meaning, are reached by name through
+//! [`format`](mod@format).
 
 pub mod ack;
 mod codec;

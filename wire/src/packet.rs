@@ -33,7 +33,7 @@ pub enum Class {
     LdmReadResponse,
     /// [`crate::multicast::Encap`], reliable or not.
     Encap,
-    /// None does. [`crate::format::Dissection`] reads any packet.
+    /// None does yet. [`crate::format::Dissection`] reads any packet.
     Other,
 }
 
@@ -107,22 +107,11 @@ impl<'a> Packet<'a> {
         self.header().src
     }
 
-    /// The OpClass.
-    #[inline(always)]
-    pub fn ocl(&self) -> u8 {
-        get!(HEADER, self.first_words(), "ocl") as u8
-    }
-
-    /// The opcode within the OpClass.
-    #[inline(always)]
-    pub fn opcode(&self) -> u8 {
-        get!(HEADER, self.first_words(), "opcode") as u8
-    }
-
     /// The OpClass and opcode, which have a name.
     #[inline(always)]
     pub fn operation(&self) -> Operation {
-        Operation::new(self.ocl(), self.opcode())
+        let words = self.first_words();
+        Operation::new(get!(HEADER, words, "ocl") as u8, get!(HEADER, words, "opcode") as u8)
     }
 
     /// Whether the destination is a multicast group.

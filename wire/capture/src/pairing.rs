@@ -106,7 +106,7 @@ fn key(place: u32, packet: Packet<'_>, head: Option<&Head>) -> (u64, bool) {
 /// Sums the bytes after the header, since switches may change the header on the way.
 fn fingerprint(packet: Packet<'_>) -> u32 {
     let bytes = packet.bytes();
-    genz_wire::crc::ecrc(&bytes[11..bytes.len() - 3]) | u32::from(packet.opcode()) << 24
+    genz_wire::crc::ecrc(&bytes[11..bytes.len() - 3]) | u32::from(packet.operation().opcode) << 24
 }
 
 /// One multiplication a word. Keys are 64-bit hashes themselves, so a table needs no stronger one.

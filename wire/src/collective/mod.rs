@@ -13,7 +13,7 @@ pub use codes::{
 use crate::{GlobalId, Header};
 
 /// What every collective packet carries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Head {
     /// The common header.
     pub header: Header,
@@ -58,7 +58,7 @@ pub struct Head {
 }
 
 /// The two ranks of an addressed request, 24 bits each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     /// The rank that it goes to.
     pub target: u32,
@@ -67,7 +67,7 @@ pub struct Route {
 }
 
 /// What members must agree on, too long to repeat in every segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Descriptor {
     /// The root's rank, 24 bits.
     pub root: u32,

@@ -120,7 +120,7 @@ impl<'a> Dissection<'a> {
         }
     }
 
-    /// Where one of the format's fields lies: for each slice, its first bit in the packet and its number of bits.
+    /// Where one of the format's fields lies: for each of its pieces, the first bit in the packet and the number of bits.
     pub fn positions(&self, field: &Field) -> impl Iterator<Item = (usize, usize)> {
         field.slices.iter().filter_map(|&(section, slice)| {
             let at = 8 * usize::from((*self.starts.get(section)?)?) + slice.at as usize;

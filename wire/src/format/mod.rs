@@ -20,6 +20,7 @@ use crate::collective::{
 };
 
 /// Fields that, unless 0, add further fields whose layout is not known.
+#[doc(hidden)]
 pub const UNKNOWN_FLAGS: &[&str] = &["lp", "ms"];
 
 /// The layout of one opcode's packets.
@@ -28,7 +29,7 @@ pub struct Format {
     name: &'static str,
     origin: Origin,
     sections: &'static [Section],
-    renames: &'static [(&'static str, &'static str)],
+    renames: Renames,
     index: OnceLock<Index>,
 }
 
@@ -53,6 +54,7 @@ pub struct Field {
     /// Its number of bits, or 0 if that depends on `len`.
     pub width: u32,
     /// Its slices, each with the index of its section.
+    #[doc(hidden)]
     pub slices: Vec<(usize, Slice)>,
     /// How its value is written down.
     pub style: Style,
@@ -107,6 +109,7 @@ impl Format {
     }
 
     /// Its sections in wire order. The first two share the header's three words.
+    #[doc(hidden)]
     pub fn sections(&self) -> &'static [Section] {
         self.sections
     }

@@ -6,9 +6,10 @@
 /// A run of fields that is present or absent as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Section {
     /// Its slices, in the notation of this module.
-    pub notation: &'static str,
+    notation: &'static str,
     /// For an optional section, its name and the one-bit field that announces it.
     pub option: Option<(&'static str, &'static str)>,
     /// Where its first slice starts: 0, except for the 12 bits that fill the header's third word.
@@ -18,6 +19,7 @@ pub struct Section {
 /// A field, or a piece of a split one, as it lies on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Slice {
     /// The field's name, or `_`.
     pub name: &'static str,

@@ -129,6 +129,7 @@ const COLLECTIVE: &[Section] = &[
 
 /// What this project puts in the `nexthdr` of an acknowledgment of a collective request. `other` is not 0 in the
 /// acknowledgments of all other requests.
+#[doc(hidden)]
 pub const ACKED: Section =
     Section::new("group:20 phase:12 collective:32 segment:32 epoch:16 kind:5 flow:2 _:1 other:8");
 
