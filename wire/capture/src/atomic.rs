@@ -1,6 +1,5 @@
 //! An output file that appears whole or not at all.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -101,7 +100,7 @@ fn create_beside(target: &Path) -> io::Result<(File, PathBuf)> {
     }
     loop {
         let name = format!(".genz-{}-{}.part", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
-        let temporary = target.with_file_name(OsString::from(name));
+        let temporary = target.with_file_name(name);
         match File::create_new(&temporary) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             made => return Ok((made?, temporary)),

@@ -13,11 +13,12 @@ const MOST_INTERFACES: usize = 400_000;
 const MOST_NAME_BYTES: usize = 8 << 20;
 const LONGEST_NAME: usize = 256;
 
-const SECTION_HEADER: u32 = 0x0a0d_0d0a;
-const INTERFACE: u32 = 1;
+pub(crate) const SECTION_HEADER: u32 = 0x0a0d_0d0a;
+pub(crate) const INTERFACE: u32 = 1;
 const OBSOLETE_PACKET: u32 = 2;
 const SIMPLE_PACKET: u32 = 3;
-const ENHANCED_PACKET: u32 = 6;
+pub(crate) const ENHANCED_PACKET: u32 = 6;
+pub(crate) const EPB_FLAGS: u16 = 2;
 
 /// A pcap or pcapng file being read.
 pub(crate) struct Capture<'a> {
@@ -231,14 +232,13 @@ fn describe(block: &InterfaceDescriptionBlock<'_>, big_endian: bool) -> (Interfa
 }
 
 fn enhanced(block: &EnhancedPacketBlock<'_>, size: usize, big_endian: bool) -> Record {
-    const EPB_FLAGS: OptionCode = OptionCode(2);
     Record {
         back: size - 28,
         length: block.caplen as usize,
         original: block.origlen as usize,
         interface: block.if_id as usize,
         ticks: Some(u64::from(block.ts_high) << 32 | u64::from(block.ts_low)),
-        outbound: match option(&block.options, EPB_FLAGS).map_or(0, |flags| number(flags, big_endian) & 3) {
+        outbound: match option(&block.options, OptionCode(EPB_FLAGS)).map_or(0, |flags| number(flags, big_endian) & 3) {
             1 => Some(false),
             2 => Some(true),
             _ => None,

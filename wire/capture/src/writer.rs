@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use crate::pcap::{ENHANCED_PACKET, EPB_FLAGS, INTERFACE, SECTION_HEADER};
+
 /// A pcapng file being written. It buffers nothing itself, so give it a buffered `W`.
 #[derive(Debug)]
 pub struct Writer<W: Write> {
@@ -50,15 +52,10 @@ impl<W: Write> Writer<W> {
         self.out.write_all(&tail.map(u32::to_le_bytes).as_flattened()[4 - padding..])
     }
 
-    /// Makes all that has been recorded visible to a reader.
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.write_pending()?;
-        self.out.flush()
-    }
-
     /// Flushes the capture and gives back what it was written to.
     pub fn finish(mut self) -> io::Result<W> {
-        self.flush()?;
+        self.write_pending()?;
+        self.out.flush()?;
         Ok(self.out)
     }
 
@@ -67,13 +64,9 @@ impl<W: Write> Writer<W> {
     }
 }
 
-const SECTION_HEADER: u32 = 0x0a0d_0d0a;
-const INTERFACE: u32 = 1;
-const ENHANCED_PACKET: u32 = 6;
 const SHB_USERAPPL: u16 = 4;
 const IF_NAME: u16 = 2;
 const IF_TSRESOL: u16 = 9;
-const EPB_FLAGS: u16 = 2;
 const LINKTYPE_ETHERNET: u32 = 1;
 /// The format allows picoseconds, but Wireshark 4.0 overflows on them and shows 1.5 s as 1.0019 s.
 const NANOSECONDS: u8 = 9;

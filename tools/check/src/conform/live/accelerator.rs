@@ -237,13 +237,10 @@ fn relays_an_addressed_request(tester: &mut Tester<'_>, collective: u32) -> Outc
 fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let waiting = ones(tester, collective).pop().filter(|_| tester.children > 1);
     waiting.iter().for_each(|request| tester.send(request));
-    let cause =
-        Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
-    let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
-    let abort = Message { head, cause: Some(cause), ..Message::default() };
+    let abort = tester.abort(collective);
     tester.send(&abort);
     tester.expect("the response to an abort", |message| message.answers(&abort))?;
-    same("the verdict's cause", verdict(tester, collective)?, cause)?;
+    same("the verdict's cause", verdict(tester, collective)?, abort.cause.unwrap_or_default())?;
     if let Some(request) = waiting {
         let is_answer = |message: &Message| message.peer == request.peer && message.is_like(&request);
         let answer = tester.expect("the answer to a request that an abort ended", is_answer);

@@ -4,7 +4,7 @@
 //! that, it has not taken anything else for the answer.
 
 use genz_wire::ack::reason;
-use genz_wire::collective::{Cause, Flow, Head, Kind};
+use genz_wire::collective::{Flow, Head};
 
 use super::tester::{FORGERIES, Message, Outcome, Tester, same};
 use crate::conform::Rule;
@@ -126,10 +126,7 @@ fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Message, result: &Messag
 }
 
 fn answers_a_verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome {
-    let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
-    let cause =
-        Cause { rank: tester.neighbours[0].rank, node: tester.neighbours[0].vertex.address(), ..Cause::default() };
-    let verdict = Message { head, cause: Some(cause), ..Message::default() };
+    let verdict = tester.abort(collective);
     tester.send(&verdict);
     let response = tester.expect("the response to a verdict", |message| message.answers(&verdict))?;
     same("its responders", response.head.responders, 1)

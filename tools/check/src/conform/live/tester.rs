@@ -196,6 +196,13 @@ impl<'a> Tester<'a> {
         self.expect("the response to a ping", |message| message.answers(&ping)).map(drop)
     }
 
+    /// The first neighbour's notice that it asks for a collective to be aborted.
+    pub fn abort(&self, collective: u32) -> Message {
+        let Neighbour { vertex, rank, .. } = self.neighbours[0];
+        let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
+        Message { head, cause: Some(Cause { rank, node: vertex.address(), ..Cause::default() }), ..Message::default() }
+    }
+
     fn addressed(&self, head: Head, from: &Vertex, to: &Vertex) -> Head {
         let tag = (head.segment.wrapping_add(head.collective << 6) & 0xfff) as u16;
         let (reqctxid, rspctxid) = if head.response { (to.context, from.context) } else { (from.context, to.context) };
