@@ -10,11 +10,12 @@ mod summary;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use genz_capture::Frame;
+use genz_wire::Error;
 use genz_wire::collective::{Algorithm, DataType, Kind, Op, Skew};
 use serde::Serialize;
 
 use self::nodes::Nodes;
-use self::observe::{Channel, Key, Open};
+use self::observe::{Channel, ChannelKey, Key, Open};
 
 /// The version of [`Explanation`]'s JSON. Adding a field does not change it.
 const VERSION: u32 = 1;
@@ -199,7 +200,7 @@ pub struct Explainer {
     open: HashMap<Key, Open>,
     /// The keys of `open`, oldest first.
     order: VecDeque<Key>,
-    channels: HashMap<observe::ChannelKey, Channel>,
+    channels: HashMap<ChannelKey, Channel>,
     /// The shortest time from a request to its answer: the scale on which a delay is judged.
     round_trip_ns: Option<u64>,
     truncated: u64,
@@ -220,7 +221,7 @@ impl Explainer {
             match found.packet.and_then(|packet| packet.check_ecrc().map(|()| packet)) {
                 Ok(_) if frame.hardware => self.from_hardware += 1,
                 Ok(packet) => self.explanation.damaged += u64::from(self.observe(now_ns, place, packet).is_err()),
-                Err(_) if frame.cut > 0 => self.truncated += 1,
+                Err(Error::Truncated { .. }) if frame.cut > 0 => self.truncated += 1,
                 Err(_) => self.explanation.damaged += 1,
             }
         }

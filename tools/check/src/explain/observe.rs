@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
-use genz_fabric::group::{COLLECTED, MAX_WINDOW, NO_RANK, RankSet, Segments, Terms};
+use genz_fabric::group::{COLLECTED, MAX_WINDOW, Segments, Terms};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
 use genz_wire::message::WriteMsg;
@@ -21,6 +21,9 @@ const MOST_OPEN: usize = 4096;
 
 /// Messages of one channel whose collective is remembered.
 const MOST_MESSAGES: usize = 4096;
+
+/// No group is larger, since a responder count has 21 bits.
+const MOST_RANKS: u32 = 1 << 21;
 
 /// A group, and a Collective ID.
 pub(super) type Key = (GroupKey, u32);
@@ -89,7 +92,7 @@ pub(super) struct Exchange {
 pub(super) struct Abort {
     pub all: bool,
     pub cause: Cause,
-    pub missing: RankSet,
+    pub missing: Numbers,
     /// Who sent or was sent it.
     pub reached: BTreeSet<GlobalId>,
 }
@@ -296,8 +299,12 @@ impl Open {
                 ranks(packet).for_each(|rank| _ = self.collected.entry(rank).or_insert(now_ns));
             }
             (Kind::Abort | Kind::AllAbort, Some(cause)) => {
-                let fresh =
-                    || Abort { all: kind == Kind::AllAbort, cause, missing: RankSet::new(), reached: BTreeSet::new() };
+                let fresh = || Abort {
+                    all: kind == Kind::AllAbort,
+                    cause,
+                    missing: Numbers::default(),
+                    reached: BTreeSet::new(),
+                };
                 let abort = self.abort.get_or_insert_with(fresh);
                 // A death ends the whole group, whatever else was asked for before.
                 if cause.code == CauseCode::Unreachable && abort.cause.code != CauseCode::Unreachable {
@@ -374,7 +381,7 @@ impl Numbers {
 fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
     // A notice's `segment` counts whole bitmaps, where a poll's counts bits.
     let first = Head { segment: packet.head.segment.saturating_mul(MAX_WINDOW), ..packet.head };
-    Segments::named(&first, packet.payload).filter(|&rank| rank < NO_RANK)
+    Segments::named(&first, packet.payload).filter(|&rank| rank < MOST_RANKS)
 }
 
 /// A message has no descriptor, but its signature has the kind as one of its digits.

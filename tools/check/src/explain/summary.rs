@@ -144,7 +144,7 @@ impl Explainer {
     }
 
     fn describe(&self, Abort { all, cause, missing, .. }: &Abort) -> String {
-        Verdict { all: *all, cause: *cause, missing: missing.clone() }.describe(&self.nodes.name(cause.node))
+        Verdict { all: *all, cause: *cause, missing: missing.iter().collect() }.describe(&self.nodes.name(cause.node))
     }
 }
 
