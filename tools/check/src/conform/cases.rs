@@ -10,6 +10,9 @@ use serde_json::{Map, Value};
 
 use super::Rule;
 
+/// The version of a case that names none. Adding a member does not change it.
+const VERSION: u32 = 1;
+
 /// One packet, and what a codec must make of it.
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -70,6 +73,12 @@ pub(super) fn rule_of_error(kind: &str) -> Option<Rule> {
     kinds.into_iter().find(|known| known.0 == kind).map(|known| known.1)
 }
 
+/// Read before the rest of a line, which another version may lay out differently.
+#[derive(Deserialize)]
+struct Versioned {
+    version: Option<u32>,
+}
+
 #[derive(Deserialize)]
 struct Line {
     rule: Option<Rule>,
@@ -81,6 +90,11 @@ struct Line {
 }
 
 fn case(text: &str, place: String) -> Result<Case, String> {
+    if let Ok(Versioned { version: Some(version) }) = serde_json::from_str(text)
+        && version != VERSION
+    {
+        return Err(format!("it is a case of version {version}, and this program reads version {VERSION}"));
+    }
     let line: Line = serde_json::from_str(text).map_err(|error| error.to_string().replace("line 1 ", ""))?;
     let bytes = from_hex(&line.hex)?;
     let name = match line.about.as_ref().or(line.format.as_ref()) {
@@ -106,4 +120,19 @@ fn case(text: &str, place: String) -> Result<Case, String> {
         _ => return Err("a case needs either \"error\", or \"format\" and \"fields\"".to_owned()),
     };
     Ok(Case { name, rule: line.rule.unwrap_or(usual), bytes, expected })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_members_are_ignored_and_another_version_is_refused() {
+        let count = |line: &str| read("a", line.as_bytes()).map(|cases| cases.len()).map_err(|error| error.to_string());
+        assert_eq!(count(r#"{"version": 1, "hex": "80", "error": "truncated", "note": []}"#), Ok(1));
+        assert_eq!(
+            count(r#"{"version": 2, "packets": []}"#).unwrap_err(),
+            "line 1: it is a case of version 2, and this program reads version 1"
+        );
+    }
 }
