@@ -5,13 +5,13 @@ use genz_wire::collective::Collective;
 use genz_wire::format::Dissection;
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
-use genz_wire::{Class, MAX_PACKET, MIN_PACKET, Packet, ack::Ack, crc, multicast::Encap};
+use genz_wire::{Class, MAX_PACKET, MIN_PACKET, Packet, ack::Ack, multicast::Encap};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     check(input);
     // A fuzzer would seldom guess both CRCs, and the parsers lie behind them.
     if (MIN_PACKET..=MAX_PACKET).contains(&input.len()) {
-        check(&sealed(input));
+        check(&genz_fuzz::sealed(input));
     }
 });
 
@@ -38,17 +38,4 @@ fn check(bytes: &[u8]) {
         _ => return,
     };
     assert_eq!(error.is_some(), dissection.error().is_some());
-}
-
-/// The input cut to whole words, with `len` and both CRCs made right.
-fn sealed(input: &[u8]) -> Vec<u8> {
-    let mut bytes = input[..input.len() & !3].to_vec();
-    let len = (bytes.len() / 4) as u8;
-    bytes[0] = bytes[0] & 0x1f | len << 5;
-    bytes[1] = bytes[1] & 0x0f | len >> 3 << 4;
-    bytes[3] = bytes[3] & 3 | crc::pcrc(bytes[2] >> 3, len) << 2;
-    let covered = bytes.len() - 3;
-    let ecrc = crc::ecrc(&bytes[..covered]);
-    bytes[covered..].copy_from_slice(&ecrc.to_le_bytes()[..3]);
-    bytes
 }
