@@ -10,8 +10,6 @@ use rustc_apfloat::ieee::Quad;
 pub(crate) trait Element: Copy + Eq {
     const SIZE: usize;
     const ZERO: Self;
-    /// The zero that leaves every addend unchanged: −0.0 for floats.
-    const NEUTRAL_ZERO: Self;
     const ONE: Self;
     const LOWEST: Self;
     const HIGHEST: Self;
@@ -61,7 +59,6 @@ macro_rules! integers {
         impl Element for $type {
             const SIZE: usize = size_of::<Self>();
             const ZERO: Self = $zero;
-            const NEUTRAL_ZERO: Self = $zero;
             const ONE: Self = $one;
             const LOWEST: Self = Self::MIN;
             const HIGHEST: Self = Self::MAX;
@@ -131,7 +128,6 @@ macro_rules! float {
         impl Element for $name {
             const SIZE: usize = size_of::<$bits>();
             const ZERO: Self = Self(0);
-            const NEUTRAL_ZERO: Self = Self(Self::SIGN);
             const ONE: Self = Self(Self::INFINITY >> 1 & Self::INFINITY);
             const LOWEST: Self = Self(Self::SIGN | Self::INFINITY);
             const HIGHEST: Self = Self(Self::INFINITY);

@@ -129,14 +129,6 @@ impl Reduction {
         with_element!(self.data_type, T => self.lift_as::<T>(rank, input, carried));
     }
 
-    /// Fills `carried` with the element that changes nothing when combined.
-    ///
-    /// For a float sum that is −0.0. With a filter it is +0.0, which is what an empty sum must give.
-    pub fn identity(&self, carried: &mut [u8]) {
-        let slots = carried.chunks_exact_mut(self.carried_size());
-        with_element!(self.data_type, T => slots.for_each(|slot| self.identity_as::<T>(slot)));
-    }
-
     /// Sets `acc` to `acc op other`, element by element.
     ///
     /// Any bytes are safe. Only the whole elements that both slices have are touched.
@@ -178,9 +170,9 @@ impl Reduction {
         }
     }
 
+    /// Writes the element that changes nothing when combined. For a float sum it is +0.0, as an empty sum must be.
     fn identity_as<T: Element>(&self, slot: &mut [u8]) {
         match self.op {
-            Op::Sum if self.filter.is_none() => T::NEUTRAL_ZERO.store(slot),
             Op::Product | Op::Land => T::ONE.store(slot),
             Op::Min => T::HIGHEST.store(slot),
             Op::Max => T::LOWEST.store(slot),

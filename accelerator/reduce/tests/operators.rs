@@ -162,8 +162,8 @@ fn operators_commute_have_an_identity_and_mostly_associate() {
     for reduction in reductions() {
         let [a, b, c] = [0, 1, 2].map(|rank| seeded(&reduction, rank));
         let with = |a: &[u8], b: &[u8]| combined(&reduction, a, b);
-        let mut identity = vec![0xa5; a.len()];
-        reduction.identity(&mut identity);
+        let nonzero = Reduction::new(reduction.data_type(), reduction.op(), Some((Filter::Ne, [0; 32]))).unwrap();
+        let identity = lifted(&nonzero, 0, &vec![0; a.len() / reduction.carried_size() * reduction.input_size()]);
         assert_eq!(with(&identity, &a), a, "{reduction:?}");
         assert_eq!(with(&a, &b), with(&b, &a), "{reduction:?}");
         assert_eq!(with(&with(&a, &b), &c) != with(&a, &with(&b, &c)), reduction.order_matters(), "{reduction:?}");
