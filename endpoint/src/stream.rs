@@ -298,7 +298,9 @@ impl Stream {
 
     fn descriptor(&self) -> Descriptor {
         let segments = if self.flow == Flow::FanIn { self.fan_in_segments() } else { self.pieces };
-        Descriptor { segments, last: self.task.last, ..self.task.terms.descriptor() }
+        let mut descriptor = self.task.terms.descriptor();
+        (descriptor.segments, descriptor.last) = (segments, self.task.last);
+        descriptor
     }
 
     /// The rank that request `index` is addressed to, if any, and its segment. Ranks take turns, starting with the next.

@@ -159,21 +159,20 @@ impl Terms {
 
     /// The rest of the terms, as a first segment or a notice carries them.
     pub fn descriptor(&self) -> Descriptor {
-        Descriptor {
-            subject: self.kind,
-            root: self.root,
-            count: self.count,
-            quorum: self.quorum,
-            algorithm: self.algorithm,
-            skew: self.skew,
-            transfer: self.transfer,
-            tiles: self.tiles,
-            trigger: self.trigger,
-            activate: self.activate,
-            grace_ns: self.grace.as_ns(),
-            reference: self.filter.map(|(_, reference)| reference),
-            ..Descriptor::default()
-        }
+        let mut descriptor = Descriptor::default();
+        descriptor.subject = self.kind;
+        descriptor.root = self.root;
+        descriptor.count = self.count;
+        descriptor.quorum = self.quorum;
+        descriptor.algorithm = self.algorithm;
+        descriptor.skew = self.skew;
+        descriptor.transfer = self.transfer;
+        descriptor.tiles = self.tiles;
+        descriptor.trigger = self.trigger;
+        descriptor.activate = self.activate;
+        descriptor.grace_ns = self.grace.as_ns();
+        descriptor.reference = self.filter.map(|(_, reference)| reference);
+        descriptor
     }
 
     /// The terms in a packet that has a descriptor.

@@ -67,7 +67,10 @@ pub struct Route {
 }
 
 /// What members must agree on, too long to repeat in every segment.
+///
+/// It may gain fields, so start from [`Descriptor::default`] and set those that are needed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Descriptor {
     /// The root's rank, 24 bits.
     pub root: u32,

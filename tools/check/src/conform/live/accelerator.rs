@@ -223,7 +223,7 @@ fn relays_an_addressed_request(tester: &mut Tester<'_>, collective: u32) -> Outc
     let mut request = broadcast(tester, collective);
     let route = Some(Route { origin: tester.neighbours[0].rank, target: tester.neighbours[1].rank });
     request.head = Head { kind: Kind::Scatter, flow: Flow::Addressed, route, ..request.head };
-    request.descriptor = request.descriptor.map(|descriptor| Descriptor { subject: Kind::Scatter, ..descriptor });
+    request.descriptor.iter_mut().for_each(|descriptor| descriptor.subject = Kind::Scatter);
     tester.send(&request);
     let relayed = tester.expect("the relayed request", |message| message.is_request() && message.is_like(&request))?;
     same("the neighbour that got it", tester.name(relayed.peer), tester.name(1))?;
@@ -253,7 +253,7 @@ fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> Outcome {
 
 fn reports_a_mismatch(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     let mut requests = ones(tester, collective);
-    requests[1].descriptor = requests[1].descriptor.map(|descriptor| Descriptor { count: 2, ..descriptor });
+    requests[1].descriptor.iter_mut().for_each(|descriptor| descriptor.count = 2);
     requests[1].payload.extend(POISON);
     requests[..2].iter().for_each(|request| tester.send(request));
     let Cause { code, field, first, second, .. } = verdict(tester, collective)?;
@@ -273,15 +273,21 @@ fn reduction(
         request.payload = vector(request.peer);
         (request.head.data_type, request.head.op) = (Some(data_type), Some(op));
         let count = (request.payload.len() / data_type.size()) as u32;
-        request.descriptor = request.descriptor.map(|descriptor| Descriptor { count, ..descriptor });
+        request.descriptor.iter_mut().for_each(|descriptor| descriptor.count = count);
     }
     requests
 }
 
 fn empty_fan_in(tester: &Tester<'_>, collective: u32, kind: Kind) -> Vec<Message> {
-    let descriptor = Some(Descriptor { subject: kind, last: true, segments: 1, ..Descriptor::default() });
+    let descriptor = Some(one_segment(kind));
     let head = |peer: usize| Head { kind, collective, responders: tester.neighbours[peer].members, ..Head::default() };
     (0..tester.children).map(|peer| Message { peer, head: head(peer), descriptor, ..Message::default() }).collect()
+}
+
+fn one_segment(subject: Kind) -> Descriptor {
+    let mut descriptor = Descriptor::default();
+    (descriptor.subject, descriptor.last, descriptor.segments) = (subject, true, 1);
+    descriptor
 }
 
 fn ones(tester: &Tester<'_>, collective: u32) -> Vec<Message> {
@@ -292,8 +298,9 @@ fn ones(tester: &Tester<'_>, collective: u32) -> Vec<Message> {
 fn set_segments(requests: &mut [Message], segments: u32) {
     for request in requests {
         request.payload = request.payload.repeat(64);
-        request.descriptor =
-            request.descriptor.map(|descriptor| Descriptor { segments, count: 64 * segments, ..descriptor });
+        if let Some(descriptor) = &mut request.descriptor {
+            (descriptor.segments, descriptor.count) = (segments, 64 * segments);
+        }
     }
 }
 
@@ -351,7 +358,8 @@ fn results(tester: &mut Tester<'_>, requests: &[Message]) -> Outcome<(Message, V
 fn broadcast(tester: &Tester<'_>, collective: u32) -> Message {
     let (kind, root) = (Kind::Broadcast, tester.neighbours[0].rank);
     let head = Head { kind, flow: Flow::FanOut, collective, data_type: Some(DataType::U8), ..Head::default() };
-    let descriptor = Descriptor { subject: kind, root, last: true, count: 5, segments: 1, ..Descriptor::default() };
+    let mut descriptor = one_segment(kind);
+    (descriptor.root, descriptor.count) = (root, 5);
     Message { head, descriptor: Some(descriptor), payload: b"hello".to_vec(), ..Message::default() }
 }
 
