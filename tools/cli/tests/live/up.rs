@@ -242,6 +242,7 @@ fn a_bad_name_topology_or_folder_starts_nothing() {
     let site = Site::new();
     site.fails("up --name ../elsewhere", 2, "cannot name a fabric");
     site.fails("up --topology star:0", 2, "star:0");
+    site.fails("up --retry 0", 2, "longer than 0");
     site.fails("status", 2, "`genz up` starts one");
     assert!(site.is_empty());
 

@@ -165,7 +165,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("typo.toml", "collective = 'barrier'\n\niteratons = 3"),
         ("empty.toml", ""),
         ("root.toml", "[[workload]]\ncollective = 'reduce'\nroot = 99"),
-        ("link.toml", "collective = 'barrier'\n[[fault]]\nloss = 0.1\nlink = 's0-s9'"),
+        ("link.toml", "topology = 'star:2'\ncollective = 'barrier'\n[[fault]]\nloss = 0.1\nlink = 's0-s9'"),
         ("binary.toml", "\0\u{1}"),
         ("twice.toml", "collective = 'barrier'\n[[group]]\nname = 'g'\n[[group]]\nname = 'G'"),
         (
@@ -182,7 +182,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("typo.toml", "typo.toml:3: unknown key \"iteratons\"; did you mean \"iterations\""),
         ("empty.toml", "nothing to run"),
         ("root.toml", "root.toml:3: "),
-        ("link.toml", "link.toml:4: "),
+        ("link.toml", "link.toml:5: "),
         ("barrier --report good.pcapng", "is the capture"),
         ("binary.toml", "not a text file"),
         ("twice.toml", "two groups are named"),

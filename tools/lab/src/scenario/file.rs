@@ -111,14 +111,12 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
     // A newer file is refused for its version, and not for some key that it has.
     find("version").map_or(Ok(()), check_version)?;
 
+    let keys = |table: &DeTable| table.keys().map(|key| (plain_key(key.get_ref()), key.span().start)).collect();
+    let top: Vec<_> = keys(document.get_ref());
     // A workload has the keys at the top too, unless it has its own.
-    let origin = |table: Option<&Item>| {
-        let keys = table.and_then(|table| table.get_ref().as_table()).into_iter().chain([document.get_ref()]);
-        let keys = keys.flat_map(|table| table.keys()).map(|key| (plain_key(key.get_ref()), key.span().start));
-        let is_plain = |(key, _): &(String, usize)| !matches!(key.as_str(), "workload" | "fault");
-        let start =
-            table.map_or_else(|| find("collective").map_or(0, |item| item.span().start), |table| table.span().start);
-        Origin::new(source, start, keys.filter(is_plain).collect())
+    let origin = |table: &Item, inherited: &[_]| {
+        let own = table.get_ref().as_table().map_or(Vec::new(), keys);
+        Origin::new(source, table.span().start, [&own[..], inherited].concat())
     };
     let mut scenario = Scenario::default();
     let mut common = Workload::new(Kind::Ping);
@@ -138,7 +136,7 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
             "group" | "groups" => {
                 for table in tables(item)? {
                     let group =
-                        read_table(GROUP.iter(), table, Group { origin: origin(Some(table)), ..Group::default() })?;
+                        read_table(GROUP.iter(), table, Group { origin: origin(table, &[]), ..Group::default() })?;
                     if group.name.is_empty() {
                         return Err((table.span(), "this group needs a `name`".into()));
                     }
@@ -148,11 +146,9 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
             }
             "fault" | "faults" => {
                 for table in tables(item)? {
-                    faults.push(read_table(
-                        FAULT.iter(),
-                        table,
-                        Fault { origin: origin(Some(table)), ..Fault::default() },
-                    )?);
+                    // A fault is known by its link.
+                    let origin = origin(table, &[]).at("link");
+                    faults.push(read_table(FAULT.iter(), table, Fault { origin, ..Fault::default() })?);
                 }
             }
             _ => read_top_level(&mut scenario, &mut common, key, item)?,
@@ -162,11 +158,12 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
 
     let runs_something = |workload: &Workload| workload.collective != Kind::Ping || workload.goal.is_some();
     if workloads.is_empty() && runs_something(&common) {
-        scenario.workloads.push(Workload { origin: origin(None), ..common.clone() });
+        let origin = Origin::new(source, 0, top.clone()).at("goal").at("collective");
+        scenario.workloads.push(Workload { origin, ..common.clone() });
     }
     for table in workloads {
         let workload =
-            read_table(settings::of_workload(), table, Workload { origin: origin(Some(table)), ..common.clone() })?;
+            read_table(settings::of_workload(), table, Workload { origin: origin(table, &top), ..common.clone() })?;
         if !runs_something(&workload) {
             return Err((table.span(), "this workload needs a `collective` or a `goal`".into()));
         }

@@ -8,12 +8,13 @@ mod origin;
 pub(crate) mod settings;
 pub(crate) mod values;
 
-use self::origin::Origin;
 use std::path::PathBuf;
 
 use genz_fabric::Span;
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde::{Deserialize, Serialize};
+
+use self::origin::Origin;
 
 /// Everything that one run needs.
 ///

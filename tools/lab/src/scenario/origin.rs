@@ -11,14 +11,15 @@ pub(super) struct Source {
     pub text: String,
 }
 
-/// Empty for what was built in code. It is no part of a table's value, so all are equal.
+/// A table, and the offset in the text that errors point at.
+///
+/// It is empty for what was built in code. It is no part of a table's value, so all are equal.
 #[derive(Clone, Default)]
-pub(crate) struct Origin(Option<Arc<Table>>);
+pub(crate) struct Origin(Option<(Arc<Table>, usize)>);
 
 struct Table {
     source: Arc<Source>,
-    /// The offsets in the text of the table, and of each of its keys.
-    start: usize,
+    /// Each key's offset in the text.
     keys: Vec<(String, usize)>,
 }
 
@@ -34,15 +35,23 @@ impl Source {
 
 impl Origin {
     pub(super) fn new(source: &Arc<Source>, start: usize, keys: Vec<(String, usize)>) -> Self {
-        Self(Some(Arc::new(Table { source: Arc::clone(source), start, keys })))
+        Self(Some((Arc::new(Table { source: Arc::clone(source), keys }), start)))
     }
 
-    /// Points an error at the key that it mentions first, or else at the table.
+    /// The line of this key, if the table has it.
+    pub fn at(&self, key: &str) -> Self {
+        Self(self.0.as_ref().map(|(table, start)| {
+            let found = table.keys.iter().find(|(known, _)| known == key);
+            (Arc::clone(table), found.map_or(*start, |&(_, offset)| offset))
+        }))
+    }
+
+    /// Points an error here.
     pub fn locate(&self, error: Error) -> Error {
-        let (Some(table), Error::Input(why)) = (&self.0, &error) else { return error };
-        let mut words = why.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
-        let key = words.find_map(|word| table.keys.iter().find(|(key, _)| key == word));
-        table.source.point(key.map_or(table.start, |&(_, offset)| offset), why)
+        match (&self.0, &error) {
+            (Some((table, offset)), Error::Input(why)) => table.source.point(*offset, why),
+            _ => error,
+        }
     }
 }
 
@@ -56,6 +65,6 @@ impl Eq for Origin {}
 
 impl fmt::Debug for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.as_ref().map_or("code", |table| &table.source.name))
+        f.write_str(self.0.as_ref().map_or("code", |(table, _)| &table.source.name))
     }
 }

@@ -300,7 +300,7 @@ impl Fault {
 }
 
 /// A key in any case, with underscores or dashes.
-pub(super) fn plain_key(key: &str) -> String {
+pub(crate) fn plain_key(key: &str) -> String {
     key.trim().trim_start_matches('-').to_lowercase().replace('_', "-")
 }
 

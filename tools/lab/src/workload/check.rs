@@ -12,30 +12,28 @@ use genz_fabric::limits;
 
 use super::arrivals::Arrivals;
 use super::{Job, Script, problem, with_members};
-use crate::scenario::settings::{self, unknown};
-use crate::scenario::{Driver, Group, Quorum, Scenario, Workload};
+use crate::scenario::settings::{self, plain_key, unknown};
+use crate::scenario::values::rank_list;
+use crate::scenario::{Dissent, Driver, Group, Quorum, Scenario, Workload};
 use crate::{Algorithm, Error, Kind, Result, Skew, Span, files};
 
 impl Script {
     /// Checks a scenario that has this many ranks. Input files are read later, by [`Script::read_inputs`].
     pub fn new(scenario: &Scenario, ranks: u32) -> Result<Self> {
-        check_run(scenario)?;
+        check_run(scenario).map_err(|refusal| Error::Input(refusal.why))?;
         let groups = groups(scenario, ranks)?;
         let mut jobs = Vec::<Job>::new();
         let (mut timed, mut listed) = (false, 0);
-        for workload in &scenario.workloads {
-            let stage = jobs.last().map_or(0, |job| job.stage + u32::from(!workload.concurrent));
+        for given in &scenario.workloads {
+            let stage = jobs.last().map_or(0, |job| job.stage + u32::from(!given.concurrent));
             // Once the groups have been made again the clock is running, so nothing can be left out of the time.
-            timed |= workload.regroup && !jobs.is_empty();
-            let mut workload = workload.clone();
-            workload.name = name(&workload, &jobs);
-            let iterating = workload.iterations > 1 || scenario.rounds > 1;
-            workload.warmup = Some(if timed { 0 } else { workload.warmup.unwrap_or(3 * u64::from(iterating)) });
-            let context =
-                if scenario.workloads.len() > 1 { format!("workload {:?}: ", workload.name) } else { "".into() };
-            let origin = workload.origin.clone();
-            let job = job(workload, &groups, stage, scenario);
-            let job = job.map_err(|error| origin.locate(Error::input(format_args!("{context}{error}"))))?;
+            timed |= given.regroup && !jobs.is_empty();
+            let iterating = given.iterations > 1 || scenario.rounds > 1;
+            let warmup = Some(if timed { 0 } else { given.warmup.unwrap_or(3 * u64::from(iterating)) });
+            let name = name(given, &jobs);
+            let context = if scenario.workloads.len() > 1 { format!("workload {name:?}: ") } else { "".into() };
+            let job = job(Workload { name, warmup, ..given.clone() }, &groups, stage, scenario.rounds);
+            let job = job.map_err(|Refusal { key, why }| given.origin.at(key).locate(Error::Input(context + &why)))?;
             listed += groups[job.group].ranks.len() as u64;
             limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
             jobs.push(job);
@@ -59,22 +57,31 @@ impl Script {
     }
 }
 
-fn require(holds: bool, why: impl Display) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::input(why)) }
+/// Why a setting cannot be used.
+struct Refusal {
+    key: &'static str,
+    why: String,
 }
 
-fn check_run(scenario: &Scenario) -> Result<()> {
-    let Scenario { workloads, rounds, timing_only, .. } = scenario;
-    require(!workloads.is_empty(), "the scenario has nothing to run; add a [[workload]] table with a `collective`")?;
-    limits::WORKLOADS.check(workloads.len() as u64).map_err(Error::input)?;
-    require(scenario.window != Some(0), "the window must be at least 1")?;
-    require(scenario.packets_per_frame != Some(0), "packets-per-frame must be at least 1")?;
-    require(scenario.retry != Some(Span::ZERO), "the retry timer must be longer than 0")?;
-    require(*rounds > 0, "rounds must be at least 1")?;
-    require(*rounds == 1 || !workloads.iter().any(|w| w.regroup), "a scenario that regroups has only 1 round")?;
-    require(!timing_only || scenario.driver == Driver::Sim, "timing-only is for the simulator; use `genz sim`")?;
+fn blame<E: Display>(key: &'static str) -> impl Fn(E) -> Refusal {
+    move |why| Refusal { key, why: why.to_string() }
+}
+
+fn require(key: &'static str, holds: bool, why: impl Display) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(blame(key)(why)) }
+}
+
+fn check_run(scenario: &Scenario) -> Result<(), Refusal> {
+    let Scenario { workloads, rounds, timing_only, driver, .. } = scenario;
+    let nothing = "the scenario has nothing to run; add a [[workload]] table with a `collective`";
+    require("workload", !workloads.is_empty(), nothing)?;
+    limits::WORKLOADS.check(workloads.len() as u64).map_err(blame("workload"))?;
+    let regroups = workloads.iter().any(|workload| workload.regroup);
+    require("rounds", *rounds > 0, "rounds must be at least 1")?;
+    require("rounds", *rounds == 1 || !regroups, "a scenario that regroups has only 1 round")?;
+    require("timing-only", !timing_only || *driver == Driver::Sim, "timing-only is for the simulator; use `genz sim`")?;
     let files = workloads.iter().any(|workload| workload.input.is_some() || workload.output.is_some());
-    require(!(*timing_only && files), "timing-only leaves out the data, so it has no input or output")
+    require("timing-only", !(*timing_only && files), "timing-only leaves out the data, so it has no input or output")
 }
 
 fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
@@ -82,22 +89,15 @@ fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
     let mut groups = vec![Group::new(Group::ALL, 0..ranks)];
     let (mut names, mut listed) = (BTreeSet::new(), 0);
     for group in &scenario.groups {
-        let require = |holds, why: std::fmt::Arguments| require(holds, why).map_err(|error| group.origin.locate(error));
-        let (mut group, name) = (group.clone(), &group.name);
-        require(!name.is_empty(), format_args!("every group needs a `name`"))?;
-        require(names.insert(name.to_lowercase()), format_args!("two groups are named {name:?}"))?;
-        require(group.tenant < 64, format_args!("group {name:?}: a tenant is an access key, from 0 to 63"))?;
+        let checked = check_group(group, ranks, &mut names);
+        checked.map_err(|Refusal { key, why }| group.origin.at(key).locate(Error::Input(why)))?;
+        let mut group = group.clone();
         if group.ranks.is_empty() {
             group.ranks = (0..ranks).collect();
         }
         listed += group.ranks.len() as u64;
         limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
-        let mut seen = BTreeSet::new();
-        for &rank in &group.ranks {
-            require(rank < ranks, format_args!("group {name:?} has rank {rank}, but the last rank is {}", ranks - 1))?;
-            require(seen.insert(rank), format_args!("group {name:?} has rank {rank} twice"))?;
-        }
-        if name.eq_ignore_ascii_case(Group::ALL) {
+        if group.name.eq_ignore_ascii_case(Group::ALL) {
             groups[0] = group;
         } else {
             groups.push(group);
@@ -106,96 +106,108 @@ fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
     Ok(groups)
 }
 
+fn check_group(group: &Group, ranks: u32, names: &mut BTreeSet<String>) -> Result<(), Refusal> {
+    let (name, last, mut seen) = (&group.name, ranks - 1, BTreeSet::new());
+    require("name", !name.is_empty(), "every group needs a `name`")?;
+    require("name", names.insert(name.to_lowercase()), format_args!("two groups are named {name:?}"))?;
+    require("tenant", group.tenant < 64, format_args!("group {name:?}: a tenant is an access key, from 0 to 63"))?;
+    group.ranks.iter().try_for_each(|&rank| {
+        require("ranks", rank <= last, format_args!("group {name:?} has rank {rank}, but the last rank is {last}"))?;
+        require("ranks", seen.insert(rank), format_args!("group {name:?} has rank {rank} twice"))
+    })
+}
+
 /// A name that no earlier job has.
 fn name(workload: &Workload, earlier: &[Job]) -> String {
     let kind = if workload.goal.is_some() { "goal" } else { workload.collective.name() };
     let name = if workload.name.is_empty() { kind } else { &workload.name };
-    let taken = earlier.iter().any(|job| job.workload.name == name);
-    if taken { format!("{name}-{}", earlier.len() + 1) } else { name.to_owned() }
+    let numbered = (earlier.len() + 1..).map(|number| format!("{name}-{number}"));
+    let mut names = std::iter::once(name.to_owned()).chain(numbered);
+    names.find(|name| earlier.iter().all(|job| job.workload.name != *name)).expect("the numbers do not run out")
 }
 
-fn job(mut workload: Workload, groups: &[Group], stage: u32, scenario: &Scenario) -> Result<Job> {
+fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Result<Job, Refusal> {
     let group = groups.iter().position(|group| group.name.to_lowercase() == workload.group.to_lowercase());
     let names = groups.iter().map(|group| group.name.as_str());
-    let group = group.ok_or_else(|| Error::Input(unknown("group", &workload.group, names)))?;
+    let group = group.ok_or_else(|| unknown("group", &workload.group, names)).map_err(blame("group"))?;
     let members = &groups[group].ranks;
     workload.root = workload.root.or(Some(members[0]));
     workload.late.iter_mut().for_each(|late| late.ranks.sort_unstable());
     workload.aborts.sort_by_key(|abort| abort.at);
-    check_pace(&workload, scenario.rounds)?;
+    check_pace(&workload, rounds)?;
     check_ranks(&workload, &groups[group])?;
 
     let terms = terms(&workload, members)?;
-    let dissent = workload.dissent.iter().map(|dissent| {
-        let mut theirs = workload.clone();
-        let known = settings::of_workload().find(|setting| setting.key == dissent.key);
-        let keys = settings::of_workload().map(|setting| setting.key);
-        let setting = known.ok_or_else(|| Error::Input(unknown("setting", &dissent.key, keys)))?;
-        (setting.set)(&mut theirs, &dissent.value).map_err(Error::Input)?;
-        Ok((dissent.rank, self::terms(&theirs, members)?))
-    });
-    let dissent = dissent.collect::<Result<BTreeMap<_, _>>>()?;
+    let dissent =
+        workload.dissent.iter().map(|dissent| Ok((dissent.rank, dissenting(&workload, dissent, &groups[group])?)));
+    let dissent = dissent.collect::<Result<BTreeMap<_, _>, String>>().map_err(blame("dissent"))?;
     let bytes = dissent.values().chain([&terms]).map(|terms| longest(terms, members.len())).max().unwrap_or(0);
-    limits::VECTOR_BYTES.check(bytes).map_err(Error::input)?;
+    limits::VECTOR_BYTES.check(bytes).map_err(blame("count"))?;
 
     let schedules = workload.goal.as_deref().map_or(Ok(Vec::new()), |path| schedules(path, members.len()))?;
-    let arrivals = workload.arrivals.as_deref().map(Arrivals::load).transpose()?;
+    let arrivals = workload.arrivals.as_deref().map(Arrivals::load).transpose().map_err(blame("arrivals"))?;
     if let Some(rank) = arrivals.as_ref().map(Arrivals::highest_rank) {
         let last = groups.iter().flat_map(|group| &group.ranks).max().map_or(0, |&last| last);
-        require(rank <= last, format_args!("the arrivals have rank {rank}, but the last rank is {last}"))?;
+        require("arrivals", rank <= last, format_args!("the arrivals have rank {rank}, but the last rank is {last}"))?;
     }
     Ok(Job { workload, group, stage, terms, dissent, bytes, schedules, inputs: None, arrivals })
 }
 
-fn check_pace(workload: &Workload, rounds: u64) -> Result<()> {
-    require(workload.iterations > 0, "iterations must be at least 1")?;
+fn check_pace(workload: &Workload, rounds: u64) -> Result<(), Refusal> {
+    require("iterations", workload.iterations > 0, "iterations must be at least 1")?;
     let total = workload.iterations.saturating_mul(rounds).saturating_add(workload.warmup.unwrap_or(0));
-    limits::ITERATIONS.check(total).map_err(Error::input)?;
-    require(workload.outstanding > 0, "outstanding must be at least 1")?;
-    limits::OUTSTANDING.check(workload.outstanding.max(workload.ahead).into()).map_err(Error::input)?;
-    require(workload.timeout > Span::ZERO, "the timeout must be longer than 0")?;
-    require(!(workload.concurrent && workload.regroup), "a workload that regroups cannot be concurrent")
+    limits::ITERATIONS.check(total).map_err(blame("iterations"))?;
+    require("outstanding", workload.outstanding > 0, "outstanding must be at least 1")?;
+    limits::OUTSTANDING.check(workload.outstanding.into()).map_err(blame("outstanding"))?;
+    limits::OUTSTANDING.check(workload.ahead.into()).map_err(blame("ahead"))?;
+    require("timeout", workload.timeout > Span::ZERO, "the timeout must be longer than 0")?;
+    require("concurrent", !(workload.concurrent && workload.regroup), "a workload that regroups cannot be concurrent")
 }
 
-fn check_ranks(workload: &Workload, group: &Group) -> Result<()> {
+fn check_ranks(workload: &Workload, group: &Group) -> Result<(), Refusal> {
     let members: BTreeSet<_> = group.ranks.iter().copied().collect();
-    let named = (workload.root.iter().map(|&rank| ("root", rank)))
+    let mut named = (workload.root.iter().map(|&rank| ("root", rank)))
         .chain(workload.late.iter().flat_map(|late| &late.ranks).map(|&rank| ("late", rank)))
-        .chain(workload.aborts.iter().map(|abort| ("abort", abort.rank)))
+        .chain(workload.aborts.iter().map(|abort| (if abort.all { "all-abort" } else { "abort" }, abort.rank)))
         .chain(workload.dissent.iter().map(|dissent| ("dissent", dissent.rank)));
-    for (key, rank) in named {
-        if !members.contains(&rank) {
-            let (name, ranks) = (&group.name, crate::scenario::values::rank_list(&group.ranks));
-            return Err(Error::input(format_args!("{key} names rank {rank}, but group {name:?} has ranks {ranks}")));
-        }
+    if let Some((key, rank)) = named.find(|(_, rank)| !members.contains(rank)) {
+        let (name, ranks) = (&group.name, rank_list(&group.ranks));
+        return Err(Refusal { key, why: format!("{key} names rank {rank}, but group {name:?} has ranks {ranks}") });
     }
-    match workload.quorum {
-        Some(Quorum::Ranks(ranks)) if ranks == 0 || ranks as usize > members.len() => {
-            Err(Error::input(format_args!("the quorum must be from 1 to {}, the size of the group", members.len())))
-        }
-        _ => Ok(()),
-    }
+    let (size, Some(Quorum::Ranks(quorum))) = (members.len() as u32, workload.quorum) else { return Ok(()) };
+    let why = format_args!("the quorum must be from 1 to {size}, the size of the group");
+    require("quorum", (1..=size).contains(&quorum), why)
 }
 
-fn terms(workload: &Workload, members: &[u32]) -> Result<Terms> {
+/// What a member that dissents posts.
+fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<Terms, String> {
+    let (mut theirs, key) = (workload.clone(), plain_key(&dissent.key));
+    let setting = settings::of_workload().find(|setting| setting.key == key);
+    let setting =
+        setting.ok_or_else(|| unknown("setting", &key, settings::of_workload().map(|setting| setting.key)))?;
+    (setting.set)(&mut theirs, &dissent.value)?;
+    check_ranks(&theirs, group).and_then(|()| terms(&theirs, &group.ranks)).map_err(|refusal| refusal.why)
+}
+
+fn terms(workload: &Workload, members: &[u32]) -> Result<Terms, Refusal> {
     let Workload { collective: kind, data_type, op, algorithm, transfer, skew, grace, activate, .. } = *workload;
     if workload.goal.is_some() {
-        require(skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
+        require("skew", skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
         // The schedule takes the place of a host algorithm.
         return Ok(Terms { algorithm: Algorithm::Dissemination, ..Terms::new(Kind::Barrier, 0) });
     }
-    require(!kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
-    limits::ELEMENTS.check(workload.count).map_err(Error::input)?;
+    require("collective", !kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
+    limits::ELEMENTS.check(workload.count).map_err(blame("count"))?;
     let maps = matches!(kind, Kind::MapReduce | Kind::AllMapReduce);
-    require(!maps || workload.filter.is_some(), format_args!("{kind} needs a filter, such as gt:5"))?;
+    require("collective", !maps || workload.filter.is_some(), format_args!("{kind} needs a filter, such as gt:5"))?;
     let filter = workload.filter.as_ref().map(|(filter, value)| {
         let value = genz_reduce::parse_value(data_type, value);
-        value.map(|value| (*filter, value)).map_err(|error| Error::input(format_args!("filter: {error}")))
+        value.map(|value| (*filter, value)).map_err(|error| format!("filter: {error}"))
     });
     let terms = Terms {
         data_type,
         op,
-        filter: filter.transpose()?,
+        filter: filter.transpose().map_err(blame("filter"))?,
         algorithm,
         tiles: workload.tiles.unwrap_or(0),
         transfer,
@@ -206,12 +218,11 @@ fn terms(workload: &Workload, members: &[u32]) -> Result<Terms> {
         ..Terms::new(kind, workload.count as u32)
     };
     let filtered = maps || !terms.reduces() || terms.filter.is_none();
-    require(filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
-    let terms = with_members(terms, workload, members);
-    if algorithm != Algorithm::Accelerator {
-        algorithms::check(algorithm, kind, members.len() as u32, terms.count).map_err(Error::input)?;
-    }
-    genz_endpoint::Sizes::of(&terms, terms.root, members.len() as u32).map_err(Error::input)?;
+    require("filter", filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
+    let (terms, size) = (with_members(terms, workload, members), members.len() as u32);
+    algorithms::check(terms.algorithm, kind, size, terms.count).map_err(blame("algorithm"))?;
+    // What is left is a collective that does not go with its other settings.
+    genz_endpoint::Sizes::of(&terms, terms.root, size).map_err(blame("collective"))?;
     Ok(terms)
 }
 
@@ -221,12 +232,12 @@ fn longest(terms: &Terms, members: usize) -> u64 {
     problem.input_len(members, terms.root).max(problem.output_len(members, terms.root)) as u64
 }
 
-fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>> {
-    let goal = goal::parse(files::read_text(path)?.as_bytes());
-    let goal = goal.map_err(|error| Error::input(format_args!("{}: {error}", path.display())))?;
+fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal> {
+    let goal = goal::parse(files::read_text(path).map_err(blame("goal"))?.as_bytes());
+    let goal = goal.map_err(|error| format!("{}: {error}", path.display())).map_err(blame("goal"))?;
     let (file, ranks) = (path.display(), goal.schedules.len());
     let remedy = format_args!("use a topology such as star:{ranks}, or set ranks to {ranks}");
-    require(ranks == members, format_args!("{file} has {ranks} ranks, and its group has {members}; {remedy}"))?;
+    require("goal", ranks == members, format_args!("{file} has {ranks} ranks, and its group has {members}; {remedy}"))?;
     Ok(goal.schedules.into_iter().map(Arc::new).collect())
 }
 
@@ -245,4 +256,37 @@ fn read_input(folder: &Path, rank: u32, terms: &Terms, place: u32, members: usiz
         return Err(Error::Input(why));
     }
     std::fs::read(&path).map_err(cannot)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn script(text: &str) -> Result<Script> {
+        Script::new(&Scenario::from_toml(text)?, 8)
+    }
+
+    #[test]
+    fn an_error_points_at_the_key_that_it_is_about() {
+        for (lines, expected) in [
+            ("[[workload]]\n[[workload]]\nname = 'count'\nroot = 9", r#"6: workload "count": root names rank 9"#),
+            ("late = '9=1ms'\n[[workload]]\nroot = 1", "3: late names rank 9"),
+            ("abort = '1@1ms'\nall-abort = '9@1ms'", "4: all-abort names rank 9"),
+            ("outstanding = 2\nahead = 5000", "4: "),
+            ("algorithm = 'dissemination'", "3: the dissemination algorithm"),
+            ("root = 1\ndissent = '3:Root=9'", "4: root names rank 9"),
+            ("[[workload]]\ngroup = 'g'", r#"4: unknown group "g""#),
+            ("[[group]]\nname = 'tenant'\ntenant = 1\nranks = '7-8'", r#"6: group "tenant" has rank 8"#),
+        ] {
+            let message = script(&format!("collective = 'reduce'\ncount = 1\n{lines}")).err().unwrap().to_string();
+            assert!(message.starts_with(&format!("scenario:{expected}")), "{message}");
+        }
+    }
+
+    #[test]
+    fn no_two_workloads_get_one_name() {
+        let script = script("collective = 'barrier'\nworkload = [{ name = 'barrier-3' }, {}, {}]").unwrap();
+        let names: Vec<_> = script.jobs.iter().map(|job| &job.workload.name).collect();
+        assert_eq!(names, ["barrier-3", "barrier", "barrier-4"]);
+    }
 }
