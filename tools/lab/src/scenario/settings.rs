@@ -145,7 +145,8 @@ pub const FAULTS: &[Setting<Scenario>] = &[
         help: "A link carries nothing from then on: s0-s1@2ms",
         set: |scenario, text| {
             if values::is_none(text) {
-                scenario.faults.retain(|fault| !fault.down);
+                // An outage that ends, or one of every link, is not this setting's.
+                scenario.faults.retain(|fault| !(fault.down && fault.link.is_some() && fault.until.is_none()));
                 return Ok(());
             }
             let (link, from) = values::moment(text, "s0-s1@2ms")?;
@@ -370,6 +371,14 @@ mod tests {
     fn none_empties_a_list_and_unsets_a_value() {
         let cleared = with(&[("late", "1=1ms"), ("root", "2"), ("late", "none"), ("root", "none")]);
         assert_eq!(cleared, with(&[]));
+    }
+
+    #[test]
+    fn emptying_the_failed_links_keeps_an_outage_that_ends() {
+        let outage = "[[fault]]\nlink = 's0-s1'\ndown = true\nuntil = '1ms'";
+        let mut scenario = Scenario::from_toml(&format!("fail-link = 's0-s2@1ms'\n{outage}")).unwrap();
+        scenario.set("fail-link", "none").unwrap();
+        assert_eq!(Ok(scenario), Scenario::from_toml(outage));
     }
 
     #[test]
