@@ -20,6 +20,7 @@ pub enum Error {
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+#[doc(hidden)]
 impl From<genz_fabric::driver::Error> for Error {
     fn from(error: genz_fabric::driver::Error) -> Self {
         match error {
@@ -29,6 +30,7 @@ impl From<genz_fabric::driver::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<genz_linux::Error> for Error {
     fn from(error: genz_linux::Error) -> Self {
         match (error.is_forbidden(), error.is_bad_input()) {

@@ -32,7 +32,7 @@ pub mod internal {
     pub use crate::program::stage::Venue;
     pub use crate::run::{Observed, plans, run_observed, run_share};
     pub use crate::scenario::values::rank_list;
-    pub use crate::setup::{driver_config, placement, topology};
+    pub use crate::setup::{placement, topology};
 
     /// A fabric that stays up, and one that is split among machines.
     pub mod live {

@@ -51,12 +51,13 @@ pub struct Report {
     /// On namespaces, the most memory that any endpoint's or accelerator's process held.
     pub peak_node_bytes: Option<u64>,
     /// Each rank's first collectives, for drawing. It is not part of the JSON.
+    #[doc(hidden)]
     #[serde(skip)]
     pub timeline: Vec<Visit>,
 }
 
 /// What a background TCP flow had delivered when the run ended.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Flow {
     /// The endpoint that sent it.
@@ -102,6 +103,7 @@ pub struct Workload {
     /// Why that is not the one asked for.
     pub fallback: Option<String>,
     /// The group's tree of accelerators, as pairs of child and parent, members included. It is not part of the JSON.
+    #[doc(hidden)]
     #[serde(skip)]
     pub tree: Vec<(String, String)>,
     /// The longest input or result of a rank.
@@ -144,7 +146,7 @@ pub struct Workload {
 }
 
 /// One time's spread over the iterations. Percentiles are good to 1%.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// The mean.
@@ -194,7 +196,7 @@ pub struct Rank {
 }
 
 /// The load on one direction of a link.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Link {
     /// As in a capture: `e3-s1`.
@@ -218,6 +220,7 @@ pub struct Link {
 }
 
 /// One rank's stay in one collective.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Visit {
