@@ -107,6 +107,7 @@ impl Home {
         let folder = self.folder();
         let failed = |error| unusable(&folder, error);
         private_folder(&folder).map_err(failed)?;
+        // The lock is looked for again, since another claim may have made it meanwhile.
         if !self.exists() && fs::read_dir(&folder).map_err(failed)?.next().is_some() && !self.exists() {
             return Err(Error::input(format_args!(
                 "{} holds files that are not a fabric's: use another --name",

@@ -33,9 +33,8 @@ impl Arrivals {
 
     /// An error starts with its line number.
     fn parse(text: &str) -> Result<Self, String> {
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let found = [b',', b';', b'\t', b'|'].into_iter().find_map(|delimiter| {
-            let mut rows = rows(&text, delimiter);
+            let mut rows = rows(text, delimiter);
             let columns = rows.by_ref().take(TITLE_ROWS).find_map(|(_, row)| Columns::find(&row, delimiter))?;
             Some((columns, rows))
         });
