@@ -49,4 +49,9 @@ impl Error {
     pub(crate) fn run(cause: impl Display) -> Self {
         Self::Run(cause.to_string())
     }
+
+    /// Refuses the input for the first of these mistakes that it has.
+    pub(crate) fn refuse_first<const N: usize>(mistakes: [(bool, &str); N]) -> Result<()> {
+        mistakes.into_iter().find(|&(has, _)| has).map_or(Ok(()), |(_, why)| Err(Self::input(why)))
+    }
 }

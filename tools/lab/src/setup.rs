@@ -19,7 +19,11 @@ const GROUP_FRAMES: usize = 16;
 
 /// Builds the scenario's topology, with its link settings. Every fabric starts here, whatever is to run on it.
 pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
-    check_fabric(scenario)?;
+    Error::refuse_first([
+        (scenario.window == Some(0), "the window must be at least 1"),
+        (scenario.packets_per_frame == Some(0), "packets-per-frame must be at least 1"),
+        (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
+    ])?;
     let mut spec = spec(scenario)?;
     spec.rate = scenario.rate.map(Rate::from_bps).or(spec.rate);
     spec.delay = scenario.delay.map(Duration).or(spec.delay);
@@ -125,15 +129,6 @@ pub fn group_spec(
 /// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.
 pub(crate) fn execute(scenario: &Scenario) -> Execute {
     scenario.execute.unwrap_or(if scenario.loggp.is_some() { Execute::Host } else { Execute::Offload })
-}
-
-fn check_fabric(scenario: &Scenario) -> Result<()> {
-    let zeros = [
-        (scenario.window == Some(0), "the window must be at least 1"),
-        (scenario.packets_per_frame == Some(0), "packets-per-frame must be at least 1"),
-        (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
-    ];
-    zeros.into_iter().find(|&(is_zero, _)| is_zero).map_or(Ok(()), |(_, why)| Err(Error::input(why)))
 }
 
 /// The most collectives that are open at one time, added up over their members.

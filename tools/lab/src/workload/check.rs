@@ -20,7 +20,7 @@ use crate::{Algorithm, Error, Kind, Result, Skew, Span, files};
 impl Script {
     /// Checks a scenario that has this many ranks. Input files are read later, by [`Script::read_inputs`].
     pub fn new(scenario: &Scenario, ranks: u32) -> Result<Self> {
-        check_run(scenario).map_err(|refusal| Error::Input(refusal.why))?;
+        check_run(scenario)?;
         let groups = groups(scenario, ranks)?;
         let mut jobs = Vec::<Job>::new();
         let (mut timed, mut listed) = (false, 0);
@@ -71,17 +71,17 @@ fn require(key: &'static str, holds: bool, why: impl Display) -> Result<(), Refu
     if holds { Ok(()) } else { Err(blame(key)(why)) }
 }
 
-fn check_run(scenario: &Scenario) -> Result<(), Refusal> {
-    let Scenario { workloads, rounds, timing_only, driver, .. } = scenario;
-    let nothing = "the scenario has nothing to run; add a [[workload]] table with a `collective`";
-    require("workload", !workloads.is_empty(), nothing)?;
-    limits::WORKLOADS.check(workloads.len() as u64).map_err(blame("workload"))?;
-    let regroups = workloads.iter().any(|workload| workload.regroup);
-    require("rounds", *rounds > 0, "rounds must be at least 1")?;
-    require("rounds", *rounds == 1 || !regroups, "a scenario that regroups has only 1 round")?;
-    require("timing-only", !timing_only || *driver == Driver::Sim, "timing-only is for the simulator; use `genz sim`")?;
+fn check_run(scenario: &Scenario) -> Result<()> {
+    let Scenario { ref workloads, rounds, timing_only, driver, .. } = *scenario;
+    limits::WORKLOADS.check(workloads.len() as u64).map_err(Error::input)?;
     let files = workloads.iter().any(|workload| workload.input.is_some() || workload.output.is_some());
-    require("timing-only", !(*timing_only && files), "timing-only leaves out the data, so it has no input or output")
+    Error::refuse_first([
+        (workloads.is_empty(), "the scenario has nothing to run; add a [[workload]] table with a `collective`"),
+        (rounds == 0, "rounds must be at least 1"),
+        (rounds > 1 && workloads.iter().any(|w| w.regroup), "a scenario that regroups has only 1 round"),
+        (timing_only && driver != Driver::Sim, "timing-only is for the simulator; use `genz sim`"),
+        (timing_only && files, "timing-only leaves out the data, so it has no input or output"),
+    ])
 }
 
 fn groups(scenario: &Scenario, ranks: u32) -> Result<Vec<Group>> {
