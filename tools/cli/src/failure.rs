@@ -1,8 +1,11 @@
 //! How a command ends: its exit status, and one message when it could not do its job.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::process::ExitCode;
+
+use crate::output::note;
 
 /// The end of a command that has already said all it has to say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +25,20 @@ pub enum Failure {
     Run(String),
     /// Whoever read standard output has gone, which is no error.
     ClosedPipe,
+}
+
+impl Status {
+    pub fn of(succeeded: bool) -> Self {
+        if succeeded { Self::Success } else { Self::Failed }
+    }
+
+    /// This status, unless the output could not be written. A reader that left early changes nothing.
+    pub fn after(self, printed: Result<(), Failure>) -> Result<Self, Failure> {
+        match printed {
+            Ok(()) | Err(Failure::ClosedPipe) => Ok(self),
+            Err(failure) => Err(failure),
+        }
+    }
 }
 
 impl Failure {
@@ -44,6 +61,20 @@ impl Failure {
     }
 }
 
+impl From<genz_lab::Error> for Failure {
+    fn from(error: genz_lab::Error) -> Self {
+        match error {
+            genz_lab::Error::Input(_) | genz_lab::Error::Host(_) => Self::usage(error),
+            _ => Self::run(error),
+        }
+    }
+}
+
+/// The message for a file that could not be written.
+pub fn cannot_write(path: &Path, error: &io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
+}
+
 /// Prints a failure's message and gives the exit status.
 pub fn exit_code(outcome: Result<Status, Failure>) -> ExitCode {
     let (code, message) = match outcome {
@@ -52,7 +83,6 @@ pub fn exit_code(outcome: Result<Status, Failure>) -> ExitCode {
         Err(Failure::Run(message)) => (1, message),
         Err(Failure::Usage(message)) => (2, message),
     };
-    // With standard error gone too, the status is all that is left to say.
-    let _ = writeln!(io::stderr(), "error: {message}");
+    note(format_args!("error: {message}"));
     ExitCode::from(code)
 }

@@ -4,11 +4,11 @@ mod analysis;
 mod checks;
 mod failure;
 mod live;
+mod output;
 mod packets;
 mod runs;
 mod schedules;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -65,6 +65,5 @@ fn completions(shell: clap_complete::Shell) -> Result<Status, Failure> {
     // `generate` panics on a write error, so it writes to memory first.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "genz", &mut script);
-    std::io::stdout().write_all(&script).map_err(Failure::output)?;
-    Ok(Status::Success)
+    output::print(|out| out.write_all(&script)).map(|()| Status::Success)
 }

@@ -206,6 +206,18 @@ fn a_picture_that_cannot_be_written_is_refused_first() {
 }
 
 #[test]
+fn a_reader_that_leaves_early_hides_no_failure() {
+    for line in [
+        "campaign --seeds 60 --plant no-duplicate-check",
+        "bench barrier --kill e1@0ms --late 1=1ms --timeout 5ms --json",
+        "sim barrier --late 5=1s --abort 2@1ms",
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        expect(genz().args(line.split(' ')).stdout(closed), 1);
+    }
+}
+
+#[test]
 fn a_campaign_prints_a_command_that_replays_its_failure() {
     let folder = TempDir::new().unwrap();
     let (text, _) = run(&folder, "campaign --seeds 60 --plant no-duplicate-check", 1);

@@ -1,6 +1,6 @@
 //! `genz explain`: reads a capture, and tells its story in words.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use genz_capture::{ReadError, Reader};
@@ -10,6 +10,8 @@ use genz_wire::collective::{Algorithm, Skew};
 use super::PictureFlags;
 use super::pictures::{size, time};
 use crate::failure::{Failure, Status};
+use crate::output::{counted, print, print_json};
+use crate::packets::read_failure;
 
 #[derive(clap::Args)]
 pub struct Explain {
@@ -42,15 +44,14 @@ impl Explain {
         self.pictures.spare(&self.file, "input")?;
         let mut explainer = Explainer::default();
         let broke_off = match self.read(&mut explainer) {
-            Err(error) if !error.broke_off() => return Err(Failure::usage(self.describe(&error))),
+            Err(error) if !error.broke_off() => return Err(read_failure(&self.file, &error)),
             read => read.err(),
         };
         let explanation = explainer.finish();
         self.pictures.write_explanation(&self.file.display().to_string(), &explanation)?;
-        let mut out = BufWriter::new(io::stdout().lock());
-        let written = if self.json { json(&mut out, &explanation) } else { tell(&mut out, &explanation, self.all) };
-        written.and_then(|()| out.flush()).map_err(Failure::output)?;
-        broke_off.map_or(Ok(Status::Success), |error| Err(Failure::run(self.describe(&error))))
+        let printed = if self.json { print_json(&explanation) } else { print(|out| tell(out, &explanation, self.all)) };
+        let status = Status::Success.after(printed)?;
+        broke_off.map_or(Ok(status), |error| Err(read_failure(&self.file, &error)))
     }
 
     fn read(&self, explainer: &mut Explainer) -> Result<(), ReadError> {
@@ -63,10 +64,6 @@ impl Explain {
         }
         Ok(())
     }
-
-    fn describe(&self, error: &ReadError) -> String {
-        format!("{}: {error}", self.file.display())
-    }
 }
 
 /// The one or two sentences that a reader came for.
@@ -78,10 +75,10 @@ pub fn headline(explanation: &Explanation) -> String {
     let ends: Vec<_> =
         ends.iter().filter(|end| end.0 > 0).map(|(count, outcome)| format!("{count} {}", outcome.name())).collect();
     let summary = match all {
-        0 => return format!("No collective is among the {}.", plural(explanation.packets, "Gen-Z packet")),
+        0 => return format!("No collective is among the {}.", counted(explanation.packets, "Gen-Z packet")),
         _ => format!(
             "{} in {}: {}.",
-            plural(all as u64, "collective"),
+            counted(all as u64, "collective"),
             time(explanation.duration_ns as f64),
             ends.join(", ")
         ),
@@ -153,11 +150,6 @@ pub fn link_name(load: &LinkLoad) -> String {
     load.from.as_ref().zip(load.to.as_ref()).map_or(load.link.clone(), |(from, to)| format!("{from} → {to}"))
 }
 
-fn json(out: &mut dyn Write, explanation: &Explanation) -> io::Result<()> {
-    serde_json::to_writer(&mut *out, explanation)?;
-    writeln!(out)
-}
-
 fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result<()> {
     let mut lines = vec![headline(explanation)];
     let listed = notable(explanation, if all { usize::MAX } else { LISTED });
@@ -177,16 +169,16 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
     if explanation.collectives.len() > 1 && !explanation.stragglers.is_empty() {
         lines.extend(["".into(), "Habitual stragglers".into()]);
         lines.extend(aligned(explanation.stragglers.iter().take(FEW).map(|straggler| {
-            let (times, total) = (plural(straggler.times, "time"), time(straggler.total_ns as f64));
+            let (times, total) = (counted(straggler.times, "time"), time(straggler.total_ns as f64));
             [straggler.member.to_string(), format!("last {times}"), format!("{total} late in all")]
         })));
     }
     if !explanation.links.is_empty() {
-        let (packets, damaged) = (plural(explanation.packets, "packet"), explanation.damaged);
+        let (packets, damaged) = (counted(explanation.packets, "packet"), explanation.damaged);
         lines.extend(["".into(), format!("Busiest links, of {packets} in all, {damaged} damaged")]);
         let loads = explanation.links.iter().take(FEW);
         lines.extend(aligned(
-            loads.map(|load| [link_name(load), size(load.bytes as f64), plural(load.packets, "packet")]),
+            loads.map(|load| [link_name(load), size(load.bytes as f64), counted(load.packets, "packet")]),
         ));
     }
     if !explanation.caveats.is_empty() {
@@ -210,8 +202,4 @@ fn few(items: impl ExactSizeIterator<Item = String>) -> String {
     let more = items.len().saturating_sub(FEW);
     let more = (more > 0).then(|| format!("and {more} more"));
     items.take(FEW).chain(more).collect::<Vec<_>>().join(", ")
-}
-
-fn plural(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -7,6 +7,7 @@ use genz_check::campaign::{self, Defect, Findings, Trial};
 use indicatif::ProgressBar;
 
 use crate::failure::{Failure, Status};
+use crate::output::{print, print_json};
 
 /// Run seeded scenarios with faults in the simulator, and check every promise of the protocol
 #[derive(clap::Args)]
@@ -66,8 +67,8 @@ impl Campaign {
         };
         let findings = campaign::run(self.seed..end, self.defect(), jobs.unwrap_or(NonZero::<usize>::MIN), progress);
         bar.finish_and_clear();
-        self.summarise(&mut io::stdout().lock(), &findings).map_err(Failure::output)?;
-        Ok(if findings.failures.is_empty() { Status::Success } else { Status::Failed })
+        let printed = if self.json { print_json(&findings) } else { print(|out| summarise(out, &findings)) };
+        Status::of(findings.failures.is_empty()).after(printed)
     }
 
     fn defect(&self) -> Option<Defect> {
@@ -91,22 +92,16 @@ impl Campaign {
             let (smaller, violation) = campaign::shrink(scenario, self.defect(), violation);
             (scenario, comment) = (smaller, format!("# Breaks {}\n", violation.to_string().replace('\n', " ")));
         }
-        write!(io::stdout(), "{comment}{}", scenario.to_toml()).map_err(Failure::output)?;
-        Ok(Status::Success)
+        print(|out| write!(out, "{comment}{}", scenario.to_toml())).map(|()| Status::Success)
     }
+}
 
-    fn summarise(&self, out: &mut dyn Write, findings: &Findings) -> io::Result<()> {
-        if self.json {
-            serde_json::to_writer(&mut *out, findings)?;
-            return writeln!(out);
-        }
-        let Findings { seeds, ends, paths, failures } = findings;
-        writeln!(out, "Seeds that reached each path:")?;
-        paths.iter().try_for_each(|(path, count)| writeln!(out, "{count:>9}  {path}"))?;
-        writeln!(
-            out,
-            "Seeds run in the simulator: {seeds}. Ends of collectives checked: {ends}. Seeds that failed: {}.",
-            failures.len()
-        )
-    }
+fn summarise(out: &mut dyn Write, Findings { seeds, ends, paths, failures }: &Findings) -> io::Result<()> {
+    writeln!(out, "Seeds that reached each path:")?;
+    paths.iter().try_for_each(|(path, count)| writeln!(out, "{count:>9}  {path}"))?;
+    let failed = failures.len();
+    writeln!(
+        out,
+        "Seeds run in the simulator: {seeds}. Ends of collectives checked: {ends}. Seeds that failed: {failed}."
+    )
 }

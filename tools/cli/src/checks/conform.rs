@@ -1,7 +1,7 @@
 //! `genz conform`.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use genz_check::conform::plan::Plans;
 use genz_check::conform::{Report, Rule, cases, codec, live};
 use genz_fabric::units;
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, cannot_write};
+use crate::output::print;
 use crate::packets::read_failure;
 
 /// Check a codec, a capture or a live node against the rules of the format and the protocol
@@ -84,10 +85,10 @@ struct Codecs {
 impl Conform {
     pub fn run(&self) -> Result<Status, Failure> {
         if self.list {
-            let list: String = Rule::ALL.iter().map(|rule| format!("{rule:<4} {}\n", rule.text())).collect();
-            return io::stdout().write_all(list.as_bytes()).map(|()| Status::Success).map_err(Failure::output);
+            let listed = print(|out| Rule::ALL.iter().try_for_each(|rule| writeln!(out, "{rule:<4} {}", rule.text())));
+            return Status::Success.after(listed);
         }
-        let unwritable = |path: &Path, error| Failure::usage(format!("cannot write {}: {error}", path.display()));
+        let unwritable = |path: &Path, error| Failure::Usage(cannot_write(path, &error));
         let junit = self
             .junit
             .as_deref()
@@ -105,12 +106,8 @@ impl Conform {
         if let Some((path, mut file)) = junit {
             file.write_all(report.junit().as_bytes()).and_then(|()| file.commit()).map_err(|e| unwritable(path, e))?;
         }
-        // A reader that has gone does not turn a broken rule into a success.
-        match io::stdout().write_all(report.to_string().as_bytes()).map_err(Failure::output) {
-            Ok(()) | Err(Failure::ClosedPipe) => {}
-            Err(failure) => return Err(failure),
-        }
-        stopped.map_or(Ok(if report.broken().is_empty() { Status::Success } else { Status::Failed }), Err)
+        let status = Status::of(report.broken().is_empty()).after(print(|out| write!(out, "{report}")))?;
+        stopped.map_or(Ok(status), Err)
     }
 
     fn check_codec(&self) -> Result<Report, Failure> {

@@ -13,8 +13,9 @@ use genz_lab::internal::live::{self, Home, Place, Request, Share, Supervisor};
 
 use super::show;
 use crate::failure::{Failure, Status};
+use crate::output::{print, print_json};
 use crate::runs::flags::{FabricFlags, RunFlags};
-use crate::runs::{self, Link, print, print_json};
+use crate::runs::{Link, single};
 
 /// Names the fabric that commands mean when `--name` is left out. `genz exec` sets it.
 const FABRIC_VARIABLE: &str = "GENZ_FABRIC";
@@ -271,7 +272,7 @@ fn status(home: &Home, json: bool) -> Result<Status, Failure> {
     let status: live::Status = home.ask(Request::Status)?;
     let printed = if json { print_json(&status) } else { print(|out| show::status(out, &status)) };
     let has_crashed = status.nodes.iter().any(|node| node.state == live::State::Crashed);
-    printed.map(|()| if has_crashed { Status::Failed } else { Status::Success })
+    Status::of(!has_crashed).after(printed)
 }
 
 fn list() -> Result<(), Failure> {
@@ -336,9 +337,7 @@ fn node(args: &Node) -> Result<Status, Failure> {
         let home = Home::named(&args.part.replace(',', ".")).or_else(|_| Home::named("node"))?;
         return serve_in_foreground(&home, &scenario, &share).map(|()| Status::Success);
     };
-    let mut scenario = runs::single::scenario(what, &args.flags)?;
+    let mut scenario = single::scenario(what, &args.flags)?;
     scenario.driver = args.links.link.into();
-    let report = genz_lab::internal::run_share(&scenario, &share)?;
-    let printed = if args.json { print_json(&report) } else { print(|out| runs::show::report(out, &report)) };
-    runs::single::ending(&report, printed)
+    single::print_report(&genz_lab::internal::run_share(&scenario, &share)?, args.json)
 }

@@ -6,7 +6,7 @@ use genz_fabric::Span;
 use genz_fabric::driver::{Faults, PortStats};
 use genz_lab::internal::live::{IP_INTERFACE, IP_PREFIX_BITS, LinkStatus, NodeStatus, State, Status};
 
-use crate::runs::show::table;
+use crate::output::table;
 
 pub fn headline(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     let Status { name, topology, driver, pid, .. } = status;

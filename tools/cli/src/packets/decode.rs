@@ -11,8 +11,9 @@ use genz_wire::multicast::Encap;
 use genz_wire::{Error, Packet};
 
 use super::filter::Filter;
-use super::{Output, note, read_failure, records, text};
+use super::{Output, read_failure, records, text};
 use crate::failure::{Failure, Status};
+use crate::output::note;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -95,8 +96,7 @@ pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
     }
     match stopped {
         Some(error) => Err(read_failure(path, &error)),
-        None if arguments.strict && decoder.damaged > 0 => Ok(Status::Failed),
-        None => Ok(Status::Success),
+        None => Ok(Status::of(!arguments.strict || decoder.damaged == 0)),
     }
 }
 

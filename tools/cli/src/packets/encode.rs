@@ -8,8 +8,9 @@ use genz_capture::{AtomicFile, Lines, ReadError, Writer, json, push_hex};
 use genz_wire::{GlobalId, Packet, frame};
 use serde_json::{Map, Value};
 
-use super::{Output, cannot_write, input_name, is_dash, note, read_failure};
-use crate::failure::{Failure, Status};
+use super::{Output, input_name, is_dash, read_failure};
+use crate::failure::{Failure, Status, cannot_write};
+use crate::output::note;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -57,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
         }
         Some(path) if is_dash(path) => capture(arguments, io::BufWriter::new(io::stdout()), Failure::output).map(drop),
         Some(path) => {
-            let failed = |error: io::Error| cannot_write(path, &error);
+            let failed = |error: io::Error| Failure::Usage(cannot_write(path, &error));
             capture(arguments, AtomicFile::create(path).map_err(failed)?, failed)?.commit().map_err(failed)
         }
     };

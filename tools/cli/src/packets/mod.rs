@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 
 use genz_capture::{AtomicFile, ReadError};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, cannot_write};
+use crate::output::{note, print};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -57,8 +58,10 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Dissector { output } => {
             let lua = genz_capture::dissector::lua();
             match output.filter(|path| !is_dash(path)) {
-                Some(path) => AtomicFile::write(&path, lua).map_err(|error| cannot_write(&path, &error))?,
-                None => io::stdout().write_all(lua.as_bytes()).map_err(Failure::output)?,
+                Some(path) => {
+                    AtomicFile::write(&path, lua).map_err(|error| Failure::Usage(cannot_write(&path, &error)))?
+                }
+                None => print(|out| out.write_all(lua.as_bytes()))?,
             }
             Ok(Status::Success)
         }
@@ -126,13 +129,4 @@ fn is_dash(path: &Path) -> bool {
 
 fn input_name(path: &Path) -> String {
     if is_dash(path) { "standard input".to_owned() } else { path.display().to_string() }
-}
-
-fn cannot_write(path: &Path, error: &io::Error) -> Failure {
-    Failure::usage(format!("cannot write {}: {error}", path.display()))
-}
-
-/// Says something on standard error, which may itself be a closed pipe.
-fn note(text: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{text}");
 }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use genz_lab::scenario::{Driver, Late, Workload};
 use genz_lab::{Algorithm, DataType, Error, Kind, Report, Scenario, Skew, Span, internal, report};
 
-use super::{print, show};
+use super::show;
 use crate::analysis::PictureFlags;
 use crate::failure::{Failure, Status};
+use crate::output::{print, table};
 
 const LATE_RANK: u32 = 7;
 
@@ -51,7 +52,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     pictures.write_runs(&*internal::topology(&fabric())?, &runs)?;
     print(|out| comparison(out, &runs).and_then(|()| next_steps(out, &capture, &page)))?;
     let all_ok = runs.iter().map(|&(_, run)| run).chain([&first]).all(|run| run.status == report::Status::Ok);
-    Ok(if all_ok { Status::Success } else { Status::Failed })
+    Ok(Status::of(all_ok))
 }
 
 fn fabric() -> Scenario {
@@ -100,7 +101,7 @@ fn comparison(out: &mut dyn Write, runs: &[(&str, &Report)]) -> io::Result<()> {
         vec![label.into(), run.status.to_string(), partial, show::time(run.time_ns), show::time(after_last(run)), gain]
     };
     let header = ["", "status", "partial result", "exact result", "after the last arrival", "gain"];
-    show::table(out, 2, &header, runs.iter().enumerate().map(row))
+    table(out, 2, &header, runs.iter().enumerate().map(row))
 }
 
 fn next_steps(out: &mut dyn Write, capture: &Path, page: &Path) -> io::Result<()> {

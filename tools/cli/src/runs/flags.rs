@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use genz_lab::internal::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
 use genz_lab::scenario::Workload;
-use genz_lab::{Error, Kind, Scenario};
+use genz_lab::{Kind, Scenario};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -84,15 +84,6 @@ impl<S: Set> clap::FromArgMatches for Flags<S> {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|flags| self.given.extend(flags.given))
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Input(_) | Error::Host(_) => Self::usage(error),
-            _ => Self::run(error),
-        }
     }
 }
 

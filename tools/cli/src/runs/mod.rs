@@ -5,11 +5,9 @@ mod demo;
 pub mod flags;
 mod logs;
 mod plan;
-pub mod show;
+mod show;
 pub mod single;
 mod skew;
-
-use std::io::{self, BufWriter, Write};
 
 use genz_lab::scenario::Driver;
 
@@ -81,14 +79,4 @@ impl From<Link> for Driver {
             Link::Tap => Self::Tap,
         }
     }
-}
-
-/// Writes to standard output through a buffer, which is empty again before any process is forked.
-pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    write(&mut out).and_then(|()| out.flush()).map_err(Failure::output)
-}
-
-pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
-    print(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))
 }

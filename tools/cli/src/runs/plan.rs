@@ -10,8 +10,9 @@ use genz_lab::scenario::Driver;
 use serde_json::{Value, json};
 
 use super::flags::RunFlags;
-use super::{Link, print, single};
+use super::{Link, single};
 use crate::failure::{Failure, Status};
+use crate::output::print;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +37,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
 }
 
 /// A plan in the form that is promised, which the internal one is not.
-pub fn group(name: &str, plan: &GroupPlan) -> Value {
+fn group(name: &str, plan: &GroupPlan) -> Value {
     let members = (0..).zip(&plan.members).map(|(rank, member)| vertex(plan, member, ("rank", rank)));
     let accelerators = plan.accelerators.iter().map(|accelerator| vertex(plan, accelerator, ("slots", plan.slots())));
     json!({

@@ -9,6 +9,8 @@ use genz_lab::internal::rank_list;
 use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
 use genz_lab::scenario::Driver;
 
+use crate::output::{counted, plain, table};
+
 /// The most rows in a table of ranks or of links. `--json` has them all.
 const ROWS: usize = 16;
 
@@ -32,24 +34,8 @@ pub fn time(ns: u64) -> String {
     Span::from_ns(ns).to_string()
 }
 
-/// Aligns columns: the first `left` to the left, and the rest, which are figures, to the right.
-pub fn table(out: &mut dyn Write, left: usize, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
-    let header = header.iter().map(|&cell| cell.to_owned()).collect();
-    let rows: Vec<Vec<_>> = [header].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    for row in &rows {
-        let cell = |(column, (cell, &width)): (usize, (&String, &usize))| match column < left {
-            true => format!("  {:<width$}", plain(cell)),
-            false => format!("  {:>width$}", plain(cell)),
-        };
-        writeln!(out, "{}", row.iter().zip(&widths).enumerate().map(cell).collect::<String>().trim_end())?;
-    }
-    Ok(())
-}
-
 /// Which driver ran, and on what.
-pub fn heading(out: &mut dyn Write, report: &Report) -> Result<()> {
+fn heading(out: &mut dyn Write, report: &Report) -> Result<()> {
     let topology = report.settings["topology"].as_str().filter(|text| !text.contains('\n')).unwrap_or("a graph");
     let driver = match report.driver {
         Driver::Sim => "Simulator (virtual time)".into(),
@@ -58,7 +44,7 @@ pub fn heading(out: &mut dyn Write, report: &Report) -> Result<()> {
     writeln!(out, "{driver}, {} on {}", counted(report.ranks.len() as u64, "rank"), plain(topology))
 }
 
-pub fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
+fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
     let (workload, settings) = (&report.workloads[index], &report.settings["workload"][index]);
     let mut line = |label: &str, text: String| writeln!(out, "{}", format!("  {label:<14}{}", plain(&text)).trim_end());
     let word = |key: &str| settings[key].as_str().unwrap_or_default();
@@ -113,7 +99,7 @@ pub fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()
 }
 
 /// Of many ranks, those that finished last.
-pub fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
+fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
     let mut shown: Vec<&Rank> = report.ranks.iter().collect();
     shown.sort_by_key(|rank| Reverse((rank.done_ns.is_none() && rank.error.is_some(), rank.done_ns, rank.entered_ns)));
     shown.truncate(if shown.len() > ROWS { ROWS / 2 } else { ROWS });
@@ -135,7 +121,7 @@ pub fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
 }
 
 /// Of many links, the busiest.
-pub fn links(out: &mut dyn Write, report: &Report) -> Result<()> {
+fn links(out: &mut dyn Write, report: &Report) -> Result<()> {
     let mut both = BTreeMap::<&str, (usize, [u64; 4])>::new();
     for (order, Link { link, from, to, packets, bytes, drops, .. }) in report.links.iter().enumerate() {
         let (_, counts) = both.entry(link).or_insert((order, [0; 4]));
@@ -155,8 +141,7 @@ pub fn links(out: &mut dyn Write, report: &Report) -> Result<()> {
     left_out(out, both.len() - shown.len(), "links that carried no more")
 }
 
-/// The notes, the errors and the status.
-pub fn flows(out: &mut dyn Write, report: &Report) -> Result<()> {
+fn flows(out: &mut dyn Write, report: &Report) -> Result<()> {
     if report.flows.is_empty() {
         return Ok(());
     }
@@ -168,6 +153,7 @@ pub fn flows(out: &mut dyn Write, report: &Report) -> Result<()> {
     table(out, 1, &["TCP flow", "bytes", "time", "Gb/s"], rows)
 }
 
+/// The notes, the errors and the status.
 fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
     writeln!(out)?;
     report.notes.iter().try_for_each(|note| writeln!(out, "note: {}", plain(note)))?;
@@ -212,13 +198,4 @@ fn ends(workload: &Workload) -> String {
 
 fn left_out(out: &mut dyn Write, count: usize, what: &str) -> Result<()> {
     if count == 0 { Ok(()) } else { writeln!(out, "  and {count} {what}; --json lists all") }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// A user's name for something must not steer the terminal.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

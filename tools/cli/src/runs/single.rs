@@ -7,9 +7,10 @@ use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, internal, report};
 
 use super::flags::RunFlags;
-use super::{logs, print, print_json, show};
+use super::{logs, show};
 use crate::analysis::PictureFlags;
 use crate::failure::{Failure, Status};
+use crate::output::{print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,19 +43,17 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     args.pictures.check()?;
     logs::start(args.log);
     let report = genz_lab::run(&scenario)?;
-    let printed = if args.json { print_json(&report) } else { print(|out| show::report(out, &report)) };
+    let ending = print_report(&report, args.json);
     if args.pictures.wanted() {
         args.pictures.write_runs(&*internal::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
     }
-    ending(&report, printed)
+    ending
 }
 
-/// A reader that left early changes nothing about how the run ended.
-pub fn ending(report: &report::Report, printed: Result<(), Failure>) -> Result<Status, Failure> {
-    match printed {
-        Ok(()) | Err(Failure::ClosedPipe) if report.status != report::Status::Ok => Ok(Status::Failed),
-        other => other.map(|()| Status::Success),
-    }
+/// Prints a report, and gives how its run ended.
+pub fn print_report(report: &report::Report, json: bool) -> Result<Status, Failure> {
+    let printed = if json { print_json(report) } else { print(|out| show::report(out, report)) };
+    Status::of(report.status == report::Status::Ok).after(printed)
 }
 
 /// The scenario that `what` names, as the flags change it.

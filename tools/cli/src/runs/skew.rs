@@ -7,8 +7,9 @@ use genz_lab::{Report, Scenario, Span, internal, report};
 use serde::Serialize;
 
 use super::flags::RunFlags;
-use super::{Link, print, print_json, show, single};
+use super::{Link, show, single};
 use crate::failure::{Failure, Status};
+use crate::output::{print, print_json, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,12 +74,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         let row = |turn: &Turn| {
             vec![turn.rank.to_string(), turn.node.clone(), show::time(turn.completion_ns), show::time(turn.all_done_ns)]
         };
-        show::table(
-            out,
-            2,
-            &["late rank", "node", "it left after", "all left after"],
-            measurement.ranks.iter().map(row),
-        )?;
+        table(out, 2, &["late rank", "node", "it left after", "all left after"], measurement.ranks.iter().map(row))?;
         writeln!(out, "\nspread: {}, from {} to {}", show::time(most - least), show::time(least), show::time(most))
     })?;
     Ok(Status::Success)

@@ -4,7 +4,7 @@ mod text;
 mod trees;
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use clap::Arg;
@@ -17,6 +17,7 @@ use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger, internal};
 use genz_reduce::Reduction;
 
 use crate::failure::{Failure, Status};
+use crate::output::{note, print, print_json};
 use crate::runs::flags::{Flags, OfRun, Set};
 
 #[derive(clap::Subcommand)]
@@ -76,19 +77,17 @@ pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
         phases = vec![phases.swap_remove(number - 1)];
     }
 
-    let mut out = BufWriter::new(io::stdout().lock());
     let describe = || phases.iter().map(|phase| trees::describe(&subject, phase.as_ref())).collect::<Vec<_>>();
-    let written = match &phases[..] {
-        _ if args.json => write_json(&mut out, &subject, &describe()),
-        _ if !args.goal => text::write(&mut out, &subject, &describe()),
+    let printed = match &phases[..] {
+        _ if args.json => print_json(&Whole::new(&subject, describe())),
+        _ if !args.goal => print(|out| text::write(out, &subject, &describe())),
         _ if subject.terms.algorithm == Algorithm::Accelerator => {
-            return Err(Failure::usage("accelerators run no schedule; choose a host algorithm with --algorithm"));
+            Err(Failure::usage("accelerators run no schedule; choose a host algorithm with --algorithm"))
         }
-        [phase] => write_goal(&mut out, &subject, phase.as_ref()),
-        _ => return Err(Failure::usage("a GOAL file holds one phase; choose it with --phase")),
+        [phase] => print(|mut out| write_goal(&mut out, &subject, phase.as_ref())),
+        _ => Err(Failure::usage("a GOAL file holds one phase; choose it with --phase")),
     };
-    written.and_then(|()| out.flush()).map_err(Failure::output)?;
-    Ok(Status::Success)
+    Status::Success.after(printed)
 }
 
 /// One collective in one group.
@@ -114,7 +113,7 @@ impl Subject {
         };
         if algorithm == Algorithm::Accelerator && !plan.is_accelerated() {
             terms.algorithm = algorithms::fallback(collective, count as usize * element_size, plan.size());
-            eprintln!("no accelerator can serve, so the group falls back to {}", terms.algorithm);
+            note(format_args!("no accelerator can serve, so the group falls back to {}", terms.algorithm));
         }
         algorithms::check(terms.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
         let subject = Self { plan, terms: terms.normalised(), element_size };
@@ -186,16 +185,18 @@ fn write_goal(out: &mut impl Write, subject: &Subject, phase: Option<&Phase>) ->
     subject.schedules(phase).try_for_each(|(rank, schedule)| goal::write_rank(out, rank, &schedule))
 }
 
-fn write_json(out: &mut impl Write, subject: &Subject, phases: &[trees::Description]) -> io::Result<()> {
-    #[derive(serde::Serialize)]
-    struct Whole<'a> {
-        collective: &'a str,
-        algorithm: &'a str,
-        ranks: u32,
-        phases: &'a [trees::Description],
+/// What `--json` prints.
+#[derive(serde::Serialize)]
+struct Whole {
+    version: u32,
+    collective: Kind,
+    algorithm: Algorithm,
+    ranks: u32,
+    phases: Vec<trees::Description>,
+}
+
+impl Whole {
+    fn new(Subject { plan, terms, .. }: &Subject, phases: Vec<trees::Description>) -> Self {
+        Self { version: 1, collective: terms.kind, algorithm: terms.algorithm, ranks: plan.size(), phases }
     }
-    let Terms { kind, algorithm, .. } = subject.terms;
-    let whole = Whole { collective: kind.name(), algorithm: algorithm.name(), ranks: subject.plan.size(), phases };
-    serde_json::to_writer(&mut *out, &whole)?;
-    writeln!(out)
 }

@@ -9,10 +9,11 @@ use genz_lab::internal::rank_list;
 
 use super::Subject;
 use super::trees::{Description, MultiTree, Tree};
+use crate::output::counted;
 
-pub fn write(out: &mut impl Write, subject: &Subject, phases: &[Description]) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, subject: &Subject, phases: &[Description]) -> io::Result<()> {
     let (terms, ranks) = (&subject.terms, subject.plan.size());
-    writeln!(out, "{} by {} among {}", terms.kind, terms.algorithm, counted(ranks, "rank"))?;
+    writeln!(out, "{} by {} among {}", terms.kind, terms.algorithm, counted(ranks.into(), "rank"))?;
     for description in phases {
         writeln!(out)?;
         if let Some(number) = description.phase {
@@ -35,8 +36,8 @@ pub fn write(out: &mut impl Write, subject: &Subject, phases: &[Description]) ->
     Ok(())
 }
 
-fn write_tree(out: &mut impl Write, index: usize, tree: &Tree) -> io::Result<()> {
-    writeln!(out, "tree {index}: {} bytes in {}", tree.bytes, counted(tree.pieces, "piece"))?;
+fn write_tree(out: &mut dyn Write, index: usize, tree: &Tree) -> io::Result<()> {
+    writeln!(out, "tree {index}: {} bytes in {}", tree.bytes, counted(tree.pieces.into(), "piece"))?;
     for (name, links, inward_first) in [("reduce", &tree.reduce, true), ("forward", &tree.forward, false)] {
         let inward = || nested(&links.iter().map(|&(from, to)| (to, from)).collect::<Vec<_>>(), "<");
         let outward = || nested(links, ">");
@@ -48,8 +49,8 @@ fn write_tree(out: &mut impl Write, index: usize, tree: &Tree) -> io::Result<()>
     Ok(())
 }
 
-fn write_multitree(out: &mut impl Write, members: &[u32], multitree: &MultiTree) -> io::Result<()> {
-    writeln!(out, "{} in each of the reduce-scatter and the all-gather", counted(multitree.steps, "step"))?;
+fn write_multitree(out: &mut dyn Write, members: &[u32], multitree: &MultiTree) -> io::Result<()> {
+    writeln!(out, "{} in each of the reduce-scatter and the all-gather", counted(multitree.steps.into(), "step"))?;
     for (root, links) in members.iter().zip(&multitree.trees) {
         writeln!(out, "tree {root}")?;
         for step in links.chunk_by(|a, b| a.0 == b.0) {
@@ -78,12 +79,8 @@ fn cells(row: &Row) -> [String; 7] {
     [operation.into(), rank(row.flow), rank(row.parent), children, step, bytes(row.offset), bytes(row.size)]
 }
 
-fn write_cells(out: &mut impl Write, [op, flow, parent, children, step, offset, size]: [String; 7]) -> io::Result<()> {
+fn write_cells(out: &mut dyn Write, [op, flow, parent, children, step, offset, size]: [String; 7]) -> io::Result<()> {
     writeln!(out, "  {op:<6} {flow:>5} {parent:>7}  {children:<12} {step:>5} {offset:>10} {size:>10}")
-}
-
-fn counted(count: u32, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn pairs(links: impl Iterator<Item = (u32, u32)>) -> String {

@@ -24,7 +24,7 @@ pub use self::plot::SweepPoint;
 use self::svg::Figure;
 pub(super) use self::svg::{size, time};
 use self::timeline::Timeline;
-use crate::failure::Failure;
+use crate::failure::{Failure, cannot_write};
 
 /// Where to write pictures.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -165,12 +165,12 @@ fn sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictu
 }
 
 fn create(path: &Path) -> Result<AtomicFile, Failure> {
-    AtomicFile::create(path).map_err(|error| Failure::usage(format_args!("cannot create {}: {error}", path.display())))
+    AtomicFile::create(path).map_err(|error| Failure::Usage(cannot_write(path, &error)))
 }
 
 fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
     let Some(path) = path else { return Ok(()) };
     let mut file = create(path)?;
     let written = fill(&mut file).and_then(|()| file.commit());
-    written.map_err(|error| Failure::run(format_args!("cannot write {}: {error}", path.display())))
+    written.map_err(|error| Failure::Run(cannot_write(path, &error)))
 }

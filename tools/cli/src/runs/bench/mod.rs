@@ -4,7 +4,6 @@ mod row;
 mod sweep;
 mod table;
 
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,7 +20,8 @@ use self::sweep::{Axes, Sweep};
 use self::table::Table;
 use super::flags::{Flags, OfRun, Set};
 use crate::analysis::{PictureFlags, SweepPoint};
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, cannot_write};
+use crate::output::print;
 
 const AFTER_HELP: &str = "\
 Each row is one setting, over all its seeds. `time` is the mean for one collective. `median` is the median of the \
@@ -70,7 +70,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     args.csv.iter().try_for_each(|csv| args.pictures.spare(csv, "CSV file"))?;
     args.pictures.check()?;
     let csv_path = args.csv.as_deref().filter(|&path| path != Path::new("-"));
-    let csv_file = csv_path.map(|path| AtomicFile::create(path).map_err(|error| unwritable(path, &error)));
+    let csv_file = csv_path.map(|path| AtomicFile::create(path).map_err(|error| cannot_write(path, &error)));
     let csv_file = csv_file.transpose().map_err(Failure::usage)?;
     let table = (!args.json && args.csv.is_some() == csv_file.is_some()).then(|| Table::new(&sweep));
 
@@ -80,22 +80,24 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         return Err(Failure::usage(refusal));
     }
 
-    let mut out = io::stdout().lock();
-    if let (Some(path), Some(mut file)) = (csv_path, csv_file) {
+    let printed = if let (Some(path), Some(mut file)) = (csv_path, csv_file) {
         let written = table::write_csv(&mut file, &rows).and_then(|()| file.commit());
-        written.map_err(|error| Failure::run(unwritable(path, &error)))?;
+        written.map_err(|error| Failure::Run(cannot_write(path, &error)))
     } else if args.csv.is_some() {
-        table::write_csv(&mut out, &rows).map_err(Failure::output)?;
+        print(|out| table::write_csv(out, &rows))
     } else if args.json {
         let report = serde_json::json!({ "version": 1, "driver": args.driver, "rows": rows, "refused": refusals });
-        writeln!(out, "{report:#}").map_err(Failure::output)?;
-    }
+        print(|out| writeln!(out, "{report:#}"))
+    } else {
+        Ok(())
+    };
+    let status = Status::of(rows.iter().all(Row::is_good)).after(printed)?;
     args.pictures.write_sweep(&sweep.title(), &rows.iter().flat_map(|row| &row.notes).collect(), &plot(&rows))?;
 
     if let Some(refusal) = refusals.first() {
         return Err(Failure::usage(format_args!("{} rows could not run, the first {refusal}", refusals.len())));
     }
-    Ok(if rows.iter().all(Row::is_good) { Status::Success } else { Status::Failed })
+    Ok(status)
 }
 
 /// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
@@ -119,7 +121,7 @@ struct Outcome {
 fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, Failure> {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {elapsed}").map_err(Failure::run)?;
     let bar = ProgressBar::new(sweep.runs() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-    let print = |text: String| bar.suspend(|| io::stdout().write_all(text.as_bytes())).map_err(Failure::output);
+    let show = |text: String| bar.suspend(|| print(|out| out.write_all(text.as_bytes())));
 
     let mut outcome = Outcome::default();
     let mut samples: Vec<Vec<Result<Sample, Error>>> = sweep.points.iter().map(|_| Vec::new()).collect();
@@ -133,7 +135,7 @@ fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, 
             match std::mem::take(complete).into_iter().collect() {
                 Ok(samples) => {
                     let row = Row::new(sweep, point, samples);
-                    table.as_ref().map(|table| print(table.line(&row, outcome.rows.last()))).transpose()?;
+                    table.as_ref().map(|table| show(table.line(&row, outcome.rows.last()))).transpose()?;
                     outcome.rows.push(row);
                 }
                 Err(Error::Input(why)) => outcome.refusals.push(format!("{}: {why}", sweep.describe(point))),
@@ -143,7 +145,7 @@ fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, 
         }
         Ok(())
     })?;
-    table.map(|table| print(table.footer(&outcome.rows))).transpose()?;
+    table.map(|table| show(table.footer(&outcome.rows))).transpose()?;
     Ok(outcome)
 }
 
@@ -184,8 +186,4 @@ fn plot(rows: &[Row]) -> Vec<SweepPoint> {
 fn parse_driver(text: &str) -> Result<Driver, String> {
     let mut drivers = [Driver::Sim, Driver::Veth, Driver::Tap].into_iter();
     drivers.find(|driver| driver.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| "use sim, veth or tap".into())
-}
-
-fn unwritable(path: &Path, error: &io::Error) -> String {
-    format!("cannot write {}: {error}", path.display())
 }

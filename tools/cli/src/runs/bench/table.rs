@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::row::Row;
 use super::sweep::Sweep;
+use crate::output::counted;
 
 /// Each column's name, unit and width.
 const COLUMNS: [(&str, &str, usize); 12] = [
@@ -58,7 +59,7 @@ impl Table {
 }
 
 /// Writes the header, even for a shard that has no rows, and then the rows.
-pub fn write_csv(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
+pub fn write_csv(out: &mut dyn Write, rows: &[Row]) -> io::Result<()> {
     let fields = |row: &Row| serde_json::to_value(row).and_then(serde_json::from_value::<serde_json::Map<_, _>>);
     let mut records = vec![fields(&Row::default())?.into_iter().map(|(name, _)| name).collect::<Vec<_>>()];
     for row in rows {
@@ -71,8 +72,8 @@ pub fn write_csv(out: &mut impl Write, rows: &[Row]) -> io::Result<()> {
 }
 
 fn heading(row: &Row) -> String {
-    let plural = |count: u64, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let sizes = [plural(row.ranks, "rank"), plural(row.seeds, "seed"), plural(row.iterations, "iteration")].join(", ");
+    let sizes =
+        [counted(row.ranks, "rank"), counted(row.seeds, "seed"), counted(row.iterations, "iteration")].join(", ");
     let place = if row.series.contains(&row.topology) { String::new() } else { format!(" on {}", row.topology) };
     let names = aligned('#', COLUMNS.map(|(name, _, _)| name.to_owned()));
     let units = aligned('#', COLUMNS.map(|(_, unit, _)| unit.to_owned()));
