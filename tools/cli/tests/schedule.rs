@@ -33,6 +33,7 @@ fn late_ranks_give_a_set_of_trees_for_each_phase() {
         let json = report(&format!("schedule {line} --late 0=2ms {flags}"), 0);
         assert_eq!(json["phases"].as_array().unwrap().len(), phases, "{flags}");
     }
+    assert_eq!(schedule(&format!("{line} --late all=1ms"), 0).0, out, "lateness adds up, as in a run");
     let (out, _) = schedule("--topology tree:2x2 --late 2-3=1ms", 0);
     assert_eq!(out.matches("\ntree ").count(), 2, "{out}");
 }
@@ -41,6 +42,8 @@ fn late_ranks_give_a_set_of_trees_for_each_phase() {
 fn a_request_that_cannot_be_met_says_what_to_change() {
     for (flags, hint) in [
         ("all-to-all --algorithm ring", "these do: accelerator, direct"),
+        ("ping", "unknown collective"),
+        ("broadcast --algorithm ring --count 4e9 --tiles 4e9", "tiles"),
         ("--goal", "--algorithm"),
         ("--goal --algorithm ring --late 1=1ms", "--phase"),
         ("--algorithm ring --phase 2", "1 to 1"),

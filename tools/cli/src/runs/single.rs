@@ -79,7 +79,8 @@ fn of_schedule(path: &Path) -> Result<Scenario, Failure> {
     Ok(scenario)
 }
 
-fn of_collective(name: &Path) -> Result<Scenario, Failure> {
+/// One collective, with every setting at its default.
+pub fn of_collective(name: &Path) -> Result<Scenario, Failure> {
     let mut scenario = Scenario::default().with(Workload::new(Kind::default()));
     match scenario.set("collective", &name.to_string_lossy()) {
         Ok(()) => Ok(scenario),

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use clap::Arg;
 use genz_endpoint::algorithms::{self, Job};
 use genz_endpoint::schedule::{Schedule, goal};
-use genz_fabric::Span;
 use genz_fabric::group::{GroupPlan, GroupSpec, Manager, Phase, RankSet, Terms, Timers};
+use genz_fabric::{Span, limits};
 use genz_lab::scenario::{Lateness, Workload};
 use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger, internal};
 use genz_reduce::Reduction;
@@ -19,6 +19,7 @@ use genz_reduce::Reduction;
 use crate::failure::{Failure, Status};
 use crate::output::{note, print, print_json};
 use crate::runs::flags::{Flags, OfRun, Set};
+use crate::runs::single;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -63,7 +64,7 @@ impl Set for OfSchedule {
 }
 
 pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
-    let mut scenario = Scenario::default().with(Workload::new(args.collective));
+    let mut scenario = single::of_collective(args.collective.name().as_ref())?;
     args.flags.apply(&mut scenario)?;
     if args.flags.has("late") && !args.flags.has("skew") {
         scenario.workloads[0].skew = Skew::TwoPhase;
@@ -106,6 +107,7 @@ impl Subject {
 
         let count = u32::try_from(count).map_err(|_| Failure::usage("--count is over the limit of 4294967295"))?;
         let (root, tiles) = (root.unwrap_or(0), tiles.unwrap_or(0));
+        limits::TILES.check(tiles.into()).map_err(Failure::usage)?;
         let mut terms = Terms { data_type, op, algorithm, root, tiles, skew, ..Terms::new(collective, count) };
         let element_size = match terms.reduces() {
             true => Reduction::new(data_type, op, None).map_err(Failure::usage)?.carried_size(),
@@ -150,7 +152,8 @@ fn phases(workload: &Workload, subject: &Subject) -> Result<Vec<Option<Phase>>, 
         };
         // No ranks named means all of them.
         for rank in late.ranks.iter().copied().chain((0..subject.plan.size()).filter(|_| late.ranks.is_empty())) {
-            lateness[subject.require_rank("--late", rank)? as usize] = by;
+            let sum = &mut lateness[subject.require_rank("--late", rank)? as usize];
+            *sum = *sum + by;
         }
     }
     let mut arrivals: BTreeMap<Span, RankSet> = BTreeMap::new();
