@@ -68,7 +68,9 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
         if workload.iterations > 1 { format!(" each, over {} iterations", workload.iterations) } else { "".into() };
     line("time", time(workload.time_ns) + &each)?;
     if !workload.result.is_empty() {
-        let more = if settings["count"].as_u64() > Some(workload.result.len() as u64) { ", ..." } else { "" };
+        let gathers = matches!(workload.collective.as_str(), "gather" | "all-gather" | "all-to-all");
+        let elements = settings["count"].as_u64().unwrap_or(0) * if gathers { u64::from(workload.members) } else { 1 };
+        let more = if elements > workload.result.len() as u64 { ", ..." } else { "" };
         line("result", workload.result.join(", ") + more)?;
     }
     for (raised, what) in [(workload.overflow, "a float overflowed"), (workload.invalid, "an operation was invalid")] {

@@ -58,6 +58,15 @@ fn lateness_and_skew_are_axes() {
 }
 
 #[test]
+fn a_plot_shows_the_median_and_not_the_time_between_iterations() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("plot.svg");
+    bench(&format!("all-reduce --sizes 8 --iterations 4 --compute 1s --plot {}", plot.display()), 0);
+    let plot = std::fs::read_to_string(plot).unwrap();
+    assert!(plot.lines().any(|line| line.contains("accelerator, 8 B: ") && line.contains(" µs, ")), "{plot}");
+}
+
+#[test]
 fn a_failed_run_fails_the_sweep_and_a_refused_row_spares_the_others() {
     assert_eq!(rows("barrier --kill e1@0ms --late 1=1ms --timeout 5ms", 1)[0]["status"], "failed");
     assert_eq!(rows("all-reduce --sizes 8 --algorithm dissemination,ring", 2)[0]["algorithm"], "ring");

@@ -81,6 +81,12 @@ fn one_seed_gives_one_run_to_the_byte() {
 }
 
 #[test]
+fn a_result_that_is_cut_short_says_so() {
+    let is_cut = |what| expect(genz().args(["sim", what, "--count", "1"]), 0).0.contains(", ...");
+    assert!(is_cut("all-gather") && !is_cut("all-reduce"));
+}
+
+#[test]
 fn warming_up_is_in_no_figure() {
     let [cold, warm] = [0, 7].map(|warmup| report(&format!("sim all-reduce --iterations 2 --warmup {warmup}"), 0));
     for key in ["time_ns", "ranks", "counters"] {

@@ -176,7 +176,7 @@ fn plot(rows: &[Row]) -> Vec<SweepPoint> {
     let point = |row: &Row| SweepPoint {
         series: row.series.clone(),
         bytes: row.size,
-        time_ns: row.time_ns as f64,
+        time_ns: row.median_ns as f64,
         p99_ns: row.p99_ns as f64,
         bus_bandwidth: row.busbw,
     };
