@@ -23,9 +23,9 @@ pub struct Explain {
     /// Print one JSON object, with every collective
     #[arg(long)]
     json: bool,
-    /// Read this project's collective bodies in a hardware trace too
-    #[arg(long)]
-    own_bodies: bool,
+    /// Read collective bodies in a hardware trace as this project's
+    #[arg(long, alias = "own-bodies")]
+    project_layout: bool,
     #[command(flatten)]
     pictures: PictureFlags,
 }
@@ -56,7 +56,7 @@ impl Explain {
 
     fn read(&self, explainer: &mut Explainer) -> Result<(), ReadError> {
         let mut reader = Reader::open(&self.file)?;
-        if self.own_bodies {
+        if self.project_layout {
             reader.assume_own_bodies();
         }
         while let Some(frame) = reader.next_frame()? {

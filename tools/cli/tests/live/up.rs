@@ -96,6 +96,21 @@ fn named_fabrics_live_side_by_side() {
     assert!(site.ok("down").contains("was not up") && site.is_empty());
 }
 
+/// These come from the structs of internal crates, where a rename would go unnoticed.
+#[test]
+fn status_keeps_the_names_of_its_counters() {
+    let Some(site) = Site::up("--topology star:1") else { return };
+    let (node, link) = (site.node("e0"), &site.status()["links"][0]);
+    for (object, names) in [
+        (&node["counters"], "sent received retransmissions polls duplicates damaged rejected"),
+        (&link["faults"], "loss duplicate reorder corrupt down"),
+        (&link["ends"][0], "packets bytes dropped expired ecn_marked peak_queue_bytes lost duplicated reordered"),
+        (&link["ends"][0], "corrupted refused kernel_drops"),
+    ] {
+        assert!(names.split(' ').all(|name| object.get(name).is_some()), "{object}");
+    }
+}
+
 #[test]
 fn exec_passes_on_the_environment_the_status_and_signals() {
     let Some(site) = Site::up("--topology star:2") else { return };
