@@ -16,7 +16,7 @@ use super::settings::{self, FAULT, GROUP, Setting, plain_key, unknown};
 use super::{Fault, Group, Scenario, Workload};
 use crate::{Kind, Result, files};
 
-/// The newest format, which is also the one written.
+/// The newest format, which is also the one written. A file that names no version is of version 1.
 const VERSION: u64 = 1;
 
 type Item<'a> = Spanned<DeValue<'a>>;

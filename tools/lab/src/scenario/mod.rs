@@ -6,6 +6,8 @@
 mod file;
 mod origin;
 pub(crate) mod settings;
+#[cfg(test)]
+mod stored;
 pub(crate) mod values;
 
 use std::path::PathBuf;
