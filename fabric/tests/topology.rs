@@ -139,6 +139,7 @@ fn a_file_gives_each_link_its_settings_however_it_was_saved() {
     assert_eq!(Topology::from_toml(&format!("\u{feff}{}", GRAPH.replace('\n', "\r\n"))).unwrap(), topology);
     assert_eq!(serde_json::from_value::<Topology>(serde_json::json!(topology)).unwrap(), topology);
     assert_eq!(serde_json::from_str::<Spec>("\"star:2\"").unwrap(), "star:2".parse().unwrap());
+    assert!(serde_json::from_str::<Spec>("[]").unwrap_err().to_string().contains("expected a shape"));
 }
 
 #[test]
@@ -172,6 +173,7 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         ),
         ("[\"ann\", \"left\"]", "[\"ann\"]", "a link has two ends"),
         ("rate = \"10Gb/s\"", "hosts = { a = [\"left\"] }", "\"right-1\" has no host"),
+        ("rate = \"10Gb/s\"", "accelerators = {}", "expected a word in quotes, or an array"),
         ("rate = \"10Gb/s\"", "shape = \"star:2\"", "either `shape`"),
     ] {
         let error = Topology::from_toml(&GRAPH.replace(good, bad)).unwrap_err().to_string();

@@ -7,6 +7,7 @@ mod build;
 mod placement;
 mod shape;
 mod spec;
+mod words;
 
 use std::fmt;
 use std::sync::OnceLock;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::spec::{split_list, word_or_list};
+use super::words::{split_list, word_or_list};
 use super::{Error, NodeKind, Topology};
 use crate::rng::Rng;
 use crate::{NodeId, text};

@@ -22,9 +22,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::words::{split_list, word_or_list, word_or_table};
 use super::{Error, Shape, Topology};
 use crate::text;
 use crate::units::{Duration, Rate, Size};
@@ -172,23 +172,13 @@ impl Serialize for Spec {
 
 impl<'de> Deserialize<'de> for Spec {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct ShapeOrTable;
-        impl<'de> de::Visitor<'de> for ShapeOrTable {
-            type Value = Spec;
+        /// Reads the derived form, which `remote` makes an inherent function.
+        #[derive(Deserialize)]
+        #[serde(transparent)]
+        struct Table(#[serde(with = "Spec")] Spec);
 
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a shape such as \"tree:4x8\", or a table of switches, endpoints and links")
-            }
-
-            fn visit_str<E: de::Error>(self, shape: &str) -> Result<Spec, E> {
-                shape.parse().map_err(E::custom)
-            }
-
-            fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Spec, A::Error> {
-                Spec::deserialize(MapAccessDeserializer::new(table))
-            }
-        }
-        deserializer.deserialize_any(ShapeOrTable)
+        let expected = "a shape such as \"tree:4x8\", or a table of switches, endpoints and links";
+        word_or_table(deserializer, expected, |Table(spec)| spec)
     }
 }
 
@@ -205,45 +195,6 @@ impl<'de> Deserialize<'de> for Accelerators {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         word_or_list(deserializer, Self::Only)
     }
-}
-
-/// Reads a string through `FromStr`, or an array of names and numbers through `from_list`.
-pub(super) fn word_or_list<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
-    deserializer: D,
-    from_list: fn(Vec<String>) -> T,
-) -> Result<T, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a name or a number")]
-    enum Item {
-        Name(String),
-        Number(u32),
-    }
-
-    struct WordOrList<T>(fn(Vec<String>) -> T);
-    impl<'de, T: FromStr<Err = Error>> de::Visitor<'de> for WordOrList<T> {
-        type Value = T;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a word in quotes, or an array of names")
-        }
-
-        fn visit_str<E: de::Error>(self, word: &str) -> Result<T, E> {
-            word.parse().map_err(E::custom)
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<T, A::Error> {
-            let names = Vec::deserialize(SeqAccessDeserializer::new(list))?.into_iter().map(|item| match item {
-                Item::Name(name) => name,
-                Item::Number(number) => number.to_string(),
-            });
-            Ok(self.0(names.collect()))
-        }
-    }
-    deserializer.deserialize_any(WordOrList(from_list))
-}
-
-pub(super) fn split_list(text: &str) -> Vec<String> {
-    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
 }
 
 fn check_version(version: u32) -> Result<(), Error> {
