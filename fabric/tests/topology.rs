@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use genz_fabric::routes::Routes;
-use genz_fabric::topology::{NodeKind, Spec, Topology};
+use genz_fabric::topology::{Accelerators, NodeKind, Placement, Spec, Topology};
 use genz_fabric::units::Rate;
 use genz_fabric::{NodeId, Span};
 
@@ -196,5 +196,13 @@ fn a_bad_shape_is_refused_before_it_is_built() {
     ] {
         let error = Topology::parse(shape).unwrap_err().to_string();
         assert!(error.contains(expected), "{shape}: {error}");
+    }
+}
+
+#[test]
+fn a_list_with_nothing_in_it_is_refused() {
+    for text in ["", " , "] {
+        assert!(text.parse::<Accelerators>().unwrap_err().message.contains("write all, none"));
+        assert!(text.parse::<Placement>().unwrap_err().message.contains("write packed, spread"));
     }
 }

@@ -95,7 +95,9 @@ impl FromStr for Placement {
             "packed" => Self::Packed,
             "spread" => Self::Spread,
             "random" => Self::Random,
-            _ => Self::List(split_list(text)),
+            _ => Self::List(split_list(text).ok_or_else(|| {
+                Error::new("the placement is empty; write packed, spread, random or a list such as e0,e4,8-11")
+            })?),
         })
     }
 }

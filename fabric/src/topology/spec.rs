@@ -122,11 +122,6 @@ impl Spec {
     }
 }
 
-impl Accelerators {
-    /// No switch has one.
-    pub const NONE: Self = Self::Only(Vec::new());
-}
-
 impl From<Shape> for Spec {
     fn from(shape: Shape) -> Self {
         Self { shape: Some(shape), ..Self::default() }
@@ -147,9 +142,10 @@ impl FromStr for Accelerators {
     fn from_str(text: &str) -> Result<Self, Error> {
         match text.trim().to_lowercase().as_str() {
             "all" => Ok(Self::All),
-            "none" => Ok(Self::NONE),
-            "" => Err(Error::new("no accelerators are named; write all, none or a list of switches such as s0,s2")),
-            _ => Ok(Self::Only(split_list(text))),
+            "none" => Ok(Self::Only(Vec::new())),
+            _ => split_list(text).map(Self::Only).ok_or_else(|| {
+                Error::new("no accelerators are named; write all, none or a list of switches such as s0,s2")
+            }),
         }
     }
 }

@@ -38,9 +38,10 @@ pub(super) fn word_or_table<'de, T: FromStr<Err = Error>, Table: Deserialize<'de
     deserializer.deserialize_any(WordOr { form: Form::Table, expected, convert: &from_table })
 }
 
-/// The items between the commas of a string.
-pub(super) fn split_list(text: &str) -> Vec<String> {
-    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+/// The items between the commas of a string, if there are any.
+pub(super) fn split_list(text: &str) -> Option<Vec<String>> {
+    let items: Vec<_> = text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect();
+    (!items.is_empty()).then_some(items)
 }
 
 /// Takes a string, or a `Long` in the given form. An untagged enum would lose the line and the cause of an error.
