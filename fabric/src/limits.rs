@@ -68,6 +68,8 @@ pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };
 pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 20 };
 /// Collectives of one group that a member has posted, counted from its oldest unfinished one.
 pub const OPEN_COLLECTIVES: Limit = Limit { what: "open collectives in a group", max: 1 << 12 };
+/// The number of a group's first collective. The rest of the 64 bits is for those that follow.
+pub const FIRST_COLLECTIVE: Limit = Limit { what: "collectives before a group's first", max: 1 << 63 };
 /// Pieces of a pipelined schedule: the field has 24 bits.
 pub const TILES: Limit = Limit { what: "tiles", max: (1 << 24) - 1 };
 /// Background TCP flows in one scenario. Each has a port number, and half a mebibyte of buffers.

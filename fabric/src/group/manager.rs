@@ -232,6 +232,7 @@ impl Manager {
     /// Checks a request, and gives the switches that its members are on.
     fn check(&self, spec: &GroupSpec) -> Result<Vec<NodeId>, PlanError> {
         limits::GROUPS.check(self.groups.len() as u64 + 1)?;
+        limits::FIRST_COLLECTIVE.check(spec.first_collective)?;
         if spec.akey >= 64 {
             return Err(PlanError::AccessKey(spec.akey));
         }
@@ -457,6 +458,13 @@ mod tests {
         let fourth = manager.create(&spec(0..4)).unwrap().plan;
         assert_eq!((fourth.id, fourth.slots()), (first.id, 8));
         assert_ne!(fourth.epoch, first.epoch);
+    }
+
+    #[test]
+    fn a_first_collective_must_leave_numbers_for_the_rest() {
+        let create = |first_collective| manager("star:2", None).create(&GroupSpec { first_collective, ..spec(0..2) });
+        assert!(create(1 << 63).is_ok());
+        assert!(matches!(create(u64::MAX), Err(PlanError::Limit(_))));
     }
 
     #[test]
