@@ -37,6 +37,10 @@ impl Sizes {
         } else if terms.reduces() && !filtered && terms.filter.is_some() {
             return Err(refused(format!("{kind} takes no filter; use map-reduce or all-map-reduce")));
         }
+        if terms.is_phased() {
+            algorithms::check(terms.algorithm, Kind::AllReduce, size, terms.count)
+                .map_err(|refusal| refused(format!("each phase of {skew} is an all-reduce, and {refusal}")))?;
+        }
         limits::TILES.check(terms.tiles.into()).map_err(refused)?;
         let reduction = terms.reduces().then(|| Reduction::new(terms.data_type, terms.op, terms.filter));
         let reduction = reduction.transpose().map_err(refused)?;
@@ -100,4 +104,19 @@ pub fn block_places(kind: Kind, root: u32, from: u32, to: u32) -> Option<(usize,
 
 fn refused(why: impl ToString) -> Error {
     Error::Refused(why.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reduce_in_phases_has_the_limit_of_an_all_reduce() {
+        let terms = |skew| Terms { algorithm: Algorithm::Ring, skew, ..Terms::new(Kind::Reduce, 4096) };
+        assert!(Sizes::of(&terms(Skew::Wait), 0, 1025).is_ok());
+        for terms in [Skew::TwoPhase, Skew::Quorum].map(terms) {
+            assert!(Sizes::of(&terms, 0, 1024).is_ok());
+            assert!(Sizes::of(&terms, 0, 1025).unwrap_err().to_string().contains("over the limit"));
+        }
+    }
 }
