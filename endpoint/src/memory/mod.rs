@@ -9,7 +9,7 @@ use std::sync::Arc;
 use genz_fabric::group::{Counters, GroupPlan};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
-use genz_wire::{Class, GlobalId, Header, MAX_PAYLOAD, Packet};
+use genz_wire::{Class, Header, MAX_PAYLOAD, Packet};
 
 use crate::Buffer;
 pub use remote::{Block, Remote, Ticket};
@@ -171,7 +171,7 @@ impl Registry {
         let region = rkey.and_then(|rkey| self.regions.get_mut(&rkey)).ok_or(reason::INV_ACC_PERM)?;
         if header.akey != region.plan.akey {
             return Err(reason::INV_ACC_KEY);
-        } else if !is_member(&region.plan, header.src) || access != region.access && len > 0 {
+        } else if !region.plan.ranks_by_address().contains_key(&header.src) || access != region.access && len > 0 {
             return Err(reason::INV_ACC_PERM);
         }
         let start = address.checked_sub(region.address).and_then(|start| usize::try_from(start).ok());
@@ -180,17 +180,6 @@ impl Registry {
             _ => Err(reason::UNSUP_SERV_ADDR_RES),
         }
     }
-}
-
-fn is_member(plan: &GroupPlan, address: GlobalId) -> bool {
-    #[derive(PartialEq)]
-    struct SortedAddresses;
-    let sorted = plan.shared.get(SortedAddresses, || {
-        let mut addresses: Vec<GlobalId> = plan.members.iter().map(|member| member.address).collect();
-        addresses.sort_unstable();
-        addresses
-    });
-    sorted.binary_search(&address).is_ok()
 }
 
 #[cfg(test)]

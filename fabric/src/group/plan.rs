@@ -1,6 +1,7 @@
 //! A group as every one of its nodes knows it.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -98,6 +99,11 @@ impl GroupPlan {
     pub fn vertex(&self, vertex: u32) -> &Vertex {
         let index = vertex as usize;
         self.members.get(index).unwrap_or_else(|| &self.accelerators[index - self.members.len()])
+    }
+
+    /// Each member's rank by its address. It is made on first use, and shared by the members in one process.
+    pub fn ranks_by_address(&self) -> Arc<BTreeMap<GlobalId, u32>> {
+        self.shared.get((), || self.members.iter().map(|member| member.address).zip(0..).collect())
     }
 
     /// The neighbour of `vertex` that has this address.
