@@ -1,4 +1,4 @@
-//! Every limit of the product. Each is set above real use, and passing one is refused at once, by name.
+//! The limits on what a user may ask for. Each is set above real use, and passing one is refused at once, by name.
 
 use thiserror::Error;
 

@@ -13,7 +13,8 @@
 //!    to different peers interleave by packet. A send that waits for its receiver holds back no other.
 //! 3. A message takes the earliest started receive that it matches, and a receive the earliest message. Two messages
 //!    from one peer never overtake each other. A message that comes before its receive, or before its run, waits.
-//! 4. A message longer than its receive's region is cut to fit. Empty messages are sent like any other.
+//! 4. In a generated schedule, a message that is not as long as its receive's region is a mismatch. In a posted one
+//!    (GOAL), a longer message is cut to fit. Empty messages are sent like any other.
 //! 5. A run finishes when every step that is not [`Step::optional`] has completed; the engine goes on resending
 //!    what is not yet acknowledged. A schedule without steps finishes at once.
 //!
@@ -193,7 +194,8 @@ impl Schedule {
     }
 
     /// How many bytes of a buffer the schedule needs.
-    pub fn extent(&self, buffer: Area) -> usize {
+    #[cfg(test)]
+    pub(crate) fn extent(&self, buffer: Area) -> usize {
         let regions = self.steps.iter().flat_map(|step| [step.action.reads(), step.action.writes()]).flatten();
         regions.filter(|region| region.buffer == buffer).map(Region::end).max().unwrap_or(0)
     }
@@ -304,7 +306,7 @@ impl Region {
     }
 
     /// Whether the two share a byte.
-    pub fn overlaps(self, other: Self) -> bool {
+    fn overlaps(self, other: Self) -> bool {
         self.buffer == other.buffer && self.offset.max(other.offset) < self.end().min(other.end())
     }
 }

@@ -249,7 +249,7 @@ impl Topology {
     }
 
     /// The link that joins two nodes.
-    pub fn link_between(&self, a: NodeId, b: NodeId) -> Option<LinkId> {
+    fn link_between(&self, a: NodeId, b: NodeId) -> Option<LinkId> {
         self.port_to(a, b).map(|port| self.ports(a)[port].link)
     }
 

@@ -24,11 +24,11 @@ use syntax::{Block, Statement};
 pub use write::{write_header, write_rank};
 
 /// The longest file that [`parse`] takes.
-pub const MAX_FILE_BYTES: usize = genz_fabric::limits::FILE_BYTES.max as usize;
+const MAX_FILE_BYTES: usize = genz_fabric::limits::FILE_BYTES.max as usize;
 /// The most ranks that a file may have.
-pub const MAX_RANKS: u32 = 1 << 16;
+const MAX_RANKS: u32 = 1 << 16;
 /// The longest message that a file may have.
-pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 /// A file that is well formed, in which every message has a receiver and nothing waits in a circle.
 #[derive(Clone, Debug, PartialEq, Eq)]
