@@ -5,15 +5,12 @@ use std::fmt::Write;
 use genz_endpoint::algorithms::offering;
 use genz_lab::{Algorithm, Kind, Report};
 
-use crate::{FAST, FAULTS, LONG, run, scenario, time_ns};
+use crate::{FAST, FAULTS, TIMING_ONLY, run, scenario, time_ns};
 
-/// The nanoseconds that `bytes` take at 100 Gb/s, in packets of 256 with `header` more bytes each.
-fn link_time_ns(bytes: u32, header: u32) -> f64 {
-    f64::from(bytes) * f64::from(256 + header) / 256.0 * 8.0 / 100.0
+/// The nanoseconds that `bytes` take at 100 Gb/s. A collective packet and a message's both add 40 bytes to 256.
+fn link_time_ns(bytes: u32) -> f64 {
+    f64::from(bytes) * (256.0 + 40.0) / 256.0 * 8.0 / 100.0
 }
-
-const COLLECTIVE_HEADER: u32 = 40;
-const MESSAGE_HEADER: u32 = 40;
 
 #[test]
 fn every_algorithm_is_right_for_all_that_it_offers_with_and_without_faults() {
@@ -36,8 +33,9 @@ fn every_algorithm_is_right_for_all_that_it_offers_with_and_without_faults() {
 #[test]
 fn a_tiled_ring_broadcast_takes_the_time_that_theory_gives() {
     for (ranks, tiles) in [(8, 1), (8, 16), (5, 64)] {
-        let line = format!("broadcast algorithm=ring topology=star:{ranks} tiles={tiles} {FAST} {LONG} count=262144");
-        let theory = link_time_ns(1 << 20, MESSAGE_HEADER) * f64::from(tiles + ranks - 2) / f64::from(tiles);
+        let line =
+            format!("broadcast algorithm=ring topology=star:{ranks} tiles={tiles} {FAST} {TIMING_ONLY} count=262144");
+        let theory = link_time_ns(1 << 20) * f64::from(tiles + ranks - 2) / f64::from(tiles);
         let ratio = time_ns(&line) / theory;
         assert!((0.97..1.03).contains(&ratio), "{ratio} times the theory: {line}");
     }
@@ -51,23 +49,18 @@ fn a_multicast_chain_takes_no_longer_in_a_larger_group() {
 
 #[test]
 fn multitree_is_three_times_a_ring_on_a_torus() {
-    let time = |name| time_ns(&format!("all-reduce algorithm={name} topology=torus:8x8 {FAST} {LONG} count=131072"));
+    let time =
+        |name| time_ns(&format!("all-reduce algorithm={name} topology=torus:8x8 {FAST} {TIMING_ONLY} count=131072"));
     let gain = time("ring") / time("multitree");
     assert!(gain >= 3.0, "{gain}");
 }
 
 #[test]
-fn accelerators_keep_a_link_busy() {
-    // The share of the link does not depend on the number of ranks, and four are quicker to simulate.
-    let share = link_time_ns(16 << 20, COLLECTIVE_HEADER)
-        / time_ns(&format!("all-reduce topology=star:4 {LONG} count=4194304"));
+fn accelerators_keep_a_link_busy_and_halve_a_rings_time() {
+    let time = |name| time_ns(&format!("all-reduce algorithm={name} topology=star:16 {TIMING_ONLY} count=4194304"));
+    let accelerated = time("accelerator");
+    let (share, gain) = (link_time_ns(16 << 20) / accelerated, time("ring") / accelerated);
     assert!((0.95..=1.0).contains(&share), "{share}");
-}
-
-#[test]
-fn accelerators_nearly_halve_a_rings_time() {
-    let time = |name| time_ns(&format!("all-reduce algorithm={name} topology=star:16 {FAST} {LONG} count=262144"));
-    let gain = time("ring") / time("accelerator");
     assert!(gain >= 1.75, "{gain}");
 }
 
@@ -136,37 +129,4 @@ fn check_goal(ranks: u32, bytes: u32, expected_ns: f64, rounds: impl Fn(u32) -> 
     scenario.workloads[0].goal = Some(file.path().into());
     let time_ns = genz_lab::run(&scenario).unwrap().time_ns as f64;
     assert!((time_ns / expected_ns - 1.0).abs() <= 0.05, "{time_ns} ns against {expected_ns}");
-}
-
-#[test]
-fn nobody_goes_on_polling_a_member_that_died_after_its_last_message_was_sent() {
-    for at_ns in (0..6_000).step_by(400) {
-        let line = format!("reduce-scatter algorithm=binomial topology=star:5 count=1 timeout=40ms kill=e4@{at_ns}ns");
-        assert_eq!(genz_lab::run(&scenario(&line)).unwrap().leftover, [""; 0], "{line}");
-    }
-}
-
-#[test]
-fn two_roots_that_wait_in_silence_learn_that_they_disagree() {
-    let line = "gather algorithm=direct topology=tree:2x2 count=1 root=1 dissent=3:root=3 timeout=40ms";
-    let errors = genz_lab::run(&scenario(line)).unwrap().errors;
-    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("root")), "{errors:?}");
-}
-
-#[test]
-fn a_host_collective_can_be_ended_after_others_have_gone_on_to_the_accelerators() {
-    let text = "topology = 'star:4'\ntimeout = '40ms'\ncount = 1\nwarmup = 0\n\
-        [[workload]]\ncollective = 'gather'\nalgorithm = 'direct'\nroot = 3\niterations = 2\nlate = '3=1ms'\n\
-        dissent = '1:type=u32'\n\
-        [[workload]]\ncollective = 'barrier'";
-    let errors = genz_lab::run(&genz_lab::Scenario::from_toml(text).unwrap()).unwrap().errors;
-    assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("on the type")), "{errors:?}");
-}
-
-#[test]
-fn an_encapsulated_request_keeps_to_the_tree_where_switches_do_not_replicate() {
-    let text = "topology = 'torus:3x3'\nranks = 7\naccelerators = 's1,s2,s5'\nreplicate = false\ncollective = 'barrier'\n\
-        [[group]]\nname = 'all'\nencapsulate = true";
-    let report = genz_lab::run(&genz_lab::Scenario::from_toml(text).unwrap()).unwrap();
-    assert_eq!((report.status, report.polls), (genz_lab::report::Status::Ok, 0));
 }

@@ -1,6 +1,7 @@
 //! What the algorithms and the skew modes must achieve. Every time here is virtual, so none depends on the machine.
 
 mod algorithms;
+mod corners;
 mod skew;
 
 use genz_lab::report::Status;
@@ -9,8 +10,8 @@ use genz_lab::{Report, Scenario};
 
 /// Links on which bandwidth is all that counts.
 const FAST: &str = "rate=100Gb/s delay=10ns";
-/// An `f32` vector of 4 MiB. Other tests check results; at this size it would take most of the time.
-const LONG: &str = "count=1048576 verify=false timing-only=true";
+/// For long vectors. Other tests check results; here that would take most of the time.
+const TIMING_ONLY: &str = "verify=false timing-only=true";
 const FAULTS: &str = "loss=0.05 duplicate=0.05 reorder=0.05 corrupt=0.02";
 
 /// `line` is a collective and then settings, as in `reduce topology=star:4 late=1=2ms`.

@@ -6,7 +6,7 @@ use genz_lab::report::Status;
 use genz_lab::scenario::Lateness;
 use genz_lab::{Report, Scenario, Span};
 
-use crate::{FAST, FAULTS, LONG, ending, run, scenario, time_ns};
+use crate::{FAST, FAULTS, TIMING_ONLY, ending, run, scenario, time_ns};
 
 /// Each way to run a phase, among 16 ranks.
 const PATHS: [&str; 3] = [
@@ -28,8 +28,10 @@ fn partial_ns(report: &Report) -> u64 {
 #[test]
 fn the_exact_result_comes_sooner_after_the_last_arrival() {
     for path in &PATHS[1..] {
-        let after =
-            |mode| run(&format!("all-reduce {path} {FAST} {LONG} late=6=5ms skew={mode}")).workloads[0].after_last;
+        let after = |mode| {
+            run(&format!("all-reduce {path} {FAST} {TIMING_ONLY} count=1048576 late=6=5ms skew={mode}")).workloads[0]
+                .after_last
+        };
         let gain = after("wait").mean_ns as f64 / after("two-phase").mean_ns as f64;
         assert!(gain >= 1.5, "{gain} with {path}");
     }
@@ -47,7 +49,7 @@ fn the_partial_result_does_not_wait_for_the_late() {
 #[test]
 fn with_no_one_late_two_phase_costs_little() {
     for path in PATHS {
-        let time = |mode| time_ns(&format!("all-reduce {path} {LONG}  grace=100us skew={mode}"));
+        let time = |mode| time_ns(&format!("all-reduce {path} {TIMING_ONLY} count=1048576 grace=100us skew={mode}"));
         let cost = time("two-phase") / time("wait");
         assert!(cost < 1.05, "{cost} with {path}");
     }
