@@ -9,6 +9,7 @@ use std::io;
 use genz_fabric::{Span, Time};
 
 use crate::Clock;
+use crate::home::Home;
 
 /// The most looks in one wait.
 const LOOKS: u32 = 16;
@@ -17,14 +18,18 @@ const LONGEST: Span = Span::from_us(2_000);
 /// The most waits that are slept through after one in which giving way did not pay.
 const MOST_SKIPPED: u32 = 255;
 
-#[derive(Default)]
 pub(crate) struct Courtesy {
+    home: Home,
     /// It doubles with each failure, and halves with each success.
     penalty: u32,
     to_skip: u32,
 }
 
 impl Courtesy {
+    pub fn new(home: Home) -> Self {
+        Self { home, penalty: 0, to_skip: 0 }
+    }
+
     /// Gives way until `look` finds something, for a short while, and says whether it did.
     pub fn wait(
         &mut self,
@@ -46,6 +51,7 @@ impl Courtesy {
                 let paid = found && now < end;
                 self.to_skip = if paid { 0 } else { self.penalty };
                 self.penalty = if paid { self.penalty / 2 } else { (2 * self.penalty + 1).min(MOST_SKIPPED) };
+                self.home.keep(paid);
                 return Ok(found);
             }
         }

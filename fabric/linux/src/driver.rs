@@ -78,7 +78,13 @@ impl<N: Resident> Linux<N> {
     ) -> Result<Self, Error> {
         let Plan { nodes, process_of, layout } = Plan::new(&topology, &config, &options)?;
         let clock = Clock::start();
-        let common = Common { routes: Routes::new(topology.clone()), config: &config, clock, process_of: &process_of };
+        let common = Common {
+            routes: Routes::new(topology.clone()),
+            config: &config,
+            clock,
+            processes: &nodes,
+            process_of: &process_of,
+        };
         let names: Vec<_> = nodes.iter().map(|&node| topology.name(node)).collect();
         let (family, channels) = Family::launch(&layout, &names, |index, attachments, channel| {
             station::run(&common, nodes[index], attachments, channel, &mut make);

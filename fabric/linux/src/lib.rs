@@ -11,6 +11,7 @@ mod courtesy;
 mod device;
 mod driver;
 mod error;
+mod home;
 mod launch;
 mod links;
 mod message;

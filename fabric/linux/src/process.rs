@@ -21,7 +21,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork, getegid, geteuid, setsid};
+use nix::unistd::{ForkResult, Pid, fork, getegid, geteuid, setpgid};
 
 use crate::error::{Context, Error, Needs};
 use crate::netlink::Netlink;
@@ -104,9 +104,11 @@ pub(crate) fn raise_file_limit() {
     }
 }
 
-/// Leaves the terminal's session and the supervisor's signal handlers: what Ctrl-C means is the supervisor's choice.
+/// Leaves the supervisor's process group and signal handlers: what Ctrl-C means is the supervisor's choice.
+///
+/// It stays in the session. Linux may schedule each session as a group, and a node gives way only within its own.
 pub(crate) fn detach() {
-    let _ = setsid();
+    let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
     let _ = SigSet::empty().thread_set_mask();
     for kind in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCHLD] {
         // SAFETY: the default action runs none of our code.

@@ -17,6 +17,7 @@ use crate::channel::Channel;
 use crate::courtesy::Courtesy;
 use crate::device::Batch;
 use crate::error::{Context, Error};
+use crate::home::Home;
 use crate::links::Links;
 use crate::message::{Change, Counters, Order, Report};
 use crate::poller::{Patience, Poller, Resident, Source};
@@ -39,6 +40,8 @@ pub(crate) struct Common<'a> {
     pub routes: Arc<Routes>,
     pub config: &'a Config,
     pub clock: Clock,
+    /// The node of each process on this host.
+    pub processes: &'a [NodeId],
     /// For each node, the process that runs it, if it is on this host.
     pub process_of: &'a [Option<usize>],
 }
@@ -75,7 +78,6 @@ struct Station<N> {
     /// The endpoint or accelerator, until it is killed.
     resident: Option<N>,
     relay: Option<Relay>,
-
     links: Links,
     /// For each port, whether its peer is on another host.
     leaves_host: Vec<bool>,
@@ -111,11 +113,10 @@ impl<N: Resident> Station<N> {
             node,
             clock: common.clock,
             poller,
-            courtesy: Courtesy::default(),
+            courtesy: Courtesy::new(Home::of(node, common.processes.iter().copied(), &topology)),
             next_epoll: Time::ZERO,
             taken: 0,
             resident,
-
             relay,
             links: Links::new(&topology, ends, config, ports),
             leaves_host: ends.iter().map(|port| common.process_of[port.peer.0 as usize].is_none()).collect(),

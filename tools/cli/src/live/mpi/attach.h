@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -36,6 +37,9 @@ enum { MAX_RECORD_WORDS = 8192 };
 enum { MAX_ATTACHMENTS = 256 };
 static atomic_int attachments;
 
+/* A wake-up costs more than a collective of up to BRIEF_BYTES, so its reply is first awaited by giving way. */
+enum { BRIEF_BYTES = 8192, LOOKS = 16 };
+
 struct post {
     uint64_t verb, token, group, offset, input_len, output_len, flags;
     uint64_t kind, type, op, root, count, algorithm, tiles, transfer, skew, trigger, activate, quorum, grace_ns;
@@ -47,6 +51,8 @@ struct attachment {
     unsigned char *memory;
     /* Called again and again while a reply is awaited. */
     void (*idle)(unsigned times);
+    /* Whether the next reply is expected soon. */
+    bool is_brief;
     uint64_t reply[MAX_RECORD_WORDS];
     char error[512];
 };
@@ -57,8 +63,13 @@ static bool fail(struct attachment *at, const char *doing) {
 }
 
 static bool await_reply(struct attachment *at, uint64_t expected) {
-    ssize_t len;
-    for (unsigned times = 0; (len = recv(at->socket, at->reply, sizeof at->reply, 0)) < 0; times++) {
+    ssize_t len = -1;
+    for (unsigned looks = at->is_brief ? LOOKS : 0; looks > 0 && len < 0; looks--) {
+        sched_yield();
+        len = recv(at->socket, at->reply, sizeof at->reply, MSG_DONTWAIT);
+    }
+    at->is_brief = false;
+    for (unsigned times = 0; len < 0 && (len = recv(at->socket, at->reply, sizeof at->reply, 0)) < 0; times++) {
         if (errno != EAGAIN && errno != EINTR) return fail(at, "hear from the endpoint");
         at->idle(times);
     }

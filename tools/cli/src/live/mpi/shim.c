@@ -87,10 +87,11 @@ __attribute__((destructor)) static void write_tallies(void) {
 }
 
 /* Another rank may be unable to enter the collective until this one has done its part of some earlier message.
- * A probe that finds nothing drives MPI's progress, though in MPICH not one on MPI_COMM_SELF. */
+ * A probe that finds nothing drives MPI's progress, though in MPICH not one on MPI_COMM_SELF. Probes are few at
+ * first, since they take the processor from a fabric that is only busy. */
 static void make_progress(unsigned times) {
     int found;
-    for (unsigned probes = times < 6 ? 1u << times : 64; probes > 0; probes--)
+    for (unsigned probes = times < 48 ? 1u << times / 8 : 64; probes > 0; probes--)
         PMPI_Iprobe(job.rank, 32767, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
@@ -260,6 +261,7 @@ static int run(const struct collective *c, const char *name) {
     };
     int error = load(&c->giving, block_at(&c->give, c->own_block), given, c->give.type, at->memory, c->comm);
     if (error != MPI_SUCCESS) return error;
+    at->is_brief = post.input_len + post.output_len <= BRIEF_BYTES;
     if (!call(at, &post, sizeof post, REPLY_COMPLETED)) {
         fprintf(stderr, "genz: %s failed at rank %d: %s\n", name, job.rank, at->error);
         PMPI_Comm_call_errhandler(c->comm, MPI_ERR_OTHER);
