@@ -25,7 +25,7 @@ const HEAD_WORDS: usize = 12;
 /// What follows those words: the payload and the last word.
 const TAIL_BYTES: usize = MAX_PAYLOAD + 4;
 
-/// Packets whose CRCs are worked out in one call.
+/// Packets whose CRCs are checked in one call.
 const SUMMED_AT_ONCE: usize = 16;
 
 type HeadWords = [u32; HEAD_WORDS];
@@ -123,7 +123,7 @@ impl<'a> Train<'a> {
         self.0.packets().filter_map(|packet| packet.bytes().last_chunk::<TAIL_BYTES>()?.first_chunk())
     }
 
-    /// Shows each packet to `take`, given the first as it was parsed.
+    /// Shows each packet to `take`, given the first as it was parsed. All have the first one's `tag`.
     #[inline]
     pub fn for_each(&self, first: &Collective<'a>, mut take: impl FnMut(&Collective<'a>)) {
         let (mut packet, mut rest) = (*first, &self.0.bytes[self.0.size()..]);
@@ -163,27 +163,25 @@ pub fn extend<'a>(space: &mut [u8], size: usize, payloads: impl Iterator<Item = 
     let Some(layout) = (rest.len() >= size).then(|| Layout::of(first)).flatten() else { return size };
     let (head, flags) = (words::<HEAD_WORDS>(first.bytes()), first.bytes()[size - 4]);
     let (tag, segment) = (get!(HEADER, head, "tag") as u32, head[layout.segment_word]);
-    let (mut payloads, mut len) = (payloads.zip(1..), size);
-    for packets in rest.chunks_mut(SUMMED_AT_ONCE * size) {
-        let mut written = 0;
-        for (packet, (payload, ahead)) in packets.chunks_exact_mut(size).zip(&mut payloads) {
+    let mut payloads = payloads.zip(1..);
+    size + crc::seal_each(
+        rest,
+        size,
+        #[inline(always)]
+        |packet| {
+            let Some((payload, ahead)) = payloads.next() else { return false };
+            let size = packet.len();
             put_words(packet, head);
             put_words(&mut packet[4..], [head[1] & !tag_word(!0) | tag_word(tag + ahead)]);
             put_words(&mut packet[4 * layout.segment_word..], [segment.wrapping_add(ahead)]);
             packet[size - TAIL_BYTES..][..MAX_PAYLOAD].copy_from_slice(payload);
             packet[size - 4] = flags;
-            written += size;
-        }
-        seal(&mut packets[..written], size);
-        len += written;
-        if written < packets.len() {
-            break;
-        }
-    }
-    len
+            true
+        },
+    )
 }
 
-/// Turns a train into the one that `first` would lead with the same payloads. The packets' length must stay the same.
+/// Turns a train into the one that `first` would lead with the same payloads. Its length and `tag` must be as before.
 ///
 /// A CRC is linear, so what changes in the first packet changes in every one, and nothing is summed again.
 #[inline]
@@ -252,17 +250,6 @@ fn difference<const N: usize>(a: &[u8], b: &[u8]) -> [u32; N] {
 fn flip<const N: usize>(bytes: &mut [u8], by: [u32; N]) {
     let old = words::<N>(bytes);
     put_words(bytes, std::array::from_fn::<_, N, _>(|word| old[word] ^ by[word]));
-}
-
-/// Writes the `ecrc` of up to [`SUMMED_AT_ONCE`] packets.
-#[inline]
-fn seal(packets: &mut [u8], size: usize) {
-    let mut sums = [0; SUMMED_AT_ONCE];
-    crc::ecrc_of_each(packets, size, &mut sums);
-    for (packet, sum) in packets.chunks_exact_mut(size).zip(sums) {
-        let end = [u32::from(packet[size - 4]) | pack!(PLAIN_END, "ecrc" = sum)[0]];
-        put_words(&mut packet[size - 4..], end);
-    }
 }
 
 #[cfg(test)]

@@ -37,10 +37,46 @@ pub fn ecrc(bytes: &[u8]) -> u32 {
 #[inline]
 pub(crate) fn ecrc_of_each(packets: &[u8], size: usize, sums: &mut [u32]) {
     #[cfg(target_arch = "x86_64")]
-    if x86::of_each(packets, size, sums) {
-        return;
+    if x86::suits(size) {
+        // SAFETY: the processor has just been found to have what that needs.
+        return unsafe { x86::of_each_full(packets.as_chunks().0, sums) };
     }
     sums.iter_mut().zip(packets.chunks_exact(size)).for_each(|(sum, packet)| *sum = ecrc(&packet[..size - 3]));
+}
+
+/// Has `write` fill in packets of `size` bytes until it says no or `space` is full, and gives each its `ecrc`. Gives
+/// their length.
+#[inline]
+pub(crate) fn seal_each(space: &mut [u8], size: usize, write: impl FnMut(&mut [u8]) -> bool) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if x86::suits(size) {
+        // SAFETY: the processor has just been found to have what that needs.
+        return unsafe { x86::seal_each_full(space, write) };
+    }
+    seal_each_by(space, size, write, |packet| ecrc(&packet[..size - 3]))
+}
+
+/// Summing goes on while the next payloads come from memory, and keeps behind the stores that it would wait for.
+#[inline(always)]
+fn seal_each_by(
+    space: &mut [u8],
+    size: usize,
+    mut write: impl FnMut(&mut [u8]) -> bool,
+    sum: impl Fn(&[u8]) -> u32,
+) -> usize {
+    let (mut written, mut sealed, mut has_more) = (0, 0, true);
+    loop {
+        has_more = has_more && space.get_mut(written..written + size).is_some_and(&mut write);
+        written += if has_more { size } else { 0 };
+        if sealed + (if has_more { 3 * size } else { 0 }) < written {
+            let packet = &mut space[sealed..sealed + size];
+            let ecrc = sum(packet).to_le_bytes();
+            packet[size - 3..].copy_from_slice(&ecrc[..3]);
+            sealed += size;
+        } else if !has_more {
+            return written;
+        }
+    }
 }
 
 /// What the `ecrc` of `total` bytes changes by when their first bytes change by `difference`.

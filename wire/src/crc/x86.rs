@@ -18,25 +18,26 @@ pub(super) fn state(bytes: &[u8]) -> Option<u32> {
     Some(unsafe { kernel(bytes) })
 }
 
-/// As [`super::ecrc_of_each`], unless the processor or the size is unsuited.
+/// Whether the processor can run the functions for full packets, and those are of this size.
 #[inline]
-pub(super) fn of_each(packets: &[u8], size: usize, sums: &mut [u32]) -> bool {
-    let suits = size == FULL && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
-    if suits {
-        // SAFETY: the features have just been found, and `vpclmulqdq` implies `pclmulqdq`.
-        unsafe { of_each_full(packets.as_chunks().0, sums) };
-    }
-    suits
+pub(super) fn suits(size: usize) -> bool {
+    // The first implies `pclmulqdq`.
+    size == FULL && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2")
 }
 
 /// The usual size of a packet with a full payload. At a known length the loops unroll, and take a third less time.
 const FULL: usize = 296;
 
 #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
-fn of_each_full(packets: &[[u8; FULL]], sums: &mut [u32]) {
+pub(super) fn of_each_full(packets: &[[u8; FULL]], sums: &mut [u32]) {
     for (sum, packet) in sums.iter_mut().zip(packets) {
         *sum = by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES;
     }
+}
+
+#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
+pub(super) fn seal_each_full(space: &mut [u8], write: impl FnMut(&mut [u8]) -> bool) -> usize {
+    super::seal_each_by(space, FULL, write, |packet| by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
 }
 
 type Kernel = unsafe fn(&[u8]) -> u32;
