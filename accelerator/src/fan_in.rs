@@ -11,8 +11,10 @@ use genz_reduce::{Flags, Reduction};
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, DataType, Descriptor, Head, Op};
 
+use crate::cells::{CELLS_AHEAD, Cell, Cells, bytes};
 use crate::lane::{Arrival, Stream};
-use crate::outbox::{Audience, CELLS_AHEAD, Cell, Cells, Seat, bytes};
+use crate::outbox::Audience;
+use crate::seat::Seat;
 use crate::{Defect, Shared};
 
 #[derive(Default)]
@@ -208,7 +210,7 @@ impl FanIn {
             return false;
         }
         (work.arrived, work.len) = (work.arrived + 1, work.len.max(len));
-        work.responders += head.responders;
+        work.responders = work.responders.saturating_add(head.responders);
         work.ch |= head.ch;
         work.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
         if head.segment == 0 && self.descriptor.is_none() {

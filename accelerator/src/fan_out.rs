@@ -6,7 +6,9 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
 
 use crate::Shared;
-use crate::outbox::{Audience, Cell, Seat, bytes};
+use crate::cells::{Cell, bytes};
+use crate::outbox::Audience;
+use crate::seat::Seat;
 
 #[derive(Default)]
 pub struct FanOut {
@@ -110,7 +112,7 @@ impl FanOut {
             return;
         };
         slot.answered.insert(position);
-        slot.responders += head.responders;
+        slot.responders = slot.responders.saturating_add(head.responders);
         slot.waiting -= 1;
         if slot.waiting == 0 {
             shared.outbox.cells.free(slot.payload.take());

@@ -12,7 +12,7 @@ use genz_wire::{Header, MAX_PACKET};
 
 use crate::Shared;
 use crate::lane::{Arrival, Lane, Stream};
-use crate::outbox::Seat;
+use crate::seat::Seat;
 
 pub struct Group {
     seat: Seat,

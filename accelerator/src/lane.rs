@@ -12,7 +12,8 @@ use genz_wire::train::Train;
 use crate::Shared;
 use crate::fan_in::FanIn;
 use crate::fan_out::FanOut;
-use crate::outbox::{Audience, Seat};
+use crate::outbox::Audience;
+use crate::seat::Seat;
 
 /// One phase of one collective. Later streams compare greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

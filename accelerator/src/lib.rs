@@ -4,11 +4,13 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+mod cells;
 mod fan_in;
 mod fan_out;
 mod group;
 mod lane;
 mod outbox;
+mod seat;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

@@ -5,15 +5,16 @@
 //! segments is encoded once as a train, and only readdressed for each neighbour.
 
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
-use genz_fabric::cache::prefetch;
 use genz_fabric::group::retry::acknowledge;
-use genz_fabric::group::{GroupPlan, Peer, RankSet, Segments};
-
+use genz_fabric::group::{Peer, RankSet, Segments};
 use genz_wire::collective::{Descriptor, Head};
 use genz_wire::{MAX_PACKET, MAX_PAYLOAD, train};
+
+use crate::cells::{Cell, Cells, bytes};
+use crate::seat::Seat;
 
 #[derive(Default)]
 pub struct Outbox {
@@ -43,26 +44,6 @@ pub enum Audience {
         data_for: Option<Peer>,
     },
     AllBut(Peer),
-}
-
-/// An accelerator's place in a group.
-#[derive(Clone)]
-pub struct Seat {
-    pub plan: Arc<GroupPlan>,
-    pub vertex: u32,
-}
-
-/// One payload's worth of memory.
-pub struct Cell(Box<Bytes>);
-
-/// Spare cells. The most recently freed goes out first, while it is still in the cache.
-#[derive(Default)]
-pub struct Cells(Vec<Cell>);
-
-#[repr(C, align(32))]
-struct Bytes {
-    data: [u8; MAX_PAYLOAD],
-    len: usize,
 }
 
 enum Item {
@@ -217,92 +198,5 @@ impl Audience {
                 }
             }
         }
-    }
-}
-
-impl Seat {
-    #[inline]
-    pub fn children(&self) -> u32 {
-        self.plan.vertex(self.vertex).children.len() as u32
-    }
-
-    #[inline]
-    pub fn is_top(&self) -> bool {
-        self.plan.vertex(self.vertex).parent.is_none()
-    }
-
-    pub fn neighbours(&self) -> u32 {
-        self.children() + u32::from(!self.is_top())
-    }
-
-    /// A neighbour's position: the children, then the parent.
-    pub fn position(&self, peer: Peer) -> u32 {
-        match peer {
-            Peer::Child(position) => position,
-            Peer::Parent => self.children(),
-        }
-    }
-
-    pub fn at(&self, position: u32) -> Peer {
-        if position < self.children() { Peer::Child(position) } else { Peer::Parent }
-    }
-
-    pub fn towards(&self, rank: u32) -> Peer {
-        self.plan.towards(self.vertex, rank)
-    }
-}
-
-/// Spare cells lie in no order, so the processor must be told which will be wanted in this many turns.
-pub const CELLS_AHEAD: usize = 4;
-
-impl Cell {
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        prefetch(&*self.0, 0);
-    }
-}
-
-impl Cells {
-    /// A cell that holds `payload`, unless that is empty.
-    #[inline]
-    pub fn copy(&mut self, payload: &[u8]) -> Option<Cell> {
-        if payload.is_empty() {
-            return None;
-        }
-        let mut cell = self.0.pop().unwrap_or_else(|| Cell(Box::new(Bytes { data: [0; MAX_PAYLOAD], len: 0 })));
-        self.0.iter().nth_back(CELLS_AHEAD).inspect(|later| later.prefetch());
-        cell.0.len = payload.len();
-        // A copy of a known length is a few vector moves rather than a call.
-        match <&[u8; MAX_PAYLOAD]>::try_from(payload) {
-            Ok(full) => cell.0.data = *full,
-            Err(_) => cell.copy_from_slice(payload),
-        }
-        Some(cell)
-    }
-
-    #[inline]
-    pub fn free(&mut self, cell: Option<Cell>) {
-        self.0.extend(cell);
-    }
-}
-
-/// What a cell holds, or nothing.
-#[inline]
-pub fn bytes(cell: &Option<Cell>) -> &[u8] {
-    cell.as_deref().unwrap_or_default()
-}
-
-impl Deref for Cell {
-    type Target = [u8];
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.0.data[..self.0.len]
-    }
-}
-
-impl DerefMut for Cell {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0.data[..self.0.len]
     }
 }

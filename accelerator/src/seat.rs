@@ -1,0 +1,44 @@
+//! An accelerator's neighbours in a group's tree, by position.
+
+use std::sync::Arc;
+
+use genz_fabric::group::{GroupPlan, Peer};
+
+/// An accelerator's place in a group.
+#[derive(Clone)]
+pub struct Seat {
+    pub plan: Arc<GroupPlan>,
+    pub vertex: u32,
+}
+
+impl Seat {
+    #[inline]
+    pub fn children(&self) -> u32 {
+        self.plan.vertex(self.vertex).children.len() as u32
+    }
+
+    #[inline]
+    pub fn is_top(&self) -> bool {
+        self.plan.vertex(self.vertex).parent.is_none()
+    }
+
+    pub fn neighbours(&self) -> u32 {
+        self.children() + u32::from(!self.is_top())
+    }
+
+    /// A neighbour's position: the children, then the parent.
+    pub fn position(&self, peer: Peer) -> u32 {
+        match peer {
+            Peer::Child(position) => position,
+            Peer::Parent => self.children(),
+        }
+    }
+
+    pub fn at(&self, position: u32) -> Peer {
+        if position < self.children() { Peer::Child(position) } else { Peer::Parent }
+    }
+
+    pub fn towards(&self, rank: u32) -> Peer {
+        self.plan.towards(self.vertex, rank)
+    }
+}
