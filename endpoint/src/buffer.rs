@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use genz_fabric::cache::prefetch;
+use genz_fabric::cache::{prefetch, zeros};
 use genz_wire::MAX_PAYLOAD;
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +35,7 @@ pub fn read_ahead<T: ?Sized>(payload: &T) -> &T {
 impl Buffer {
     /// Zeros on the heap, or nothing but their length if `absent`.
     pub fn zeroed(len: usize, absent: bool) -> Self {
-        if absent { Self::Absent(len) } else { Self::Owned(vec![0; len]) }
+        if absent { Self::Absent(len) } else { Self::Owned(zeros(len)) }
     }
 
     /// Its length in bytes.

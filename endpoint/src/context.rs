@@ -18,7 +18,7 @@ use crate::ledger::Ledger;
 use crate::memory::Ticket;
 use crate::offload::{Offload, Run};
 use crate::operation::{Appeal, Operation, Scene, Work};
-use crate::{AbortTarget, Buffer, Error, Post, Sizes};
+use crate::{AbortTarget, Buffer, Error, Path, Post, Sizes, algorithms};
 
 pub struct Context {
     pub plan: Arc<GroupPlan>,
@@ -94,6 +94,10 @@ impl Context {
         if post.schedule.is_some() {
             return Ok(sizes);
         }
+        // The terms have passed, but the group may have to fall back to another algorithm.
+        let algorithm = Path::of(&self.plan, &post.terms).algorithm;
+        algorithms::check(algorithm, post.terms.kind, self.plan.size(), post.terms.count)
+            .map_err(|refusal| Error::Refused(refusal.to_string()))?;
         if sizes.input > 0 && post.input.len() != sizes.input {
             let (rank, kind, needed, given) = (self.rank, post.terms.kind, sizes.input, post.input.len());
             return Err(Error::Refused(format!("rank {rank} must give {needed} bytes to this {kind}, not {given}")));

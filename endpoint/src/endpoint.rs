@@ -15,6 +15,7 @@ use genz_wire::{Class, Header, Packet};
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
+use crate::contexts::Contexts;
 use crate::memory::{Registry, Ticket};
 use crate::messages::{Direction, Messages};
 use crate::offload::{self, Costs, Offload};
@@ -23,8 +24,7 @@ use crate::{Buffer, Command, Completion, Envelope, Error, Event, Post};
 
 /// One endpoint, with its contexts in any number of groups.
 pub struct Endpoint {
-    /// In the order of their ids.
-    contexts: Vec<Context>,
+    contexts: Contexts,
     shared: Shared,
     /// Who is asked first for the next packet: a context by its index, then the registry, then the offload engine.
     turn: usize,
@@ -66,7 +66,7 @@ impl Endpoint {
             encoded: VecDeque::new(),
             appeals: VecDeque::new(),
         };
-        Self { contexts: Vec::new(), shared, turn: 0 }
+        Self { contexts: Contexts::default(), shared, turn: 0 }
     }
 
     /// What it has done so far.
@@ -88,11 +88,6 @@ impl Endpoint {
         self.contexts.iter().flat_map(|context| context.waits(&self.shared.offload)).collect()
     }
 
-    /// The plan of a group that it is in, and its rank there.
-    pub fn membership(&self, group: u32) -> Option<(&Arc<GroupPlan>, u32)> {
-        self.in_group(group).map(|index| (&self.contexts[index].plan, self.contexts[index].rank))
-    }
-
     fn in_group(&self, group: u32) -> Option<usize> {
         self.contexts.iter().position(|context| context.plan.id == group)
     }
@@ -109,7 +104,8 @@ impl Endpoint {
         self.shared.offload.join(context.id(), plan, rank);
         // Most endpoints of a large simulation are in one group, and cannot afford room for four.
         self.contexts.reserve_exact(1);
-        self.contexts.insert(self.contexts.partition_point(|other| other.id() < context.id()), context);
+        let place = self.contexts.partition_point(|other| other.id() < context.id());
+        self.contexts.insert(place, context);
     }
 
     fn leave(&mut self, now: Time, group: u32) {
@@ -275,10 +271,10 @@ impl Endpoint {
         let senders = self.contexts.len() + 2;
         for _ in 0..senders {
             self.turn = if self.turn + 1 < senders { self.turn + 1 } else { 0 };
-            let len = match self.contexts.get_mut(self.turn) {
-                Some(context) => context.poll_transmit(now, space, &mut self.shared),
-                None if self.turn + 2 == senders => self.shared.registry.poll_transmit(space),
-                None => self.shared.offload.poll_transmit(now, space),
+            let len = match senders - self.turn {
+                1 => self.shared.offload.poll_transmit(now, space),
+                2 => self.shared.registry.poll_transmit(space),
+                _ => self.contexts.poll_transmit(self.turn, now, space, &mut self.shared),
             };
             if len.is_some() {
                 return len;
@@ -350,7 +346,7 @@ impl Node for Endpoint {
     fn handle_timeout(&mut self, now: Time) {
         self.shared.offload.handle_timeout(now);
         self.hear_engine(now);
-        for context in &mut self.contexts {
+        for context in self.contexts.iter_mut() {
             context.handle_timeout(now, &mut self.shared);
         }
         self.hear_engine(now);
@@ -378,6 +374,6 @@ impl Node for Endpoint {
 
     #[inline]
     fn poll_deadline(&self) -> Option<Time> {
-        self.contexts.iter().map(Context::deadline).fold(self.shared.offload.poll_deadline(), earliest)
+        earliest(self.contexts.deadline(), self.shared.offload.poll_deadline())
     }
 }

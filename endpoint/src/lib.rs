@@ -9,6 +9,7 @@ pub mod algorithms;
 mod buffer;
 mod command;
 mod context;
+mod contexts;
 mod endpoint;
 mod layout;
 mod ledger;

@@ -34,6 +34,18 @@ pub fn copy_around<'a>(places: &mut [[u8; MAX_PAYLOAD]], payloads: impl Iterator
     places.iter_mut().zip(payloads).for_each(|(place, payload)| *place = *payload);
 }
 
+/// Zeros, in huge pages where Linux has any. Faulting in small ones takes a third of a long simulation.
+pub fn zeros(len: usize) -> Vec<u8> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let mut bytes = vec![0; len];
+    let skipped = bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+    if let Some(pages) = bytes.get_mut(skipped..).filter(|pages| pages.len() >= HUGE_PAGE) {
+        // SAFETY: the range is within the vector, and this advice changes no byte of it. It may be refused.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+    }
+    bytes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -264,11 +264,10 @@ impl Offload {
 }
 
 impl Context {
-    /// The member with this address. The index is made on first use, and shared by the members in one process.
+    /// The member with this address.
     fn rank_at(&mut self, address: GlobalId) -> Option<u32> {
         let Self { plan, ranks, .. } = self;
-        let index = || plan.members.iter().map(|member| member.address).zip(0..).collect();
-        ranks.get_or_insert_with(|| plan.shared.get((), index)).get(&address).copied()
+        ranks.get_or_insert_with(|| plan.ranks_by_address()).get(&address).copied()
     }
 
     /// Widens the scope of a message from the wire; `None` if its collective is over.

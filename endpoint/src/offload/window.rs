@@ -5,12 +5,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use genz_fabric::group::MAX_WINDOW;
 use genz_wire::MAX_PAYLOAD;
 
 use super::packet::precedes;
-
-/// The widest window: a report has one bit for each of its packets.
-pub const MAX_WINDOW: u32 = 8 * MAX_PAYLOAD as u32;
 
 /// The longest run of packets that one acknowledgment is asked to cover.
 const MAX_RUN: u32 = 64;

@@ -4,6 +4,7 @@
 //! it: the engine is awake even while the program is late. It is gone once the program has its completion and the
 //! engine has nothing left to do for it.
 
+mod by_reference;
 mod phases;
 mod work;
 
@@ -54,7 +55,7 @@ pub struct Operation {
     delivered: bool,
     pub work: Work,
     /// Of a transfer by reference.
-    reference: Option<Box<work::ByReference>>,
+    reference: Option<Box<by_reference::ByReference>>,
     phases: Option<Box<Phases>>,
     /// With the time from which it may be delivered.
     result: Option<(Time, Result<Outcome, Error>)>,

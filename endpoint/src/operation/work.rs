@@ -10,8 +10,8 @@ use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 
 use super::{Agreed, Operation, Scene};
 use crate::algorithms::{self, Job};
-use crate::layout::{block_places, carried_size};
-use crate::memory::{Access, Block, Reference, Remote};
+use crate::layout::carried_size;
+use crate::memory::Remote;
 use crate::offload::Run;
 use crate::schedule::Schedule;
 use crate::stream::{Gives, Part, Stream, Task};
@@ -25,14 +25,6 @@ pub enum Work {
     Remote(Box<Remote>),
     /// The offload engine has it.
     Schedule,
-}
-
-/// Data by reference: the members exchange references, move their blocks, and meet at a barrier.
-pub struct ByReference {
-    /// Of the buffer that the other members read or write.
-    exposed: Reference,
-    access: Access,
-    moved: bool,
 }
 
 /// How a stream or a schedule came out.
@@ -98,7 +90,7 @@ impl Operation {
                 let Stream { task: Task { source, sink, .. }, responders, flags, call_handler, .. } = *stream;
                 let summary = Summary { responders, flags, call_handler };
                 match self.reference.as_deref() {
-                    Some(ByReference { moved: false, .. }) => self.move_blocks(scene, &agreed, &sink),
+                    Some(reference) if !reference.moved => self.move_blocks(scene, &agreed, &sink),
                     Some(_) => {
                         self.withdraw(scene);
                         self.finish_whole(scene, &agreed, summary);
@@ -200,78 +192,10 @@ impl Operation {
         self.finished = true;
     }
 
-    fn give_back(&mut self, input: Option<Buffer>, output: Option<Buffer>) {
+    pub(super) fn give_back(&mut self, input: Option<Buffer>, output: Option<Buffer>) {
         let Some(post) = self.posted.as_mut().map(|posted| &mut *posted.post) else { return };
         input.into_iter().for_each(|input| post.input = input);
         output.into_iter().for_each(|output| post.output = output);
-    }
-}
-
-/// Data by reference.
-impl Operation {
-    /// Registers the buffer that others will reach, and sends its reference to those who will.
-    fn exchange_references(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, input: Buffer, mut output: Buffer) {
-        let (task, terms) = (self.task(scene, agreed), agreed.terms);
-        if let Some((from, to)) = block_places(terms.kind, terms.root, scene.rank, scene.rank) {
-            output.copy_from(to * task.block, &input, from * task.block, task.block);
-        }
-        let access = if terms.transfer == Transfer::Write { Access::Write } else { Access::Read };
-        let (exposed, kept) = if access == Access::Write { (output, input) } else { (input, output) };
-        let exposed = scene.shared.registry.register(scene.plan, access, exposed);
-        self.reference = Some(Box::new(ByReference { exposed, access, moved: false }));
-        self.give_back_unexposed(kept);
-        let pattern = match (terms.kind, access) {
-            (Kind::Broadcast | Kind::Scatter, Access::Read) | (Kind::Gather, Access::Write) => Kind::Broadcast,
-            (Kind::Broadcast | Kind::Scatter | Kind::Gather, _) => Kind::Gather,
-            _ => Kind::AllGather,
-        };
-        let references = genz_fabric::group::Terms { kind: pattern, ..terms }.blocks(scene.rank, scene.plan.size()).1;
-        let (source, sink) =
-            (exposed.to_bytes().to_vec().into(), Buffer::zeroed(references as usize * Reference::BYTES, false));
-        self.run_stream(scene, Task { last: false, pattern, block: Reference::BYTES, source, sink, ..task });
-    }
-
-    fn move_blocks(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, references: &Buffer) {
-        let (terms, bytes) = (agreed.terms, self.task(scene, agreed).block);
-        let Some((state, posted)) = self.reference.as_mut().zip(self.posted.as_mut()) else { return };
-        let (me, size, writes) = (scene.rank, scene.plan.size(), state.access == Access::Write);
-        let (references, _) = references.bytes().unwrap_or_default().as_chunks();
-        let block = |peer: u32| {
-            let places = if writes {
-                block_places(terms.kind, terms.root, me, peer)
-            } else {
-                block_places(terms.kind, terms.root, peer, me)
-            };
-            let (here, there) = places.map(|(source, sink)| if writes { (source, sink) } else { (sink, source) })?;
-            let base = Reference::from_bytes(*references.get(if references.len() == 1 { 0 } else { peer as usize })?);
-            let there = Reference { address: base.address.wrapping_add((there * bytes) as u64), ..base };
-            Some(Block { peer, there, here: here * bytes })
-        };
-        // Each starts with its next rank, so that not all turn to the same one at once.
-        let blocks = match references.len() {
-            1 => block(terms.root).filter(|_| me != terms.root).into_iter().collect(),
-            _ => (1..size).filter_map(|step| block((me + step) % size)).collect(),
-        };
-        let buffer = take(if writes { &mut posted.post.input } else { &mut posted.post.output });
-        state.moved = true;
-        self.work = Work::Remote(Box::new(Remote::new(terms.transfer, me, scene.collective, blocks, bytes, buffer)));
-    }
-
-    fn give_back_unexposed(&mut self, buffer: Buffer) {
-        match self.reference.as_deref() {
-            Some(ByReference { access: Access::Write, .. }) => self.give_back(Some(buffer), None),
-            _ => self.give_back(None, Some(buffer)),
-        }
-    }
-
-    /// Closes the registered buffer to the others again.
-    fn withdraw(&mut self, scene: &mut Scene<'_>) {
-        let Some(state) = self.reference.take() else { return };
-        let buffer = Some(scene.shared.registry.deregister(state.exposed));
-        match state.access {
-            Access::Read => self.give_back(buffer, None),
-            Access::Write => self.give_back(None, buffer),
-        }
     }
 }
 
