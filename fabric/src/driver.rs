@@ -105,8 +105,6 @@ pub struct Config {
     pub packets_per_frame: Option<u32>,
     /// Whether switches copy multicast packets.
     pub replicate: bool,
-    /// A packet that finds more bytes than this ahead of it is marked with ECN. The default is half a link's buffer.
-    pub ecn_threshold_bytes: Option<u64>,
 }
 
 /// The chance of each fault, for each packet on a link.
@@ -192,7 +190,6 @@ impl Default for Config {
             mtu: None,
             packets_per_frame: None,
             replicate: true,
-            ecn_threshold_bytes: None,
         }
     }
 }

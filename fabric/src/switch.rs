@@ -138,11 +138,6 @@ impl Switch {
         }
     }
 
-    /// How many multicast groups it holds.
-    pub fn groups(&self) -> usize {
-        self.groups.len()
-    }
-
     #[inline]
     fn unicast(&mut self, ingress: usize, header: &Header, to: GlobalId) -> Decision<'static> {
         let flow = Flow { from: header.src, to, vc: header.vc };
@@ -287,7 +282,7 @@ mod tests {
             assert_eq!(switch.forward(3, &encapsulated(3)), Refuse(Refusal::NoGroup));
             switch.configure(SwitchControl::Multicast { mgid: GROUP, ports: vec![], first: vec![] });
             assert_eq!(switch.forward(0, &encapsulated(0)), Refuse(Refusal::NoGroup));
-            assert_eq!(switch.groups(), 0);
+            assert!(switch.groups.is_empty());
         }
     }
 }

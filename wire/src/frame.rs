@@ -5,7 +5,7 @@
 //! ```
 
 use crate::train::Run;
-use crate::{Error, MIN_PACKET, Packet, Result};
+use crate::{Error, GlobalId, MIN_PACKET, Packet, Result};
 
 /// The IEEE's first EtherType for local experiments.
 pub const ETHERTYPE: u16 = 0x88b5;
@@ -22,6 +22,12 @@ pub type Mac = [u8; 6];
 /// The packets of one frame. After an error there are no more, since the next one's start is not known.
 #[derive(Clone, Debug)]
 pub struct Packets<'a>(&'a [u8]);
+
+/// The Ethernet address of a component: locally administered, and ending in its global id.
+pub fn mac(id: GlobalId) -> Mac {
+    let [a, b, c, d] = id.0.to_be_bytes();
+    [0x02, SUBTYPE, a, b, c, d]
+}
 
 /// The bytes that come before a frame's packets.
 #[inline]

@@ -5,9 +5,6 @@ use crate::format::section::{get, pack};
 use crate::format::table::{MESSAGE_BODY, MESSAGE_END, MESSAGE_LEAD, MULTICAST_BODY, RCVTAG};
 use crate::{Class, Header, Operation, Packet, Result};
 
-/// The most packets in one message.
-pub const MAX_PACKETS: usize = 2048;
-
 /// One packet of a message: CtxId WriteMSG or UnrelWriteMSG. `fps` is sent as 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WriteMsg<'a> {

@@ -189,10 +189,9 @@ impl Topology {
         (at < bounds[1]).then(|| self.by_address[at as usize])
     }
 
-    /// A node's Ethernet address: locally administered, and ending in its global id.
-    pub fn mac(&self, node: NodeId) -> [u8; 6] {
-        let [a, b, c, d] = self.address(node).0.to_be_bytes();
-        [0x02, 0x5a, a, b, c, d]
+    /// A node's Ethernet address.
+    pub fn mac(&self, node: NodeId) -> genz_wire::frame::Mac {
+        genz_wire::frame::mac(self.address(node))
     }
 
     /// The accelerator that belongs to a switch.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use genz_fabric::driver::{Config, Costs};
 use genz_fabric::group::{GroupSpec, MAX_WINDOW, Timers};
-use genz_fabric::topology::{Placement, Spec, Topology};
+use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
-use genz_fabric::{NodeId, Span};
+use genz_fabric::{NodeId, Span, text};
 use genz_linux::{LinkKind, Options};
 
 use crate::scenario::{Driver, Execute, Scenario, Workload};
@@ -166,4 +166,25 @@ fn spec(scenario: &Scenario) -> Result<Spec> {
     // The table was written out afresh, so its line numbers would mislead.
     let spec = genz_fabric::text::from_toml(&scenario.topology);
     spec.map_err(|error| Error::input(format_args!("in [topology]: {}", error.message)))
+}
+
+/// The link with this name, whichever end comes first. Users have no say over those inside a switch.
+pub(crate) fn link(topology: &Topology, name: &str) -> Result<LinkId> {
+    match topology.find_link(name) {
+        Some(link) if topology.link(link).internal => {
+            Err(Error::input(format_args!("the link {name:?} is inside a switch; name the accelerator instead")))
+        }
+        Some(link) => Ok(link),
+        None => {
+            let names: Vec<_> = (0..topology.links().len() as u32).map(|id| topology.link_name(LinkId(id))).collect();
+            let (example, hint) = (&names[0], text::suggestion(name, names.iter().map(String::as_str)));
+            Err(Error::input(format_args!("the topology has no link {name:?} (links are named as {example}){hint}")))
+        }
+    }
+}
+
+/// Refuses the chances of a link's faults unless each is one.
+pub(crate) fn chances(all: [f64; 4]) -> Result<()> {
+    let is_wrong = !all.iter().all(|chance| (0.0..=1.0).contains(chance));
+    Error::refuse_first([(is_wrong, "a fault's chance must be from 0 to 1")])
 }

@@ -265,7 +265,7 @@ impl Explainer {
             ),
             (
                 from_hardware > 0,
-                format!("{from_hardware} packets are from Gen-Z hardware, whose collective bodies are not this project's; see --own-bodies."),
+                format!("{from_hardware} packets are from Gen-Z hardware, whose collective bodies are not this project's; see --project-layout."),
             ),
             (
                 self.ranks_assumed,

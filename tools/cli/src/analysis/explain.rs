@@ -24,7 +24,7 @@ pub struct Explain {
     #[arg(long)]
     json: bool,
     /// Read collective bodies in a hardware trace as this project's
-    #[arg(long, alias = "own-bodies")]
+    #[arg(long)]
     project_layout: bool,
     #[command(flatten)]
     pictures: PictureFlags,

@@ -45,6 +45,13 @@ enum Plant {
     FloatsOnArrival,
 }
 
+#[derive(serde::Serialize)]
+struct Versioned<'a> {
+    version: u32,
+    #[serde(flatten)]
+    findings: &'a Findings,
+}
+
 /// Failures that are printed in full.
 const SHOWN: usize = 20;
 
@@ -67,7 +74,11 @@ impl Campaign {
         };
         let findings = campaign::run(self.seed..end, self.defect(), jobs.unwrap_or(NonZero::<usize>::MIN), progress);
         bar.finish_and_clear();
-        let printed = if self.json { print_json(&findings) } else { print(|out| summarise(out, &findings)) };
+        let printed = if self.json {
+            print_json(&Versioned { version: 1, findings: &findings })
+        } else {
+            print(|out| summarise(out, &findings))
+        };
         Status::of(findings.failures.is_empty()).after(printed)
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use genz_capture::{AtomicFile, Lines, ReadError, Writer, json, push_hex};
-use genz_wire::{GlobalId, Packet, frame};
+use genz_wire::{Packet, frame};
 use serde_json::{Map, Value};
 
 use super::{Output, input_name, is_dash, read_failure};
@@ -162,7 +162,7 @@ impl<W: Write> Framer<W> {
         }
         if self.frame.is_empty() {
             let header = Packet::new(packet).map(|packet| packet.header()).unwrap_or_default();
-            self.frame.extend(frame::header(mac(header.dst), mac(header.src)));
+            self.frame.extend(frame::header(frame::mac(header.dst), frame::mac(header.src)));
         }
         self.place = place;
         self.frame.extend(packet);
@@ -186,10 +186,4 @@ impl<W: Write> Framer<W> {
         let link = *self.links.entry(link.clone()).or_insert_with(|| self.writer.add_link(link));
         self.writer.write_ns(link, time_ns, outbound, &std::mem::take(&mut self.frame))
     }
-}
-
-/// The address that the fabric gives a component. JSON does not keep a frame's own.
-fn mac(id: GlobalId) -> frame::Mac {
-    let [a, b, c, d] = id.0.to_be_bytes();
-    [0x02, frame::SUBTYPE, a, b, c, d]
 }

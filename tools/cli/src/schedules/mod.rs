@@ -118,6 +118,9 @@ impl Subject {
             note(format_args!("no accelerator can serve, so the group falls back to {}", terms.algorithm));
         }
         algorithms::check(terms.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
+        if terms.is_phased() {
+            algorithms::check(terms.algorithm, Kind::AllReduce, plan.size(), count).map_err(Failure::usage)?;
+        }
         let subject = Self { plan, terms: terms.normalised(), element_size };
         subject.require_rank("--root", root)?;
         Ok(subject)

@@ -7,7 +7,7 @@ use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time, limits};
 
 use crate::scenario::{Fault, Scenario};
-use crate::{Error, Result};
+use crate::{Error, Result, setup};
 
 /// What goes wrong and when, with the names looked up.
 #[derive(Debug)]
@@ -21,10 +21,7 @@ impl Mishaps {
     /// Checks the scenario's faults and kills against its topology.
     pub fn new(scenario: &Scenario, topology: &Topology) -> Result<Self> {
         limits::FAULTS.check(scenario.faults.len() as u64).map_err(Error::input)?;
-        let faults = scenario
-            .faults
-            .iter()
-            .map(|fault| Ok((check(fault, topology).map_err(|error| fault.origin.locate(error))?, fault.clone())));
+        let faults = scenario.faults.iter().map(|fault| Ok((check(fault, topology)?, fault.clone())));
         let mut deaths = BTreeMap::new();
         for kill in &scenario.kills {
             let node = topology.require(&kill.node).map_err(|error| Error::input(format_args!("kill: {error}")))?;
@@ -98,23 +95,13 @@ impl Mishaps {
 
 /// Gives the fault's link, if it has one.
 fn check(fault: &Fault, topology: &Topology) -> Result<Option<LinkId>> {
-    if ![fault.loss, fault.duplicate, fault.reorder, fault.corrupt].iter().all(|chance| (0.0..=1.0).contains(chance)) {
-        return Err(Error::input("a fault's chance must be from 0 to 1"));
-    }
+    setup::chances([fault.loss, fault.duplicate, fault.reorder, fault.corrupt])
+        .map_err(|error| fault.origin.locate(error))?;
     if fault.until.is_some_and(|until| until <= fault.from) {
-        return Err(Error::input("a fault's `until` must be after its `from`"));
+        return Err(fault.origin.at("until").locate(Error::input("a fault's `until` must be after its `from`")));
     }
-    let Some(name) = &fault.link else { return Ok(None) };
-    match topology.find_link(name) {
-        Some(link) if topology.link(link).internal => Err(Error::input(format_args!(
-            "{name:?} is inside a switch and has no faults; kill the accelerator instead"
-        ))),
-        Some(link) => Ok(Some(link)),
-        None => {
-            let example = topology.link_name(topology.uplink(topology.endpoints()[0]).link);
-            Err(Error::input(format_args!("the topology has no link {name:?}; name one by its ends, as {example}")))
-        }
-    }
+    let link = fault.link.as_ref().map(|name| setup::link(topology, name));
+    link.transpose().map_err(|error| fault.origin.at("link").locate(error))
 }
 
 #[cfg(test)]

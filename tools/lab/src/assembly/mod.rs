@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use genz_endpoint::Command;
 use genz_fabric::driver::Driver;
-use genz_fabric::group::{Change, GroupPlan, GroupSpec, Manager};
+use genz_fabric::group::{Change, GroupPlan, GroupSpec, Manager, PlanError};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{NodeId, Time};
 
@@ -38,7 +38,10 @@ impl<G: Guest, D: Driver<Station<G>>> Assembly<G, D> {
 
     /// Makes a group, and returns once every node of it has confirmed.
     pub fn create(&mut self, spec: &GroupSpec) -> Result<Arc<GroupPlan>> {
-        let change = self.manager.create(spec).map_err(Error::run)?;
+        let change = self.manager.create(spec).map_err(|error| match error {
+            PlanError::Unreachable(_) => Error::run(error),
+            _ => Error::input(error),
+        })?;
         self.apply(change, |plan, vertex| match (vertex < plan.size(), Arc::clone(plan)) {
             (true, plan) => Control::Endpoint(Command::Join { plan, rank: vertex }),
             (false, plan) => Control::Accelerator(genz_accelerator::Control::Join { plan, vertex }),

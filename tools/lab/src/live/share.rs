@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
+use genz_fabric::NodeId;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
-use genz_fabric::{NodeId, text};
 use genz_linux::{Options, Uplink};
 
 use crate::{Error, Result, Scenario, setup};
@@ -37,14 +37,14 @@ impl Share {
 
         let mut uplinks = BTreeMap::new();
         for (link, interface) in &self.interfaces {
-            uplinks.insert(find_link(topology, link)?, Uplink::Interface(interface.clone()));
+            uplinks.insert(setup::link(topology, link)?, Uplink::Interface(interface.clone()));
         }
         let mut addresses = BTreeMap::new();
         for (name, address) in &self.vxlans {
             if let Some(host) = find_host(topology, name) {
                 addresses.insert(host, address.as_str());
             } else {
-                let link = find_link(topology, name)?;
+                let link = setup::link(topology, name)?;
                 uplinks.insert(link, vxlan(link, address)?);
             }
         }
@@ -117,22 +117,6 @@ fn choose_host<'a>(topology: &'a Topology, name: &str, variable: &dyn Fn(&str) -
             None => format!("this machine, {machine}, is none of {hosts}: name its host in place of `auto`"),
         })
     })
-}
-
-/// The link with this name, whichever end comes first.
-pub(super) fn find_link(topology: &Topology, name: &str) -> Result<LinkId> {
-    match topology.find_link(name) {
-        Some(link) if topology.link(link).internal => {
-            Err(Error::input(format_args!("the link {name} is inside a switch")))
-        }
-        Some(link) => Ok(link),
-        None => {
-            let names: Vec<_> =
-                (0..topology.links().len() as u32).map(|link| topology.link_name(LinkId(link))).collect();
-            let hint = text::suggestion(name, names.iter().map(String::as_str));
-            Err(Error::input(format_args!("the topology has no link {name:?} (links are named as {}){hint}", names[0])))
-        }
-    }
 }
 
 /// Frames do not say which link they are on, so two links on one interface would each hear the other's.

@@ -12,7 +12,6 @@ use genz_fabric::{NodeId, Span, Time};
 use genz_linux::{LinkKind, Linux, interface_name};
 
 use super::control::{GroupStatus, LinkStatus, NodeStatus, Place, State, Status, VERSION};
-use super::share::find_link;
 use super::{Claim, Share};
 use crate::assembly::{Control, Inspection, Mishaps, Notice, Station};
 use crate::ip::{self, Ip};
@@ -139,13 +138,8 @@ impl Supervisor {
     }
 
     pub(super) fn set_faults(&mut self, link: Option<&str>, faults: Faults) -> Result<()> {
-        if ![faults.loss, faults.duplicate, faults.reorder, faults.corrupt]
-            .iter()
-            .all(|chance| (0.0..=1.0).contains(chance))
-        {
-            return Err(Error::input("a fault's chance must be from 0 to 1"));
-        }
-        let link = link.map(|name| find_link(&self.topology, name)).transpose()?;
+        setup::chances([faults.loss, faults.duplicate, faults.reorder, faults.corrupt])?;
+        let link = link.map(|name| setup::link(&self.topology, name)).transpose()?;
         self.driver.set_faults(link, faults, Time::ZERO)?;
         match link {
             Some(link) => self.faults[link.0 as usize] = Some(faults),

@@ -57,13 +57,17 @@ pub struct I256(pub [u8; 32]);
 
 /// A value's little-endian form. It cannot be named outside this crate, which seals [`Element`].
 pub trait Stored: Copy + Send + 'static {
+    #[doc(hidden)]
     const SIZE: usize;
+    #[doc(hidden)]
     fn store(self, bytes: &mut [u8]);
+    #[doc(hidden)]
     fn load(bytes: &[u8]) -> Self;
 }
 
 /// Seals [`Operator`].
 pub trait Named: 'static {
+    #[doc(hidden)]
     fn op(self) -> Op;
 }
 

@@ -21,7 +21,7 @@ use crate::{Error, Result, Scenario};
 
 /// Makes the scenario's fabric, runs `program` on each of its ranks, and gives what they return, by rank.
 ///
-/// The scenario gives the driver, the topology, the costs, the faults and the capture; its workloads are not run.
+/// The scenario gives the driver, the topology, the costs, the faults and the capture; not workloads or flows.
 ///
 /// - In the simulator the programs take turns on this thread, in a fixed order, so one seed gives one run. They may
 ///   await only what their [`Member`] gives them, and computing takes no time unless they say so with
