@@ -6,7 +6,7 @@
 use crate::codec::{put_words, words};
 use crate::collective::Collective;
 use crate::format::section::{get, pack};
-use crate::format::table::{COLLECTIVE_BODY as BODY, HEADER, PLAIN_END};
+use crate::format::table::{COLLECTIVE_BODY as BODY, HEADER};
 use crate::{Class, MAX_PACKET, MAX_PAYLOAD, Packet, Result, crc};
 
 /// Packets that lie back to back, and have the same length, opcode and route. A switch decides once for all of them.
@@ -25,11 +25,6 @@ const HEAD_WORDS: usize = 12;
 /// What follows those words: the payload and the last word.
 const TAIL_BYTES: usize = MAX_PAYLOAD + 4;
 
-/// Packets whose CRCs are checked in one call.
-const SUMMED_AT_ONCE: usize = 16;
-
-type HeadWords = [u32; HEAD_WORDS];
-
 impl<'a> Run<'a> {
     /// The longest run at the start of `bytes`, where `first` is.
     #[inline]
@@ -39,8 +34,8 @@ impl<'a> Run<'a> {
             pack!(HEADER, "akey" = u8::MAX, "scid" = u16::MAX, "ocl" = u8::MAX, "opcode" = u8::MAX, "gc" = true);
         let subnets = if get!(HEADER, lead, "gc") == 1 { !0 } else { 0 };
         // The first word holds the length, the channel and their check.
-        let mask = [!0, second, third, subnets];
-        let followers = bytes[size..].chunks_exact(size).take_while(|next| alike(words(next), lead, mask)).count();
+        let pattern = Pattern::<16>::new(bytes, [!0, second, third, subnets]);
+        let followers = bytes[size..].chunks_exact(size).take_while(|next| pattern.fits(next)).count();
         Self { first, bytes: &bytes[..size * (1 + followers)] }
     }
 
@@ -106,15 +101,10 @@ impl<'a> Train<'a> {
 
     #[inline]
     fn is_sound(&self) -> bool {
-        let (size, mut sums) = (self.0.size(), [0; SUMMED_AT_ONCE]);
-        if self.0.bytes.len() == size {
-            return self.0.first.check_ecrc().is_ok();
+        match self.0.count() {
+            1 => self.0.first.check_ecrc().is_ok(),
+            _ => crc::are_sound(self.0.bytes, self.0.size()),
         }
-        self.0.bytes.chunks(SUMMED_AT_ONCE * size).all(|packets| {
-            crc::ecrc_of_each(packets, size, &mut sums);
-            let found = |packet: &[u8]| get!(PLAIN_END, Packet::trusted(packet).last_word(), "ecrc") as u32;
-            packets.chunks_exact(size).zip(sums).all(|(packet, sum)| found(packet) == sum)
-        })
     }
 
     /// The payloads of a train that has several packets.
@@ -216,7 +206,7 @@ impl Layout {
         let parsed = Collective::parse(packet).ok()?;
         let is_plain = parsed.payload.len() == MAX_PAYLOAD && get!(HEADER, lead, "nh") == 0;
         let in_body = pack!(BODY, "segment" = u32::MAX).iter().position(|&word| word != 0)?;
-        let segment_word = HEADER.words() + get!(HEADER, lead, "gc") as usize + in_body;
+        let segment_word = const { HEADER.words() } + get!(HEADER, lead, "gc") as usize + in_body;
         is_plain.then_some(Self { segment_word, head_words: (size - TAIL_BYTES) / 4 })
     }
 
@@ -224,20 +214,39 @@ impl Layout {
     #[inline]
     fn followers(&self, first: Packet<'_>, rest: &[u8]) -> usize {
         let (size, head) = (first.bytes().len(), words::<HEAD_WORDS>(first.bytes()));
-        let mut mask: HeadWords = std::array::from_fn(|word| if word < self.head_words { !0 } else { 0 });
+        let mut mask = [0; HEAD_WORDS];
+        mask[..self.head_words].fill(!0);
         (mask[1], mask[self.segment_word]) = (!tag_word(!0), 0);
+        let pattern = Pattern::<{ 4 * HEAD_WORDS }>::new(first.bytes(), mask);
+        let flags = first.bytes()[size - 4];
         let follows = |&(next, before): &(&[u8], u32)| {
-            alike(words(next), head, mask)
-                && words::<1>(&next[4 * self.segment_word..]) == [before + 1]
-                && next[size - 4] == first.bytes()[size - 4]
+            pattern.fits(next) && words::<1>(&next[4 * self.segment_word..]) == [before + 1] && next[size - 4] == flags
         };
         rest.chunks_exact(size).zip(head[self.segment_word]..u32::MAX).take_while(follows).count()
     }
 }
 
-#[inline(always)]
-fn alike<const N: usize>(a: [u32; N], b: [u32; N], mask: [u32; N]) -> bool {
-    (0..N).fold(0, |differs, word| differs | (a[word] ^ b[word]) & mask[word]) == 0
+/// Some bits of a packet's first `N` bytes. They are compared eight bytes at a time.
+struct Pattern<const N: usize> {
+    bytes: [u8; N],
+    mask: [u8; N],
+}
+
+impl<const N: usize> Pattern<N> {
+    #[inline(always)]
+    fn new<const WORDS: usize>(packet: &[u8], mask: [u32; WORDS]) -> Self {
+        let mut this = Self { bytes: [0; N], mask: [0; N] };
+        this.bytes.copy_from_slice(&packet[..N]);
+        put_words(&mut this.mask, mask);
+        this
+    }
+
+    #[inline(always)]
+    fn fits(&self, packet: &[u8]) -> bool {
+        let part = |bytes: &[u8], index: usize| u64::from_ne_bytes(bytes[..N].as_chunks().0[index]);
+        (0..N / 8).fold(0, |differs, at| differs | (part(packet, at) ^ part(&self.bytes, at)) & part(&self.mask, at))
+            == 0
+    }
 }
 
 #[inline(always)]

@@ -33,48 +33,73 @@ pub fn ecrc(bytes: &[u8]) -> u32 {
     state_by_table(ONES, bytes) ^ ONES
 }
 
-/// Works out the `ecrc` of packets of `size` bytes that lie back to back, one for each place in `sums`.
+/// Whether each of the packets of `size` bytes that lie back to back has the right `ecrc`.
 #[inline]
-pub(crate) fn ecrc_of_each(packets: &[u8], size: usize, sums: &mut [u32]) {
-    #[cfg(target_arch = "x86_64")]
-    if x86::suits(size) {
-        // SAFETY: the processor has just been found to have what that needs.
-        return unsafe { x86::of_each_full(packets.as_chunks().0, sums) };
-    }
-    sums.iter_mut().zip(packets.chunks_exact(size)).for_each(|(sum, packet)| *sum = ecrc(&packet[..size - 3]));
+pub(crate) fn are_sound(packets: &[u8], size: usize) -> bool {
+    run(size, Check(packets))
 }
 
 /// Has `write` fill in packets of `size` bytes until it says no or `space` is full, and gives each its `ecrc`. Gives
 /// their length.
 #[inline]
 pub(crate) fn seal_each(space: &mut [u8], size: usize, write: impl FnMut(&mut [u8]) -> bool) -> usize {
-    #[cfg(target_arch = "x86_64")]
-    if x86::suits(size) {
-        // SAFETY: the processor has just been found to have what that needs.
-        return unsafe { x86::seal_each_full(space, write) };
-    }
-    seal_each_by(space, size, write, |packet| ecrc(&packet[..size - 3]))
+    run(size, Seal(space, write))
 }
 
-/// Summing goes on while the next payloads come from memory, and keeps behind the stores that it would wait for.
-#[inline(always)]
-fn seal_each_by(
-    space: &mut [u8],
-    size: usize,
-    mut write: impl FnMut(&mut [u8]) -> bool,
-    sum: impl Fn(&[u8]) -> u32,
-) -> usize {
-    let (mut written, mut sealed, mut has_more) = (0, 0, true);
-    loop {
-        has_more = has_more && space.get_mut(written..written + size).is_some_and(&mut write);
-        written += if has_more { size } else { 0 };
-        if sealed + (if has_more { 3 * size } else { 0 }) < written {
-            let packet = &mut space[sealed..sealed + size];
-            let ecrc = sum(packet).to_le_bytes();
-            packet[size - 3..].copy_from_slice(&ecrc[..3]);
-            sealed += size;
-        } else if !has_more {
-            return written;
+/// A loop over packets of one size, which is compiled around each kernel.
+trait Job {
+    type Output;
+
+    /// `sum` gives the `ecrc` that a whole packet should have.
+    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> Self::Output;
+}
+
+#[inline]
+fn run<J: Job>(size: usize, job: J) -> J::Output {
+    #[cfg(target_arch = "x86_64")]
+    let job = match x86::unrolled(size, job) {
+        Ok(output) => return output,
+        Err(job) => job,
+    };
+    job.run(size, |packet| ecrc(&packet[..size - 3]))
+}
+
+struct Check<'a>(&'a [u8]);
+
+impl Job for Check<'_> {
+    type Output = bool;
+
+    #[inline(always)]
+    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> bool {
+        let mut wrong = 0;
+        for packet in self.0.chunks_exact(size) {
+            wrong |= sum(packet) ^ crate::codec::words::<1>(&packet[size - 4..])[0] >> 8;
+        }
+        wrong == 0
+    }
+}
+
+struct Seal<'a, W>(&'a mut [u8], W);
+
+impl<W: FnMut(&mut [u8]) -> bool> Job for Seal<'_, W> {
+    type Output = usize;
+
+    /// Summing goes on while the next payloads come from memory, and keeps behind the stores that it would wait for.
+    #[inline(always)]
+    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> usize {
+        let Self(space, mut write) = self;
+        let (mut written, mut sealed, mut has_more) = (0, 0, true);
+        loop {
+            has_more = has_more && space.get_mut(written..written + size).is_some_and(&mut write);
+            written += if has_more { size } else { 0 };
+            if sealed + (if has_more { 3 * size } else { 0 }) < written {
+                let packet = &mut space[sealed..sealed + size];
+                let ecrc = sum(packet).to_le_bytes();
+                packet[size - 3..].copy_from_slice(&ecrc[..3]);
+                sealed += size;
+            } else if !has_more {
+                return written;
+            }
         }
     }
 }

@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use super::{LONGEST, ONES, P, divide, multiply};
+use super::{Job, LONGEST, ONES, P, divide, multiply};
 
 /// The CRC's state after `bytes`, unless the processor or the length is unsuited.
 #[inline]
@@ -18,26 +18,40 @@ pub(super) fn state(bytes: &[u8]) -> Option<u32> {
     Some(unsafe { kernel(bytes) })
 }
 
-/// Whether the processor can run the functions for full packets, and those are of this size.
-#[inline]
-pub(super) fn suits(size: usize) -> bool {
-    // The first implies `pclmulqdq`.
-    size == FULL && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2")
-}
-
 /// The usual size of a packet with a full payload. At a known length the loops unroll, and take a third less time.
 const FULL: usize = 296;
 
-#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
-pub(super) fn of_each_full(packets: &[[u8; FULL]], sums: &mut [u32]) {
-    for (sum, packet) in sums.iter_mut().zip(packets) {
-        *sum = by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES;
+/// Does `job` with a kernel for packets of its `size`, or gives it back if there is none.
+#[inline]
+pub(super) fn unrolled<J: Job>(size: usize, job: J) -> Result<J::Output, J> {
+    #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2,avx512f,avx512bw")]
+    fn widest<J: Job>(job: J) -> J::Output {
+        job.run(FULL, |packet| by_64_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
+    }
+
+    #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
+    fn wide<J: Job>(job: J) -> J::Output {
+        job.run(FULL, |packet| by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
+    }
+
+    match size {
+        // SAFETY: the processor has just been found to have what that needs.
+        FULL if has_widest() => Ok(unsafe { widest(job) }),
+        // SAFETY: as above.
+        FULL if has_wide() => Ok(unsafe { wide(job) }),
+        _ => Err(job),
     }
 }
 
-#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
-pub(super) fn seal_each_full(space: &mut [u8], write: impl FnMut(&mut [u8]) -> bool) -> usize {
-    super::seal_each_by(space, FULL, write, |packet| by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
+#[inline]
+fn has_wide() -> bool {
+    // The first implies `pclmulqdq`.
+    is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2")
+}
+
+#[inline]
+fn has_widest() -> bool {
+    has_wide() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
 type Kernel = unsafe fn(&[u8]) -> u32;
@@ -48,9 +62,8 @@ const WORDS: usize = LONGEST / 8;
 /// The kernels that this processor can run, widest first.
 fn kernels() -> impl Iterator<Item = Kernel> {
     let narrow = is_x86_feature_detected!("pclmulqdq");
-    let wide = narrow && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
-    let widest = wide && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-    let all: [(bool, Kernel); 3] = [(widest, by_64_bytes), (wide, by_32_bytes), (narrow, by_16_bytes)];
+    let all: [(bool, Kernel); 3] =
+        [(has_widest(), by_64_bytes_of::<0>), (has_wide(), by_32_bytes_of::<0>), (narrow, by_16_bytes)];
     all.into_iter().filter_map(|(runs, kernel)| runs.then_some(kernel))
 }
 
@@ -87,8 +100,11 @@ fn factors(length: usize) -> &'static [u64] {
     &FACTORS[length % 8][WORDS - length.div_ceil(8)..]
 }
 
+/// Takes the first `LENGTH` bytes, or with 0 all of them.
+#[inline]
 #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2,avx512f,avx512bw")]
-fn by_64_bytes(bytes: &[u8]) -> u32 {
+fn by_64_bytes_of<const LENGTH: usize>(bytes: &[u8]) -> u32 {
+    let bytes = if LENGTH == 0 { bytes } else { &bytes[..LENGTH] };
     let factors = factors(bytes.len()).as_ptr();
     let (mut sum, mut initial, mut at) = (_mm512_setzero_si512(), _mm512_maskz_set1_epi32(1, ONES as i32), 0);
     while at < bytes.len() {
@@ -109,12 +125,7 @@ fn by_64_bytes(bytes: &[u8]) -> u32 {
     reduce(halve(_mm256_xor_si256(_mm512_castsi512_si256(sum), _mm512_extracti64x4_epi64::<1>(sum))))
 }
 
-#[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
-fn by_32_bytes(bytes: &[u8]) -> u32 {
-    by_32_bytes_of::<0>(bytes)
-}
-
-/// Takes the first `LENGTH` bytes, or with 0 all of them.
+/// The same, half as wide.
 #[inline]
 #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
 fn by_32_bytes_of<const LENGTH: usize>(bytes: &[u8]) -> u32 {
