@@ -1,71 +1,91 @@
 //! Which core a node keeps to while it gives way instead of sleeping.
 //!
-//! Linux places a process when it wakes, and takes a tenth of a second and more to move one that never sleeps. So nodes
-//! that were woken on one core would all stay there. Each has a home instead, and goes back to it now and then. It is
-//! not pinned: a core that has other work must be free to shed it.
+//! Linux places a process when it wakes, and evens out those that never sleep by their number, not by their work. So each
+//! node has a home, and keeps to it for as long as its waits are short. A core that has other work soon ends that.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use genz_fabric::NodeId;
-use genz_fabric::topology::Topology;
-use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use genz_fabric::topology::{NodeKind, Topology};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-/// An endpoint's turn takes about as long as a switch takes for this many ports.
-const ENDPOINT_LOAD: usize = 4;
-/// The fewest and the most waits in a row that must have paid before a node looks where it is.
-const STREAKS: [u32; 2] = [4, 4096];
+const THIS: Pid = Pid::from_raw(0);
+
+/// An endpoint's turn takes about as long as a switch takes for this many ports: with long frames, and with short.
+const ENDPOINT_LOADS: [usize; 2] = [2, 5];
+/// How many waits in a row must have been short, after turns of one kind, before a node goes to its home for those.
+const STREAK: u32 = 2;
 
 pub(crate) struct Home {
-    /// Where there are cores enough for all, Linux needs no help.
-    core: Option<usize>,
-    streak: u32,
-    /// It doubles each time that the node is found elsewhere, so that Linux wins any dispute.
-    needed: u32,
+    /// For each of [`ENDPOINT_LOADS`]. Where there are cores enough for all, Linux needs no help.
+    cores: Option<[usize; 2]>,
+    /// The core that the last waits have asked for, and how many have.
+    streak: (usize, u32),
+    /// While it is at home: that core, and those that it was allowed before.
+    stay: Option<(usize, CpuSet)>,
 }
 
 impl Home {
-    /// The home of `node`, which is one of the nodes that have a process on this host.
-    pub fn of(node: NodeId, nodes: impl Iterator<Item = NodeId>, topology: &Topology) -> Self {
-        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-        let cores: Vec<usize> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
-        let loads = nodes.map(|node| (node, topology.ports(node).len().max(ENDPOINT_LOAD))).collect();
-        Self { core: share_out(loads, cores.len(), node).map(|index| cores[index]), streak: 0, needed: STREAKS[0] }
+    /// The home of `node`, which is one of the `nodes` that have a process on this host.
+    pub fn of(node: NodeId, nodes: &[NodeId], topology: &Topology) -> Self {
+        let allowed = sched_getaffinity(THIS).unwrap_or_default();
+        let all: Vec<usize> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+        let cores = (2..nodes.len())
+            .contains(&all.len())
+            .then(|| ENDPOINT_LOADS.map(|load| all[share(node, nodes, topology, load, all.len())]));
+        Self { cores, streak: (0, 0), stay: None }
     }
 
-    /// Notes whether a wait that was spent giving way has `paid`.
-    pub fn keep(&mut self, paid: bool) {
-        self.streak = if paid { self.streak + 1 } else { 0 };
-        if self.streak < self.needed {
-            return;
+    /// Notes a short wait. If Linux refuses a move, the fabric is only slower.
+    pub fn keep(&mut self, is_brief: bool) {
+        let Some(core) = self.cores.map(|cores| cores[usize::from(is_brief)]) else { return };
+        self.streak = (core, if self.streak.0 == core { self.streak.1.saturating_add(1) } else { 1 });
+        if self.streak.1 == STREAK && self.stay.is_none_or(|(here, _)| here != core) {
+            self.unpin();
+            let allowed = sched_getaffinity(THIS).ok().filter(|allowed| allowed.is_set(core) == Ok(true));
+            self.stay = allowed.filter(|_| sched_setaffinity(THIS, &only(core)).is_ok()).map(|allowed| (core, allowed));
         }
-        let away = self.core.filter(|&core| sched_getcpu().is_ok_and(|here| here != core));
-        // If it is refused, the fabric is only slower.
-        let _ = away.map(go_to);
-        let needed = if away.is_some() { self.needed * 2 } else { self.needed / 2 };
-        (self.streak, self.needed) = (0, needed.clamp(STREAKS[0], STREAKS[1]));
+    }
+
+    /// Notes a long wait, or that the node has stopped giving way.
+    pub fn leave(&mut self) {
+        self.streak.1 = 0;
+        self.unpin();
+    }
+
+    fn unpin(&mut self) {
+        // The user may have chosen other cores meanwhile.
+        if let Some((_, allowed)) = self.stay.take().filter(|&(core, _)| sched_getaffinity(THIS) == Ok(only(core))) {
+            let _ = sched_setaffinity(THIS, &allowed);
+        }
     }
 }
 
-/// Gives the heaviest nodes out first, each to the core that has least, and says which `node` goes to.
-fn share_out(mut loads: Vec<(NodeId, usize)>, cores: usize, node: NodeId) -> Option<usize> {
-    let mut totals = vec![0; if loads.len() > cores { cores } else { 0 }];
-    loads.sort_by_key(|&(_, load)| std::cmp::Reverse(load));
-    loads.into_iter().find_map(|(other, load)| {
-        let (core, total) = totals.iter_mut().enumerate().min_by_key(|(_, total)| **total)?;
-        *total += load;
-        (other == node).then_some(core)
-    })
+/// Gives out the switches and then the other nodes, each to the core that has least, and says which has `node`.
+///
+/// Cores with a switch then trade for the last nodes, which it answers last, so that the others can start meanwhile.
+fn share(node: NodeId, nodes: &[NodeId], topology: &Topology, endpoint_load: usize, cores: usize) -> usize {
+    let (switches, others): (Vec<_>, Vec<_>) = nodes.iter().partition(|&&node| topology.kind(node) == NodeKind::Switch);
+    let mut totals: BinaryHeap<_> = (0..cores).map(|core| Reverse((0, core))).collect();
+    let mut give = |load| {
+        let Reverse((total, core)) = totals.pop().unwrap_or_default();
+        totals.push(Reverse((total + load, core)));
+        core
+    };
+    let mut shares: Vec<usize> = switches.iter().map(|&switch| give(topology.ports(switch).len())).collect();
+    shares.extend(others.iter().map(|_| give(endpoint_load)));
+    // The switches took the lowest cores.
+    shares[switches.len()..].sort_by_key(|&core| core < switches.len());
+    switches.iter().chain(&others).position(|&other: &NodeId| other == node).map_or(0, |index| shares[index])
 }
 
-/// Moves to a core, unless the user has taken it away, and stays free to leave.
-fn go_to(core: usize) -> nix::Result<()> {
-    let (this, mut only) = (Pid::from_raw(0), CpuSet::new());
-    let allowed = sched_getaffinity(this)?;
-    if allowed.is_set(core)? {
-        only.set(core)?;
-        sched_setaffinity(this, &only)?;
-        sched_setaffinity(this, &allowed)?;
-    }
-    Ok(())
+fn only(core: usize) -> CpuSet {
+    let mut set = CpuSet::new();
+    // The core came out of such a set.
+    let _ = set.set(core);
+    set
 }
 
 #[cfg(test)]
@@ -73,19 +93,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_switch_shares_its_core_with_fewer_endpoints() {
-        let loads: Vec<_> = (0..17).map(|id| (NodeId(id), if id == 16 { 16 } else { ENDPOINT_LOAD })).collect();
-        let homes = |cores| (0..17).map(|id| share_out(loads.clone(), cores, NodeId(id))).collect::<Vec<_>>();
-        let two = homes(2);
-        assert_eq!(two[..16].iter().filter(|&&core| core == two[16]).count(), 6);
-        assert_eq!(homes(17), [None; 17]);
+    fn a_switch_shares_its_core_with_its_last_endpoints() {
+        let topology = Topology::parse("star:16").unwrap();
+        let switch = topology.require("s0").unwrap();
+        let nodes = [topology.endpoints(), &[switch]].concat();
+        let shares = |load| nodes.iter().map(|&node| share(node, &nodes, &topology, load, 2)).collect::<Vec<_>>();
+        assert_eq!(shares(2), [[1].repeat(12), [0].repeat(5)].concat());
+        assert_eq!(shares(5), [[1].repeat(10), [0].repeat(7)].concat());
     }
 
     #[test]
-    fn going_home_leaves_a_process_as_free_as_it_was() {
-        let allowed = || sched_getaffinity(Pid::from_raw(0)).unwrap();
+    fn a_node_keeps_to_its_home_only_while_its_waits_are_short() {
+        let allowed = || sched_getaffinity(THIS).unwrap();
         let before = allowed();
-        (0..CpuSet::count()).for_each(|core| go_to(core).unwrap());
+        let mut cores = (0..CpuSet::count()).filter(|&core| before.is_set(core).unwrap());
+        let first = cores.next().unwrap();
+        let cores = [first, cores.next().unwrap_or(first)];
+        let mut home = Home { cores: Some(cores), streak: (0, 0), stay: None };
+        for is_brief in [false, true] {
+            (0..STREAK).for_each(|_| home.keep(is_brief));
+            assert_eq!(allowed(), only(cores[usize::from(is_brief)]));
+        }
+        home.leave();
         assert_eq!(allowed(), before);
     }
 }

@@ -31,7 +31,7 @@ use crate::{Clock, process};
 const TURN_BYTES: usize = 512 << 10;
 /// The longest that a busy node goes without looking for orders.
 const EPOLL_INTERVAL: Span = Span::from_us(4_000);
-/// After a turn that moved more than this, a wake-up costs little beside the work, and a node goes straight to sleep.
+/// A turn that moves less than this is spent mostly on system calls, not on the bytes.
 const BRIEF_BYTES: usize = 8 << 10;
 const CHANNEL: Source = Source::Channel(0);
 
@@ -113,7 +113,7 @@ impl<N: Resident> Station<N> {
             node,
             clock: common.clock,
             poller,
-            courtesy: Courtesy::new(Home::of(node, common.processes.iter().copied(), &topology)),
+            courtesy: Courtesy::new(Home::of(node, common.processes, &topology)),
             next_epoll: Time::ZERO,
             taken: 0,
             resident,
@@ -138,9 +138,10 @@ impl<N: Resident> Station<N> {
             channel.flush(&self.poller, CHANNEL)?;
             let deadline = earliest(more_at, self.deadline()).unwrap_or(Time::NEVER);
             let is_brief = sent + std::mem::take(&mut self.taken) < BRIEF_BYTES;
-            self.wait(now, deadline, is_brief, &mut ready, &mut batch)?;
+            self.wait(now, deadline, &mut ready, &mut batch)?;
 
-            now = self.clock.now();
+            let began = std::mem::replace(&mut now, self.clock.now());
+            self.courtesy.note(now - began, is_brief);
             self.apply_changes(now);
             // Orders go first: a packet may be about a group that the order makes.
             if ready.contains(&CHANNEL) {
@@ -171,19 +172,11 @@ impl<N: Resident> Station<N> {
     }
 
     /// Finds what is `ready`, by `deadline` at the latest. If that is the only device, `batch` may have its frames.
-    fn wait(
-        &mut self,
-        now: Time,
-        deadline: Time,
-        is_brief: bool,
-        ready: &mut Vec<Source>,
-        batch: &mut Batch,
-    ) -> io::Result<()> {
+    fn wait(&mut self, now: Time, deadline: Time, ready: &mut Vec<Source>, batch: &mut Batch) -> io::Result<()> {
         // Asking the device saves a system call, but orders must be heard now and then.
         let asks_device = self.links.ports.has_one_device() && !self.poller.is_shared() && now < self.next_epoll;
         let (ports, poller) = (&self.links.ports, &mut self.poller);
-        let found = is_brief
-            && deadline > now
+        let found = deadline > now
             && self.courtesy.wait(self.clock, now, deadline, || {
                 if asks_device {
                     ports.look(batch, poller)?;
