@@ -203,6 +203,12 @@ impl Node for Accelerator {
         Some(len)
     }
 
+    fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
+        let is_next = self.shared.outbox.poll_readdress(train);
+        self.shared.counters.sent += if is_next { train::count(train) as u64 } else { 0 };
+        is_next
+    }
+
     fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }

@@ -19,7 +19,7 @@ use crate::seat::Seat;
 #[derive(Default)]
 pub struct Outbox {
     queue: VecDeque<Item>,
-    /// The first letter and its followers, if it has any, as addressed to the neighbour whose turn it is.
+    /// The first letter and its followers, if it has any, as addressed to one of its audience.
     train: Vec<u8>,
     /// The part of that train that is still to leave, and the length of its packets.
     unsent: Range<usize>,
@@ -117,6 +117,20 @@ impl Outbox {
         space[..len].copy_from_slice(&self.train[self.unsent.start..][..len]);
         self.unsent.start += len;
         Some(len)
+    }
+
+    /// Addresses the train that has just left, if it left whole, to the next of its audience.
+    pub fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
+        let is_whole = self.unsent.is_empty() && !train.is_empty() && train.len() == self.train.len();
+        let Some(Item::Letter { seat, letter, audience, next }) = self.queue.front_mut().filter(|_| is_whole) else {
+            return false;
+        };
+        let Some((peer, _)) = audience.next(seat, next) else { return false };
+        seat.plan.address(&mut letter.head, seat.vertex, peer);
+        let mut first = [0; MAX_PACKET];
+        let len = letter.head.encode(letter.descriptor.as_deref(), None, bytes(&letter.payload), &mut first);
+        train::readdress(train, &first[..len]);
+        true
     }
 
     /// Takes the letters that can follow the first off the queue and into a train, if there are any. The first is in

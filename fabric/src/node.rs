@@ -40,6 +40,14 @@ pub trait Node {
     /// Where there is more room than that, the packet may lead a [`Train`], and the length is then that of them all.
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize>;
 
+    /// Given the train that it wrote last, turns that into its next one if only the address differs, and says so.
+    ///
+    /// A driver that still has the train may ask this instead of [`Node::poll_transmit`], to save a copy.
+    #[inline]
+    fn poll_readdress(&mut self, _train: &mut [u8]) -> bool {
+        false
+    }
+
     /// The next thing to report.
     fn poll_event(&mut self) -> Option<Self::Event>;
 

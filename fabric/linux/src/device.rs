@@ -18,8 +18,8 @@ pub(crate) const ETHERNET_HEADER: usize = 14;
 pub(crate) const CACHE_LINE: usize = 64;
 /// Room for a frame of the largest MTU that an interface can have.
 const FRAME_SPACE: usize = 1025 * CACHE_LINE;
-/// The most frames that one system call takes in. More full ones would leave the cache before they were read.
-const RECEIVE_BATCH: usize = 8;
+/// The most frames that one system call takes in. The more there are, the fewer reach an accelerator out of order.
+const RECEIVE_BATCH: usize = 16;
 /// The most frames that one system call sends.
 pub(crate) const SEND_BATCH: usize = 64;
 

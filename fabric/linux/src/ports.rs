@@ -237,16 +237,18 @@ impl Ports {
 
     /// Sends packets of `size` bytes each from where they lie in `memory`, after all that has been written.
     ///
-    /// Each frame's header overwrites the bytes before it, so there must be room for the first.
+    /// Each frame's header takes the place of the bytes before it while it is sent, so there must be room for the first.
     pub fn send_in_place(&mut self, port: usize, memory: &mut [u8], packets: Range<usize>, size: usize) {
         self.flush();
         let Port { device, header, frame_bytes, .. } = self.ports[port];
         let count = ((frame_bytes - header.len()) / size).min(self.packets_per_frame);
         for first in packets.clone().step_by(count * size) {
             let (start, end) = (first - header.len(), packets.end.min(first + count * size));
-            memory[start..first].copy_from_slice(&header);
-            self.closed.push(Frame { port, device, start, end, packets: count });
+            let mut covered = header;
+            memory[start..first].swap_with_slice(&mut covered);
+            self.closed.push(Frame { port, device, start, end, packets: (end - first) / size });
             self.send(Some(memory));
+            memory[start..first].copy_from_slice(&covered);
             self.closed.clear();
         }
     }

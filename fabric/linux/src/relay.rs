@@ -24,12 +24,14 @@ pub(crate) struct Relay {
     pub inner_sent: PortStats,
     /// Where the accelerator writes, behind room for a frame's header.
     space: Vec<u8>,
+    /// The length of what it wrote last, if that was sent from there.
+    last_train: usize,
 }
 
 impl Relay {
     pub fn new(switch: Switch, inner_port: Option<usize>) -> Self {
         let space = vec![0; CACHE_LINE + HEADER_LEN + TRAIN_BYTES];
-        Self { switch, inner_port, inner_sent: PortStats::default(), space }
+        Self { switch, inner_port, inner_sent: PortStats::default(), space, last_train: 0 }
     }
 
     /// Relays packets that came in by port `from`. The accelerator is `inner`, unless it is dead or there is none.
@@ -56,7 +58,10 @@ impl Relay {
     #[inline]
     pub fn transmit(&mut self, now: Time, links: &mut Links, inner: &mut impl Node) -> Option<usize> {
         let (from, start) = (self.inner_port?, first_frame(&self.space) + HEADER_LEN);
-        let bytes = inner.poll_transmit(now, &mut self.space[start..][..TRAIN_BYTES])?;
+        let last = std::mem::take(&mut self.last_train);
+        let is_readdressed = last > 0 && inner.poll_readdress(&mut self.space[start..][..last]);
+        let bytes =
+            if is_readdressed { last } else { inner.poll_transmit(now, &mut self.space[start..][..TRAIN_BYTES])? };
         let mut space = std::mem::take(&mut self.space);
         let written = &space[start..][..bytes];
         let load = Load { packets: train::count(written), bytes };
@@ -66,6 +71,7 @@ impl Relay {
             Some(Decision::Relay(port)) if links.is_express(port) => {
                 links.count(port, load);
                 links.ports.send_in_place(port, &mut space, start..start + bytes, bytes / load.packets);
+                self.last_train = bytes;
             }
             _ => {
                 let mut packets = Packets::new(written);

@@ -262,6 +262,13 @@ impl<G: Guest> Node for Station<G> {
         }
     }
 
+    fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
+        match &mut self.role {
+            Role::Accelerator(accelerator) => accelerator.poll_readdress(train),
+            Role::Endpoint(_) => false,
+        }
+    }
+
     #[inline]
     fn poll_event(&mut self) -> Option<Self::Event> {
         if let Some(notice) = self.notices.pop_front() {
