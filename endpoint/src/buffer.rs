@@ -28,7 +28,7 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send> Memory for T {}
 /// Vectors are walked in order, but many at once and a little at a time, which the processor does not see through.
 #[inline(always)]
 pub fn read_ahead<T: ?Sized>(payload: &T) -> &T {
-    prefetch(payload, 20 * MAX_PAYLOAD);
+    prefetch(payload, 8 * MAX_PAYLOAD);
     payload
 }
 

@@ -141,11 +141,12 @@ impl<N: Resident> Station<N> {
             self.wait(now, deadline, &mut ready, &mut batch)?;
 
             let began = std::mem::replace(&mut now, self.clock.now());
-            self.courtesy.note(now - began, is_brief);
+            self.courtesy.note(began, now, is_brief);
             self.apply_changes(now);
             // Orders go first: a packet may be about a group that the order makes.
             if ready.contains(&CHANNEL) {
                 self.obey(channel)?;
+                self.courtesy.forget();
                 now = self.clock.now();
             }
             for &source in &ready {
