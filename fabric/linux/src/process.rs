@@ -114,8 +114,11 @@ pub(crate) fn detach() {
         // SAFETY: the default action runs none of our code.
         let _ = unsafe { signal(kind, SigHandler::SigDfl) };
     }
-    // SAFETY: nor does ignoring.
-    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+    // Under `stty tostop`, the second would stop every node when one wrote to the terminal.
+    for kind in [Signal::SIGPIPE, Signal::SIGTTOU] {
+        // SAFETY: nor does ignoring.
+        let _ = unsafe { signal(kind, SigHandler::SigIgn) };
+    }
 }
 
 /// Makes the next child the first process of a new PID namespace, with the right to make network namespaces.

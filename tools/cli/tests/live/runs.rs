@@ -72,6 +72,17 @@ fn a_crashed_node_ends_the_run_and_is_named() {
 }
 
 #[test]
+fn nodes_may_log_to_a_terminal_that_stops_background_writers() {
+    if !namespaces() || !have("script") {
+        return;
+    }
+    let program = genz().get_program().to_owned();
+    let line = "stty tostop; timeout --foreground 20 \"$GENZ\" run barrier --topology star:2 --log debug";
+    let (said, _) = expect(Command::new("script").args(["-qec", line, "/dev/null"]).env("GENZ", program), 0);
+    assert!(said.contains("posted"), "{said}");
+}
+
+#[test]
 fn two_runs_at_once_do_not_meet() {
     if !namespaces() {
         return;
