@@ -245,8 +245,13 @@ fn read_table<T: 'static>(
 }
 
 fn apply<T>(setting: &Setting<T>, target: &mut T, item: &Item) -> Result<(), Problem> {
+    let mut listed = 0;
     let mut set = |text: &str, at: &Item| {
-        (setting.set)(target, text).map_err(|why| (at.span(), format!("{}: {why}", setting.key)))
+        let read = (setting.set)(target, text).and_then(|()| {
+            listed += (setting.last_ranks)(target) as u64;
+            limits::LISTED_RANKS.check(listed).map_err(|error| error.to_string())
+        });
+        read.map_err(|why| (at.span(), format!("{}: {why}", setting.key)))
     };
     let parts: Vec<_> = item.get_ref().as_array().map_or_else(|| vec![item], |array| array.iter().collect());
     if setting.repeats {
@@ -359,6 +364,7 @@ down = true
             ("\n[[workload]]\ncount = 1", "scenario:2: this workload needs a `collective`"),
             ("novelty = 1\nversion = 2", "scenario:2: this genz reads scenarios of version 1"),
             ("seed = 1\nSeed = 2", "scenario:2: \"seed\" is given twice"),
+            (&format!("late = [{}]", "'0-999999=1ms',".repeat(9999)), "scenario:1: late: 17000000 ranks in"),
             ("seed = 1\ndelay = 2ms", "scenario:2: "),
             (&format!("seed = {}", "[".repeat(100_000)), "scenario:1: "),
         ] {

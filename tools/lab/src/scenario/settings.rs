@@ -14,6 +14,8 @@ pub struct Setting<T> {
     pub value: &'static str,
     /// Whether it may be given many times. The value `none` then empties the list.
     pub repeats: bool,
+    /// How many ranks its last value has listed, if it repeats. A few bytes can list a million.
+    pub(super) last_ranks: fn(&T) -> usize,
     /// What it does.
     pub help: &'static str,
     /// Reads a value as people write it.
@@ -29,6 +31,7 @@ macro_rules! field {
             key: $key,
             value: $value,
             repeats: false,
+            last_ranks: |_| 0,
             help: $help,
             set: |target, text| Text::read(text).map(|value| target.$field = value),
             get: |target| target.$field.show(),
@@ -39,6 +42,7 @@ macro_rules! field {
             key: $key,
             value: $value,
             repeats: false,
+            last_ranks: |_| 0,
             help: $help,
             set: |target, text| values::$form::read(text).map(|value| target.$field = value),
             get: |target| values::$form::show(&target.$field),
@@ -53,6 +57,7 @@ macro_rules! list {
             key: $key,
             value: $value,
             repeats: true,
+            last_ranks: |_| 0,
             help: $help,
             set: |target, text| {
                 if values::is_none(text) {
@@ -73,6 +78,7 @@ macro_rules! everywhere {
             key: $key,
             value: "CHANCE",
             repeats: false,
+            last_ranks: |_| 0,
             help: $help,
             set: |scenario, text| values::chance::read(text).map(|chance| scenario.base_fault().$field = chance),
             get: |scenario| scenario.faults.iter().find(|fault| fault.is_base()).map_or(0.0, |f| f.$field).into(),
@@ -142,6 +148,7 @@ pub const FAULTS: &[Setting<Scenario>] = &[
         key: "fail-link",
         value: "LINK@TIME",
         repeats: true,
+        last_ranks: |_| 0,
         help: "A link carries nothing from then on: s0-s1@2ms",
         set: |scenario, text| {
             if values::is_none(text) {
@@ -196,6 +203,7 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
         key: "abort",
         value: "RANK@TIME",
         repeats: true,
+        last_ranks: |_| 0,
         help: "That rank then aborts its collective: 2@1ms",
         set: |workload, text| add_abort(workload, text, false),
         get: |workload| show_aborts(workload, false),
@@ -204,6 +212,7 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
         key: "all-abort",
         value: "RANK@TIME",
         repeats: true,
+        last_ranks: |_| 0,
         help: "That rank then aborts all of its group's open collectives: 2@1ms",
         set: |workload, text| add_abort(workload, text, true),
         get: |workload| show_aborts(workload, true),
@@ -212,12 +221,15 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
 
 /// More such settings, for late members.
 pub const SKEW: &[Setting<Workload>] = &[
-    list!(
-        "late",
-        "RANKS=TIME",
-        late,
-        "Those ranks enter each iteration late: 3=2ms, 0-7=uniform:0..1ms, all=pareto:10us:1.5"
-    ),
+    Setting {
+        last_ranks: |workload| workload.late.last().map_or(0, |late| late.ranks.len()),
+        ..list!(
+            "late",
+            "RANKS=TIME",
+            late,
+            "Those ranks enter each iteration late: 3=2ms, 0-7=uniform:0..1ms, all=pareto:10us:1.5"
+        )
+    },
     field!("arrivals", "FILE", arrivals, "A CSV file of measured arrivals"),
     field!("skew", "MODE", skew, "What to do about late members: wait, two-phase, quorum or solo"),
     field!("quorum", "N", quorum, "Ready ranks that start the first phase, or a share: 90% [default: all but one]"),
