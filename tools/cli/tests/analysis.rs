@@ -223,6 +223,7 @@ fn a_campaign_prints_a_command_that_replays_its_failure() {
     let (text, _) = run(&folder, "campaign --seeds 60 --plant no-duplicate-check", 1);
     let replay = text.lines().find_map(|line| line.strip_prefix("  replay: genz ")).unwrap();
     assert!(run(&folder, replay, 1).0.contains("Seeds that failed: 1."));
+    assert!(run(&folder, &format!("{replay} --json"), 1).0.starts_with(r#"{"version":1,"seeds":1,"#));
     let (scenario, _) = run(&folder, &format!("{replay} --scenario"), 0);
     assert!(scenario.starts_with("# Breaks ") && scenario.contains("[[workload]]"), "{scenario}");
 }

@@ -49,6 +49,7 @@ fn a_request_that_cannot_be_met_says_what_to_change() {
         ("--algorithm ring --phase 2", "1 to 1"),
         ("broadcast --topology star:4 --root 4", "0 to 3"),
         ("--topology star:4 --late 4=1ms", "0 to 3"),
+        ("reduce --algorithm ring --topology star:1025 --count 4096 --skew two-phase", "over the limit"),
         ("--algorithm multitree --topology torus:64x64", "another algorithm"),
     ] {
         let (_, err) = schedule(flags, 2);

@@ -148,6 +148,8 @@ fn a_disagreement_and_a_fallback_are_explained() {
     assert!(errors.contains("disagree on the op: rank 3 has max"), "{errors}");
     let workload = &report("sim all-reduce --accelerators none", 0)["workloads"][0];
     assert!(workload["path"] != "accelerator" && workload["fallback"] == "the fabric has no accelerator");
+    let errors = report("sim all-to-all --accelerators none --topology star:1025 --count 1", 1)["errors"].to_string();
+    assert!(errors.contains("too large for all-to-all by direct"), "{errors}");
 }
 
 #[test]
@@ -172,6 +174,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("empty.toml", ""),
         ("root.toml", "[[workload]]\ncollective = 'reduce'\nroot = 99"),
         ("link.toml", "topology = 'star:2'\ncollective = 'barrier'\n[[fault]]\nloss = 0.1\nlink = 's0-s9'"),
+        ("until.toml", "collective = 'barrier'\n[[fault]]\nfrom = '2ms'\nuntil = '1ms'"),
         ("binary.toml", "\0\u{1}"),
         ("twice.toml", "collective = 'barrier'\n[[group]]\nname = 'g'\n[[group]]\nname = 'G'"),
         (
@@ -189,6 +192,7 @@ fn bad_input_gets_one_message_with_the_remedy_and_spoils_no_file() {
         ("empty.toml", "nothing to run"),
         ("root.toml", "root.toml:3: "),
         ("link.toml", "link.toml:5: "),
+        ("until.toml", "until.toml:4: "),
         ("barrier --report good.pcapng", "is the capture"),
         ("binary.toml", "not a text file"),
         ("twice.toml", "two groups are named"),
