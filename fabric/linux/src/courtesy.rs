@@ -46,7 +46,7 @@ impl Courtesy {
                 self.resumes_at = now + self.pause;
                 self.home.leave();
             } else if found {
-                self.pause = self.pause - self.pause / 16;
+                self.pause = self.pause - self.pause / 4;
             }
             if found || now >= deadline {
                 return Ok(found);
