@@ -13,8 +13,10 @@ use nix::unistd::Pid;
 
 const THIS: Pid = Pid::from_raw(0);
 
-/// An endpoint's turn takes about as long as a switch takes for this many ports: with long frames, and with short.
-const ENDPOINT_LOADS: [usize; 2] = [2, 5];
+/// How long a switch takes for each of its ports, in a unit that only serves to compare.
+const PORT_LOAD: usize = 10;
+/// How long an endpoint's turn takes: with long frames, and with short.
+const ENDPOINT_LOADS: [usize; 2] = [16, 50];
 /// How many waits in a row must have been short, after turns of one kind, before a node goes to its home for those.
 const STREAK: u32 = 2;
 
@@ -74,7 +76,7 @@ fn share(node: NodeId, nodes: &[NodeId], topology: &Topology, endpoint_load: usi
         totals.push(Reverse((total + load, core)));
         core
     };
-    let mut shares: Vec<usize> = switches.iter().map(|&switch| give(topology.ports(switch).len())).collect();
+    let mut shares: Vec<_> = switches.iter().map(|&switch| give(PORT_LOAD * topology.ports(switch).len())).collect();
     shares.extend(others.iter().map(|_| give(endpoint_load)));
     // The switches took the lowest cores.
     shares[switches.len()..].sort_by_key(|&core| core < switches.len());
@@ -98,8 +100,8 @@ mod tests {
         let switch = topology.require("s0").unwrap();
         let nodes = [topology.endpoints(), &[switch]].concat();
         let shares = |load| nodes.iter().map(|&node| share(node, &nodes, &topology, load, 2)).collect::<Vec<_>>();
-        assert_eq!(shares(2), [[1].repeat(12), [0].repeat(5)].concat());
-        assert_eq!(shares(5), [[1].repeat(10), [0].repeat(7)].concat());
+        assert_eq!(shares(ENDPOINT_LOADS[0]), [[1].repeat(13), [0].repeat(4)].concat());
+        assert_eq!(shares(ENDPOINT_LOADS[1]), [[1].repeat(10), [0].repeat(7)].concat());
     }
 
     #[test]
