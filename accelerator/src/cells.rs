@@ -8,9 +8,18 @@ use genz_wire::MAX_PAYLOAD;
 /// One payload's worth of memory.
 pub struct Cell(Box<Bytes>);
 
-/// Spare cells. The most recently freed goes out first, while it is still in the cache.
+/// A train's payloads, side by side.
+pub type Row = Vec<Payload>;
+
+#[repr(align(64))]
+pub struct Payload(pub [u8; MAX_PAYLOAD]);
+
+/// Spare cells and rows. The most recently freed goes out first, while it is still in the cache.
 #[derive(Default)]
-pub struct Cells(Vec<Cell>);
+pub struct Cells {
+    spare: Vec<Cell>,
+    rows: Vec<Row>,
+}
 
 #[repr(C, align(32))]
 struct Bytes {
@@ -35,8 +44,8 @@ impl Cells {
         if payload.is_empty() {
             return None;
         }
-        let mut cell = self.0.pop().unwrap_or_else(|| Cell(Box::new(Bytes { data: [0; MAX_PAYLOAD], len: 0 })));
-        self.0.iter().nth_back(CELLS_AHEAD).inspect(|later| later.prefetch());
+        let mut cell = self.spare.pop().unwrap_or_else(|| Cell(Box::new(Bytes { data: [0; MAX_PAYLOAD], len: 0 })));
+        self.spare.iter().nth_back(CELLS_AHEAD).inspect(|later| later.prefetch());
         cell.0.len = payload.len();
         // A copy of a known length is a few vector moves rather than a call.
         match <&[u8; MAX_PAYLOAD]>::try_from(payload) {
@@ -48,7 +57,19 @@ impl Cells {
 
     #[inline]
     pub fn free(&mut self, cell: Option<Cell>) {
-        self.0.extend(cell);
+        self.spare.extend(cell);
+    }
+
+    #[inline]
+    pub fn copy_row<'a>(&mut self, payloads: impl Iterator<Item = &'a [u8; MAX_PAYLOAD]>) -> Row {
+        let mut row = self.rows.pop().unwrap_or_default();
+        row.extend(payloads.map(|payload| Payload(*payload)));
+        row
+    }
+
+    pub fn free_row(&mut self, mut row: Row) {
+        row.clear();
+        self.rows.push(row);
     }
 }
 

@@ -7,14 +7,17 @@ use std::sync::Arc;
 
 use genz_fabric::Time;
 use genz_fabric::group::{Patience, Peer, RankSet, Segments};
-use genz_reduce::{Flags, Reduction};
+use genz_reduce::Flags;
+use genz_wire::MAX_PAYLOAD;
 use genz_wire::ack::reason;
-use genz_wire::collective::{Collective, DataType, Descriptor, Head, Op};
+use genz_wire::collective::{Collective, Descriptor, Head};
 
 use crate::cells::{CELLS_AHEAD, Cell, Cells, bytes};
+use crate::convoy::Convoy;
 use crate::lane::{Arrival, Stream};
 use crate::outbox::Audience;
 use crate::seat::Seat;
+use crate::tally::{Combiner, Tally};
 use crate::{Defect, Shared};
 
 #[derive(Default)]
@@ -30,19 +33,13 @@ pub struct FanIn {
     work: Vec<Work>,
     memory: Vec<Memory>,
     parked: Parked,
+    /// Its slots count as free until it is broken up.
+    convoy: Option<Box<Convoy>>,
     /// Slots that are gathering or have been sent up.
     busy: u32,
     sent_up: u32,
     finished: u32,
     patience: Patience,
-}
-
-#[derive(Clone, Copy)]
-struct Combiner {
-    elements: (Option<DataType>, Option<Op>),
-    /// Without one, at most one child brings data, which is passed on as it is.
-    reduction: Option<Reduction>,
-    ordered: bool,
 }
 
 #[derive(Default)]
@@ -60,17 +57,10 @@ struct Parked(Vec<Vec<Option<Cell>>>);
 struct Work {
     stage: Stage,
     segment: u32,
-    /// The children's counts and flags so far.
-    responders: u32,
-    ch: bool,
-    flags: Flags,
-    seen: RankSet,
-    arrived: u32,
+    tally: Tally,
     /// The length of the children's payloads, once one has brought any.
     len: u16,
     sum: Option<Cell>,
-    /// Children before this position are in `sum`. Later ones are parked.
-    folded: u32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -98,9 +88,10 @@ impl FanIn {
 
     /// Frees the slots in use, and tells each child that waits on one.
     pub fn abandon(&mut self, seat: &Seat, shared: &mut Shared) {
+        self.break_up(seat, &mut shared.outbox.cells);
         if self.busy > 0 {
             for (work, memory) in self.work.iter_mut().zip(&self.memory).filter(|(work, _)| work.stage != Stage::Free) {
-                for child in work.seen.iter() {
+                for child in work.tally.seen.iter() {
                     shared.outbox.acknowledge(seat, Peer::Child(child), &memory.first, reason::PKT_EXE_ABORT);
                 }
                 *work = Work::default();
@@ -116,7 +107,7 @@ impl FanIn {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.busy == 0
+        self.busy == 0 && self.convoy.is_none()
     }
 
     #[inline]
@@ -127,8 +118,9 @@ impl FanIn {
     /// Whether a slot in use waits for `peer`.
     pub fn awaits(&self, peer: Peer) -> bool {
         let Peer::Child(child) = peer else { return self.sent_up > 0 };
-        let lacks = |work: &Work| work.stage == Stage::Gathering && !work.seen.contains(child);
-        self.only.as_ref().is_none_or(|only| only.contains(child)) && self.work.iter().any(lacks)
+        let slots = self.work.iter().filter(|work| work.stage == Stage::Gathering).map(|work| &work.tally);
+        self.only.as_ref().is_none_or(|only| only.contains(child))
+            && slots.chain(self.convoy.iter().map(|convoy| &convoy.tally)).any(|tally| !tally.seen.contains(child))
     }
 
     /// Takes a child's train of requests, which may be of an earlier stream.
@@ -140,6 +132,9 @@ impl FanIn {
             .then(|| *self.combiner.get_or_insert_with(|| Combiner::of(&first.head, shared.defect)))
             // One that does not fit the others' is left out; the first segments show the mismatch.
             .filter(|combiner| takes_part && combiner.accepts(&first.head, first.payload));
+        if (train.run().count() > 1 || self.convoy.is_some()) && self.join_convoy(arrival, child, combiner, shared) {
+            return;
+        }
         let (window, mut index) = (seat.plan.window as usize, (first.head.segment % seat.plan.window) as usize);
         train.for_each(first, |packet| {
             let is_open = |work: &Work| work.stage != Stage::Free && work.segment == packet.head.segment;
@@ -152,6 +147,63 @@ impl FanIn {
             }
             index = if index + 1 == window { 0 } else { index + 1 };
         });
+    }
+
+    /// Gives a train to the convoy, or starts one with it. Otherwise leaves its slots up to date, and says so.
+    fn join_convoy(
+        &mut self,
+        arrival: Arrival<'_>,
+        child: u32,
+        combiner: Option<Combiner>,
+        shared: &mut Shared,
+    ) -> bool {
+        let Arrival { now, seat, first: Collective { head, .. }, train, .. } = arrival;
+        let (window, count, cells) = (seat.plan.window, train.run().count() as u32, &mut shared.outbox.cells);
+        let segments = || (0..count).map(|ahead| head.segment + ahead);
+        let fits = match &self.convoy {
+            Some(convoy) => convoy.awaits(child, head.segment, count),
+            None => count <= window && segments().all(|segment| self.is_ready_for(segment, window)),
+        };
+        let Some(combiner) = combiner.filter(|_| fits) else {
+            if self.convoy.as_ref().is_some_and(|convoy| convoy.shares_a_slot(head.segment, count, window)) {
+                self.break_up(seat, cells);
+            }
+            return false;
+        };
+        let convoy = self.convoy.get_or_insert_with(|| Box::new(Convoy::new(*head, count)));
+        convoy.add(&combiner, self.only.as_deref(), (child, head, train), cells);
+        if convoy.tally.arrived == self.expected {
+            self.break_up(seat, cells);
+            segments().for_each(|segment| self.pass_on(now, seat, (segment % window) as usize, shared));
+        }
+        true
+    }
+
+    /// Whether a segment's slot is free, and has yet to finish it.
+    fn is_ready_for(&self, segment: u32, window: u32) -> bool {
+        let index = (segment % window) as usize;
+        let result = self.memory.get(index).and_then(|memory| memory.result.as_ref());
+        self.work.get(index).is_none_or(|work| work.stage == Stage::Free)
+            && result.is_none_or(|result| (result.stream, result.head.segment) < (self.stream, segment))
+    }
+
+    /// Puts what the convoy holds into its slots.
+    fn break_up(&mut self, seat: &Seat, cells: &mut Cells) {
+        let Some(convoy) = self.convoy.take() else { return };
+        let Convoy { first, tally, flags, sums, parked } = *convoy;
+        for (ahead, flags) in flags.into_iter().enumerate() {
+            let head = Head { segment: first.segment + ahead as u32, ..first };
+            let index = (head.segment % seat.plan.window) as usize;
+            self.open(index, &head);
+            let work = &mut self.work[index];
+            (work.tally, work.len) = (tally.clone(), MAX_PAYLOAD as u16);
+            work.tally.flags |= flags;
+            work.sum = sums.as_ref().and_then(|sums| cells.copy(&sums[ahead].0));
+            for (child, row) in &parked {
+                *self.parked.place(*child, index) = cells.copy(&row[ahead].0);
+            }
+        }
+        parked.into_iter().map(|(_, row)| row).chain(sums).for_each(|row| cells.free_row(row));
     }
 
     /// Answers a request from memory if its slot has finished it or gone past it, and says whether that was so.
@@ -177,7 +229,8 @@ impl FanIn {
     /// Whether a child's request is here and will be answered.
     pub fn holds(&self, seat: &Seat, child: u32, segment: u32) -> bool {
         let work = self.work.get((segment % seat.plan.window) as usize);
-        work.is_some_and(|work| work.stage != Stage::Free && work.segment == segment && work.seen.contains(child))
+        work.is_some_and(|work| work.stage != Stage::Free && work.segment == segment && work.tally.seen.contains(child))
+            || self.convoy.as_ref().is_some_and(|convoy| convoy.holds(child, segment))
     }
 
     /// Puts a child's request into its slot, and says whether it was the last to be awaited there.
@@ -192,7 +245,7 @@ impl FanIn {
         let (head, payload, cells) = (&packet.head, packet.payload, &mut shared.outbox.cells);
         self.work
             .get(index + CELLS_AHEAD)
-            .filter(|later| later.folded == child)
+            .filter(|later| later.tally.turn == child)
             .and_then(|later| later.sum.as_ref())
             .inspect(|sum| sum.prefetch());
         if self.work.get(index).is_none_or(|work| work.stage == Stage::Free) {
@@ -202,41 +255,29 @@ impl FanIn {
         if work.segment != head.segment || !(len == 0 || work.len == 0 || work.len == len) {
             return false;
         }
-        if !work.seen.insert(child) {
+        if !work.tally.add(child, head) {
             shared.counters.duplicates += 1;
             if shared.defect == Some(Defect::NoDuplicateCheck) && work.stage == Stage::Gathering {
                 work.fold(combiner, payload, cells);
             }
             return false;
         }
-        (work.arrived, work.len) = (work.arrived + 1, work.len.max(len));
-        work.responders = work.responders.saturating_add(head.responders);
-        work.ch |= head.ch;
-        work.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
+        work.len = work.len.max(len);
         if head.segment == 0 && self.descriptor.is_none() {
             self.descriptor = packet.descriptor();
         }
-        let sits_out = |child: u32| self.only.as_ref().is_some_and(|only| !only.contains(child));
-        while work.folded < child && sits_out(work.folded) {
-            work.folded += 1;
-        }
-        if !combiner.ordered {
-            work.fold(combiner, payload, cells);
-        } else if child > work.folded {
+        let only = self.only.as_deref();
+        if combiner.ordered && work.tally.is_early(only) {
             *self.parked.place(child, index) = cells.copy(payload);
-        } else {
-            work.fold(combiner, payload, cells);
-            work.folded += 1;
-            while (work.folded as usize) < self.parked.0.len()
-                && (work.seen.contains(work.folded) || sits_out(work.folded))
-            {
-                let parked = self.parked.take(work.folded, index);
-                work.fold(combiner, bytes(&parked), cells);
-                cells.free(parked);
-                work.folded += 1;
-            }
+            return false;
         }
-        work.arrived == self.expected
+        work.fold(combiner, payload, cells);
+        while let Some(due) = work.tally.next_due(only) {
+            let parked = self.parked.take(due, index);
+            work.fold(combiner, bytes(&parked), cells);
+            cells.free(parked);
+        }
+        work.tally.arrived == self.expected
     }
 
     fn open(&mut self, index: usize, first: &Head) {
@@ -244,9 +285,7 @@ impl FanIn {
             self.work.resize_with(index + 1, Work::default);
             self.memory.resize_with(index + 1, Memory::default);
         }
-        let mut seen = std::mem::take(&mut self.work[index].seen);
-        seen.clear();
-        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, seen, ..Work::default() };
+        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, ..Work::default() };
         self.memory[index].first = *first;
         self.busy += 1;
     }
@@ -266,7 +305,7 @@ impl FanIn {
 
     /// The request that stands for all the children's.
     fn combined(&self, index: usize) -> Head {
-        let Work { responders, ch, flags: Flags { overflow, invalid }, .. } = self.work[index];
+        let Tally { responders, ch, flags: Flags { overflow, invalid }, .. } = self.work[index].tally;
         Head { responders, ch, overflow, invalid, ..self.memory[index].first }
     }
 
@@ -336,22 +375,6 @@ fn data_for(seat: &Seat, head: &Head) -> Option<Peer> {
     head.route.map(|route| seat.towards(route.target))
 }
 
-impl Combiner {
-    fn of(head: &Head, defect: Option<Defect>) -> Self {
-        let reduction =
-            head.data_type.zip(head.op).and_then(|(data_type, op)| Reduction::new(data_type, op, None).ok());
-        let ordered =
-            reduction.is_some_and(|reduction| reduction.order_matters()) && defect != Some(Defect::FloatsOnArrival);
-        Self { elements: (head.data_type, head.op), reduction, ordered }
-    }
-
-    #[inline]
-    fn accepts(&self, head: &Head, payload: &[u8]) -> bool {
-        self.elements == (head.data_type, head.op)
-            && (self.reduction.is_some() || head.op.is_none() || payload.is_empty())
-    }
-}
-
 impl Parked {
     /// Takes a payload out, and expects the next slot's to be wanted soon.
     #[inline]
@@ -377,10 +400,9 @@ impl Parked {
 impl Work {
     #[inline(always)]
     fn fold(&mut self, combiner: &Combiner, payload: &[u8], cells: &mut Cells) {
-        match (&mut self.sum, &combiner.reduction) {
-            (None, _) => self.sum = cells.copy(payload),
-            (Some(sum), Some(reduction)) if !payload.is_empty() => self.flags |= reduction.combine(sum, payload),
-            _ => {}
+        match &mut self.sum {
+            None => self.sum = cells.copy(payload),
+            Some(sum) => self.tally.flags |= combiner.combine(sum, payload),
         }
     }
 }

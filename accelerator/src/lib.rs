@@ -5,12 +5,14 @@
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
 mod cells;
+mod convoy;
 mod fan_in;
 mod fan_out;
 mod group;
 mod lane;
 mod outbox;
 mod seat;
+mod tally;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

@@ -4,3 +4,4 @@ mod endings;
 mod harness;
 mod phases;
 mod streams;
+mod trains;
