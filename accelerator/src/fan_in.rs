@@ -285,7 +285,8 @@ impl FanIn {
             self.work.resize_with(index + 1, Work::default);
             self.memory.resize_with(index + 1, Memory::default);
         }
-        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, ..Work::default() };
+        let tally = std::mem::take(&mut self.work[index].tally).emptied();
+        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, tally, ..Work::default() };
         self.memory[index].first = *first;
         self.busy += 1;
     }

@@ -53,6 +53,12 @@ impl Combiner {
 }
 
 impl Tally {
+    /// A new tally in this one's memory, so that a slot with many children does not allocate for each segment.
+    pub fn emptied(mut self) -> Self {
+        self.seen.clear();
+        Self { seen: self.seen, ..Self::default() }
+    }
+
     /// Counts a child's request, and says whether it is new.
     #[inline(always)]
     pub fn add(&mut self, child: u32, head: &Head) -> bool {
