@@ -3,7 +3,7 @@
 //! Their slots would all hold the same tally, so a convoy keeps one for all, with the payloads side by side. It is only
 //! a shortcut: once it is complete, or anything else comes for its slots, it is broken up into them.
 
-use genz_fabric::group::RankSet;
+use genz_collective::RankSet;
 use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::Head;

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
+use genz_collective::{Patience, Peer, RankSet, Segments};
 use genz_fabric::Time;
-use genz_fabric::group::{Patience, Peer, RankSet, Segments};
 use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::ack::reason;

@@ -1,7 +1,7 @@
 //! Fan-out: a request from one neighbour is repeated to all the others, and their responder counts are added up.
 
+use genz_collective::{Patience, Peer, RankSet, Segments};
 use genz_fabric::Time;
-use genz_fabric::group::{Patience, Peer, RankSet, Segments};
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use genz_collective::{Attendance, CollectiveParams, Coordinator, GroupPlan, Host, Order, Peer, RankSet};
 use genz_fabric::Time;
-use genz_fabric::group::{Attendance, Coordinator, GroupPlan, Host, Order, Peer, RankSet, Terms};
 use genz_fabric::time::earliest;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Acked, Collective, Flow};
@@ -135,11 +135,11 @@ impl Group {
         }
         if head.segment == 0
             && lane.current() == Some(stream)
-            && let Some(theirs) = Terms::of(packet)
+            && let Some(theirs) = CollectiveParams::of(packet)
         {
             let sender = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| route.origin);
             let sender = sender.unwrap_or_else(|| seat.plan.peer(seat.vertex, peer));
-            let (ours, first) = lane.terms.get_or_insert((theirs, sender));
+            let (ours, first) = lane.params.get_or_insert((theirs, sender));
             if let Some(cause) = self.coordinator.disagreement((ours, Some(*first)), (&theirs, sender)) {
                 self.coordinator.raise(now, stream.collective, cause, &self.lanes);
                 return self.obey(shared);
@@ -162,7 +162,7 @@ impl Group {
                     let lanes = self.lanes.waiting.iter_mut().chain(&mut self.lanes.skewed);
                     lanes.for_each(|lane| lane.abandon(&self.seat, shared));
                 }
-                Order::Activate(collective, phase, terms, members) if terms.is_phased() => {
+                Order::Activate(collective, phase, params, members) if params.is_phased() => {
                     self.activate(Stream { collective, phase }, &members, shared);
                 }
                 // A solo collective has every member, so here it is like a waiting one.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use genz_collective::{CollectiveParams, Peer, RankSet, Segments};
 use genz_fabric::Time;
-use genz_fabric::group::{Peer, RankSet, Segments, Terms};
 use genz_fabric::time::earliest;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Flow, Head};
@@ -37,7 +37,7 @@ pub struct Arrival<'a> {
 pub struct Lane {
     current: Option<Stream>,
     /// The first to be heard of, and the vertex that they came from.
-    pub terms: Option<(Terms, u32)>,
+    pub params: Option<(CollectiveParams, u32)>,
     /// The newest collective whose last result left in an earlier stream than the current one.
     completed: Option<u64>,
     fan_in: FanIn,
@@ -53,7 +53,7 @@ impl Lane {
     /// Turns to a later stream, which all children take part in, or `only` these.
     pub fn begin(&mut self, seat: &Seat, stream: Stream, only: Option<Arc<RankSet>>, shared: &mut Shared) {
         self.completed = self.newest_complete();
-        (self.current, self.terms) = (Some(stream), None);
+        (self.current, self.params) = (Some(stream), None);
         self.fan_in.begin(seat, stream, only, shared);
         self.fan_out.abandon(seat, shared);
     }

@@ -17,7 +17,7 @@ mod tally;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use genz_fabric::group::{Counters, GroupPlan, destination_context};
+use genz_collective::{Counters, GroupPlan, destination_context};
 use genz_fabric::time::earliest;
 use genz_fabric::{Node, Time};
 use genz_wire::ack::Ack;
@@ -25,10 +25,9 @@ use genz_wire::collective::{Acked, Collective};
 use genz_wire::multicast::Encap;
 use genz_wire::train::{self, Train};
 use genz_wire::{Class, Packet};
-use serde::{Deserialize, Serialize};
-
 use group::Group;
 use outbox::Outbox;
+use serde::{Deserialize, Serialize};
 
 /// One accelerator, with the groups that it serves.
 #[derive(Default)]

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use genz_fabric::group::retry::acknowledge;
-use genz_fabric::group::{Peer, RankSet, Segments};
+use genz_collective::retry::acknowledge;
+use genz_collective::{Peer, RankSet, Segments};
 use genz_wire::collective::{Descriptor, Head};
 use genz_wire::{MAX_PACKET, MAX_PAYLOAD, train};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use genz_fabric::group::{GroupPlan, Peer};
+use genz_collective::{GroupPlan, Peer};
 
 /// An accelerator's place in a group.
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! Who has brought a segment, and whose payload is to be combined next.
 
-use genz_fabric::group::RankSet;
+use genz_collective::RankSet;
 use genz_reduce::{Flags, Reduction};
 use genz_wire::collective::{DataType, Head, Op};
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use genz_collective::{AbortReason, CollectiveParams, GroupPlan, RankSet};
 use genz_fabric::Time;
-use genz_fabric::group::{GroupPlan, RankSet, Terms, Verdict};
+use genz_schedule::Schedule;
 use genz_wire::collective::{Algorithm, Transfer};
 use serde::{Deserialize, Serialize};
 
 use crate::Buffer;
-use crate::schedule::Schedule;
 
 /// From a program, or from the manager. A `token` is the program's own name for an operation, and comes back with it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ pub struct Post {
     /// The program's name for it.
     pub token: u64,
     /// What the members agree on.
-    pub terms: Terms,
+    pub params: CollectiveParams,
     /// What this rank gives, of the length that [`crate::Sizes`] states. Ignored where it gives nothing.
     pub input: Buffer,
     /// Where the result goes. One of another length is replaced, so an empty one will do.
@@ -60,7 +60,7 @@ pub struct Post {
     pub ch: bool,
     /// Hands it to the offload engine without entering it. A solo collective can then run before [`Command::Enter`].
     pub ahead: bool,
-    /// A schedule to run on the buffers as they are, in place of the terms' algorithm.
+    /// A schedule to run on the buffers as they are, in place of the parameters' algorithm.
     pub schedule: Option<Arc<Schedule>>,
 }
 
@@ -127,7 +127,7 @@ pub struct Outcome {
     pub call_handler: bool,
 }
 
-/// How a collective is carried out. Every member works out the same from the plan and the terms.
+/// How a collective is carried out. Every member works out the same from the plan and the parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
     /// What runs it.
@@ -145,7 +145,7 @@ pub enum Error {
     #[error("{message}")]
     Ended {
         /// The cause and the missing ranks.
-        verdict: Verdict,
+        verdict: AbortReason,
         /// The name of the node that the cause concerns.
         node: String,
         /// All of it in words.
@@ -160,7 +160,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn ended(plan: &GroupPlan, verdict: Verdict) -> Self {
+    pub(crate) fn ended(plan: &GroupPlan, verdict: AbortReason) -> Self {
         let node = plan.topology.node_at(verdict.cause.node).map_or("another member", |node| plan.topology.name(node));
         Self::Ended { message: verdict.describe(node), node: node.to_owned(), verdict }
     }
@@ -168,7 +168,7 @@ impl Error {
 
 impl Post {
     /// A collective that is entered at once, without CH.
-    pub fn new(group: u32, token: u64, terms: Terms, input: Buffer) -> Self {
-        Self { group, token, terms, input, output: Buffer::default(), ch: false, ahead: false, schedule: None }
+    pub fn new(group: u32, token: u64, params: CollectiveParams, input: Buffer) -> Self {
+        Self { group, token, params, input, output: Buffer::default(), ch: false, ahead: false, schedule: None }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use genz_fabric::group::{Coordinator, GroupPlan, Order, Peer, RankSet, Terms, Verdict};
-use genz_fabric::limits;
+use genz_collective::{AbortReason, CollectiveParams, Coordinator, GroupPlan, Order, Peer, RankSet};
 use genz_fabric::time::earliest;
-use genz_fabric::{Span, Time};
+use genz_fabric::{Span, Time, limits};
 use genz_reduce::Flags;
+use genz_schedule::algorithms;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow};
 use genz_wire::multicast::Encap;
@@ -18,7 +18,7 @@ use crate::ledger::Ledger;
 use crate::memory::Ticket;
 use crate::offload::{Offload, Run};
 use crate::operation::{Appeal, Operation, Scene, Work};
-use crate::{AbortTarget, Buffer, Error, Path, Post, Sizes, algorithms};
+use crate::{AbortTarget, Buffer, Error, Path, Post, Sizes};
 
 pub struct Context {
     pub plan: Arc<GroupPlan>,
@@ -82,24 +82,24 @@ impl Context {
         waits.chain(self.coordinator.waits())
     }
 
-    /// Checks a post, and readies its terms and its output.
+    /// Checks a post, and readies its parameters and its output.
     pub fn accept(&self, post: &mut Post, timing_only: bool) -> Result<Sizes, Error> {
         if let Some(failure) = self.failure() {
             return Err(failure.clone());
         }
         let open = self.ledger.next - self.ledger.oldest();
         limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
-        post.terms = post.terms.normalised();
-        let sizes = Sizes::of(&post.terms, self.rank, self.plan.size())?;
+        post.params = post.params.normalised();
+        let sizes = Sizes::of(&post.params, self.rank, self.plan.size())?;
         if post.schedule.is_some() {
             return Ok(sizes);
         }
-        // The terms have passed, but the group may have to fall back to another algorithm.
-        let algorithm = Path::of(&self.plan, &post.terms).algorithm;
-        algorithms::check(algorithm, post.terms.kind, self.plan.size(), post.terms.count)
+        // The parameters have passed, but the group may have to fall back to another algorithm.
+        let algorithm = Path::of(&self.plan, &post.params).algorithm;
+        algorithms::check(algorithm, post.params.kind, self.plan.size(), post.params.count)
             .map_err(|refusal| Error::Refused(refusal.to_string()))?;
         if sizes.input > 0 && post.input.len() != sizes.input {
-            let (rank, kind, needed, given) = (self.rank, post.terms.kind, sizes.input, post.input.len());
+            let (rank, kind, needed, given) = (self.rank, post.params.kind, sizes.input, post.input.len());
             return Err(Error::Refused(format!("rank {rank} must give {needed} bytes to this {kind}, not {given}")));
         }
         if post.output.len() != sizes.output {
@@ -111,7 +111,7 @@ impl Context {
     pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
         let collective = self.ledger.next;
         self.ledger.next += 1;
-        tracing::debug!(group = self.plan.id, collective, kind = %post.terms.kind, count = post.terms.count, "posted");
+        tracing::debug!(group = self.plan.id, collective, kind = %post.params.kind, count = post.params.count, "posted");
         self.coordinator.witness(collective);
         self.visit(now, collective, shared, |operation, scene| operation.post(scene, post, sizes));
     }
@@ -248,16 +248,16 @@ impl Context {
         self.visit(now, collective, shared, |operation, scene| operation.finish_schedule(scene, run, flags));
     }
 
-    /// Reports that `rank` sent a message of this collective under other terms.
+    /// Reports that `rank` sent a message of this collective under other parameters.
     pub fn object_to_message(&mut self, now: Time, collective: u64, rank: u32, signature: u32, shared: &mut Shared) {
-        let Some(ours) = self.ledger.get(collective).and_then(|operation| operation.terms()) else {
+        let Some(ours) = self.ledger.get(collective).and_then(|operation| operation.params()) else {
             return;
         };
         // With equal signatures, it was the message's length that did not fit.
         let field = if ours.signature() == signature {
             Field::Count
         } else {
-            Terms::differing_field(ours.signature(), signature)
+            CollectiveParams::differing_field(ours.signature(), signature)
         };
         self.object(now, collective, Cause { field, ..self.coordinator.blame(CauseCode::Mismatch, rank) }, shared);
     }
@@ -386,13 +386,13 @@ impl Context {
                 // Otherwise the engine would poll the dead for ever.
                 shared.offload.leave(self.id());
             }
-            Order::Activate(collective, phase, terms, members) => {
+            Order::Activate(collective, phase, params, members) => {
                 self.change(now, collective, shared, |operation, scene| {
-                    operation.activate(scene, phase, *terms, members)
+                    operation.activate(scene, phase, *params, members)
                 });
             }
             Order::Compare(collective, theirs) => {
-                let ours = self.ledger.terms(collective);
+                let ours = self.ledger.params(collective);
                 if let Some(cause) =
                     ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
                 {
@@ -406,15 +406,15 @@ impl Context {
         let (coordinator, host) = (&mut self.coordinator, &self.ledger);
         let timeout = coordinator.cause(CauseCode::Timeout);
         match appeal {
-            Appeal::Ready(terms) => coordinator.announce(now, collective, *terms, host),
+            Appeal::Ready(params) => coordinator.announce(now, collective, *params, host),
             Appeal::Done(phase) => coordinator.finish(now, collective, phase, host),
-            Appeal::Watch(terms) => coordinator.watch(now, collective, terms.map(|terms| *terms)),
+            Appeal::Watch(params) => coordinator.watch(now, collective, params.map(|params| *params)),
             Appeal::LastCall => coordinator.last_call(now, collective),
             Appeal::Overdue => coordinator.raise(now, collective, timeout, host),
             Appeal::Mismatch(cause) => coordinator.raise(now, collective, cause, host),
             // Not knowing how this collective ended, the member cannot safely reuse its lane.
             Appeal::GiveUp => {
-                let verdict = Verdict { all: true, cause: timeout, missing: RankSet::new() };
+                let verdict = AbortReason { all: true, cause: timeout, missing: RankSet::new() };
                 self.fail(now, Error::ended(&self.plan, verdict), shared);
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_fabric::group::{Counters, GroupPlan, destination_context};
+use genz_collective::{Counters, GroupPlan, destination_context};
 use genz_fabric::time::earliest;
 use genz_fabric::{Node, Time};
 use genz_wire::ack::{Ack, reason};

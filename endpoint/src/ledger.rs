@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use genz_fabric::group::{Attendance, Host, Terms};
+use genz_collective::{Attendance, CollectiveParams, Host};
 
 use crate::operation::Operation;
 
 /// How far past the oldest open collective a packet or a verdict may name one.
 const HORIZON: u64 = 1 << 20;
 
-/// Host collectives whose terms are remembered.
+/// Host collectives whose parameters are remembered.
 const TERMS_KEPT: usize = 16;
 
 pub struct Ledger {
@@ -20,8 +20,8 @@ pub struct Ledger {
     /// The number that the next post gets.
     pub next: u64,
     lanes: usize,
-    /// The terms of the latest that a host algorithm ran. Another member may still wait in one, under other terms.
-    left_early: VecDeque<(u64, Terms)>,
+    /// The parameters of the latest that a host algorithm ran. Another member may still wait in one, under other parameters.
+    left_early: VecDeque<(u64, CollectiveParams)>,
 }
 
 impl Ledger {
@@ -84,11 +84,11 @@ impl Ledger {
         self.first_mut(self.lanes)
     }
 
-    /// The terms that this member gave for a collective, as far as they still matter.
-    pub fn terms(&self, collective: u64) -> Option<&Terms> {
+    /// The parameters that this member gave for a collective, as far as they still matter.
+    pub fn params(&self, collective: u64) -> Option<&CollectiveParams> {
         match self.get(collective) {
-            Some(operation) => operation.terms().or(operation.left_early()),
-            None => self.left_early.iter().find(|(number, _)| *number == collective).map(|(_, terms)| terms),
+            Some(operation) => operation.params().or(operation.left_early()),
+            None => self.left_early.iter().find(|(number, _)| *number == collective).map(|(_, params)| params),
         }
     }
 
@@ -101,9 +101,9 @@ impl Ledger {
     pub fn retire(&mut self) -> bool {
         let retired = self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over()));
         let Some(operation) = retired.flatten() else { return false };
-        if let Some(&terms) = operation.left_early() {
+        if let Some(&params) = operation.left_early() {
             self.left_early.drain(..self.left_early.len().saturating_sub(TERMS_KEPT - 1));
-            self.left_early.push_back((self.oldest, terms));
+            self.left_early.push_back((self.oldest, params));
         }
         self.oldest += 1;
         true

@@ -1,11 +1,10 @@
 //! The endpoint: a NIC that outlives programs. They post [`Command`]s and get [`Event`]s back.
 //!
 //! Start at `operation`, the life of one collective. It runs a `stream` through the accelerators, or has the `offload`
-//! engine run a [`schedule`] that one of the [`algorithms`] made.
+//! engine run a schedule from `genz-schedule`.
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
-pub mod algorithms;
 mod buffer;
 mod command;
 mod context;
@@ -17,7 +16,6 @@ mod memory;
 mod messages;
 mod offload;
 mod operation;
-pub mod schedule;
 mod stream;
 
 pub use buffer::{Buffer, Memory};

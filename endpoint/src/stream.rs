@@ -7,11 +7,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use genz_collective::{CollectiveParams, Counters, GroupPlan, Patience, Peer, Segments, Window};
 use genz_fabric::Time;
 use genz_fabric::cache::copy_around;
-use genz_fabric::group::{Counters, GroupPlan, Patience, Peer, Segments, Terms, Window};
 use genz_reduce::{Flags, Reduction};
-
 use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
 use genz_wire::train::{self, Train};
 use genz_wire::{MAX_PACKET, MAX_PAYLOAD};
@@ -27,13 +26,13 @@ const CACHED_PIECES: u32 = 1024;
 
 /// What a stream is to do.
 pub struct Task {
-    pub terms: Terms,
+    pub params: CollectiveParams,
     pub collective: u64,
     pub phase: u16,
     /// Whether its end is the collective's.
     pub last: bool,
     pub ch: bool,
-    /// The pattern of movement, which differs from the terms' in a skewed phase and when references are exchanged.
+    /// The pattern of movement, which differs from the parameters' in a skewed phase and when references are exchanged.
     pub pattern: Kind,
     /// Units in a block: elements in a reduction, otherwise bytes.
     pub block: usize,
@@ -83,21 +82,21 @@ pub struct Stream {
 impl Stream {
     pub fn new(plan: &GroupPlan, rank: u32, mut task: Task) -> Self {
         let stride = task.part.map_or(MAX_PAYLOAD, |part| MAX_PAYLOAD / part.reduction.carried_size());
-        let (pieces, size, is_root) = (task.block.div_ceil(stride) as u32, plan.size(), rank == task.terms.root);
+        let (pieces, size, is_root) = (task.block.div_ceil(stride) as u32, plan.size(), rank == task.params.root);
         let (flow, requests) = match task.pattern {
             Kind::Broadcast if is_root => (Flow::FanOut, pieces),
             Kind::Scatter | Kind::Gather if is_root => (Flow::Addressed, pieces * (size - 1)),
             Kind::AllToAll => (Flow::Addressed, pieces * (size - 1)),
             _ => (Flow::Addressed, 0),
         };
-        if let Some((from, to)) = block_places(task.pattern, task.terms.root, rank, rank) {
+        if let Some((from, to)) = block_places(task.pattern, task.params.root, rank, rank) {
             task.sink.copy_from(to * task.block, &task.source, from * task.block, task.block);
         }
         let mut template =
-            Head { kind: task.terms.kind, collective: task.collective as u32, phase: task.phase, ..Head::default() };
-        task.terms.stamp(&mut template);
+            Head { kind: task.params.kind, collective: task.collective as u32, phase: task.phase, ..Head::default() };
+        task.params.stamp(&mut template);
         // Where the data has one source, only that member's CH counts.
-        template.ch = task.ch && (is_root || !matches!(task.terms.kind, Kind::Broadcast | Kind::Scatter));
+        template.ch = task.ch && (is_root || !matches!(task.params.kind, Kind::Broadcast | Kind::Scatter));
         let mut stream = Self {
             task,
             responders: 0,
@@ -140,7 +139,7 @@ impl Stream {
             return self.replies.push_back((Head { responders: 0, ..response }, Some(lost)));
         }
         let origin = match (head.flow, head.route, self.task.pattern) {
-            (Flow::FanOut, None, Kind::Broadcast) => self.task.terms.root,
+            (Flow::FanOut, None, Kind::Broadcast) => self.task.params.root,
             (Flow::Addressed, Some(route), Kind::Scatter | Kind::Gather | Kind::AllToAll)
                 if route.target == self.rank =>
             {
@@ -298,7 +297,7 @@ impl Stream {
 
     fn descriptor(&self) -> Descriptor {
         let segments = if self.flow == Flow::FanIn { self.fan_in_segments() } else { self.pieces };
-        let mut descriptor = self.task.terms.descriptor();
+        let mut descriptor = self.task.params.descriptor();
         (descriptor.segments, descriptor.last) = (segments, self.task.last);
         descriptor
     }
@@ -331,7 +330,7 @@ impl Stream {
 
     /// Where a piece that moves between two ranks lies in the one's source and the other's sink.
     fn places(&self, from: u32, to: u32, piece: u32) -> Option<(Range<usize>, Range<usize>)> {
-        let (source, sink) = block_places(self.task.pattern, self.task.terms.root, from, to)?;
+        let (source, sink) = block_places(self.task.pattern, self.task.params.root, from, to)?;
         let within = |block: usize| shifted(self.piece(piece), block * self.task.block);
         (piece < self.pieces).then(|| (within(source), within(sink)))
     }
@@ -350,7 +349,7 @@ impl Stream {
     #[inline]
     fn recipient(&self, owner: Option<u32>) -> Option<u32> {
         match self.task.pattern {
-            Kind::Reduce | Kind::MapReduce => Some(self.task.terms.root),
+            Kind::Reduce | Kind::MapReduce => Some(self.task.params.root),
             _ => owner,
         }
     }

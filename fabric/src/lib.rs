@@ -1,10 +1,9 @@
-//! Nodes, topologies, switches, links and group plans. Nothing here reads a clock or opens a socket.
+//! Nodes, topologies, routes, switches and links. Nothing here reads a clock or opens a socket.
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
 pub mod cache;
 pub mod driver;
-pub mod group;
 pub mod limits;
 pub mod link;
 pub mod node;

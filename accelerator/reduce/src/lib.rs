@@ -11,11 +11,10 @@ mod value;
 
 use std::ops::{BitOr, BitOrAssign};
 
+use element::{Element, with_element};
 pub use genz_wire::collective::{DataType, Filter, Op};
 pub use kernels::instruction_set;
 pub use value::{fill_seeded, format_value, parse_value};
-
-use element::{Element, with_element};
 
 /// The rank that `minloc` and `maxloc` give when no element passed the filter.
 pub const NO_RANK: u32 = u32::MAX;

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use genz_fabric::group::{Counters, GroupPlan};
+use genz_collective::{Counters, GroupPlan};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
 use genz_wire::{Class, Header, MAX_PAYLOAD, Packet};
+pub use remote::{Block, Remote, Ticket};
 
 use crate::Buffer;
-pub use remote::{Block, Remote, Ticket};
 
 /// Answers that may wait for the port. A request beyond them is dropped, and so asked again.
 const MAX_ANSWERS: usize = 1 << 22;
@@ -184,9 +184,10 @@ impl Registry {
 
 #[cfg(test)]
 mod tests {
-    use genz_fabric::group::{GroupSpec, Manager, Timers};
+    use genz_collective::Timers;
     use genz_fabric::topology::Topology;
     use genz_fabric::{NodeId, Span};
+    use genz_manager::{GroupSpec, Manager};
     use genz_wire::MAX_PACKET;
 
     use super::*;

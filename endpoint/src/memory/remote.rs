@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use genz_collective::{Counters, GroupPlan, Patience, Window};
 use genz_fabric::Time;
-use genz_fabric::group::{Counters, GroupPlan, Patience, Window};
 use genz_wire::collective::Transfer;
 use genz_wire::memory::{LdmRead, Read, Write};
 use genz_wire::{GlobalId, Header, MAX_PAYLOAD};

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
+use genz_collective::Timers;
 use genz_fabric::Time;
-use genz_fabric::group::Timers;
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::{Class, Header, MAX_PAYLOAD, Packet};

@@ -1,6 +1,6 @@
 //! The counters of one run. A step's dependencies raise its counter, and it is triggered at its threshold.
 
-use crate::schedule::{Schedule, StepId};
+use genz_schedule::{Schedule, StepId};
 
 /// Which steps have been triggered and completed, and which counters each step raises.
 #[derive(Debug)]

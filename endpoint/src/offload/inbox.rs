@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use genz_schedule::Region;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 
@@ -11,7 +12,6 @@ use super::outbox::{CREDIT, CREDIT_PER_MESSAGE, EAGER_LIMIT};
 use super::packet::{Envelope, Label, MASK_24, Role, Scope};
 use super::run::{Task, Work};
 use super::{Event, Offload};
-use crate::schedule::Region;
 
 /// How many unexpected messages a receiver holds for each peer before it says that it is not ready.
 ///

@@ -22,10 +22,11 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use genz_fabric::group::{GroupPlan, unwrap_collective};
+use genz_collective::{GroupPlan, unwrap_collective};
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_reduce::{Flags, Reduction};
+use genz_schedule::{Action, Area, Region, Schedule};
 use genz_wire::GlobalId;
 use slab::Slab;
 
@@ -39,7 +40,6 @@ use self::packet::Scope;
 use self::run::{Active, Interface, Purpose, Task, Work};
 use self::window::Copies;
 use crate::Buffer;
-use crate::schedule::{Action, Area, Region, Schedule};
 
 /// One phase of one collective, with the buffers that it owns until it finishes.
 ///

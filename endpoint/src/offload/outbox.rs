@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use genz_schedule::{Action, Region};
 use genz_wire::message::MulticastWriteMsg;
 use genz_wire::{Header, MAX_PAYLOAD};
 use slab::Slab;
@@ -12,7 +13,6 @@ use super::channel::Fragment;
 use super::packet::{Envelope, Label, MASK_24, MAX_WRITE_BYTES, Role, precedes};
 use super::run::{Active, Task, Work};
 use crate::Buffer;
-use crate::schedule::{Action, Region};
 
 /// The longest message that is sent whole before its receive is known to be posted.
 pub const EAGER_LIMIT: usize = 65_535;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use genz_fabric::{Span, Time};
 use genz_reduce::Flags;
+use genz_schedule::{Action, Area, Region, Schedule, Step, StepId};
 
 use super::graph::Graph;
 use super::matching::Pattern;
 use super::packet::Scope;
 use super::{Event, Execute, Offload, Run};
 use crate::Buffer;
-use crate::schedule::{Action, Area, Region, Schedule, Step, StepId};
 
 /// A run in progress.
 #[derive(Debug)]

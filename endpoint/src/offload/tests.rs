@@ -1,9 +1,10 @@
 //! Engines on a scripted star, where a test says what happens to each packet.
 
+use genz_collective::{Timers, Vertex};
 use genz_fabric::Span;
-use genz_fabric::group::{Timers, Vertex};
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
+use genz_schedule::Step;
 use genz_wire::collective::{DataType, Op};
 use genz_wire::message::WriteMsg;
 use genz_wire::{MAX_PACKET, Packet};
@@ -11,7 +12,6 @@ use genz_wire::{MAX_PACKET, Packet};
 use super::outbox::{CREDIT, EAGER_LIMIT};
 use super::packet::Label;
 use super::*;
-use crate::schedule::Step;
 
 const CONTEXT: u32 = 7;
 const WINDOW: u32 = 32;

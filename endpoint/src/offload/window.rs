@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use genz_fabric::group::MAX_WINDOW;
+use genz_collective::MAX_WINDOW;
 use genz_wire::MAX_PAYLOAD;
 
 use super::packet::precedes;

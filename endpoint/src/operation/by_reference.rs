@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use genz_fabric::group::Terms;
+use genz_collective::CollectiveParams;
 use genz_wire::collective::{Kind, Transfer};
 
 use super::{Agreed, Operation, Scene, Work};
@@ -28,36 +28,36 @@ impl Operation {
         input: Buffer,
         mut output: Buffer,
     ) {
-        let (task, terms) = (self.task(scene, agreed), agreed.terms);
-        if let Some((from, to)) = block_places(terms.kind, terms.root, scene.rank, scene.rank) {
+        let (task, params) = (self.task(scene, agreed), agreed.params);
+        if let Some((from, to)) = block_places(params.kind, params.root, scene.rank, scene.rank) {
             output.copy_from(to * task.block, &input, from * task.block, task.block);
         }
-        let access = if terms.transfer == Transfer::Write { Access::Write } else { Access::Read };
+        let access = if params.transfer == Transfer::Write { Access::Write } else { Access::Read };
         let (exposed, kept) = if access == Access::Write { (output, input) } else { (input, output) };
         let exposed = scene.shared.registry.register(scene.plan, access, exposed);
         self.reference = Some(Box::new(ByReference { exposed, access, moved: false }));
         self.give_back_unexposed(kept);
-        let pattern = match (terms.kind, access) {
+        let pattern = match (params.kind, access) {
             (Kind::Broadcast | Kind::Scatter, Access::Read) | (Kind::Gather, Access::Write) => Kind::Broadcast,
             (Kind::Broadcast | Kind::Scatter | Kind::Gather, _) => Kind::Gather,
             _ => Kind::AllGather,
         };
-        let references = Terms { kind: pattern, ..terms }.blocks(scene.rank, scene.plan.size()).1;
+        let references = CollectiveParams { kind: pattern, ..params }.blocks(scene.rank, scene.plan.size()).1;
         let (source, sink) =
             (exposed.to_bytes().to_vec().into(), Buffer::zeroed(references as usize * Reference::BYTES, false));
         self.run_stream(scene, Task { last: false, pattern, block: Reference::BYTES, source, sink, ..task });
     }
 
     pub(super) fn move_blocks(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, references: &Buffer) {
-        let (terms, bytes) = (agreed.terms, self.task(scene, agreed).block);
+        let (params, bytes) = (agreed.params, self.task(scene, agreed).block);
         let Some((state, posted)) = self.reference.as_mut().zip(self.posted.as_mut()) else { return };
         let (me, size, writes) = (scene.rank, scene.plan.size(), state.access == Access::Write);
         let (references, _) = references.bytes().unwrap_or_default().as_chunks();
         let block = |peer: u32| {
             let places = if writes {
-                block_places(terms.kind, terms.root, me, peer)
+                block_places(params.kind, params.root, me, peer)
             } else {
-                block_places(terms.kind, terms.root, peer, me)
+                block_places(params.kind, params.root, peer, me)
             };
             let (here, there) = places.map(|(source, sink)| if writes { (source, sink) } else { (sink, source) })?;
             let base = Reference::from_bytes(*references.get(if references.len() == 1 { 0 } else { peer as usize })?);
@@ -66,12 +66,12 @@ impl Operation {
         };
         // Each starts with its next rank, so that not all turn to the same one at once.
         let blocks = match references.len() {
-            1 => block(terms.root).filter(|_| me != terms.root).into_iter().collect(),
+            1 => block(params.root).filter(|_| me != params.root).into_iter().collect(),
             _ => (1..size).filter_map(|step| block((me + step) % size)).collect(),
         };
         let buffer = take(if writes { &mut posted.post.input } else { &mut posted.post.output });
         state.moved = true;
-        self.work = Work::Remote(Box::new(Remote::new(terms.transfer, me, scene.collective, blocks, bytes, buffer)));
+        self.work = Work::Remote(Box::new(Remote::new(params.transfer, me, scene.collective, blocks, bytes, buffer)));
     }
 
     pub(super) fn give_back_unexposed(&mut self, buffer: Buffer) {

@@ -11,19 +11,19 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use genz_fabric::group::retry::acknowledge;
-use genz_fabric::group::{COLLECTED, GroupPlan, NO_NODE, Peer, RankSet, Segments, Terms, Verdict};
+use genz_collective::retry::acknowledge;
+use genz_collective::{AbortReason, COLLECTED, CollectiveParams, GroupPlan, NO_NODE, Peer, RankSet, Segments};
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_wire::MAX_PACKET;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Activate, Algorithm, Cause, Collective, Flow, Head, Skew};
 use genz_wire::train::Train;
+use phases::Phases;
+pub use work::Work;
 
 use crate::endpoint::Shared;
 use crate::{Completion, Error, Event, Execute, Outcome, Path, Post, Sizes};
-use phases::Phases;
-pub use work::Work;
 
 /// What an operation works with.
 pub struct Scene<'a> {
@@ -36,9 +36,9 @@ pub struct Scene<'a> {
 
 /// What an operation needs its context to tell the rest of the group.
 pub enum Appeal {
-    Ready(Box<Terms>),
+    Ready(Box<CollectiveParams>),
     Done(u16),
-    Watch(Option<Box<Terms>>),
+    Watch(Option<Box<CollectiveParams>>),
     LastCall,
     Overdue,
     Mismatch(Cause),
@@ -75,7 +75,7 @@ pub struct Operation {
 
 #[derive(Clone, Copy)]
 struct Agreed {
-    terms: Terms,
+    params: CollectiveParams,
     sizes: Sizes,
     path: Path,
 }
@@ -97,13 +97,14 @@ struct Clock {
 }
 
 impl Operation {
-    /// Takes a post whose terms are normalised and whose buffers have the lengths in `sizes`.
+    /// Takes a post whose parameters are normalised and whose buffers have the lengths in `sizes`.
     pub fn post(&mut self, scene: &Scene<'_>, post: Box<Post>, sizes: Sizes) {
-        let terms = post.terms;
-        let path = self.agreed.get_or_insert_with(|| Agreed { terms, sizes, path: Path::of(scene.plan, &terms) }).path;
-        let must_start_it = terms.activate == Activate::Root && terms.root == scene.rank;
+        let params = post.params;
+        let path =
+            self.agreed.get_or_insert_with(|| Agreed { params, sizes, path: Path::of(scene.plan, &params) }).path;
+        let must_start_it = params.activate == Activate::Root && params.root == scene.rank;
         let on_host = scene.shared.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
-        let unattended = terms.skew == Skew::Solo && !must_start_it && !on_host;
+        let unattended = params.skew == Skew::Solo && !must_start_it && !on_host;
         self.posted = Some(Posted { entered: (!post.ahead).then_some(scene.now), unattended, post });
         self.clock = None;
     }
@@ -119,15 +120,15 @@ impl Operation {
         self.posted.as_ref().map(|posted| posted.post.token)
     }
 
-    /// The terms that this member posted.
-    pub fn terms(&self) -> Option<&Terms> {
-        self.posted.as_ref().map(|posted| &posted.post.terms)
+    /// The parameters that this member posted.
+    pub fn params(&self) -> Option<&CollectiveParams> {
+        self.posted.as_ref().map(|posted| &posted.post.params)
     }
 
-    /// Its terms, if this member has finished it by a host algorithm, which says nothing of how far the others are.
-    pub fn left_early(&self) -> Option<&Terms> {
+    /// Its parameters, if this member has finished it by a host algorithm, which says nothing of how far the others are.
+    pub fn left_early(&self) -> Option<&CollectiveParams> {
         let agreed = self.agreed.as_ref().filter(|_| self.delivered && !self.ended)?;
-        (agreed.path.algorithm != Algorithm::Accelerator).then_some(&agreed.terms)
+        (agreed.path.algorithm != Algorithm::Accelerator).then_some(&agreed.params)
     }
 
     /// Whether nobody can be waiting for this member's program.
@@ -151,10 +152,10 @@ impl Operation {
         earliest(self.wake, self.work.deadline())
     }
 
-    pub fn activate(&mut self, scene: &Scene<'_>, phase: u16, terms: Terms, members: RankSet) {
-        let Ok(sizes) = Sizes::of(&terms, scene.rank, scene.plan.size()) else { return };
+    pub fn activate(&mut self, scene: &Scene<'_>, phase: u16, params: CollectiveParams, members: RankSet) {
+        let Ok(sizes) = Sizes::of(&params, scene.rank, scene.plan.size()) else { return };
         if self.phases.is_none() && matches!(self.work, Work::Idle) && self.reference.is_none() {
-            self.agreed = Some(Agreed { terms, sizes, path: Path::of(scene.plan, &terms) });
+            self.agreed = Some(Agreed { params, sizes, path: Path::of(scene.plan, &params) });
         }
         self.phases.get_or_insert_default().activate(phase, members);
     }
@@ -214,7 +215,7 @@ impl Operation {
         if active {
             self.keep_time(scene);
         }
-        let skewed = self.agreed.is_some_and(|agreed| agreed.terms.skew != Skew::Wait);
+        let skewed = self.agreed.is_some_and(|agreed| agreed.params.skew != Skew::Wait);
         if skewed && self.is_over() && !self.ended && !std::mem::replace(&mut self.signed_off, true) {
             scene.appeal(Appeal::Done(COLLECTED));
         }
@@ -239,9 +240,9 @@ impl Operation {
         }
     }
 
-    /// How this member's terms differ from those that were activated.
+    /// How this member's parameters differ from those that were activated.
     fn dissent(&self, scene: &Scene<'_>) -> Option<Cause> {
-        self.agreed.as_ref()?.terms.disagreement(self.terms()?, scene.rank, NO_NODE)
+        self.agreed.as_ref()?.params.disagreement(self.params()?, scene.rank, NO_NODE)
     }
 
     /// When the engine may act for a program that has entered: after the cost of posting.
@@ -262,22 +263,22 @@ impl Operation {
 
     /// Tells the top that this member has entered a skewed collective, or that it disagrees with it.
     fn announce(&mut self, scene: &mut Scene<'_>) {
-        let Some(&terms) = self.terms().filter(|_| !self.ended) else { return };
+        let Some(&params) = self.params().filter(|_| !self.ended) else { return };
         if let Some(cause) = self.dissent(scene) {
             if !std::mem::replace(&mut self.objected, true) {
                 scene.appeal(Appeal::Mismatch(cause));
             }
             return;
         }
-        let has_a_say = match terms.skew {
+        let has_a_say = match params.skew {
             Skew::TwoPhase => true,
             Skew::Quorum => self.phases.is_none(),
-            Skew::Solo => self.phases.is_none() && (terms.activate == Activate::Any || terms.root == scene.rank),
+            Skew::Solo => self.phases.is_none() && (params.activate == Activate::Any || params.root == scene.rank),
             _ => false,
         };
         if has_a_say && !self.announced && self.start_time(scene).is_some() {
             self.announced = true;
-            scene.appeal(Appeal::Ready(Box::new(terms)));
+            scene.appeal(Appeal::Ready(Box::new(params)));
         }
     }
 
@@ -286,10 +287,10 @@ impl Operation {
         let Some(agreed) = self.agreed.filter(|_| !self.finished && matches!(self.work, Work::Idle)) else {
             return false;
         };
-        if agreed.terms.is_phased() {
+        if agreed.params.is_phased() {
             return self.start_phase(scene, &agreed);
         }
-        let ready = match agreed.terms.skew {
+        let ready = match agreed.params.skew {
             Skew::Solo => self.phases.is_some() && self.posted.is_some() && self.dissent(scene).is_none(),
             _ => self.start_time(scene).is_some(),
         };
@@ -314,8 +315,8 @@ impl Operation {
         let dissent = self.dissent(scene);
         let Some((Posted { post, .. }, (_, mut result))) = self.posted.take().zip(self.result.take()) else { return };
         if let Some(cause) = dissent.filter(|_| result.is_ok()) {
-            // The others finished without this member, and with other terms.
-            result = Err(Error::ended(scene.plan, Verdict { all: false, cause, missing: RankSet::new() }));
+            // The others finished without this member, and with other parameters.
+            result = Err(Error::ended(scene.plan, AbortReason { all: false, cause, missing: RankSet::new() }));
         }
         let Post { group, token, input, output, .. } = *post;
         tracing::debug!(group, collective = scene.collective, ok = result.is_ok(), "completed");
@@ -334,7 +335,7 @@ impl Operation {
             return;
         }
         let (now, timers) = (scene.now, scene.plan.timers);
-        let terms = self.terms().copied();
+        let params = self.params().copied();
         let clock = self.clock.get_or_insert(Clock { since: now, next_watch: now + timers.watch(), alarms: 0 });
         // An engine that works on its own has nobody to report a timeout to, and stops watching by then.
         if !program_waits && now >= clock.since + timers.timeout {
@@ -342,7 +343,7 @@ impl Operation {
         }
         if now >= clock.next_watch {
             clock.next_watch = now + timers.watch();
-            scene.appeal(Appeal::Watch(terms.map(Box::new)));
+            scene.appeal(Appeal::Watch(params.map(Box::new)));
         }
         self.wake = earliest(self.wake, Some(clock.next_watch));
         if !program_waits {

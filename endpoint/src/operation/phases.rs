@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use genz_fabric::group::{Phase, RankSet};
+use genz_collective::{Phase, RankSet};
 use genz_reduce::Flags;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
@@ -71,7 +71,7 @@ impl Operation {
     pub(super) fn start_phase(&mut self, scene: &mut Scene<'_>, agreed: &Agreed) -> bool {
         let can_contribute = self.posted.is_some() && self.dissent(scene).is_none();
         let Some(phases) = self.phases.as_deref_mut() else { return false };
-        let Some(phase) = phases.upcoming(agreed.terms.skew, scene.plan.size()) else { return false };
+        let Some(phase) = phases.upcoming(agreed.params.skew, scene.plan.size()) else { return false };
         if phase.contributors.contains(scene.rank) && !can_contribute {
             return false;
         }
@@ -107,7 +107,7 @@ impl Operation {
         };
         let task = Task {
             phase: phase.index,
-            last: phase.last || agreed.terms.skew == Skew::Quorum,
+            last: phase.last || agreed.params.skew == Skew::Quorum,
             pattern: Kind::AllReduce,
             block: elements,
             part: Some(Part { reduction, gives, keeps_carried: true }),
@@ -139,7 +139,7 @@ impl Operation {
         if !phase.last {
             scene.appeal(Appeal::Done(phase.index));
         }
-        let is_quorum = agreed.terms.skew == Skew::Quorum;
+        let is_quorum = agreed.params.skew == Skew::Quorum;
         // After a quorum's first phase, its lowest rank stays on to hand the result to the late.
         self.finished = phase.last || is_quorum && phase.members.first() != Some(scene.rank);
         if phase.last || is_quorum {
@@ -178,6 +178,7 @@ impl Operation {
 
 /// Fills `output` with what `rank` gets of a whole reduced vector.
 fn share(agreed: &Agreed, rank: u32, whole: &Buffer, output: &mut Buffer) -> Flags {
-    let first = if agreed.terms.kind == Kind::ReduceScatter { rank as usize * agreed.terms.count as usize } else { 0 };
+    let first =
+        if agreed.params.kind == Kind::ReduceScatter { rank as usize * agreed.params.count as usize } else { 0 };
     agreed.sizes.reduction.map(|reduction| finish(&reduction, whole, first, output)).unwrap_or_default()
 }

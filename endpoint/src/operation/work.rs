@@ -3,17 +3,17 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use genz_collective::{Phase, RankSet};
 use genz_fabric::Time;
-use genz_fabric::group::{Phase, RankSet};
 use genz_reduce::{Flags, Reduction};
+use genz_schedule::Schedule;
+use genz_schedule::algorithms::{self, Job};
 use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 
 use super::{Agreed, Operation, Scene};
-use crate::algorithms::{self, Job};
 use crate::layout::carried_size;
 use crate::memory::Remote;
 use crate::offload::Run;
-use crate::schedule::Schedule;
 use crate::stream::{Gives, Part, Stream, Task};
 use crate::{Buffer, Outcome};
 
@@ -154,15 +154,15 @@ impl Operation {
 
     /// The task of the whole collective, without its buffers.
     pub(super) fn task(&self, scene: &Scene<'_>, agreed: &Agreed) -> Task {
-        let terms = agreed.terms;
+        let params = agreed.params;
         Task {
-            terms,
+            params,
             collective: scene.collective,
             phase: 0,
             last: true,
             ch: self.posted.as_ref().is_some_and(|posted| posted.post.ch),
-            pattern: terms.kind,
-            block: terms.count as usize * if terms.reduces() { 1 } else { terms.data_type.size() },
+            pattern: params.kind,
+            block: params.count as usize * if params.reduces() { 1 } else { params.data_type.size() },
             part: None,
             source: Buffer::default(),
             sink: Buffer::default(),
@@ -184,8 +184,8 @@ impl Operation {
 
     fn finish_whole(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, summary: Summary) {
         let everyone = || RankSet::all(scene.plan.size());
-        let contributors = (agreed.terms.skew != Skew::Wait).then(everyone);
-        if let Some(posted) = self.posted.as_ref().filter(|_| agreed.terms.skew == Skew::TwoPhase) {
+        let contributors = (agreed.params.skew != Skew::Wait).then(everyone);
+        if let Some(posted) = self.posted.as_ref().filter(|_| agreed.params.skew == Skew::TwoPhase) {
             self.report_partial(scene, RankSet::all(scene.plan.size()), posted.post.output.clone());
         }
         self.succeed(scene, summary.outcome(contributors));
@@ -208,10 +208,10 @@ impl Summary {
 
 /// The run of this rank's schedule, without its buffers.
 pub(super) fn generated(scene: &Scene<'_>, agreed: &Agreed, phase: Option<&Phase>) -> Run {
-    let (terms, algorithm) = (&agreed.terms, agreed.path.algorithm);
-    let element_size = carried_size(terms, agreed.sizes.reduction);
+    let (params, algorithm) = (&agreed.params, agreed.path.algorithm);
+    let element_size = carried_size(params, agreed.sizes.reduction);
     let schedule =
-        algorithms::generate(&Job { plan: scene.plan, terms, algorithm, element_size, rank: scene.rank, phase });
+        algorithms::generate(&Job { plan: scene.plan, params, algorithm, element_size, rank: scene.rank, phase });
     run_of(scene, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
 }
 
@@ -220,7 +220,7 @@ fn run_of(scene: &Scene<'_>, agreed: &Agreed, phase: u16, schedule: Arc<Schedule
         context: scene.context(),
         collective: scene.collective,
         phase,
-        signature: agreed.terms.signature(),
+        signature: agreed.params.signature(),
         schedule,
         exact: true,
         reduction: agreed.sizes.reduction,

@@ -28,14 +28,13 @@ mod wiring;
 
 use std::sync::Arc;
 
-use genz_fabric::driver::Config;
-use genz_fabric::topology::Topology;
-use genz_fabric::{Node, Time};
-
 pub use clock::Clock;
 pub use device::Tap;
 pub use driver::Linux;
 pub use error::Error;
+use genz_fabric::driver::Config;
+use genz_fabric::topology::Topology;
+use genz_fabric::{Node, Time};
 pub use netlink::{Interface, Netlink};
 pub use plan::{DEFAULT_MTU, Options, interface_name};
 pub use poller::{Resident, Watcher};

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use genz_fabric::NodeId;
 use genz_fabric::driver::Config;
-use genz_fabric::limits;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_fabric::{NodeId, limits};
 use genz_wire::{MAX_PACKET, frame};
 
 use crate::Error;

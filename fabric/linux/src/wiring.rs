@@ -1,9 +1,8 @@
 //! Making the namespaces, and the interfaces that join them to each other and to other hosts.
 
-use std::fmt;
-use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::{fmt, io};
 
 use nix::errno::Errno;
 

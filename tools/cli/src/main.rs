@@ -12,7 +12,6 @@ mod schedules;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-
 use failure::{Failure, Status};
 
 /// A Gen-Z fabric emulator for collective operations.

@@ -36,14 +36,14 @@ fn estimate(script: &Script, topology: &Topology) -> u64 {
         return nodes;
     }
     let jobs = script.jobs.iter().map(|job| {
-        let (members, problem) = (script.groups[job.group].ranks.len(), problem(&job.terms));
+        let (members, problem) = (script.groups[job.group].ranks.len(), problem(&job.params));
         let sum = |len: &dyn Fn(u32) -> usize| (0..members as u32).map(|place| len(place) as u64).sum::<u64>();
         let inputs = sum(&|place| problem.input_len(members, place));
         let outputs = sum(&|place| problem.output_len(members, place));
         let reduction = genz_reduce::Reduction::new(problem.data_type, problem.op, problem.filter).ok();
-        let carried = reduction.filter(|_| job.terms.reduces()).map_or(0, |reduction| {
+        let carried = reduction.filter(|_| job.params.reduces()).map_or(0, |reduction| {
             let lifted = inputs / reduction.input_size() as u64 * reduction.carried_size() as u64;
-            let scratch = job.terms.algorithm != Algorithm::Accelerator || job.terms.is_phased();
+            let scratch = job.params.algorithm != Algorithm::Accelerator || job.params.is_phased();
             lifted * (2 * u64::from(!reduction.is_plain()) + u64::from(scratch))
         });
         let total = job.warmup() + job.workload.iterations * script.rounds;

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use genz_collective::{MAX_WINDOW, Timers};
 use genz_fabric::driver::{Config, Costs};
-use genz_fabric::group::{GroupSpec, MAX_WINDOW, Timers};
 use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span, text};
 use genz_linux::{LinkKind, Options};
+use genz_manager::GroupSpec;
 
 use crate::scenario::{Driver, Execute, Scenario, Workload};
 use crate::{Error, Result, files};

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use genz_accelerator::Defect;
+use genz_collective::{AbortReason, CollectiveParams};
 use genz_endpoint::Error;
-use genz_fabric::group::{Terms, Verdict};
 use genz_lab::internal::{Observed, run_observed};
 use genz_lab::model::{Model, Problem};
 use genz_lab::report::{Status, Visit};
@@ -42,7 +42,7 @@ struct Run<'a> {
 struct Collective {
     name: String,
     members: Vec<u32>,
-    terms: Terms,
+    params: CollectiveParams,
     inputs: Vec<Vec<u8>>,
     ends: Vec<End>,
     partials: Vec<End>,
@@ -65,9 +65,9 @@ impl<'a> Run<'a> {
         let mut collectives = BTreeMap::new();
         let mut observe = |seen: Observed| {
             let collective = collectives.entry((seen.workload, seen.serial)).or_insert_with(|| Collective {
-                name: format!("workload {} ({}), iteration {}", seen.workload, seen.terms.kind, seen.serial),
+                name: format!("workload {} ({}), iteration {}", seen.workload, seen.params.kind, seen.serial),
                 members: seen.members.to_vec(),
-                terms: *seen.terms,
+                params: *seen.params,
                 inputs: seen.inputs.to_vec(),
                 ends: Vec::new(),
                 partials: Vec::new(),
@@ -128,7 +128,7 @@ impl<'a> Run<'a> {
 
     /// Whether the scenario gives a reason for this error, and the error names that reason.
     fn explains(&self, index: usize, collective: &Collective, error: &Error) -> bool {
-        let Error::Ended { verdict: Verdict { all, cause, missing }, node, .. } = error else { return false };
+        let Error::Ended { verdict: AbortReason { all, cause, missing }, node, .. } = error else { return false };
         let (workloads, rank) =
             (&self.scenario.workloads, |place: u32| collective.members.get(place as usize).copied());
         let workload = &workloads[index];
@@ -155,7 +155,7 @@ impl<'a> Run<'a> {
     }
 
     fn check_verdicts(&self, index: usize, collective: &Collective) -> Checked {
-        let Collective { name, ends, terms, .. } = collective;
+        let Collective { name, ends, params, .. } = collective;
         let failed = ends.iter().filter(|end| end.result.is_err()).count();
         let dissent = &self.scenario.workloads[index].dissent;
         let dissents = !dissent.is_empty();
@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
             format_args!("{name}: nobody was told of the mismatch"),
         )?;
         // In a skewed collective the others may finish before the dissenter comes.
-        let decided_once = self.is_accelerated(index) && !self.has_death() && (terms.skew == Skew::Wait || !dissents);
+        let decided_once = self.is_accelerated(index) && !self.has_death() && (params.skew == Skew::Wait || !dissents);
         let detail = format_args!("{name}: {failed} of {} members got an error, and the rest a result", ends.len());
         require(!decided_once || failed == 0 || failed == ends.len(), Rule::OneVerdict, detail)
     }
@@ -192,7 +192,7 @@ impl<'a> Run<'a> {
         let aborts: Vec<_> =
             self.scenario.workloads.iter().filter(|other| same_group(other)).flat_map(|other| &other.aborts).collect();
         let collectives = self.collectives.iter().filter(|(key, _)| same_group(&self.scenario.workloads[key.0]));
-        let aborted = collectives.filter(|(_, collective)| collective.verdicts().any(Verdict::is_abort)).count();
+        let aborted = collectives.filter(|(_, collective)| collective.verdicts().any(AbortReason::is_abort)).count();
         let detail = format_args!("{} aborts ended {aborted} collectives of group {}", aborts.len(), workload.group);
         require(aborted <= aborts.len() || aborts.iter().any(|abort| abort.all), Rule::Blames, detail)
     }
@@ -225,7 +225,7 @@ impl<'a> Run<'a> {
         for (_, collective) in self.collectives.iter().filter(|(key, _)| self.scenario.workloads[key.0].ch) {
             for end in collective.ends.iter().filter(|end| end.result.is_ok()) {
                 let (least, most) = bounds.entry(collective.members[end.place as usize]).or_default();
-                let receives = collective.terms.kind == Kind::Broadcast && end.place != collective.terms.root;
+                let receives = collective.params.kind == Kind::Broadcast && end.place != collective.params.root;
                 (*least, *most) = (*least + u64::from(receives), *most + 1);
             }
         }
@@ -246,9 +246,9 @@ impl<'a> Run<'a> {
             )?;
         }
         let ordered = |(key, collective): &(&(usize, u64), &Collective)| {
-            let Terms { data_type, op, .. } = collective.terms;
-            let rounds = collective.terms.reduces() && data_type.is_float() && matches!(op, Op::Sum | Op::Product);
-            rounds && !collective.terms.is_phased() && !self.scenario.workloads[key.0].regroup
+            let CollectiveParams { data_type, op, .. } = collective.params;
+            let rounds = collective.params.reduces() && data_type.is_float() && matches!(op, Op::Sum | Op::Product);
+            rounds && !collective.params.is_phased() && !self.scenario.workloads[key.0].regroup
         };
         if !self.collectives.iter().any(|entry| ordered(&entry)) {
             return Ok(());
@@ -283,16 +283,16 @@ impl<'a> Run<'a> {
         reached(self.report.retransmissions > 0, &"counted retransmissions");
         reached(self.report.polls > 0, &"counted polls");
         for (&(index, _), collective) in &self.collectives {
-            let (workload, Collective { terms, ends, partials, members, .. }) =
+            let (workload, Collective { params, ends, partials, members, .. }) =
                 (&self.scenario.workloads[index], collective);
             let (report, succeeded) = (&self.report.workloads[index], ends.iter().any(|end| end.result.is_ok()));
             let by = if self.is_accelerated(index) { "accelerators" } else { "hosts" };
-            reached(succeeded, &format_args!("collective {} by {by}", terms.kind));
+            reached(succeeded, &format_args!("collective {} by {by}", params.kind));
             reached(succeeded, &format_args!("algorithm {}", report.path));
-            reached(succeeded, &format_args!("skew {} by {by}", terms.skew));
+            reached(succeeded, &format_args!("skew {} by {by}", params.skew));
             reached(
                 succeeded && self.is_accelerated(index) && report.fallback.is_none(),
-                &format_args!("transfer {}", terms.transfer),
+                &format_args!("transfer {}", params.transfer),
             );
             reached(report.fallback.is_some(), &"setup a fallback or a shortfall");
             reached(workload.outstanding > 1 && workload.iterations > 1, &"setup several outstanding");
@@ -311,7 +311,7 @@ impl<'a> Run<'a> {
 }
 
 impl Collective {
-    fn verdicts(&self) -> impl Iterator<Item = &Verdict> {
+    fn verdicts(&self) -> impl Iterator<Item = &AbortReason> {
         self.ends.iter().filter_map(|end| match &end.result {
             Err(Error::Ended { verdict, .. }) => Some(verdict),
             _ => None,
@@ -319,7 +319,7 @@ impl Collective {
     }
 
     fn check_results(&self, workload: &Workload) -> Checked {
-        let Terms { kind, data_type, op, filter, root, count, skew, quorum, .. } = self.terms;
+        let CollectiveParams { kind, data_type, op, filter, root, count, skew, quorum, .. } = self.params;
         let problem = Problem { kind, data_type, op, filter, root, count: count as usize };
         let mut model = Model::new(problem, self.inputs.iter().collect());
         let mut first_phase = None;
@@ -346,7 +346,7 @@ impl Collective {
                 Rule::CountsOnce,
                 format_args!("{name} counts {}, not {expected}", end.responders),
             )?;
-            if self.terms.is_phased() && workload.dissent.is_empty() {
+            if self.params.is_phased() && workload.dissent.is_empty() {
                 let ours = end.contributors.as_deref().unwrap_or_default();
                 let agreed = *first_phase.get_or_insert(ours) == ours && ours.len() >= quorum as usize;
                 require(

@@ -3,13 +3,13 @@
 //! Fabrics and vectors are small, and windows are often tiny, so that a few milliseconds reach slot reuse, wrap-around
 //! and every race. Heavy link faults stop long before any timeout, after which everything must finish.
 
-use genz_endpoint::algorithms;
-use genz_fabric::group::Terms;
+use genz_collective::CollectiveParams;
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 use genz_lab::scenario::{Abort, Dissent, Execute, Fault, Group, Kill, Late, Lateness, Quorum, Workload};
 use genz_lab::{Activate, Algorithm, DataType, Filter, Kind, Op, Scenario, Skew, Span, Transfer, Trigger};
 use genz_reduce::Reduction;
+use genz_schedule::algorithms;
 
 const TIMEOUT: Span = Span::from_ms(40);
 
@@ -152,7 +152,8 @@ impl Dice {
         if matches!(kind, Kind::MapReduce | Kind::AllMapReduce) {
             workload.filter = Some((self.one_of(Filter::ALL), self.one_of(&["0", "1", "100"]).into()));
         }
-        let element = if Terms::new(kind, 0).reduces() { reduction.carried_size() } else { reduction.input_size() };
+        let element =
+            if CollectiveParams::new(kind, 0).reduces() { reduction.carried_size() } else { reduction.input_size() };
         let blocks = if matches!(kind, Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll) { members } else { 1 };
         // Rarely, a message is too long to be sent eagerly.
         let most_bytes =
@@ -161,7 +162,7 @@ impl Dice {
     }
 
     fn skew(&mut self, workload: &mut Workload, group: &Group) {
-        let reduces = Terms::new(workload.collective, 0).reduces();
+        let reduces = CollectiveParams::new(workload.collective, 0).reduces();
         workload.skew = if reduces {
             self.mostly_first(0.35, Skew::ALL)
         } else {
@@ -232,17 +233,17 @@ impl Dice {
 
     fn mismatch(&mut self, scenario: &mut Scenario) {
         let (workload, members) = self.victim(scenario);
-        let terms = Terms::new(workload.collective, 0);
+        let params = CollectiveParams::new(workload.collective, 0);
         let other_root = members.iter().find(|&&rank| Some(rank) != workload.root);
         let other_type = if workload.data_type == DataType::U32 { "i32" } else { "u32" };
-        let has_data = terms.kind != Kind::Barrier;
+        let has_data = params.kind != Kind::Barrier;
         let choices = [
             has_data.then(|| ("count", (workload.count + self.one_of(&[1, 100])).to_string())),
             (has_data && workload.op != Op::ReproSum).then(|| ("type", other_type.into())),
-            terms.reduces().then(|| ("op", if workload.op == Op::Min { "max" } else { "min" }.into())),
-            other_root.filter(|_| terms.is_rooted()).map(|root| ("root", root.to_string())),
+            params.reduces().then(|| ("op", if workload.op == Op::Min { "max" } else { "min" }.into())),
+            other_root.filter(|_| params.is_rooted()).map(|root| ("root", root.to_string())),
             (workload.algorithm == Algorithm::Accelerator && workload.filter.is_none())
-                .then(|| ("collective", if terms.kind == Kind::AllReduce { "reduce" } else { "all-reduce" }.into())),
+                .then(|| ("collective", if params.kind == Kind::AllReduce { "reduce" } else { "all-reduce" }.into())),
         ];
         let choices: Vec<(&str, String)> = choices.into_iter().flatten().collect();
         if members.len() > 1 && !choices.is_empty() {

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use genz_collective::{COLLECTED, CollectiveParams, MAX_WINDOW, Segments};
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
-use genz_fabric::group::{COLLECTED, MAX_WINDOW, Segments, Terms};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
 use genz_wire::message::WriteMsg;
@@ -36,7 +36,7 @@ pub(super) type ChannelKey = (GroupKey, GlobalId, GlobalId);
 pub(super) struct Open {
     pub group: u32,
     pub kind: Option<Kind>,
-    pub terms: Option<Terms>,
+    pub params: Option<CollectiveParams>,
     pub start_ns: Option<u64>,
     pub polls: u64,
     /// Whether a host algorithm runs it. Some members then send only after they have received.
@@ -146,9 +146,9 @@ impl Explainer {
         self.learn_roles(key.0, packet);
         let open = self.open(key);
         open.group = head.group;
-        open.terms = open.terms.or_else(|| Terms::of(packet));
+        open.params = open.params.or_else(|| CollectiveParams::of(packet));
         open.kind =
-            open.kind.or(open.terms.map(|terms| terms.kind)).or(Some(head.kind).filter(|kind| !kind.is_control()));
+            open.kind.or(open.params.map(|params| params.kind)).or(Some(head.kind).filter(|kind| !kind.is_control()));
         if head.poll {
             open.polls += u64::from(hop == 0 && !head.response);
         } else if head.response {
@@ -386,6 +386,8 @@ fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
 
 /// A message has no descriptor, but its signature has the kind as one of its digits.
 fn kind_of(signature: u32) -> Option<Kind> {
-    let agrees = |kind: &Kind| Terms::differing_field(Terms::new(*kind, 0).signature(), signature) != Field::Kind;
+    let agrees = |kind: &Kind| {
+        CollectiveParams::differing_field(CollectiveParams::new(*kind, 0).signature(), signature) != Field::Kind
+    };
     Kind::ALL.iter().copied().filter(|kind| !kind.is_control()).find(agrees)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use genz_fabric::group::Verdict;
+use genz_collective::AbortReason;
 use genz_wire::GlobalId;
 use genz_wire::collective::{CauseCode, Kind, Skew};
 
@@ -47,24 +47,24 @@ impl Explainer {
         let stay = |&(id, activity): &(GlobalId, Activity)| {
             let entered_ns = activity.entered_ns.or(activity.prompted_ns)?;
             let [first_ns, later_ns] = activity.heard_ns;
-            let phased = open.terms.is_some_and(|terms| terms.skew == Skew::TwoPhase) && later_ns.is_some();
+            let phased = open.params.is_some_and(|params| params.skew == Skew::TwoPhase) && later_ns.is_some();
             let done_ns =
                 activity.done_ns(outcome).filter(|_| outcome != Outcome::Unfinished).unwrap_or(end_ns).max(entered_ns);
             let partial_ns = first_ns.filter(|&ns| phased && ns >= entered_ns);
             Some(Stay { member: member(id), entered_ns, partial_ns, done_ns, retries: activity.retries })
         };
-        let terms = open.terms;
-        let with_data = terms.filter(|terms| terms.kind != Kind::Barrier);
+        let params = open.params;
+        let with_data = params.filter(|params| params.kind != Kind::Barrier);
         let account = Account {
             group: open.group,
             epoch: group.1,
             collective,
             kind: open.kind,
-            data_type: with_data.map(|terms| terms.data_type),
-            op: terms.filter(|terms| terms.reduces()).map(|terms| terms.op),
-            count: with_data.map(|terms| terms.count),
-            algorithm: terms.map(|terms| terms.algorithm),
-            skew: terms.map(|terms| terms.skew),
+            data_type: with_data.map(|params| params.data_type),
+            op: params.filter(|params| params.reduces()).map(|params| params.op),
+            count: with_data.map(|params| params.count),
+            algorithm: params.map(|params| params.algorithm),
+            skew: params.map(|params| params.skew),
             members: roster.size,
             start_ns,
             duration_ns,
@@ -144,7 +144,8 @@ impl Explainer {
     }
 
     fn describe(&self, Abort { all, cause, missing, .. }: &Abort) -> String {
-        Verdict { all: *all, cause: *cause, missing: missing.iter().collect() }.describe(&self.nodes.name(cause.node))
+        AbortReason { all: *all, cause: *cause, missing: missing.iter().collect() }
+            .describe(&self.nodes.name(cause.node))
     }
 }
 
@@ -169,7 +170,7 @@ impl Open {
             let activity = self.nodes.entry(*id).or_default();
             // One that has missed a quorum has nothing to announce, and takes the result as it enters.
             let collected =
-                self.collected.get(&rank).filter(|_| self.terms.is_some_and(|terms| terms.skew == Skew::Quorum));
+                self.collected.get(&rank).filter(|_| self.params.is_some_and(|params| params.skew == Skew::Quorum));
             (activity.entered_ns, activity.prompted_ns) = (self.announced.get(&rank).or(collected).copied(), None);
         }
     }

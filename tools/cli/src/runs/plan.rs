@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use genz_collective::{GroupPlan, Vertex};
 use genz_fabric::NodeId;
-use genz_fabric::group::{GroupPlan, Vertex};
 use genz_fabric::topology::Topology;
 use genz_lab::internal;
 use genz_lab::scenario::Driver;

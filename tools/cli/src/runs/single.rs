@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use genz_endpoint::schedule::goal;
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, internal, report};
+use genz_schedule::goal;
 
 use super::flags::RunFlags;
 use super::{logs, show};

@@ -8,13 +8,14 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use clap::Arg;
-use genz_endpoint::algorithms::{self, Job};
-use genz_endpoint::schedule::{Schedule, goal};
-use genz_fabric::group::{GroupPlan, GroupSpec, Manager, Phase, RankSet, Terms, Timers};
+use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet, Timers};
 use genz_fabric::{Span, limits};
 use genz_lab::scenario::{Lateness, Workload};
 use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger, internal};
+use genz_manager::{GroupSpec, Manager};
 use genz_reduce::Reduction;
+use genz_schedule::algorithms::{self, Job};
+use genz_schedule::{Schedule, goal};
 
 use crate::failure::{Failure, Status};
 use crate::output::{note, print, print_json};
@@ -82,7 +83,7 @@ pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
     let printed = match &phases[..] {
         _ if args.json => print_json(&Whole::new(&subject, describe())),
         _ if !args.goal => print(|out| text::write(out, &subject, &describe())),
-        _ if subject.terms.algorithm == Algorithm::Accelerator => {
+        _ if subject.params.algorithm == Algorithm::Accelerator => {
             Err(Failure::usage("accelerators run no schedule; choose a host algorithm with --algorithm"))
         }
         [phase] => print(|mut out| write_goal(&mut out, &subject, phase.as_ref())),
@@ -94,7 +95,7 @@ pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
 /// One collective in one group.
 struct Subject {
     plan: Arc<GroupPlan>,
-    terms: Terms,
+    params: CollectiveParams,
     element_size: usize,
 }
 
@@ -108,20 +109,28 @@ impl Subject {
         let count = u32::try_from(count).map_err(|_| Failure::usage("--count is over the limit of 4294967295"))?;
         let (root, tiles) = (root.unwrap_or(0), tiles.unwrap_or(0));
         limits::TILES.check(tiles.into()).map_err(Failure::usage)?;
-        let mut terms = Terms { data_type, op, algorithm, root, tiles, skew, ..Terms::new(collective, count) };
-        let element_size = match terms.reduces() {
+        let mut params = CollectiveParams {
+            data_type,
+            op,
+            algorithm,
+            root,
+            tiles,
+            skew,
+            ..CollectiveParams::new(collective, count)
+        };
+        let element_size = match params.reduces() {
             true => Reduction::new(data_type, op, None).map_err(Failure::usage)?.carried_size(),
             false => data_type.size(),
         };
         if algorithm == Algorithm::Accelerator && !plan.is_accelerated() {
-            terms.algorithm = algorithms::fallback(collective, count as usize * element_size, plan.size());
-            note(format_args!("no accelerator can serve, so the group falls back to {}", terms.algorithm));
+            params.algorithm = algorithms::fallback(collective, count as usize * element_size, plan.size());
+            note(format_args!("no accelerator can serve, so the group falls back to {}", params.algorithm));
         }
-        algorithms::check(terms.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
-        if terms.is_phased() {
-            algorithms::check(terms.algorithm, Kind::AllReduce, plan.size(), count).map_err(Failure::usage)?;
+        algorithms::check(params.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
+        if params.is_phased() {
+            algorithms::check(params.algorithm, Kind::AllReduce, plan.size(), count).map_err(Failure::usage)?;
         }
-        let subject = Self { plan, terms: terms.normalised(), element_size };
+        let subject = Self { plan, params: params.normalised(), element_size };
         subject.require_rank("--root", root)?;
         Ok(subject)
     }
@@ -133,8 +142,8 @@ impl Subject {
     }
 
     fn schedules<'a>(&'a self, phase: Option<&'a Phase>) -> impl Iterator<Item = (u32, Schedule)> {
-        let Self { plan, terms, element_size } = self;
-        let job = Job { plan, terms, algorithm: terms.algorithm, element_size: *element_size, rank: 0, phase };
+        let Self { plan, params, element_size } = self;
+        let job = Job { plan, params, algorithm: params.algorithm, element_size: *element_size, rank: 0, phase };
         (0..plan.size()).map(move |rank| (rank, algorithms::generate(&Job { rank, ..job })))
     }
 }
@@ -142,10 +151,10 @@ impl Subject {
 /// The phases that follow when the quorum is the punctual ranks, and each phase ends before the next arrival.
 /// `None` is the ordinary collective.
 fn phases(workload: &Workload, subject: &Subject) -> Result<Vec<Option<Phase>>, Failure> {
-    if !subject.terms.is_phased() || workload.late.is_empty() {
+    if !subject.params.is_phased() || workload.late.is_empty() {
         return Ok(vec![None]);
     }
-    if !subject.terms.reduces() {
+    if !subject.params.reduces() {
         return Err(Failure::usage(format_args!("only reductions run in phases, and {} is none", workload.collective)));
     }
     let mut lateness = vec![Span::ZERO; subject.plan.size() as usize];
@@ -202,7 +211,7 @@ struct Whole {
 }
 
 impl Whole {
-    fn new(Subject { plan, terms, .. }: &Subject, phases: Vec<trees::Description>) -> Self {
-        Self { version: 1, collective: terms.kind, algorithm: terms.algorithm, ranks: plan.size(), phases }
+    fn new(Subject { plan, params, .. }: &Subject, phases: Vec<trees::Description>) -> Self {
+        Self { version: 1, collective: params.kind, algorithm: params.algorithm, ranks: plan.size(), phases }
     }
 }

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use genz_endpoint::algorithms::multitree::{Operation, Row};
 use genz_lab::internal::rank_list;
+use genz_schedule::algorithms::multitree::{Operation, Row};
 
 use super::Subject;
 use super::trees::{Description, MultiTree, Tree};
 use crate::output::counted;
 
 pub fn write(out: &mut dyn Write, subject: &Subject, phases: &[Description]) -> io::Result<()> {
-    let (terms, ranks) = (&subject.terms, subject.plan.size());
-    writeln!(out, "{} by {} among {}", terms.kind, terms.algorithm, counted(ranks.into(), "rank"))?;
+    let (params, ranks) = (&subject.params, subject.plan.size());
+    writeln!(out, "{} by {} among {}", params.kind, params.algorithm, counted(ranks.into(), "rank"))?;
     for description in phases {
         writeln!(out)?;
         if let Some(number) = description.phase {

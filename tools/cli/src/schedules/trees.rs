@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use genz_endpoint::algorithms::Tag;
-use genz_endpoint::algorithms::multitree::{Forest, Row};
-use genz_endpoint::schedule::Action;
-use genz_fabric::group::{Phase, RankSet};
+use genz_collective::{Phase, RankSet};
 use genz_lab::{Algorithm, Kind};
+use genz_schedule::Action;
+use genz_schedule::algorithms::Tag;
+use genz_schedule::algorithms::multitree::{Forest, Row};
 use serde::Serialize;
 
 use super::Subject;
@@ -51,7 +51,7 @@ pub struct MultiTree {
 pub fn describe(subject: &Subject, phase: Option<&Phase>) -> Description {
     let all = RankSet::all(subject.plan.size());
     let (members, contributors) = phase.map_or((&all, &all), |phase| (&phase.members, &phase.contributors));
-    let accelerated = subject.terms.algorithm == Algorithm::Accelerator;
+    let accelerated = subject.params.algorithm == Algorithm::Accelerator;
     Description {
         phase: phase.map(|phase| u32::from(phase.index) + 1),
         members: members.iter().collect(),
@@ -102,16 +102,16 @@ fn accelerator_tree(subject: &Subject, members: &RankSet) -> Vec<(String, String
 }
 
 fn multitree(subject: &Subject, phase: Option<&Phase>) -> Option<MultiTree> {
-    let terms = &subject.terms;
+    let params = &subject.params;
     // Rooted collectives and later phases are pipelines, which have no steps.
-    let stepped = phase.map_or(!terms.is_rooted(), |phase| phase.holders.is_empty());
-    if terms.algorithm != Algorithm::MultiTree || !stepped {
+    let stepped = phase.map_or(!params.is_rooted(), |phase| phase.holders.is_empty());
+    if params.algorithm != Algorithm::MultiTree || !stepped {
         return None;
     }
     let forest = Forest::of(&subject.plan, phase.map(|phase| &phase.members));
-    let blocks = if terms.kind == Kind::ReduceScatter { subject.plan.size() as usize } else { 1 };
-    let all_reduce = phase.is_some() || !matches!(terms.kind, Kind::AllGather | Kind::ReduceScatter);
-    let table = |&rank: &u32| forest.table(rank, terms.count as usize * blocks, subject.element_size);
+    let blocks = if params.kind == Kind::ReduceScatter { subject.plan.size() as usize } else { 1 };
+    let all_reduce = phase.is_some() || !matches!(params.kind, Kind::AllGather | Kind::ReduceScatter);
+    let table = |&rank: &u32| forest.table(rank, params.count as usize * blocks, subject.element_size);
     Some(MultiTree {
         steps: forest.steps(),
         trees: forest.ranks().iter().map(|&root| forest.tree(root)).collect(),

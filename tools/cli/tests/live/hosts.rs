@@ -3,10 +3,11 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use crate::common::{expect, genz, have, namespaces};
-use crate::processes::{Running, eventually};
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::common::{expect, genz, have, namespaces};
+use crate::processes::{Running, eventually};
 
 const SPLIT: &str = "version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }";
 

@@ -5,9 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use nix::sys::signal::Signal;
+
 use crate::common::{expect, genz, have, namespaces, report, skip, taps, tcpdump_captures};
 use crate::processes::{Running, await_end, descendants, eventually, lives, send};
-use nix::sys::signal::Signal;
 
 /// A run of seven nodes that stays busy for a minute, and the processes that it has started: keeper, init and nodes.
 fn long_run(flags: &str) -> (Running, Vec<(i32, String)>) {

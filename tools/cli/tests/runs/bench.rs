@@ -1,7 +1,8 @@
 //! `genz bench`.
 
-use crate::common::{expect, genz, namespaces, report};
 use serde_json::Value;
+
+use crate::common::{expect, genz, namespaces, report};
 
 fn bench(line: &str, status: i32) -> (String, String) {
     expect(genz().arg("bench").args(line.split_whitespace()), status)

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::common::{expect, genz, namespaces, report, taps};
 use serde_json::{Value, json};
+
+use crate::common::{expect, genz, namespaces, report, taps};
 
 /// The commands that run a workload, where this host allows them.
 fn verbs() -> Vec<&'static str> {

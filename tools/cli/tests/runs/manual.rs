@@ -5,8 +5,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::common::{expect, genz, have, namespaces, root};
 use serde_json::Value;
+
+use crate::common::{expect, genz, have, namespaces, root};
 
 const SMALL_CLOS: &str = "--topology clos:4x4x2 --count 16K";
 

@@ -7,11 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use genz_collective::GroupPlan;
 use genz_endpoint::Command;
 use genz_fabric::driver::Driver;
-use genz_fabric::group::{Change, GroupPlan, GroupSpec, Manager, PlanError};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{NodeId, Time};
+use genz_manager::{Change, GroupSpec, Manager, PlanError};
 
 pub use self::mishaps::Mishaps;
 pub use self::station::{Control, Guest, Inspection, Notice, Station, with_stamp};

@@ -6,8 +6,8 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use genz_accelerator::{Accelerator, Defect};
+use genz_collective::Counters;
 use genz_endpoint::{Command, Endpoint, Event};
-use genz_fabric::group::Counters;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Time};

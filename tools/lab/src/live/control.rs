@@ -5,8 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use genz_collective::Counters;
 use genz_fabric::driver::{Faults, PortStats};
-use genz_fabric::group::Counters;
 use genz_fabric::topology::NodeKind;
 use nix::sys::signal::{Signal, kill};
 use serde::de::DeserializeOwned;

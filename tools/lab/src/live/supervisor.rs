@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use genz_collective::Vertex;
 use genz_fabric::driver::{self, Driver, Faults};
-use genz_fabric::group::Vertex;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{NodeId, Span, Time};
 use genz_linux::{LinkKind, Linux, interface_name};

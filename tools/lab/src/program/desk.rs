@@ -86,9 +86,9 @@ impl Desk {
                 self.petitions.push_back(Petition::Join { ticket, key, timeout, ranks })
             }
             Verb::Release { group } => self.release(group),
-            Verb::Post { group, ch, ahead, terms, .. } => {
+            Verb::Post { group, ch, ahead, params, .. } => {
                 self.note_entry(now, group);
-                let post = Post { output, ch, ahead, ..Post::new(group, ticket, terms, input) };
+                let post = Post { output, ch, ahead, ..Post::new(group, ticket, params, input) };
                 self.commands.push_back(Command::Post(Box::new(post)));
             }
             Verb::Enter { group } => self.commands.push_back(Command::Enter { group, token: ticket }),

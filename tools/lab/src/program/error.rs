@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use genz_fabric::group::NO_RANK;
+use genz_collective::NO_RANK;
 use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
+use genz_collective::CollectiveParams;
 use genz_endpoint::AbortTarget;
 use genz_fabric::Span;
-use genz_fabric::group::Terms;
 use genz_wire::collective::{Activate, Algorithm, Filter, Kind, Op, Skew, Transfer, Trigger};
 
 use super::element::{Stored, from_bytes, to_bytes};
@@ -134,47 +134,47 @@ impl Group {
 
     /// Ends when every member has entered it.
     pub fn barrier(&self) -> Request<Output<u8>> {
-        self.post(self.terms::<u8>(Kind::Barrier, 0), 0, &[0u8; 0])
+        self.post(self.params::<u8>(Kind::Barrier, 0), 0, &[0u8; 0])
     }
 
     /// Gives everyone the root's `data`. At other members only its length counts.
     pub fn broadcast<T: Element>(&self, root: u32, data: &[T]) -> Request<Output<T>> {
-        self.post(self.terms::<T>(Kind::Broadcast, root), data.len(), data)
+        self.post(self.params::<T>(Kind::Broadcast, root), data.len(), data)
     }
 
     /// Gives each member its `count` elements of the root's `data`, which other members may leave empty.
     pub fn scatter<T: Element>(&self, root: u32, data: &[T], count: usize) -> Request<Output<T>> {
-        self.post(self.terms::<T>(Kind::Scatter, root), count, data)
+        self.post(self.params::<T>(Kind::Scatter, root), count, data)
     }
 
     /// Gives the root everyone's `data`, in rank order.
     pub fn gather<T: Element>(&self, root: u32, data: &[T]) -> Request<Output<T>> {
-        self.post(self.terms::<T>(Kind::Gather, root), data.len(), data)
+        self.post(self.params::<T>(Kind::Gather, root), data.len(), data)
     }
 
     /// Gives everyone everyone's `data`, in rank order.
     pub fn all_gather<T: Element>(&self, data: &[T]) -> Request<Output<T>> {
-        self.post(self.terms::<T>(Kind::AllGather, 0), data.len(), data)
+        self.post(self.params::<T>(Kind::AllGather, 0), data.len(), data)
     }
 
     /// Cuts `data` into a block for each member, and gives each its blocks in rank order.
     pub fn all_to_all<T: Element>(&self, data: &[T]) -> Request<Output<T>> {
-        self.post(self.terms::<T>(Kind::AllToAll, 0), data.len() / self.size() as usize, data)
+        self.post(self.params::<T>(Kind::AllToAll, 0), data.len() / self.size() as usize, data)
     }
 
     /// Gives the root everyone's `data`, combined element by element.
     pub fn reduce<T: Element, O: Operator<T>>(&self, root: u32, data: &[T], op: O) -> Request<Output<O::Output>> {
-        self.reduction(self.terms::<T>(Kind::Reduce, root), data.len(), data, op)
+        self.reduction(self.params::<T>(Kind::Reduce, root), data.len(), data, op)
     }
 
     /// As [`reduce`](Self::reduce), with the result to everyone.
     pub fn all_reduce<T: Element, O: Operator<T>>(&self, data: &[T], op: O) -> Request<Output<O::Output>> {
-        self.reduction(self.terms::<T>(Kind::AllReduce, 0), data.len(), data, op)
+        self.reduction(self.params::<T>(Kind::AllReduce, 0), data.len(), data, op)
     }
 
     /// As [`reduce`](Self::reduce), with one block of the result to each member.
     pub fn reduce_scatter<T: Element, O: Operator<T>>(&self, data: &[T], op: O) -> Request<Output<O::Output>> {
-        self.reduction(self.terms::<T>(Kind::ReduceScatter, 0), data.len() / self.size() as usize, data, op)
+        self.reduction(self.params::<T>(Kind::ReduceScatter, 0), data.len() / self.size() as usize, data, op)
     }
 
     /// As [`reduce`](Self::reduce), over the elements that pass a filter such as `(Filter::Gt, 5)`.
@@ -185,7 +185,7 @@ impl Group {
         filter: (Filter, T),
         op: O,
     ) -> Request<Output<O::Output>> {
-        self.reduction(filtered(self.terms::<T>(Kind::MapReduce, root), filter), data.len(), data, op)
+        self.reduction(filtered(self.params::<T>(Kind::MapReduce, root), filter), data.len(), data, op)
     }
 
     /// As [`map_reduce`](Self::map_reduce), with the result to everyone.
@@ -195,7 +195,7 @@ impl Group {
         filter: (Filter, T),
         op: O,
     ) -> Request<Output<O::Output>> {
-        self.reduction(filtered(self.terms::<T>(Kind::AllMapReduce, 0), filter), data.len(), data, op)
+        self.reduction(filtered(self.params::<T>(Kind::AllMapReduce, 0), filter), data.len(), data, op)
     }
 
     /// Ends, at every member, this member's oldest open collective or else the one that it would post next.
@@ -268,9 +268,9 @@ impl Group {
         self.request(std::future::ready(Err(Error::refused(why))))
     }
 
-    fn terms<T: Element>(&self, kind: Kind, root: u32) -> Terms {
+    fn params<T: Element>(&self, kind: Kind, root: u32) -> CollectiveParams {
         let Options { algorithm, tiles, transfer, skew, quorum, grace, late_trigger, activate, .. } = self.options;
-        Terms {
+        CollectiveParams {
             data_type: T::DATA_TYPE,
             root,
             algorithm,
@@ -281,13 +281,13 @@ impl Group {
             grace,
             trigger: late_trigger,
             activate,
-            ..Terms::new(kind, 0)
+            ..CollectiveParams::new(kind, 0)
         }
     }
 
     fn reduction<T: Element, O: Operator<T>>(
         &self,
-        terms: Terms,
+        params: CollectiveParams,
         count: usize,
         data: &[T],
         op: O,
@@ -296,12 +296,12 @@ impl Group {
         if is_plain && matches!(op, Op::Count | Op::MinLoc | Op::MaxLoc) {
             return self.refuse(format_args!("`{op}` gives another type than it takes; use `program::{op:?}`"));
         }
-        self.post(Terms { op, ..terms }, count, data)
+        self.post(CollectiveParams { op, ..params }, count, data)
     }
 
-    fn post<T: Element, U: Stored>(&self, terms: Terms, count: usize, data: &[T]) -> Request<Output<U>> {
-        let (kind, (gives, gets)) = (terms.kind, terms.blocks(self.rank(), self.size()));
-        let Ok(terms) = u32::try_from(count).map(|count| Terms { count, ..terms }) else {
+    fn post<T: Element, U: Stored>(&self, params: CollectiveParams, count: usize, data: &[T]) -> Request<Output<U>> {
+        let (kind, (gives, gets)) = (params.kind, params.blocks(self.rank(), self.size()));
+        let Ok(params) = u32::try_from(count).map(|count| CollectiveParams { count, ..params }) else {
             return self.refuse(format_args!("{count} elements are more than the {} of one block", u32::MAX));
         };
         if gives > 0 && data.len() != gives as usize * count {
@@ -312,7 +312,7 @@ impl Group {
         let input = to_bytes(&data[..gives as usize * count]);
         let place = Place { offset: 0, input_len: input.len(), output_len: gets as usize * count * U::SIZE };
         let (group, Options { ch, ahead, .. }) = (self.seat.id, self.options);
-        let ticket = Arc::new(self.session().call(Verb::Post { group, place, ch, ahead, terms }, input));
+        let ticket = Arc::new(self.session().call(Verb::Post { group, place, ch, ahead, params }, input));
         let collective = Collective { group, ticket: Arc::clone(&ticket), decode: Output::decode };
         let seat = Arc::clone(&self.seat);
         let result = async move {
@@ -329,10 +329,10 @@ impl Group {
     }
 }
 
-fn filtered<T: Element>(terms: Terms, (filter, value): (Filter, T)) -> Terms {
+fn filtered<T: Element>(params: CollectiveParams, (filter, value): (Filter, T)) -> CollectiveParams {
     let mut reference = [0; 32];
     value.store(&mut reference[..T::SIZE]);
-    Terms { filter: Some((filter, reference)), ..terms }
+    CollectiveParams { filter: Some((filter, reference)), ..params }
 }
 
 impl<T: Stored> Output<T> {

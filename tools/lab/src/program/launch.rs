@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::{panic, thread};
 
+use genz_collective::RankSet;
 use genz_fabric::driver::Driver as _;
-use genz_fabric::group::RankSet;
 use genz_fabric::{Span, Time};
 
 use super::protocol::Verb;

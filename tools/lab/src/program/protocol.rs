@@ -3,8 +3,8 @@
 //! A record is a sequence of little-endian 64-bit words, so that a C struct can be one. `docs/programs.md` has the
 //! tables, which are a promise: a change needs a new [`VERSION`].
 
+use genz_collective::CollectiveParams;
 use genz_endpoint::{AbortTarget, Envelope};
-use genz_fabric::group::Terms;
 use genz_fabric::{Span, Time};
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde::{Deserialize, Serialize};
@@ -47,7 +47,7 @@ pub enum Verb {
         place: Place,
         ch: bool,
         ahead: bool,
-        terms: Terms,
+        params: CollectiveParams,
     },
     /// Enters the collective that was posted ahead with this token.
     Enter {
@@ -126,7 +126,7 @@ impl Verb {
     /// Its buffers, if it has any, and how many bytes of shared memory they span.
     pub fn place(&mut self) -> Option<(&mut Place, usize)> {
         let (place, has_partial) = match self {
-            Self::Post { place, terms, .. } => (place, terms.skew == Skew::TwoPhase),
+            Self::Post { place, params, .. } => (place, params.skew == Skew::TwoPhase),
             Self::Send { place, .. } | Self::Receive { place, .. } => (place, false),
             _ => return None,
         };
@@ -157,8 +157,8 @@ impl Call {
             Verb::Hello { version } => head(0, &[&[version]]),
             Verb::Join { key, timeout, ref ranks } => head(1, &[&[key, timeout.as_ns()], &list(ranks)]),
             Verb::Release { group } => head(2, &[&[group.into()]]),
-            Verb::Post { group, place, ch, ahead, ref terms } => {
-                head(3, &[&[group.into()], &place.words(), &[bits(&[ch, ahead])], &terms_words(terms)])
+            Verb::Post { group, place, ch, ahead, ref params } => {
+                head(3, &[&[group.into()], &place.words(), &[bits(&[ch, ahead])], &params_words(params)])
             }
             Verb::Enter { group } => head(4, &[&[group.into()]]),
             Verb::Abort { group, target: AbortTarget::Token(token) } => record(5, token, &[&[group.into(), 0]]),
@@ -184,7 +184,7 @@ impl Call {
             2 => Verb::Release { group: words.number()? },
             3 => {
                 let (group, place, [ch, ahead]) = (words.number()?, words.place()?, words.bits()?);
-                Verb::Post { group, place, ch, ahead, terms: words.terms()? }
+                Verb::Post { group, place, ch, ahead, params: words.params()? }
             }
             4 => Verb::Enter { group: words.number()? },
             5 => {
@@ -278,13 +278,14 @@ fn optional(value: Option<u32>) -> u64 {
     value.map_or(NONE, u64::from)
 }
 
-fn terms_words(terms: &Terms) -> Vec<u64> {
-    let (filter, reference) = terms.filter.map_or((0, [0; 32]), |(filter, value)| (filter.code(), value));
-    let what = [terms.kind.code(), terms.data_type.code(), terms.op.code()].map(u64::from);
-    let sizes = [terms.root, terms.count, terms.algorithm.code().into(), terms.tiles].map(u64::from);
-    let how = [terms.transfer.code(), terms.skew.code(), terms.trigger.code(), terms.activate.code()].map(u64::from);
+fn params_words(params: &CollectiveParams) -> Vec<u64> {
+    let (filter, reference) = params.filter.map_or((0, [0; 32]), |(filter, value)| (filter.code(), value));
+    let what = [params.kind.code(), params.data_type.code(), params.op.code()].map(u64::from);
+    let sizes = [params.root, params.count, params.algorithm.code().into(), params.tiles].map(u64::from);
+    let how =
+        [params.transfer.code(), params.skew.code(), params.trigger.code(), params.activate.code()].map(u64::from);
     let reference: Vec<_> = reference.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
-    [&what[..], &sizes, &how, &[terms.quorum.into(), terms.grace.as_ns(), filter.into()], &reference].concat()
+    [&what[..], &sizes, &how, &[params.quorum.into(), params.grace.as_ns(), filter.into()], &reference].concat()
 }
 
 /// The unread part of a record.
@@ -324,8 +325,8 @@ impl Words<'_> {
         Some(Place { offset: bytes()?, input_len: bytes()?, output_len: bytes()? })
     }
 
-    fn terms(&mut self) -> Option<Terms> {
-        Some(Terms {
+    fn params(&mut self) -> Option<CollectiveParams> {
+        Some(CollectiveParams {
             kind: Kind::from_code(self.number()?)?,
             data_type: DataType::from_code(self.number()?)?,
             op: Op::from_code(self.number()?)?,
@@ -355,12 +356,18 @@ mod tests {
     fn calls_survive_the_socket_and_no_cut_one_is_taken() {
         let place = Place { offset: 64, input_len: 3, output_len: 9 };
         let filter = Some((Filter::Gt, [7; 32]));
-        let terms = Terms { filter, skew: Skew::Solo, quorum: 3, tiles: 2, ..Terms::new(Kind::MapReduce, 5) };
+        let params = CollectiveParams {
+            filter,
+            skew: Skew::Solo,
+            quorum: 3,
+            tiles: 2,
+            ..CollectiveParams::new(Kind::MapReduce, 5)
+        };
         for verb in [
             Verb::Hello { version: VERSION },
             Verb::Join { key: 9, timeout: Span::from_ms(1), ranks: vec![2, 0] },
             Verb::Release { group: 1 },
-            Verb::Post { group: 1, place, ch: false, ahead: true, terms },
+            Verb::Post { group: 1, place, ch: false, ahead: true, params },
             Verb::Enter { group: 1 },
             Verb::Abort { group: 1, target: AbortTarget::Token(4) },
             Verb::Abort { group: 1, target: AbortTarget::All },

@@ -5,11 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use genz_collective::{GroupPlan, RankSet};
 use genz_endpoint::Command;
 use genz_fabric::driver::Driver;
-use genz_fabric::group::{Change, GroupPlan, Manager, RankSet};
 use genz_fabric::topology::{LinkId, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
+use genz_manager::{Change, Manager};
 
 use super::desk::Petition;
 use super::{Error, ErrorKind, host};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use genz_collective::Counters;
 use genz_fabric::NodeId;
 use genz_fabric::driver::{PortStats, Stats};
-use genz_fabric::group::Counters;
 use genz_fabric::topology::{LinkId, Topology};
 
 use super::Checked;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use genz_capture::AtomicFile;
+use genz_collective::{CollectiveParams, GroupPlan};
 use genz_endpoint::{Buffer, Path};
-use genz_fabric::group::{GroupPlan, Terms};
 
 use super::timing::Timing;
 use crate::model::Model;
@@ -29,7 +29,7 @@ pub struct Observed<'a> {
     /// Whose end it is.
     pub place: u32,
     /// What was posted, except by those who dissent.
-    pub terms: &'a Terms,
+    pub params: &'a CollectiveParams,
     /// What each member gave.
     pub inputs: &'a [Vec<u8>],
     /// Whether this is a first phase's result.
@@ -47,7 +47,7 @@ pub(super) struct Judge<'a> {
     job: usize,
     pub members: Vec<u32>,
     places: BTreeMap<u32, u32>,
-    pub terms: Terms,
+    pub params: CollectiveParams,
     /// By variant of the input, each made when first needed.
     models: BTreeMap<u64, Model<Vec<u8>>>,
     /// For each history of results, the first rank that had it.
@@ -66,11 +66,11 @@ impl<'a> Judge<'a> {
     /// The judge of a job that these members run under this plan. With no plan, none of them survived.
     pub fn new(script: &'a Script, index: usize, members: Vec<u32>, plan: Option<&GroupPlan>) -> Self {
         let job = &script.jobs[index];
-        let terms = if members.is_empty() { job.terms } else { job.terms_among(&members) };
+        let params = if members.is_empty() { job.params } else { job.params_among(&members) };
         let is_goal = job.workload.goal.is_some();
         let mut report = report::Workload {
             name: job.workload.name.clone(),
-            collective: if is_goal { "goal" } else { terms.kind.name() }.into(),
+            collective: if is_goal { "goal" } else { params.kind.name() }.into(),
             group: script.groups[job.group].name.clone(),
             members: members.len() as u32,
             path: if is_goal { "schedule" } else { "none" }.into(),
@@ -79,14 +79,14 @@ impl<'a> Judge<'a> {
             ..Default::default()
         };
         if let Some(plan) = plan.filter(|_| !is_goal) {
-            describe_path(&mut report, plan, &terms);
+            describe_path(&mut report, plan, &params);
         }
         Self {
             script,
             job: index,
             places: members.iter().copied().zip(0..).collect(),
             members,
-            terms,
+            params,
             models: BTreeMap::new(),
             histories: BTreeMap::new(),
             shown: None,
@@ -142,7 +142,7 @@ impl<'a> Judge<'a> {
             serial: sample.serial,
             members: &self.members,
             place: self.places[&rank],
-            terms: &self.terms,
+            params: &self.params,
             inputs: &self.inputs(self.script.jobs[self.job].variant(sample.serial)),
             partial: sample.partial,
             contributors: contributors.as_deref(),
@@ -153,7 +153,7 @@ impl<'a> Judge<'a> {
 
     /// The workload's report, and what was wrong with its results.
     pub fn finish(mut self) -> (report::Workload, Vec<String>) {
-        let all_get_one = self.verifies() && matches!(self.terms.kind, Kind::AllReduce | Kind::AllMapReduce);
+        let all_get_one = self.verifies() && matches!(self.params.kind, Kind::AllReduce | Kind::AllMapReduce);
         let everyone_finished = self.report.completed == self.report.iterations * self.members.len() as u64;
         let mut ranks = self.histories.values().copied();
         if let Some((one, other)) = ranks.next().zip(ranks.next()).filter(|_| all_get_one && everyone_finished) {
@@ -172,10 +172,10 @@ impl<'a> Judge<'a> {
     fn check(&mut self, place: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {
         let variant = self.script.jobs[self.job].variant(sample.serial);
         if !self.models.contains_key(&variant) {
-            self.models.insert(variant, Model::new(problem(&self.terms), self.inputs(variant)));
+            self.models.insert(variant, Model::new(problem(&self.params), self.inputs(variant)));
         }
         let model = self.models.get_mut(&variant).expect("it was just made");
-        let first_phase = sample.contributors.as_ref().filter(|_| sample.partial || self.terms.skew == Skew::Quorum);
+        let first_phase = sample.contributors.as_ref().filter(|_| sample.partial || self.params.skew == Skew::Quorum);
         let counted: Option<Vec<_>> = first_phase.map(|places| places.iter().collect());
         let checked = match &counted {
             Some(counted) if sample.partial => model.check_partial(sample.serial, counted, place, result),
@@ -190,7 +190,7 @@ impl<'a> Judge<'a> {
     }
 
     fn inputs(&self, variant: u64) -> Vec<Vec<u8>> {
-        let len = |place| problem(&self.terms).input_len(self.members.len(), place);
+        let len = |place| problem(&self.params).input_len(self.members.len(), place);
         let input = |(place, &rank)| self.script.input(self.job, rank, variant, len(place)).into_vec();
         (0..).zip(&self.members).map(input).collect()
     }
@@ -218,11 +218,11 @@ impl<'a> Judge<'a> {
     }
 
     fn keep_last(&mut self, rank: u32, place: u32, partial: bool, output: &Buffer) -> Result<()> {
-        let blocks = self.terms.blocks(place, self.members.len() as u32).1;
+        let blocks = self.params.blocks(place, self.members.len() as u32).1;
         let Some(bytes) = output.bytes().filter(|_| blocks > 0) else { return Ok(()) };
         if !partial && self.shown.is_none_or(|shown| rank < shown) {
-            let size = bytes.len().checked_div(blocks as usize * self.terms.count as usize).unwrap_or(0).max(1);
-            let problem = problem(&self.terms);
+            let size = bytes.len().checked_div(blocks as usize * self.params.count as usize).unwrap_or(0).max(1);
+            let problem = problem(&self.params);
             self.report.result = bytes.chunks_exact(size).take(SHOWN).map(|element| problem.format(element)).collect();
             self.shown = Some(rank);
         }
@@ -234,10 +234,10 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn describe_path(report: &mut report::Workload, plan: &GroupPlan, terms: &Terms) {
-    let path = Path::of(plan, terms);
+fn describe_path(report: &mut report::Workload, plan: &GroupPlan, params: &CollectiveParams) {
+    let path = Path::of(plan, params);
     report.path = path.algorithm.name().into();
-    let shortfall = plan.shortfall.clone().filter(|_| terms.algorithm == Algorithm::Accelerator);
+    let shortfall = plan.shortfall.clone().filter(|_| params.algorithm == Algorithm::Accelerator);
     report.fallback = match (path.fallback, shortfall) {
         (Some(why), Some(shortfall)) if plan.is_accelerated() => Some(format!("{why}; {shortfall}")),
         (why, shortfall) => shortfall.or(why.map(str::to_owned)),

@@ -16,8 +16,8 @@ use std::sync::Arc;
 
 use genz_accelerator::Defect;
 use genz_capture::AtomicFile;
+use genz_collective::GroupPlan;
 use genz_fabric::driver::Driver;
-use genz_fabric::group::GroupPlan;
 use genz_fabric::topology::Topology;
 use genz_fabric::{NodeId, Span, Time, limits};
 use genz_linux::Linux;
@@ -209,7 +209,8 @@ impl<'a, D: Driver<Station<Player>>> Conductor<'a, D> {
             self.checked.tuning.get_or_init(|| (plan.window, plan.timers.poll));
             for job in table.jobs {
                 let judge = Judge::new(script, job, table.members.clone(), Some(&plan));
-                let part = Part { job: job as u32, group: plan.id, place: 0, members: plan.size(), terms: judge.terms };
+                let part =
+                    Part { job: job as u32, group: plan.id, place: 0, members: plan.size(), params: judge.params };
                 for (place, member) in (0..).zip(&plan.members) {
                     parts.entry(member.node).or_insert_with(|| Vec::with_capacity(1)).push(Part { place, ..part });
                 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use genz_fabric::NodeId;
-use genz_fabric::group::GroupSpec;
 use genz_fabric::topology::{LinkId, Topology};
+use genz_manager::GroupSpec;
 
 use super::Checked;
 use crate::{Skew, setup};

@@ -223,8 +223,8 @@ fn in_force(checked: &Checked) -> Scenario {
     scenario.verify = checked.script.verify;
     for (workload, job) in scenario.workloads.iter_mut().zip(&checked.script.jobs) {
         workload.clone_from(&job.workload);
-        if job.terms.is_phased() {
-            workload.quorum = Some(Quorum::Ranks(job.terms.quorum));
+        if job.params.is_phased() {
+            workload.quorum = Some(Quorum::Ranks(job.params.quorum));
         }
     }
     scenario

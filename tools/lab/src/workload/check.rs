@@ -5,10 +5,9 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_endpoint::algorithms;
-use genz_endpoint::schedule::{Schedule, goal};
-use genz_fabric::group::Terms;
+use genz_collective::CollectiveParams;
 use genz_fabric::limits;
+use genz_schedule::{Schedule, algorithms, goal};
 
 use super::arrivals::Arrivals;
 use super::{Job, Script, problem, with_members};
@@ -48,9 +47,9 @@ impl Script {
         for job in &mut self.jobs {
             let Some(folder) = &job.workload.input else { continue };
             let members = &self.groups[job.group].ranks;
-            let giving = (0..).zip(members).filter(|&(place, _)| job.terms.blocks(place, members.len() as u32).0 > 0);
+            let giving = (0..).zip(members).filter(|&(place, _)| job.params.blocks(place, members.len() as u32).0 > 0);
             let read =
-                |(place, &rank): (u32, &u32)| Ok((rank, read_input(folder, rank, &job.terms, place, members.len())?));
+                |(place, &rank): (u32, &u32)| Ok((rank, read_input(folder, rank, &job.params, place, members.len())?));
             job.inputs = Some(giving.map(read).collect::<Result<_>>()?);
         }
         Ok(())
@@ -137,11 +136,11 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
     check_pace(&workload, rounds)?;
     check_ranks(&workload, &groups[group])?;
 
-    let terms = terms(&workload, members)?;
+    let params = params(&workload, members)?;
     let dissent =
         workload.dissent.iter().map(|dissent| Ok((dissent.rank, dissenting(&workload, dissent, &groups[group])?)));
     let dissent = dissent.collect::<Result<BTreeMap<_, _>, String>>().map_err(blame("dissent"))?;
-    let bytes = dissent.values().chain([&terms]).map(|terms| longest(terms, members.len())).max().unwrap_or(0);
+    let bytes = dissent.values().chain([&params]).map(|params| longest(params, members.len())).max().unwrap_or(0);
     limits::VECTOR_BYTES.check(bytes).map_err(blame("count"))?;
 
     let schedules = workload.goal.as_deref().map_or(Ok(Vec::new()), |path| schedules(path, members.len()))?;
@@ -150,7 +149,7 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
         let last = groups.iter().flat_map(|group| &group.ranks).max().map_or(0, |&last| last);
         require("arrivals", rank <= last, format_args!("the arrivals have rank {rank}, but the last rank is {last}"))?;
     }
-    Ok(Job { workload, group, stage, terms, dissent, bytes, schedules, inputs: None, arrivals })
+    Ok(Job { workload, group, stage, params, dissent, bytes, schedules, inputs: None, arrivals })
 }
 
 fn check_pace(workload: &Workload, rounds: u64) -> Result<(), Refusal> {
@@ -180,21 +179,21 @@ fn check_ranks(workload: &Workload, group: &Group) -> Result<(), Refusal> {
 }
 
 /// What a member that dissents posts.
-fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<Terms, String> {
+fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<CollectiveParams, String> {
     let (mut theirs, key) = (workload.clone(), plain_key(&dissent.key));
     let setting = settings::of_workload().find(|setting| setting.key == key);
     let setting =
         setting.ok_or_else(|| unknown("setting", &key, settings::of_workload().map(|setting| setting.key)))?;
     (setting.set)(&mut theirs, &dissent.value)?;
-    check_ranks(&theirs, group).and_then(|()| terms(&theirs, &group.ranks)).map_err(|refusal| refusal.why)
+    check_ranks(&theirs, group).and_then(|()| params(&theirs, &group.ranks)).map_err(|refusal| refusal.why)
 }
 
-fn terms(workload: &Workload, members: &[u32]) -> Result<Terms, Refusal> {
+fn params(workload: &Workload, members: &[u32]) -> Result<CollectiveParams, Refusal> {
     let Workload { collective: kind, data_type, op, algorithm, transfer, skew, grace, activate, .. } = *workload;
     if workload.goal.is_some() {
         require("skew", skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
         // The schedule takes the place of a host algorithm.
-        return Ok(Terms { algorithm: Algorithm::Dissemination, ..Terms::new(Kind::Barrier, 0) });
+        return Ok(CollectiveParams { algorithm: Algorithm::Dissemination, ..CollectiveParams::new(Kind::Barrier, 0) });
     }
     require("collective", !kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
     limits::ELEMENTS.check(workload.count).map_err(blame("count"))?;
@@ -204,7 +203,7 @@ fn terms(workload: &Workload, members: &[u32]) -> Result<Terms, Refusal> {
         let value = genz_reduce::parse_value(data_type, value);
         value.map(|value| (*filter, value)).map_err(|error| format!("filter: {error}"))
     });
-    let terms = Terms {
+    let params = CollectiveParams {
         data_type,
         op,
         filter: filter.transpose().map_err(blame("filter"))?,
@@ -215,21 +214,21 @@ fn terms(workload: &Workload, members: &[u32]) -> Result<Terms, Refusal> {
         grace,
         trigger: workload.late_trigger,
         activate,
-        ..Terms::new(kind, workload.count as u32)
+        ..CollectiveParams::new(kind, workload.count as u32)
     };
-    let filtered = maps || !terms.reduces() || terms.filter.is_none();
+    let filtered = maps || !params.reduces() || params.filter.is_none();
     require("filter", filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
-    let (terms, size) = (with_members(terms, workload, members), members.len() as u32);
-    algorithms::check(terms.algorithm, kind, size, terms.count).map_err(blame("algorithm"))?;
+    let (params, size) = (with_members(params, workload, members), members.len() as u32);
+    algorithms::check(params.algorithm, kind, size, params.count).map_err(blame("algorithm"))?;
     // What is left is a collective that does not go with its other settings.
-    genz_endpoint::Sizes::of(&terms, terms.root, size).map_err(blame("collective"))?;
-    Ok(terms)
+    genz_endpoint::Sizes::of(&params, params.root, size).map_err(blame("collective"))?;
+    Ok(params)
 }
 
 /// The root gives and gets at least as much as anyone.
-fn longest(terms: &Terms, members: usize) -> u64 {
-    let problem = problem(terms);
-    problem.input_len(members, terms.root).max(problem.output_len(members, terms.root)) as u64
+fn longest(params: &CollectiveParams, members: usize) -> u64 {
+    let problem = problem(params);
+    problem.input_len(members, params.root).max(problem.output_len(members, params.root)) as u64
 }
 
 fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal> {
@@ -241,17 +240,17 @@ fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal>
     Ok(goal.schedules.into_iter().map(Arc::new).collect())
 }
 
-fn read_input(folder: &Path, rank: u32, terms: &Terms, place: u32, members: usize) -> Result<Vec<u8>> {
+fn read_input(folder: &Path, rank: u32, params: &CollectiveParams, place: u32, members: usize) -> Result<Vec<u8>> {
     let path = folder.join(format!("{rank}.bin"));
     let cannot = |error| Error::input(format_args!("cannot read {}, rank {rank}'s input: {error}", path.display()));
-    let (found, needed) = (path.metadata().map_err(cannot)?.len(), problem(terms).input_len(members, place) as u64);
+    let (found, needed) = (path.metadata().map_err(cannot)?.len(), problem(params).input_len(members, place) as u64);
     if found != needed {
-        let element = u64::from(terms.blocks(place, members as u32).0) * terms.data_type.size() as u64;
+        let element = u64::from(params.blocks(place, members as u32).0) * params.data_type.size() as u64;
         let remedy = match found % element {
             0 => format!("set count to {}", found / element),
             _ => "check the type and the count".into(),
         };
-        let (file, count, data_type) = (path.display(), terms.count, terms.data_type);
+        let (file, count, data_type) = (path.display(), params.count, params.data_type);
         let why = format!("{file} has {found} bytes, but a count of {count} {data_type} needs {needed}; {remedy}");
         return Err(Error::Input(why));
     }

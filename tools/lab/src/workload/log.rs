@@ -1,8 +1,8 @@
 //! What a rank remembers of its collectives until the supervisor takes it, in bounded memory.
 
+use genz_collective::RankSet;
 use genz_endpoint::Error;
 use genz_fabric::Time;
-use genz_fabric::group::RankSet;
 use genz_fabric::rng::mix;
 use serde::{Deserialize, Serialize};
 

@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use genz_collective::CollectiveParams;
 use genz_endpoint::Buffer;
-use genz_endpoint::schedule::Schedule;
-use genz_fabric::group::Terms;
 use genz_fabric::rng::{Rng, mix};
+use genz_schedule::Schedule;
 
 use self::arrivals::Arrivals;
 use crate::model::Problem;
@@ -49,9 +49,9 @@ pub(crate) struct Job {
     /// Jobs of one stage run at once.
     pub stage: u32,
     /// For the whole group, with the root as a place in it.
-    pub terms: Terms,
-    /// The terms of the ranks that disagree.
-    pub dissent: BTreeMap<u32, Terms>,
+    pub params: CollectiveParams,
+    /// The parameters of the ranks that disagree.
+    pub dissent: BTreeMap<u32, CollectiveParams>,
     /// The longest input or result of a rank.
     pub bytes: u64,
     /// A GOAL file's schedules, by place in the group.
@@ -64,14 +64,14 @@ pub(crate) struct Job {
 impl Script {
     /// What `rank` gives to a job in the iterations that have this variant.
     pub fn input(&self, job: usize, rank: u32, variant: u64, len: usize) -> Buffer {
-        let Job { inputs, terms, .. } = &self.jobs[job];
+        let Job { inputs, params, .. } = &self.jobs[job];
         let mut buffer = Buffer::zeroed(len, self.timing_only);
         match (buffer.bytes_mut(), inputs.as_ref().and_then(|inputs| inputs.get(&rank))) {
             (None, _) => {}
             (Some(bytes), Some(given)) => bytes.iter_mut().zip(given).for_each(|(to, from)| *to = *from),
             (Some(bytes), None) => {
                 let seed = self.seed ^ mix(job as u64 * VARIANTS + variant);
-                genz_reduce::fill_seeded(terms.data_type, seed, rank, bytes);
+                genz_reduce::fill_seeded(params.data_type, seed, rank, bytes);
             }
         }
         buffer
@@ -126,20 +126,20 @@ impl Job {
         if self.inputs.is_none() && self.bytes <= SMALL_BYTES { VARIANTS } else { 1 }
     }
 
-    /// The terms among these members, which may be fewer than the group began with. A root that is gone is replaced
+    /// The parameters among these members, which may be fewer than the group began with. A root that is gone is replaced
     /// by the first member.
-    pub fn terms_among(&self, members: &[u32]) -> Terms {
-        with_members(self.terms, &self.workload, members)
+    pub fn params_among(&self, members: &[u32]) -> CollectiveParams {
+        with_members(self.params, &self.workload, members)
     }
 }
 
-/// What the model is to compute for these terms.
-pub(crate) fn problem(terms: &Terms) -> Problem {
-    let Terms { kind, data_type, op, filter, root, count, .. } = *terms;
+/// What the model is to compute for these parameters.
+pub(crate) fn problem(params: &CollectiveParams) -> Problem {
+    let CollectiveParams { kind, data_type, op, filter, root, count, .. } = *params;
     Problem { kind, data_type, op, filter, root, count: count as usize }
 }
 
-fn with_members(terms: Terms, workload: &Workload, members: &[u32]) -> Terms {
+fn with_members(params: CollectiveParams, workload: &Workload, members: &[u32]) -> CollectiveParams {
     let size = members.len() as u32;
     let quorum = match workload.quorum {
         None => size - 1,
@@ -147,7 +147,7 @@ fn with_members(terms: Terms, workload: &Workload, members: &[u32]) -> Terms {
         Some(Quorum::Percent(share)) => (share * f64::from(size) / 100.0).ceil() as u32,
     };
     let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
-    Terms { root, quorum: quorum.clamp(1, size), ..terms }.normalised()
+    CollectiveParams { root, quorum: quorum.clamp(1, size), ..params }.normalised()
 }
 
 fn draw(lateness: Lateness, rng: &mut Rng) -> Span {

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use genz_collective::{CollectiveParams, RankSet};
 use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Endpoint, Error, Event, Post};
-use genz_fabric::group::{RankSet, Terms};
 use genz_fabric::rng::mix;
 use genz_fabric::time::earliest;
 use genz_fabric::{Node, Span, Time};
@@ -52,7 +52,7 @@ pub(crate) struct Part {
     pub group: u32,
     pub place: u32,
     pub members: u32,
-    pub terms: Terms,
+    pub params: CollectiveParams,
 }
 
 pub(crate) struct Player {
@@ -315,8 +315,8 @@ impl Track {
         let at_once = u64::from(job.depth()).min(total);
         let serials = 0..at_once.next_multiple_of(job.variants()).min(total);
         track.inputs =
-            serials.map(|serial| (job.variant(serial), track.new_input(shared, &part.terms, serial))).collect();
-        let len = problem(&part.terms).output_len(part.members as usize, part.place);
+            serials.map(|serial| (job.variant(serial), track.new_input(shared, &part.params, serial))).collect();
+        let len = problem(&part.params).output_len(part.members as usize, part.place);
         track.outputs = (0..at_once).map(|_| spoiled(Buffer::zeroed(len, shared.script.timing_only))).collect();
         track
     }
@@ -351,7 +351,7 @@ impl Track {
         let job = &shared.script.jobs[self.job()];
         let (group, token) = (self.part.group, |serial| (index as u64) << SERIAL_BITS | serial);
         let allowed = self.end.min(self.finished + u64::from(job.workload.outstanding));
-        let ahead = self.part.terms.skew == Skew::Solo;
+        let ahead = self.part.params.skew == Skew::Solo;
         while ahead && self.posted < self.end.min(self.finished + u64::from(job.depth())) {
             self.post(now, token(self.posted), true, shared, endpoint);
         }
@@ -384,7 +384,7 @@ impl Track {
         let spare = self.inputs.iter().position(|&(variant, _)| variant == job.variant(serial));
         let input = match (spare.map(|spare| self.inputs.swap_remove(spare).1), dissent) {
             (Some(input), None) => input,
-            _ => self.new_input(shared, dissent.unwrap_or(&self.part.terms), serial),
+            _ => self.new_input(shared, dissent.unwrap_or(&self.part.params), serial),
         };
         let output = self.outputs.pop().unwrap_or_default();
         let checked =
@@ -394,14 +394,14 @@ impl Track {
             ch: job.workload.ch,
             ahead,
             schedule: job.schedules.get(self.part.place as usize).cloned(),
-            ..Post::new(self.part.group, token, *dissent.unwrap_or(&self.part.terms), input)
+            ..Post::new(self.part.group, token, *dissent.unwrap_or(&self.part.params), input)
         };
         self.posted += 1;
         endpoint.handle_control(now, Command::Post(Box::new(post)));
     }
 
-    fn new_input(&self, shared: &Shared, terms: &Terms, serial: u64) -> Buffer {
-        let len = problem(terms).input_len(self.part.members as usize, self.part.place);
+    fn new_input(&self, shared: &Shared, params: &CollectiveParams, serial: u64) -> Buffer {
+        let len = problem(params).input_len(self.part.members as usize, self.part.place);
         shared.script.input(self.job(), shared.rank, shared.script.jobs[self.job()].variant(serial), len)
     }
 

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use genz_accelerator::{Accelerator, Control};
+use genz_collective::{AbortReason, CollectiveParams, Counters, GroupPlan, Timers};
 use genz_endpoint::{Command, Completion, Endpoint, Error, Event, Post};
 use genz_fabric::driver::{Config, Driver};
-use genz_fabric::group::{Counters, GroupPlan, GroupSpec, Manager, Terms, Timers, Verdict};
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
+use genz_manager::{GroupSpec, Manager};
 use genz_sim::Sim;
 use genz_wire::Packet;
 use genz_wire::collective::{Collective, DataType, Head, Kind};
@@ -83,22 +84,22 @@ impl Bench {
     }
 
     /// Posts with the rank's [`input`].
-    pub fn post(&mut self, rank: u32, terms: Terms) {
-        let post = self.post_of(rank, terms);
+    pub fn post(&mut self, rank: u32, params: CollectiveParams) {
+        let post = self.post_of(rank, params);
         self.tell(rank, Command::Post(Box::new(post)));
     }
 
-    pub fn post_of(&self, rank: u32, terms: Terms) -> Post {
-        let len = terms.blocks(rank, self.plan.size()).0 * terms.count;
-        Post::new(self.plan.id, 0, terms, bytes(&input(rank, len)).into())
+    pub fn post_of(&self, rank: u32, params: CollectiveParams) -> Post {
+        let len = params.blocks(rank, self.plan.size()).0 * params.count;
+        Post::new(self.plan.id, 0, params, bytes(&input(rank, len)).into())
     }
 
-    pub fn post_all(&mut self, terms: Terms) {
-        self.post_all_but(&[], terms);
+    pub fn post_all(&mut self, params: CollectiveParams) {
+        self.post_all_but(&[], params);
     }
 
-    pub fn post_all_but(&mut self, late: &[u32], terms: Terms) {
-        (0..self.plan.size()).filter(|rank| !late.contains(rank)).for_each(|rank| self.post(rank, terms));
+    pub fn post_all_but(&mut self, late: &[u32], params: CollectiveParams) {
+        (0..self.plan.size()).filter(|rank| !late.contains(rank)).for_each(|rank| self.post(rank, params));
     }
 
     pub fn run_for(&mut self, span: Span) {
@@ -137,7 +138,7 @@ impl Bench {
     }
 
     /// Settles, and checks that every rank has the right result, and nothing else.
-    pub fn expect_right(&mut self, terms: Terms) -> Vec<Completion> {
+    pub fn expect_right(&mut self, params: CollectiveParams) -> Vec<Completion> {
         self.settle();
         let size = self.plan.size();
         let check = |rank| {
@@ -145,9 +146,12 @@ impl Bench {
             assert_eq!(
                 completion.result.as_ref().map(|outcome| outcome.responders),
                 Ok(size),
-                "rank {rank}: {terms:?}"
+                "rank {rank}: {params:?}"
             );
-            assert!(completion.output.bytes() == Some(&bytes(&expected(terms, rank, size))), "rank {rank}: {terms:?}");
+            assert!(
+                completion.output.bytes() == Some(&bytes(&expected(params, rank, size))),
+                "rank {rank}: {params:?}"
+            );
             completion
         };
         (0..size).map(check).collect()
@@ -211,8 +215,8 @@ fn create(sim: &mut Sim<Part>, manager: &mut Manager, spec: &GroupSpec) -> Arc<G
 }
 
 /// A collective of `u32`, rooted at rank 0.
-pub fn terms(kind: Kind, count: u32) -> Terms {
-    Terms { data_type: DataType::U32, ..Terms::new(kind, count) }
+pub fn params(kind: Kind, count: u32) -> CollectiveParams {
+    CollectiveParams { data_type: DataType::U32, ..CollectiveParams::new(kind, count) }
 }
 
 pub fn input(rank: u32, len: u32) -> Vec<u32> {
@@ -224,10 +228,10 @@ pub fn sum(ranks: impl IntoIterator<Item = u32>, len: u32) -> Vec<u32> {
     ranks.into_iter().fold(vec![0; len as usize], add)
 }
 
-pub fn expected(terms: Terms, rank: u32, size: u32) -> Vec<u32> {
-    let Terms { count, root, .. } = terms;
+pub fn expected(params: CollectiveParams, rank: u32, size: u32) -> Vec<u32> {
+    let CollectiveParams { count, root, .. } = params;
     let share = |whole: Vec<u32>| whole[(rank * count) as usize..][..count as usize].to_vec();
-    match terms.kind {
+    match params.kind {
         Kind::Gather | Kind::Reduce if rank != root => Vec::new(),
         Kind::Broadcast => input(root, count),
         Kind::Scatter => share(input(root, size * count)),
@@ -248,7 +252,7 @@ pub fn head(packet: &[u8]) -> Option<Head> {
 }
 
 /// The verdict and its words.
-pub fn ended(completion: &Completion) -> (&Verdict, &str) {
+pub fn ended(completion: &Completion) -> (&AbortReason, &str) {
     match &completion.result {
         Err(Error::Ended { verdict, message, .. }) => (verdict, message),
         other => panic!("it was not ended: {other:?}"),

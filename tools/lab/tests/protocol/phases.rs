@@ -1,29 +1,29 @@
 //! Skewed collectives: who decides a phase, what it carries, and how far a member may fall behind.
 
+use genz_collective::{CollectiveParams, RankSet};
 use genz_endpoint::{Command, Event, Post};
 use genz_fabric::Span;
 use genz_fabric::driver::Config;
-use genz_fabric::group::{RankSet, Terms};
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Kind, Skew, Trigger};
 
-use crate::harness::{Bench, bytes, ended, sum, terms};
+use crate::harness::{Bench, bytes, ended, params, sum};
 use crate::streams::{KINDS, lossy};
 
-fn skewed(skew: Skew, kind: Kind, quorum: u32) -> Terms {
-    Terms { skew, quorum, ..terms(kind, 200) }
+fn skewed(skew: Skew, kind: Kind, quorum: u32) -> CollectiveParams {
+    CollectiveParams { skew, quorum, ..params(kind, 200) }
 }
 
 #[test]
 fn p18_all_members_act_on_one_bitmap_of_several_packets() {
     let (mut bench, late) = (Bench::patient("tree:3x700"), [0, 2_048, 2_099]);
-    let terms = Terms { count: 2, ..skewed(Skew::TwoPhase, Kind::AllReduce, 2_097) };
-    bench.post_all_but(&late, terms);
+    let params = CollectiveParams { count: 2, ..skewed(Skew::TwoPhase, Kind::AllReduce, 2_097) };
+    bench.post_all_but(&late, params);
     bench.run_for(Span::from_ms(1));
-    late.into_iter().for_each(|rank| bench.post(rank, terms));
+    late.into_iter().for_each(|rank| bench.post(rank, params));
     let first = RankSet::all(2_100).without(&late.into_iter().collect());
     assert!(
-        bench.expect_right(terms).into_iter().all(|done| done.result.unwrap().contributors.as_ref() == Some(&first))
+        bench.expect_right(params).into_iter().all(|done| done.result.unwrap().contributors.as_ref() == Some(&first))
     );
 }
 
@@ -34,13 +34,13 @@ fn p19_each_input_counts_once_however_the_late_come() {
         (0..).zip(kinds.into_iter().flat_map(|kind| [(kind, Trigger::All), (kind, Trigger::Any)]))
     {
         let mut bench = Bench::with(Topology::parse("tree:2x3").unwrap(), lossy(seed), |spec| spec.window = 2);
-        let terms = Terms { trigger, ..skewed(Skew::TwoPhase, kind, 3) };
-        bench.post_all_but(&[0, 3, 4], terms);
+        let params = CollectiveParams { trigger, ..skewed(Skew::TwoPhase, kind, 3) };
+        bench.post_all_but(&[0, 3, 4], params);
         for rank in [4, 0, 3] {
             bench.run_for(Span::from_ms(100));
-            bench.post(rank, terms);
+            bench.post(rank, params);
         }
-        bench.expect_right(terms);
+        bench.expect_right(params);
         let partials = bench.others.iter().filter_map(|(_, event)| match event {
             Event::Partial { output, .. } => output.bytes(),
             _ => None,
@@ -54,12 +54,12 @@ fn p19_each_input_counts_once_however_the_late_come() {
 #[test]
 fn p20_a_member_falls_as_many_collectives_behind_as_there_are_lanes() {
     let mut bench = Bench::with(Topology::parse("star:4").unwrap(), Config::default(), |spec| spec.lanes = 3);
-    let terms = Terms { grace: Span::from_us(20), ..skewed(Skew::Quorum, Kind::AllReduce, 3) };
-    (0..5).for_each(|_| bench.post_all_but(&[0], terms));
+    let params = CollectiveParams { grace: Span::from_us(20), ..skewed(Skew::Quorum, Kind::AllReduce, 3) };
+    (0..5).for_each(|_| bench.post_all_but(&[0], params));
     bench.run_for(Span::from_ms(10));
     assert_eq!(bench.take(1).len(), 3);
     for _ in 0..5 {
-        bench.post(0, terms);
+        bench.post(0, params);
         bench.run_for(Span::from_ms(1));
     }
     bench.settle();
@@ -75,7 +75,7 @@ fn p20_a_member_falls_as_many_collectives_behind_as_there_are_lanes() {
 fn p20_a_skewed_collective_does_not_overwrite_a_result_that_is_still_owed() {
     let mut bench = Bench::with(Topology::parse("star:3").unwrap(), Config::default(), |spec| spec.lanes = 1);
     bench.lose_one("e2", |head| head.response);
-    bench.post_all(terms(Kind::AllReduce, 1));
+    bench.post_all(params(Kind::AllReduce, 1));
     bench.post_all(skewed(Skew::Quorum, Kind::AllReduce, 2));
     bench.settle();
     let results: Vec<_> = bench.take(2).into_iter().map(|completion| completion.output.into_vec()).collect();
@@ -84,10 +84,10 @@ fn p20_a_skewed_collective_does_not_overwrite_a_result_that_is_still_owed() {
 
 #[test]
 fn a_late_member_that_disagrees_with_a_finished_quorum_alone_gets_the_error() {
-    let (mut bench, terms) = (Bench::new("star:3"), skewed(Skew::Quorum, Kind::AllReduce, 2));
-    bench.post_all_but(&[2], terms);
+    let (mut bench, params) = (Bench::new("star:3"), skewed(Skew::Quorum, Kind::AllReduce, 2));
+    bench.post_all_but(&[2], params);
     bench.run_for(Span::from_ms(1));
-    bench.post(2, Terms { count: 7, ..terms });
+    bench.post(2, CollectiveParams { count: 7, ..params });
     bench.settle();
     assert!(bench.take_one(0).result.is_ok());
     assert_eq!(ended(&bench.take_one(2)).1, "members disagree on the count: rank 2 has 7, and another member has 200");
@@ -96,10 +96,10 @@ fn a_late_member_that_disagrees_with_a_finished_quorum_alone_gets_the_error() {
 #[test]
 fn a_solo_collective_runs_on_what_was_posted_ahead() {
     for kind in KINDS {
-        let (mut bench, terms) = (Bench::new("tree:2x3"), skewed(Skew::Solo, kind, 0));
+        let (mut bench, params) = (Bench::new("tree:2x3"), skewed(Skew::Solo, kind, 0));
         let group = bench.plan.id;
         for rank in 0..6 {
-            let post = Post { ahead: true, ..bench.post_of(rank, terms) };
+            let post = Post { ahead: true, ..bench.post_of(rank, params) };
             bench.tell(rank, Command::Post(Box::new(post)));
         }
         for ranks in [&[][..], &[2, 4], &[0, 1, 3, 5]] {
@@ -107,7 +107,7 @@ fn a_solo_collective_runs_on_what_was_posted_ahead() {
             bench.run_for(Span::from_ms(1));
         }
         let done: Vec<_> =
-            bench.expect_right(terms).iter().map(|completion| completion.done.as_ns() / 1_000_000).collect();
+            bench.expect_right(params).iter().map(|completion| completion.done.as_ns() / 1_000_000).collect();
         assert_eq!(done, [2, 2, 1, 2, 1, 2], "{kind}");
     }
 }

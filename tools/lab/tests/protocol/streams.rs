@@ -1,15 +1,15 @@
 //! Admission, the three movements, and retry.
 
+use genz_collective::{CollectiveParams, Peer};
 use genz_endpoint::{Command, Post};
 use genz_fabric::Span;
 use genz_fabric::driver::{Config, Faults};
-use genz_fabric::group::{Peer, Terms};
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Collective, Flow, Head, Kind, Transfer};
 use genz_wire::{Class, GlobalId, Header, MAX_PACKET, Packet};
 
-use crate::harness::{Bench, bytes, expected, head, terms};
+use crate::harness::{Bench, bytes, expected, head, params};
 
 pub const KINDS: [Kind; 9] = [
     Kind::Barrier,
@@ -37,9 +37,9 @@ fn tree() -> Topology {
 
 #[test]
 fn p1_a_request_with_one_wrong_credential_changes_nothing() {
-    let (mut bench, terms) = (Bench::new("star:2"), terms(Kind::AllReduce, 1));
+    let (mut bench, params) = (Bench::new("star:2"), params(Kind::AllReduce, 1));
     let mut genuine = Head { kind: Kind::AllReduce, responders: 1, ..Head::default() };
-    terms.stamp(&mut genuine);
+    params.stamp(&mut genuine);
     bench.plan.address(&mut genuine, 1, Peer::Parent);
     let forgeries = [
         Head { epoch: genuine.epoch + 1, ..genuine },
@@ -54,8 +54,8 @@ fn p1_a_request_with_one_wrong_credential_changes_nothing() {
         let len = forged.encode(None, None, &[0xff; 4], &mut space);
         bench.inject("a0", &space[..len]);
     }
-    bench.post_all(terms);
-    bench.expect_right(terms);
+    bench.post_all(params);
+    bench.expect_right(params);
     assert_eq!(bench.counters().rejected, 6);
 }
 
@@ -64,19 +64,20 @@ fn p2_collective_numbers_wrap_under_faults() {
     let first = u64::from(u32::MAX) - 10;
     let mut bench = Bench::with(tree(), lossy(1), |spec| spec.first_collective = first);
     for kind in KINDS.into_iter().cycle().take(27) {
-        bench.post_all(terms(kind, 70));
-        bench.expect_right(terms(kind, 70));
+        bench.post_all(params(kind, 70));
+        bench.expect_right(params(kind, 70));
     }
 }
 
 #[test]
 fn p3_more_collectives_than_lanes_each_get_their_own_result() {
     let mut bench = Bench::with(tree(), lossy(2), |spec| (spec.lanes, spec.window) = (2, 3));
-    let all: Vec<Terms> =
-        (0..18).map(|index| Terms { root: index % 6, ..terms(KINDS[index as usize % 9], 20 * index) }).collect();
+    let all: Vec<CollectiveParams> = (0..18)
+        .map(|index| CollectiveParams { root: index % 6, ..params(KINDS[index as usize % 9], 20 * index) })
+        .collect();
     for rank in 0..6 {
-        for (token, &terms) in (0..).zip(&all) {
-            let post = Post { token, ..bench.post_of(rank, terms) };
+        for (token, &params) in (0..).zip(&all) {
+            let post = Post { token, ..bench.post_of(rank, params) };
             bench.tell(rank, Command::Post(Box::new(post)));
         }
     }
@@ -95,9 +96,9 @@ fn p4_every_kind_is_right_for_any_size_root_and_length() {
     for (shape, root) in [("star:1", 0), ("star:2", 1), ("tree:2x2x2", 5), ("torus:3x3", 4)] {
         let mut bench = Bench::with(Topology::parse(shape).unwrap(), Config::default(), |spec| spec.window = 4);
         for (kind, count) in KINDS.into_iter().flat_map(|kind| [0, 1, 64, 65, 700].map(|count| (kind, count))) {
-            let terms = Terms { root, ..terms(kind, count) };
-            bench.post_all(terms);
-            bench.expect_right(terms);
+            let params = CollectiveParams { root, ..params(kind, count) };
+            bench.post_all(params);
+            bench.expect_right(params);
         }
         assert_eq!(bench.counters().retransmissions, 0);
     }
@@ -107,23 +108,23 @@ fn p4_every_kind_is_right_for_any_size_root_and_length() {
 fn p4_a_reduction_takes_two_packets_a_link_for_each_segment() {
     let mut bench = Bench::new("tree:2x3");
     let tap = bench.tap();
-    bench.post_all(terms(Kind::AllReduce, 640));
-    bench.expect_right(terms(Kind::AllReduce, 640));
+    bench.post_all(params(Kind::AllReduce, 640));
+    bench.expect_right(params(Kind::AllReduce, 640));
     let reached = |name: &str| tap.lock().unwrap().iter().filter(|(to, _)| to == name).count();
     assert_eq!([reached("e0"), reached("a1"), reached("a0")], [10, 40, 20]);
 }
 
 #[test]
 fn p5_a_repeated_request_counts_once_and_a_lost_result_comes_from_memory() {
-    let (mut bench, terms) = (Bench::new("star:3"), terms(Kind::AllReduce, 3));
+    let (mut bench, params) = (Bench::new("star:3"), params(Kind::AllReduce, 3));
     let tap = bench.tap();
-    bench.post_all_but(&[2], terms);
+    bench.post_all_but(&[2], params);
     bench.run_for(Span::from_us(10));
     let requests: Vec<_> = tap.lock().unwrap().iter().filter(|(to, _)| to == "a0").cloned().collect();
     requests.iter().for_each(|(_, packet)| bench.inject("a0", packet));
     bench.lose_one("e1", |head| head.response);
-    bench.post(2, terms);
-    bench.expect_right(terms);
+    bench.post(2, params);
+    bench.expect_right(params);
     assert_eq!((bench.counters().duplicates, bench.counters().retransmissions), (3, 1));
 }
 
@@ -136,7 +137,7 @@ fn p6_floats_are_added_in_tree_order_whoever_comes_first() {
             let input = values[rank as usize].to_le_bytes().to_vec().into();
             bench.tell(
                 rank,
-                Command::Post(Box::new(Post::new(bench.plan.id, 0, Terms::new(Kind::AllReduce, 1), input))),
+                Command::Post(Box::new(Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), input))),
             );
             bench.run_for(Span::from_us(5));
         }
@@ -149,7 +150,8 @@ fn p6_floats_are_added_in_tree_order_whoever_comes_first() {
 fn p6_an_overflow_in_one_accelerator_reaches_every_caller() {
     let mut bench = Bench::new("tree:2x2");
     for (rank, value) in (0..).zip([f32::MAX, f32::MAX, 0.0, 0.0]) {
-        let post = Post::new(bench.plan.id, 0, Terms::new(Kind::AllReduce, 1), value.to_le_bytes().to_vec().into());
+        let post =
+            Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), value.to_le_bytes().to_vec().into());
         bench.tell(rank, Command::Post(Box::new(post)));
     }
     bench.settle();
@@ -160,7 +162,7 @@ fn p6_an_overflow_in_one_accelerator_reaches_every_caller() {
 fn p7_a_member_sends_one_window_and_no_more_while_another_is_late() {
     let mut bench = Bench::with(tree(), Config::default(), |spec| spec.window = 5);
     let tap = bench.tap();
-    bench.post_all_but(&[0], terms(Kind::AllReduce, 64_000));
+    bench.post_all_but(&[0], params(Kind::AllReduce, 64_000));
     bench.run_for(Span::from_ms(1));
     let data = tap
         .lock()
@@ -175,8 +177,8 @@ fn p7_a_member_sends_one_window_and_no_more_while_another_is_late() {
 fn p7_a_fan_out_does_not_take_a_lane_that_still_awaits_a_result() {
     let mut bench = Bench::with(tree(), Config::default(), |spec| spec.lanes = 1);
     bench.lose_one("a2", |head| head.response);
-    bench.post_all(terms(Kind::Barrier, 0));
-    bench.post_all(terms(Kind::Broadcast, 10));
+    bench.post_all(params(Kind::Barrier, 0));
+    bench.post_all(params(Kind::Broadcast, 10));
     bench.settle();
     assert!((0..6).all(|rank| bench.take(rank).iter().filter(|completion| completion.result.is_ok()).count() == 2));
 }
@@ -184,12 +186,12 @@ fn p7_a_fan_out_does_not_take_a_lane_that_still_awaits_a_result() {
 #[test]
 fn p8_only_the_roots_ch_calls_a_broadcasts_handlers() {
     for with_ch in [0, 3] {
-        let (mut bench, terms) = (Bench::with(tree(), lossy(3), |_| {}), terms(Kind::Broadcast, 999));
+        let (mut bench, params) = (Bench::with(tree(), lossy(3), |_| {}), params(Kind::Broadcast, 999));
         for rank in 0..6 {
-            let post = Post { ch: rank == with_ch, ..bench.post_of(rank, terms) };
+            let post = Post { ch: rank == with_ch, ..bench.post_of(rank, params) };
             bench.tell(rank, Command::Post(Box::new(post)));
         }
-        assert!(bench.expect_right(terms).into_iter().all(|done| done.result.unwrap().call_handler == (with_ch == 0)));
+        assert!(bench.expect_right(params).into_iter().all(|done| done.result.unwrap().call_handler == (with_ch == 0)));
     }
 }
 
@@ -208,8 +210,8 @@ fn p10_one_lost_packet_costs_one_retransmission() {
     for (kind, at, flow, response) in cases {
         let mut bench = Bench::new("tree:2x3");
         bench.lose_one(at, move |head| (head.flow, head.response, head.segment) == (flow, response, 2));
-        bench.post_all(terms(kind, 640));
-        bench.expect_right(terms(kind, 640));
+        bench.post_all(params(kind, 640));
+        bench.expect_right(params(kind, 640));
         assert_eq!(bench.counters().retransmissions, 1, "{kind} at {at}");
     }
 }
@@ -217,11 +219,11 @@ fn p10_one_lost_packet_costs_one_retransmission() {
 #[test]
 fn p11_p12_a_late_member_causes_no_retransmission_and_no_delay() {
     for (kind, late) in KINDS.into_iter().flat_map(|kind| [(kind, 0), (kind, 4)]) {
-        let (mut bench, terms) = (Bench::new("tree:2x3"), terms(kind, 640));
-        bench.post_all_but(&[late], terms);
+        let (mut bench, params) = (Bench::new("tree:2x3"), params(kind, 640));
+        bench.post_all_but(&[late], params);
         bench.run_for(Span::from_ms(500));
-        bench.post(late, terms);
-        let last = bench.expect_right(terms).iter().map(|completion| completion.done).max().unwrap();
+        bench.post(late, params);
+        let last = bench.expect_right(params).iter().map(|completion| completion.done).max().unwrap();
         assert!(last.as_ns() < 500_030_000, "{kind} ended at {last}");
         assert_eq!(bench.counters().retransmissions, 0, "{kind}");
     }
@@ -236,9 +238,9 @@ fn p21_every_transfer_moves_every_kind_by_its_own_opcode() {
         for (kind, faulty) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
             let mut bench =
                 Bench::with(tree(), if faulty { lossy(4) } else { Config::default() }, |spec| spec.window = 20);
-            let (tap, terms) = (bench.tap(), Terms { transfer, root: 4, ..terms(kind, 3_000) });
-            bench.post_all(terms);
-            bench.expect_right(terms);
+            let (tap, params) = (bench.tap(), CollectiveParams { transfer, root: 4, ..params(kind, 3_000) });
+            bench.post_all(params);
+            bench.expect_right(params);
             assert!(
                 tap.lock()
                     .unwrap()
@@ -263,8 +265,8 @@ fn p22_members_find_their_accelerator_whether_or_not_switches_replicate() {
                 .count()
         };
         for first in [true, false] {
-            bench.post_all(terms(kind, 100));
-            bench.expect_right(terms(kind, 100));
+            bench.post_all(params(kind, 100));
+            bench.expect_right(params(kind, 100));
             assert_eq!(wrapped() > 0, first);
         }
     }
@@ -276,7 +278,7 @@ fn no_packet_from_a_neighbour_causes_a_panic_or_a_hang() {
     for seed in 0..150 {
         let (mut bench, mut rng) = (Bench::patient("tree:2x2"), Rng::new(seed));
         let tap = bench.tap();
-        let mut given = Terms { root: 1, ..terms(KINDS[seed as usize % 9], 100) };
+        let mut given = CollectiveParams { root: 1, ..params(KINDS[seed as usize % 9], 100) };
         if seed % 2 == 1 && given.reduces() {
             (given.skew, given.quorum) = (genz_wire::collective::Skew::TwoPhase, 2);
         }

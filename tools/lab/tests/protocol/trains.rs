@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use genz_accelerator::{Accelerator, Control};
+use genz_collective::{CollectiveParams, GroupPlan, Peer, Segments};
 use genz_fabric::driver::Config;
-use genz_fabric::group::{GroupPlan, Peer, Segments, Terms};
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
@@ -77,7 +77,7 @@ fn p5_p6_trains_give_what_their_packets_would_in_any_order_cut_or_repeated() {
         let (mut twins, mut children) = (Twins::new(plan, vertex), plan.vertex(vertex).children.clone());
         let mut head = Head { kind: Kind::AllReduce, ..Head::default() };
         let data_type = *rng.pick(&[DataType::F32, DataType::F32, DataType::I32]);
-        Terms { data_type, ..Terms::new(Kind::AllReduce, 1 << 20) }.stamp(&mut head);
+        CollectiveParams { data_type, ..CollectiveParams::new(Kind::AllReduce, 1 << 20) }.stamp(&mut head);
         let mut round = 0..0;
         for _ in 0..6 {
             round = round.end..round.end + 2 + rng.below(WINDOW.into()) as u32;

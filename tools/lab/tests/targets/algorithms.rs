@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use genz_endpoint::algorithms::offering;
 use genz_lab::{Algorithm, Kind, Report};
+use genz_schedule::algorithms::offering;
 
 use crate::{FAST, FAULTS, TIMING_ONLY, run, scenario, time_ns};
 

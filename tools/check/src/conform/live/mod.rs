@@ -8,10 +8,10 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use genz_capture::Interface;
+use tester::Tester;
 
 use super::Report;
 use super::plan::Plans;
-use tester::Tester;
 
 /// The link to the node under test.
 pub trait Port {

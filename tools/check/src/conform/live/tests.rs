@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use genz_accelerator::{Accelerator, Control, Defect};
+use genz_collective::{CollectiveParams, GroupPlan};
 use genz_endpoint::{Command, Config, Endpoint, Post};
-use genz_fabric::group::{GroupPlan, Terms};
 use genz_fabric::{Node, Time};
 use genz_lab::Scenario;
 use genz_lab::scenario::Workload;
@@ -118,8 +118,14 @@ fn member(change: fn(&mut GroupPlan), fault: Fault) -> Report {
     let mut plan = group();
     let (plans, id) = (exported(&plan), plan.id);
     change(&mut plan);
-    let post =
-        |token| Command::Post(Box::new(Post::new(id, token, Terms::new(Kind::AllReduce, 1000), vec![1; 4000].into())));
+    let post = |token| {
+        Command::Post(Box::new(Post::new(
+            id,
+            token,
+            CollectiveParams::new(Kind::AllReduce, 1000),
+            vec![1; 4000].into(),
+        )))
+    };
     let commands = [Command::Join { plan: Arc::new(plan), rank: 1 }, post(0), post(1), post(2)];
     check(&mut Bench::new(Endpoint::new(Config::default()), commands, fault), &plans, "e1", Duration::from_millis(1))
         .unwrap()

@@ -15,9 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use genz_endpoint::algorithms;
 use genz_lab::internal::Venue;
 use genz_lab::{Algorithm, Kind, Scenario, Span};
+use genz_schedule::algorithms;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 

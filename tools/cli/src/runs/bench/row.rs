@@ -1,6 +1,6 @@
 //! One row of results, from the runs of one setting.
 
-use genz_fabric::group::Terms;
+use genz_collective::CollectiveParams;
 use genz_lab::report::{Status, Workload};
 use genz_lab::scenario::Driver;
 use genz_lab::{Algorithm, DataType, Error, Kind, Op, Scenario, Skew};
@@ -101,7 +101,7 @@ impl Row {
             size,
             count: point.count,
             data_type: (asked.collective != Kind::Barrier).then_some(asked.data_type),
-            op: Terms::new(asked.collective, 0).reduces().then_some(asked.op),
+            op: CollectiveParams::new(asked.collective, 0).reduces().then_some(asked.op),
             time_ns,
             algbw,
             busbw: algbw * bus_factor(asked.collective, series.ranks as f64),

@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use clap::ArgAction;
-use genz_endpoint::algorithms;
 use genz_fabric::limits;
 use genz_fabric::units::{Size, parse_count, parse_size};
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Algorithm, Error, Kind, Scenario, internal};
+use genz_schedule::algorithms;
 
 use super::OfBench;
 use crate::failure::Failure;

@@ -1,0 +1,209 @@
+//! GOAL's grammar. One word of lookahead decides every choice, so the first error is final and says what was expected.
+
+use genz_fabric::Span;
+use nom::branch::alt;
+use nom::bytes::complete::{tag, take_till, take_until, take_while1};
+use nom::character::complete::anychar;
+use nom::combinator::{eof, recognize};
+use nom::multi::many0_count;
+use nom::{IResult, Parser};
+
+use super::{Fault, MAX_MESSAGE_BYTES, MAX_RANKS};
+use crate::{Action, Area, Region};
+
+/// `rank R { ... }`.
+pub(super) struct Block<'a> {
+    pub at: &'a str,
+    pub rank: u32,
+    pub statements: Vec<Statement<'a>>,
+}
+
+pub(super) enum Statement<'a> {
+    Operation { at: &'a str, label: Option<&'a str>, action: Action, cpu: u8, nic: u8 },
+    Dependency { waiter: &'a str, on: &'a str, only_started: bool },
+}
+
+/// The number of ranks, and the blocks in the order written.
+pub(super) fn file(text: &str) -> Result<(u32, Vec<Block<'_>>), Fault<'_>> {
+    let mut words = Words { rest: text };
+    words.keyword("num_ranks")?;
+    let expected = format!("a number of ranks from 1 to {MAX_RANKS}");
+    let ranks = words.value(&expected, |word| word.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks)))?;
+    let mut grammar = Grammar { words, ranks, a_rank: format!("a rank from 0 to {}", ranks - 1) };
+    let mut blocks = Vec::new();
+    while !grammar.words.peek()?.is_empty() {
+        blocks.push(grammar.block()?);
+    }
+    Ok((ranks, blocks))
+}
+
+struct Grammar<'a> {
+    words: Words<'a>,
+    ranks: u32,
+    a_rank: String,
+}
+
+impl<'a> Grammar<'a> {
+    fn block(&mut self) -> Result<Block<'a>, Fault<'a>> {
+        let at = self.words.keyword("rank")?;
+        let rank = self.rank()?;
+        self.words.keyword("{")?;
+        let mut statements = Vec::new();
+        while !self.words.skip("}")? {
+            statements.push(self.statement()?);
+        }
+        Ok(Block { at, rank, statements })
+    }
+
+    fn statement(&mut self) -> Result<Statement<'a>, Fault<'a>> {
+        let first = self.words.value("a label, an operation or `}`", label)?;
+        if self.words.skip(":")? {
+            let verb = self.words.next()?;
+            return self.operation(first, Some(first), verb);
+        }
+        for (keyword, only_started) in [("requires", false), ("irequires", true)] {
+            if self.words.skip(keyword)? {
+                let on = self.words.value("a label", label)?;
+                return Ok(Statement::Dependency { waiter: first, on, only_started });
+            }
+        }
+        if ["send", "recv", "calc"].iter().any(|verb| first.eq_ignore_ascii_case(verb)) {
+            return self.operation(first, None, first);
+        }
+        Err(unexpected(self.words.peek()?, "`:`, `requires` or `irequires`"))
+    }
+
+    fn operation(&mut self, at: &'a str, label: Option<&'a str>, verb: &'a str) -> Result<Statement<'a>, Fault<'a>> {
+        let mut action = self.action(verb)?;
+        let (mut cpu, mut nic) = (0, 0);
+        loop {
+            if self.words.option("cpu")? {
+                cpu = self.words.number("a number from 0 to 255")?;
+            } else if self.words.option("nic")? {
+                nic = self.words.number("a number from 0 to 255")?;
+            } else if self.words.option("tag")? {
+                self.tag(&mut action)?;
+            } else {
+                return Ok(Statement::Operation { at, label, action, cpu, nic });
+            }
+        }
+    }
+
+    fn action(&mut self, verb: &'a str) -> Result<Action, Fault<'a>> {
+        match verb.to_ascii_lowercase().as_str() {
+            "send" => {
+                let from = self.size()?;
+                self.words.keyword("to")?;
+                Ok(Action::Send { to: self.rank()?, tag: 0, from })
+            }
+            "recv" => {
+                let into = self.size()?;
+                self.words.keyword("from")?;
+                let from = if self.words.skip("-1")? { None } else { Some(self.rank()?) };
+                Ok(Action::Recv { from, tag: Some(0), into })
+            }
+            "calc" => Ok(Action::Calc(Span::from_ns(self.words.number("a whole number of nanoseconds")?))),
+            _ => Err(unexpected(verb, "`send`, `recv` or `calc`")),
+        }
+    }
+
+    fn tag(&mut self, action: &mut Action) -> Result<(), Fault<'a>> {
+        const A_TAG: &str = "a tag from 0 to 4294967295";
+        match action {
+            Action::Send { tag, .. } => *tag = self.words.number(A_TAG)?,
+            Action::Recv { tag, .. } => {
+                *tag = if self.words.skip("-1")? { None } else { Some(self.words.number(A_TAG)?) };
+            }
+            _ => return Err(Fault { at: self.words.rest, message: "a `calc` has no tag".into() }),
+        }
+        Ok(())
+    }
+
+    fn rank(&mut self) -> Result<u32, Fault<'a>> {
+        self.words.value(&self.a_rank, |word| word.parse().ok().filter(|&rank| rank < self.ranks))
+    }
+
+    fn size(&mut self) -> Result<Region, Fault<'a>> {
+        let bytes = |word: &str| word.strip_suffix(['b', 'B'])?.parse().ok().filter(|&len| len <= MAX_MESSAGE_BYTES);
+        Ok(Region::new(Area::Scratch, 0, self.words.value("a size of at most 1 GiB, such as `8b`", bytes)?))
+    }
+}
+
+/// The text as words and punctuation marks. The empty word is the end.
+#[derive(Clone, Copy)]
+struct Words<'a> {
+    rest: &'a str,
+}
+
+impl<'a> Words<'a> {
+    fn next(&mut self) -> Result<&'a str, Fault<'a>> {
+        match (blank, word).parse(self.rest) {
+            Ok((rest, (_, word))) if !(word == "/" && rest.starts_with('*')) => {
+                self.rest = rest;
+                Ok(word)
+            }
+            outcome => {
+                let at = outcome.map_or(self.rest, |(_, (_, slash))| slash);
+                Err(Fault { at, message: "this comment is never closed with `*/`".into() })
+            }
+        }
+    }
+
+    fn peek(mut self) -> Result<&'a str, Fault<'a>> {
+        self.next()
+    }
+
+    /// Takes the keyword if it is next.
+    fn skip(&mut self, keyword: &str) -> Result<bool, Fault<'a>> {
+        let mut ahead = *self;
+        let found = ahead.next()?.eq_ignore_ascii_case(keyword);
+        if found {
+            *self = ahead;
+        }
+        Ok(found)
+    }
+
+    /// As `skip`, unless the word is a label that begins the next statement.
+    fn option(&mut self, keyword: &str) -> Result<bool, Fault<'a>> {
+        let mut ahead = *self;
+        if !ahead.skip(keyword)? || ahead.skip(":")? || ahead.skip("requires")? || ahead.skip("irequires")? {
+            return Ok(false);
+        }
+        *self = ahead;
+        Ok(true)
+    }
+
+    fn keyword(&mut self, keyword: &str) -> Result<&'a str, Fault<'a>> {
+        let word = self.next()?;
+        if word.eq_ignore_ascii_case(keyword) { Ok(word) } else { Err(unexpected(word, &format!("`{keyword}`"))) }
+    }
+
+    fn value<T>(&mut self, expected: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, Fault<'a>> {
+        let word = self.next()?;
+        read(word).ok_or_else(|| unexpected(word, expected))
+    }
+
+    fn number<T: std::str::FromStr>(&mut self, expected: &str) -> Result<T, Fault<'a>> {
+        self.value(expected, |word| word.parse().ok())
+    }
+}
+
+fn blank(text: &str) -> IResult<&str, usize> {
+    let line_comment = recognize((tag("//"), take_till(|c| c == '\n' || c == '\r')));
+    let block_comment = recognize((tag("/*"), take_until("*/"), tag("*/")));
+    many0_count(alt((take_while1(char::is_whitespace), line_comment, block_comment))).parse(text)
+}
+
+fn word(text: &str) -> IResult<&str, &str> {
+    alt((take_while1(|c: char| c.is_alphanumeric() || "_-.".contains(c)), recognize(anychar), eof)).parse(text)
+}
+
+fn label(word: &str) -> Option<&str> {
+    word.starts_with(|c: char| c.is_alphabetic() || c == '_').then_some(word)
+}
+
+fn unexpected<'a>(word: &'a str, expected: &str) -> Fault<'a> {
+    let shown: String = word.chars().take(40).flat_map(char::escape_debug).collect();
+    let found = if word.is_empty() { "the end of the file".into() } else { format!("`{shown}`") };
+    Fault { at: word, message: format!("expected {expected}, found {found}") }
+}

@@ -1,0 +1,7 @@
+//! Schedules, the host [`algorithms`] that make them, and [`goal`] files. Start at [`Schedule`].
+
+pub mod algorithms;
+pub mod goal;
+mod schedule;
+
+pub use schedule::{Action, Area, Invalid, Region, Schedule, Step, StepId};

@@ -1,0 +1,356 @@
+//! Retry without guessing.
+//!
+//! A timer cannot tell loss from queueing or lateness, so it never resends data. It sends a *poll*, a bitmap of the
+//! unanswered segments. The poll travels behind them, so the responder's reply says for certain which ones it is not
+//! working on, and only those are sent again.
+
+use std::collections::VecDeque;
+use std::ops::AddAssign;
+
+use genz_fabric::{Span, Time};
+use genz_wire::ack::Ack;
+use genz_wire::collective::Head;
+use serde::{Deserialize, Serialize};
+
+use crate::RankSet;
+use crate::ranks::CHUNK_RANKS;
+
+/// The widest window: one poll's bitmap covers it.
+pub const MAX_WINDOW: u32 = CHUNK_RANKS;
+
+/// When a group's nodes poll and give up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timers {
+    /// The silence before the first poll.
+    pub poll: Span,
+    /// The silence after which a node that is being asked counts as dead.
+    pub give_up: Span,
+    /// The longest that a rank stays in one collective.
+    pub timeout: Span,
+}
+
+/// What a node has done, for reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Packets sent.
+    pub sent: u64,
+    /// Packets received, damaged ones too.
+    pub received: u64,
+    /// Requests sent again because a poll showed that they, or their answers, were lost.
+    pub retransmissions: u64,
+    /// Polls of a silent peer, and repeats of a notice.
+    pub polls: u64,
+    /// Packets that had been seen before.
+    pub duplicates: u64,
+    /// Packets with a bad CRC or layout.
+    pub damaged: u64,
+    /// Packets from a stranger, or with a wrong context, epoch, access key or R-Key.
+    pub rejected: u64,
+}
+
+/// The poll timer of one requester.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience {
+    since: Time,
+    deadline: Option<Time>,
+}
+
+/// A requester's view of requests `0..total`, of which a window's worth may be unanswered.
+#[derive(Debug, Default)]
+pub struct Window {
+    total: u32,
+    /// The oldest unanswered request.
+    base: u32,
+    /// The state of each request from `base` on that has been sent.
+    flight: VecDeque<Flight>,
+    again: VecDeque<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Flight {
+    Sent,
+    Lost,
+    Answered,
+}
+
+/// The question in a poll, or the reply to it: a set of segments from `first` on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Segments {
+    /// The packet's `segment`.
+    pub first: u32,
+    /// Its payload: offsets from `first`.
+    pub offsets: RankSet,
+}
+
+impl Counters {
+    /// Counts packets that have come, by whether they were sound and meant for something here.
+    #[inline]
+    pub fn arrived(&mut self, packets: usize, taken: genz_wire::Result<bool>) {
+        self.received += packets as u64;
+        match taken {
+            Ok(true) => {}
+            Ok(false) => self.rejected += packets as u64,
+            Err(_) => self.damaged += packets as u64,
+        }
+    }
+}
+
+impl Timers {
+    /// Timers that first poll after `poll`, which should be a few idle round trips.
+    pub fn new(poll: Span, timeout: Span) -> Self {
+        let poll = poll.max(Span::from_ns(1));
+        Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout }
+    }
+
+    /// The pause before the next poll, after `waited` without progress.
+    ///
+    /// It grows slowly: with doubling, members that wait for each other's losses drive each other's timers up. The cap
+    /// gives a peer hundreds of chances to answer before it is given up.
+    pub fn backoff(&self, waited: Span) -> Span {
+        (waited / 16).min(self.give_up / 256).max(self.poll)
+    }
+
+    /// How long a member waits in a collective before, and between, checks that everyone is alive.
+    pub fn watch(&self) -> Span {
+        (self.give_up / 4).max(self.poll)
+    }
+
+    /// How long a member waits before it has everyone checked one last time, so that a recent death is still named.
+    pub fn last_call(&self) -> Span {
+        (self.overdue() - self.hurried() * 2).max(self.timeout / 2)
+    }
+
+    /// How long a member waits before it asks for a verdict, which then has time to arrive within the timeout.
+    pub fn overdue(&self) -> Span {
+        self.timeout - (self.timeout / 256).max(self.poll * 16).min(self.timeout / 4)
+    }
+
+    /// In place of `give_up` from the last call on.
+    pub fn hurried(&self) -> Span {
+        (self.timeout / 32).max(self.poll * 8).min(self.give_up)
+    }
+}
+
+impl Patience {
+    /// Starts the timer unless it is running.
+    #[inline]
+    pub fn arm(&mut self, now: Time, timers: &Timers) {
+        if self.deadline.is_none() {
+            self.restart(now, timers);
+        }
+    }
+
+    /// Notes an answer: the timer starts afresh if more are `awaited`, and stops if not.
+    #[inline]
+    pub fn progress(&mut self, now: Time, timers: &Timers, awaited: bool) {
+        self.restart(now, timers);
+        self.deadline = self.deadline.filter(|_| awaited);
+    }
+
+    /// Whether a poll is due. If so, the timer is set for the next one.
+    pub fn expired(&mut self, now: Time, timers: &Timers) -> bool {
+        let due = self.deadline.is_some_and(|deadline| deadline <= now);
+        if due {
+            self.deadline = Some(now + timers.backoff(now - self.since));
+        }
+        due
+    }
+
+    /// When the next poll is due.
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        self.deadline
+    }
+
+    #[inline]
+    fn restart(&mut self, now: Time, timers: &Timers) {
+        *self = Self { since: now, deadline: Some(now + timers.poll) };
+    }
+}
+
+impl Window {
+    /// Nothing sent yet.
+    pub fn new(total: u32) -> Self {
+        Self { total, ..Self::default() }
+    }
+
+    /// The next lost request to send again.
+    #[inline]
+    pub fn next_lost(&mut self) -> Option<u32> {
+        while let Some(index) = self.again.pop_front() {
+            if self.shift(index, Flight::Lost, Flight::Sent) {
+                return Some(index);
+            }
+        }
+        None
+    }
+
+    /// The next new request, if fewer than `width` lie between it and the oldest unanswered one.
+    #[inline]
+    pub fn next_new(&mut self, width: u32) -> Option<u32> {
+        let index = self.base + self.flight.len() as u32;
+        (index < self.total && index - self.base < width).then(|| {
+            self.flight.push_back(Flight::Sent);
+            index
+        })
+    }
+
+    /// The least width that takes no more rounds than `width` does.
+    #[inline]
+    pub fn evenly(&self, width: u32) -> u32 {
+        if self.total <= width { width } else { self.total.div_ceil(self.total.div_ceil(width)) }
+    }
+
+    /// How many more new requests [`Self::next_new`] would give.
+    #[inline]
+    pub fn room(&self, width: u32) -> u32 {
+        width.min(self.total - self.base).saturating_sub(self.flight.len() as u32)
+    }
+
+    /// Takes that many new requests at once.
+    #[inline]
+    pub fn take_new(&mut self, count: usize) {
+        self.flight.resize(self.flight.len() + count, Flight::Sent);
+    }
+
+    /// Whether `index` has been sent and not answered.
+    #[inline]
+    pub fn awaits(&self, index: u32) -> bool {
+        self.flight.get(index.wrapping_sub(self.base) as usize).is_some_and(|&state| state != Flight::Answered)
+    }
+
+    /// Records the answer to `index`, and says whether it was awaited.
+    #[inline]
+    pub fn answer(&mut self, index: u32) -> bool {
+        let awaited = self.awaits(index);
+        if awaited {
+            self.flight[(index - self.base) as usize] = Flight::Answered;
+            while self.flight.front() == Some(&Flight::Answered) {
+                self.flight.pop_front();
+                self.base += 1;
+            }
+        }
+        awaited
+    }
+
+    /// Records the answers to `count` requests from `first` on, if those are the oldest and none has had one.
+    #[inline]
+    pub fn answer_oldest(&mut self, first: u32, count: usize) -> bool {
+        let awaited = self.flight.iter().take(count).filter(|&&state| state != Flight::Answered).count();
+        let are_oldest = first == self.base && awaited == count && count > 0;
+        if are_oldest {
+            self.flight.drain(..count - 1);
+            self.base += count as u32 - 1;
+            self.answer(self.base);
+        }
+        are_oldest
+    }
+
+    /// Queues `index` to be sent again, unless it has been answered meanwhile.
+    pub fn lose(&mut self, index: u32) {
+        if self.shift(index, Flight::Sent, Flight::Lost) {
+            self.again.push_back(index);
+        }
+    }
+
+    /// The requests that are on their way or being worked on, in rising order.
+    pub fn in_flight(&self) -> impl Iterator<Item = u32> + '_ {
+        (self.base..).zip(&self.flight).filter(|&(_, &state)| state == Flight::Sent).map(|(index, _)| index)
+    }
+
+    /// Whether any request has been sent and not answered.
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        !self.flight.is_empty()
+    }
+
+    /// Whether every request has been answered.
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.base == self.total
+    }
+
+    fn shift(&mut self, index: u32, from: Flight, to: Flight) -> bool {
+        let state = self.flight.get_mut(index.wrapping_sub(self.base) as usize);
+        state.filter(|state| **state == from).map(|state| *state = to).is_some()
+    }
+}
+
+impl Segments {
+    /// A poll for these segments, or `None` if there are none. Any beyond one bitmap wait for a later poll.
+    pub fn of(segments: &[u32]) -> Option<Self> {
+        let first = *segments.iter().min()?;
+        let offsets = segments.iter().map(|segment| segment - first).filter(|&offset| offset < MAX_WINDOW).collect();
+        Some(Self { first, offsets })
+    }
+
+    /// The reply to a poll: those of its segments that are not `held`.
+    pub fn not_held(poll: &Head, bitmap: &[u8], held: impl Fn(u32) -> bool) -> Self {
+        let offsets = super::ranks::bits(bitmap).filter(|&offset| !held(poll.segment.wrapping_add(offset))).collect();
+        Self { first: poll.segment, offsets }
+    }
+
+    /// The segments that a poll, or the reply to one, names.
+    pub fn named<'a>(head: &Head, bitmap: &'a [u8]) -> impl Iterator<Item = u32> + use<'a> {
+        let first = head.segment;
+        super::ranks::bits(bitmap).map(move |offset| first.wrapping_add(offset))
+    }
+
+    /// The payload.
+    pub fn bitmap(&self) -> &[u8] {
+        self.offsets.chunk(0)
+    }
+}
+
+/// Encodes the Standalone Acknowledgment that stands in for `response`, which is already addressed.
+pub fn acknowledge(response: &Head, reason: u8, space: &mut [u8]) -> usize {
+    Ack { header: response.header, reason, next: Some(response.ack_next()) }.encode(space)
+}
+
+impl AddAssign for Counters {
+    fn add_assign(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.received += other.received;
+        self.retransmissions += other.retransmissions;
+        self.polls += other.polls;
+        self.duplicates += other.duplicates;
+        self.damaged += other.damaged;
+        self.rejected += other.rejected;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_slides_only_past_its_oldest_request() {
+        let mut window = Window::new(5);
+        let sent: Vec<_> = std::iter::from_fn(|| window.next_new(3)).collect();
+        assert_eq!(sent, [0, 1, 2]);
+        assert!(window.answer(1) && !window.answer(1) && !window.answer(4));
+        assert_eq!(window.next_new(3), None);
+        assert!(window.answer(0));
+        assert_eq!((window.next_new(3), window.next_new(3), window.next_new(3)), (Some(3), Some(4), None));
+    }
+
+    #[test]
+    fn a_lost_request_is_resent_once_and_not_at_all_if_its_answer_comes() {
+        let mut window = Window::new(2);
+        while window.next_new(2).is_some() {}
+        [0, 1, 1].into_iter().for_each(|index| window.lose(index));
+        window.answer(0);
+        assert_eq!((window.next_lost(), window.next_lost()), (Some(1), None));
+    }
+
+    #[test]
+    fn a_second_of_lateness_costs_few_polls() {
+        let timers = Timers::new(Span::from_us(50), Span::from_ms(30_000));
+        let (mut patience, mut polls) = (Patience::default(), 0);
+        patience.arm(Time::ZERO, &timers);
+        while let Some(now) = patience.deadline().filter(|&now| now < Time::ZERO + Span::from_ms(1_000)) {
+            polls += u32::from(patience.expired(now, &timers));
+        }
+        assert!((100..200).contains(&polls), "{polls}");
+    }
+}

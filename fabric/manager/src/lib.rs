@@ -1,0 +1,6 @@
+//! The fabric manager.
+
+mod planner;
+mod tree;
+
+pub use planner::{Change, GroupSpec, Manager, PlanError};

@@ -1,0 +1,477 @@
+//! The one manager that makes groups. It does no I/O: whoever runs the fabric applies each [`Change`], one at a time.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use genz_collective::{GroupPlan, MAX_WINDOW, Memo, Timers, Vertex};
+use genz_fabric::NodeId;
+use genz_fabric::limits::{self, Exceeded};
+use genz_fabric::switch::SwitchControl;
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_wire::GlobalId;
+use serde::{Deserialize, Serialize};
+
+use crate::tree::{Failures, Paths};
+
+/// Children of a member in the tree of a group without accelerators.
+const MEMBER_FAN_OUT: u32 = 16;
+/// When slots are short, lanes are given up before the window falls below this.
+const NARROW_WINDOW: u32 = 64;
+const MAX_LANES: u32 = 1 << 10;
+
+/// What a group asks for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupSpec {
+    /// The endpoints, by rank.
+    pub members: Vec<NodeId>,
+    /// Its access key, below 64.
+    pub akey: u8,
+    /// The most segments of one collective to have unanswered.
+    pub window: u32,
+    /// The most collectives to run at once.
+    pub lanes: u32,
+    /// Whether to reserve slots for skewed collectives too.
+    pub skewed: bool,
+    /// Where slots are limited, how many groups are to share what is free, this one among them.
+    pub sharing: u32,
+    /// Whether members reach their first accelerator by multicast encapsulation.
+    pub encapsulate: bool,
+    /// The number of its first collective.
+    pub first_collective: u64,
+    /// When to poll, and when to give up.
+    pub timers: Timers,
+    /// See [`GroupPlan::message_cost_bytes`].
+    pub message_cost_bytes: u32,
+}
+
+/// What the fabric must be told to make or dissolve a group: first the switches, then every vertex of the plan.
+#[derive(Debug)]
+pub struct Change {
+    /// The group.
+    pub plan: Arc<GroupPlan>,
+    /// For the switches.
+    pub switches: Vec<(NodeId, SwitchControl)>,
+}
+
+/// Why a group cannot be made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum PlanError {
+    #[error("a group needs at least one member")]
+    Empty,
+    #[error("{0} is not an endpoint, so it cannot be a member")]
+    NotAnEndpoint(String),
+    #[error("{0} is in the group twice")]
+    Twice(String),
+    #[error("{0} has failed or is cut off; form the group without it")]
+    Unreachable(String),
+    #[error("access key {0} is out of range; keys run from 0 to 63")]
+    AccessKey(u8),
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+}
+
+/// Keeps the books: which groups exist, and which slots, ids and keys they hold.
+#[derive(Debug)]
+pub struct Manager {
+    topology: Arc<Topology>,
+    /// Of each accelerator; `None` is as many as are asked for.
+    slots: Option<u32>,
+    reserved: BTreeMap<NodeId, u32>,
+    failures: Failures,
+    groups: BTreeMap<u32, Group>,
+    epoch: u16,
+    /// How many groups each node has been in.
+    joins: Vec<u8>,
+    /// Set once any group has had a key of its own; until then ports let every key through.
+    keyed: bool,
+}
+
+#[derive(Debug)]
+struct Group {
+    plan: Arc<GroupPlan>,
+    switches: Vec<NodeId>,
+}
+
+impl GroupSpec {
+    /// A group of these endpoints with a window of 1,024 segments and 8 lanes.
+    pub fn new(members: Vec<NodeId>, timers: Timers) -> Self {
+        Self {
+            members,
+            akey: 0,
+            window: 1024,
+            lanes: 8,
+            skewed: true,
+            sharing: 1,
+            encapsulate: false,
+            first_collective: 0,
+            message_cost_bytes: 0,
+            timers,
+        }
+    }
+
+    fn banks(&self) -> u32 {
+        1 + u32::from(self.skewed)
+    }
+}
+
+impl Manager {
+    /// A manager whose accelerators each have `slots`, and whose first group gets `epoch`.
+    ///
+    /// Where nodes can outlive their manager, give each manager another epoch.
+    pub fn new(topology: Arc<Topology>, slots: Option<u32>, epoch: u16) -> Self {
+        Self {
+            joins: vec![0; topology.len()],
+            topology,
+            slots,
+            reserved: BTreeMap::new(),
+            failures: Failures::default(),
+            groups: BTreeMap::new(),
+            epoch,
+            keyed: false,
+        }
+    }
+
+    /// Plans a group and books what it needs.
+    pub fn create(&mut self, spec: &GroupSpec) -> Result<Change, PlanError> {
+        let (plan, multicast) = self.plan(spec)?;
+        let plan = Arc::new(plan);
+        self.epoch = self.epoch.wrapping_add(1);
+        for (_, vertex) in plan.vertices() {
+            let joins = &mut self.joins[vertex.node.0 as usize];
+            *joins = joins.wrapping_add(1);
+        }
+        for accelerator in &plan.accelerators {
+            let reserved = self.reserved.entry(accelerator.node).or_default();
+            *reserved = reserved.saturating_add(plan.slots());
+        }
+        let switches = multicast.iter().map(|&(switch, _)| switch).collect();
+        self.groups.insert(plan.id, Group { plan: Arc::clone(&plan), switches });
+        Ok(self.change(plan, multicast))
+    }
+
+    /// Frees a group's id, slots and multicast tree.
+    pub fn dissolve(&mut self, id: u32) -> Option<Change> {
+        let Group { plan, switches } = self.groups.remove(&id)?;
+        for accelerator in &plan.accelerators {
+            self.reserved
+                .entry(accelerator.node)
+                .and_modify(|reserved| *reserved = reserved.saturating_sub(plan.slots()));
+        }
+        let removal = || SwitchControl::Multicast { mgid: plan.multicast, ports: Vec::new(), first: Vec::new() };
+        let switches = switches.into_iter().map(|switch| (switch, removal())).collect();
+        Some(self.change(plan, switches))
+    }
+
+    /// Keeps later groups off these failures, and gives what makes the switches route around all so far.
+    pub fn avoid(&mut self, nodes: &[NodeId], links: &[LinkId]) -> Vec<(NodeId, SwitchControl)> {
+        self.failures.nodes.extend(nodes);
+        self.failures.links.extend(links);
+        let Failures { nodes, links } = &self.failures;
+        let control =
+            || SwitchControl::Avoid { nodes: nodes.iter().copied().collect(), links: links.iter().copied().collect() };
+        let alive = self.topology.switches().iter().filter(|switch| !nodes.contains(switch));
+        alive.map(|&switch| (switch, control())).collect()
+    }
+
+    /// The groups that exist, by id.
+    pub fn groups(&self) -> impl Iterator<Item = &Arc<GroupPlan>> {
+        self.groups.values().map(|group| &group.plan)
+    }
+
+    /// The plan, and each switch's part of its multicast tree. A pure function of the books.
+    fn plan(&self, spec: &GroupSpec) -> Result<(GroupPlan, Vec<(NodeId, SwitchControl)>), PlanError> {
+        let leaves = self.check(spec)?;
+        let topology = &*self.topology;
+        let mut serving: Vec<NodeId> = topology.switches().to_vec();
+        serving.retain(|&switch| self.usable_accelerator(switch, spec).is_some());
+        // Among equally central roots the least loaded wins, which spreads groups over a Clos's spines.
+        serving.sort_by_key(|&switch| Reverse(topology.accelerator_of(switch).map(|node| self.free(node))));
+        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &self.failures, candidates, &leaves);
+        let accelerated = centre(&serving);
+        let served = accelerated.is_some();
+        let paths = accelerated.or_else(|| centre(topology.switches())).ok_or(PlanError::Empty)?;
+        let switches = paths.spanning(&leaves);
+
+        let id = (1..)
+            .zip(self.groups.keys())
+            .find(|&(id, &taken)| id != taken)
+            .map_or(self.groups.len() as u32 + 1, |(id, _)| id);
+        let mut plan = GroupPlan {
+            id,
+            epoch: self.epoch,
+            akey: spec.akey,
+            multicast: GlobalId(id),
+            topology: Arc::clone(&self.topology),
+            members: spec.members.iter().map(|&node| self.vertex(node, id)).collect(),
+            accelerators: Vec::new(),
+            window: spec.window.clamp(1, MAX_WINDOW),
+            lanes: spec.lanes.clamp(1, MAX_LANES),
+            skewed: spec.skewed,
+            encapsulate: spec.encapsulate && served,
+            first_collective: spec.first_collective,
+            timers: spec.timers,
+            message_cost_bytes: spec.message_cost_bytes,
+            shortfall: None,
+            shared: Memo::default(),
+        };
+        if served {
+            self.hang_from_accelerators(&mut plan, spec, &paths, &switches);
+        } else {
+            (1..)
+                .zip(&mut plan.members[1..])
+                .for_each(|(rank, member)| member.parent = Some((rank - 1) / MEMBER_FAN_OUT));
+        }
+        adopt_children(&mut plan);
+        plan.shortfall = self.fit_slots(&mut plan, spec, &switches);
+        let multicast = multicast_tree(&plan, &paths, &switches);
+        Ok((plan, multicast))
+    }
+
+    /// Checks a request, and gives the switches that its members are on.
+    fn check(&self, spec: &GroupSpec) -> Result<Vec<NodeId>, PlanError> {
+        limits::GROUPS.check(self.groups.len() as u64 + 1)?;
+        limits::FIRST_COLLECTIVE.check(spec.first_collective)?;
+        if spec.akey >= 64 {
+            return Err(PlanError::AccessKey(spec.akey));
+        }
+        let topology = &*self.topology;
+        let name = |node: NodeId| topology.name(node).to_owned();
+        let mut seen = BTreeSet::new();
+        for &member in &spec.members {
+            if member.0 as usize >= topology.len() {
+                return Err(PlanError::NotAnEndpoint(format!("node {}", member.0)));
+            } else if topology.kind(member) != NodeKind::Endpoint {
+                return Err(PlanError::NotAnEndpoint(name(member)));
+            } else if !seen.insert(member) {
+                return Err(PlanError::Twice(name(member)));
+            } else if !self.failures.spare(topology, member) {
+                return Err(PlanError::Unreachable(name(member)));
+            }
+        }
+        let first = *spec.members.first().ok_or(PlanError::Empty)?;
+        let paths = Paths::from(topology, &self.failures, topology.switch_of(first));
+        if let Some(&member) = spec.members.iter().find(|&&member| !paths.reaches(topology.switch_of(member))) {
+            return Err(PlanError::Unreachable(name(member)));
+        }
+        let leaves: BTreeSet<NodeId> = spec.members.iter().map(|&member| topology.switch_of(member)).collect();
+        Ok(leaves.into_iter().collect())
+    }
+
+    fn free(&self, accelerator: NodeId) -> u32 {
+        self.slots.unwrap_or(u32::MAX).saturating_sub(self.reserved.get(&accelerator).copied().unwrap_or(0))
+    }
+
+    fn usable_accelerator(&self, switch: NodeId, spec: &GroupSpec) -> Option<NodeId> {
+        let has_room = |node: NodeId| self.slots.is_none() || self.free(node) >= spec.banks();
+        self.topology.accelerator_of(switch).filter(|&node| self.failures.spare(&self.topology, node) && has_room(node))
+    }
+
+    fn vertex(&self, node: NodeId, id: u32) -> Vertex {
+        // The id makes it unique on its node. The count makes it differ from the last holder's, and between nodes.
+        let context = u32::from(self.joins[node.0 as usize]) << 16 | id & 0xffff;
+        Vertex { node, address: self.topology.address(node), context, parent: None, children: Vec::new() }
+    }
+
+    /// Gives each member, and each accelerator, the first accelerator on its way to the root as its parent.
+    fn hang_from_accelerators(&self, plan: &mut GroupPlan, spec: &GroupSpec, paths: &Paths, switches: &[NodeId]) {
+        // An accelerator is worth a stop if members depend on it or if branches meet there.
+        let mut below: BTreeMap<NodeId, (u32, u32)> = BTreeMap::new();
+        for member in &plan.members {
+            below.entry(self.topology.switch_of(member.node)).or_default().0 += 1;
+        }
+        let mut stops = BTreeMap::new();
+        for &switch in switches.iter().rev() {
+            let (mut members, mut branches) = below.get(&switch).copied().unwrap_or_default();
+            if let Some(node) = self.usable_accelerator(switch, spec).filter(|_| members > 0 || branches > 1) {
+                stops.insert(switch, node);
+                (members, branches) = (0, 1);
+            }
+            if let Some(parent) = paths.parent(switch) {
+                let above = below.entry(parent).or_default();
+                *above = (above.0 + members, above.1 + branches);
+            }
+        }
+        let mut first: BTreeMap<NodeId, Option<u32>> = BTreeMap::new();
+        for &switch in switches {
+            let mut nearest = paths.parent(switch).and_then(|parent| first[&parent]);
+            if let Some(&node) = stops.get(&switch) {
+                let number = plan.size() + plan.accelerators.len() as u32;
+                plan.accelerators.push(Vertex { parent: nearest.replace(number), ..self.vertex(node, plan.id) });
+            }
+            first.insert(switch, nearest);
+        }
+        for member in &mut plan.members {
+            member.parent = first[&self.topology.switch_of(member.node)];
+        }
+    }
+
+    /// Narrows the plan to the slots that it can have, and says what it did not get.
+    fn fit_slots(&self, plan: &mut GroupPlan, spec: &GroupSpec, switches: &[NodeId]) -> Option<String> {
+        if !plan.is_accelerated() {
+            let alive = |&node: &NodeId| self.failures.spare(&self.topology, node);
+            let why = match self.topology.accelerators() {
+                [] => "the fabric has no accelerator",
+                all if all.iter().any(|node| alive(node) && self.free(*node) < spec.banks()) => {
+                    "no accelerator has slots free"
+                }
+                _ => "no accelerator can be reached",
+            };
+            return Some(why.to_owned());
+        }
+        let mut notes = Vec::new();
+        let passed_over = switches.iter().filter(|&&switch| self.usable_accelerator(switch, spec).is_none());
+        match passed_over.filter_map(|&switch| self.topology.accelerator_of(switch)).collect::<Vec<_>>()[..] {
+            [] => {}
+            [node] => {
+                notes.push(format!("{} is full or has failed, so its switch only relays", self.topology.name(node)))
+            }
+            ref nodes => notes
+                .push(format!("{} accelerators are full or have failed, so their switches only relay", nodes.len())),
+        }
+        let free = plan.accelerators.iter().map(|vertex| self.free(vertex.node)).min().filter(|_| self.slots.is_some());
+        if let Some(share) = free.map(|free| (free / spec.sharing.max(1) / spec.banks()).max(1))
+            && share < plan.window * plan.lanes
+        {
+            plan.lanes = (share / NARROW_WINDOW.min(plan.window)).clamp(1, plan.lanes);
+            plan.window = plan.window.min(share / plan.lanes);
+            notes.push(format!("slots are short, so the window is {} and the lanes are {}", plan.window, plan.lanes));
+        }
+        (!notes.is_empty()).then(|| notes.join("; "))
+    }
+
+    /// Adds to a change the access keys of the ports that it affects. Key 0 is everyone's.
+    fn change(&mut self, plan: Arc<GroupPlan>, mut switches: Vec<(NodeId, SwitchControl)>) -> Change {
+        if plan.akey != 0 {
+            let mut masks: BTreeMap<NodeId, u64> = if std::mem::replace(&mut self.keyed, true) {
+                plan.members.iter().map(|member| (member.node, 1)).collect()
+            } else {
+                self.topology.endpoints().iter().map(|&endpoint| (endpoint, 1)).collect()
+            };
+            for group in self.groups() {
+                for member in &group.members {
+                    masks.entry(member.node).and_modify(|mask| *mask |= 1 << group.akey);
+                }
+            }
+            let keys =
+                |(neighbour, mask)| (self.topology.switch_of(neighbour), SwitchControl::AccessKeys { neighbour, mask });
+            switches.extend(masks.into_iter().map(keys));
+        }
+        switches.retain(|(switch, _)| !self.failures.nodes.contains(switch));
+        Change { plan, switches }
+    }
+}
+
+/// Fills in every vertex's children from their parents.
+fn adopt_children(plan: &mut GroupPlan) {
+    let mut edges: Vec<_> =
+        plan.vertices().filter_map(|(number, vertex)| Some((vertex.parent?, vertex.address, number))).collect();
+    edges.sort_unstable();
+    let size = plan.members.len();
+    for (parent, _, child) in edges {
+        let parent = parent as usize;
+        let vertex = if parent < size { &mut plan.members[parent] } else { &mut plan.accelerators[parent - size] };
+        vertex.children.push(child);
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    ports: Vec<NodeId>,
+    first: Vec<(GlobalId, NodeId)>,
+}
+
+fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(NodeId, SwitchControl)> {
+    let topology = &*plan.topology;
+    let mut tables: BTreeMap<NodeId, Table> = BTreeMap::new();
+    for (switch, parent) in switches.iter().filter_map(|&switch| Some((switch, paths.parent(switch)?))) {
+        tables.entry(switch).or_default().ports.push(parent);
+        tables.entry(parent).or_default().ports.push(switch);
+    }
+    // Accelerators listen to the group's address only if members may call them by it.
+    for vertex in plan.members.iter().chain(plan.accelerators.iter().filter(|_| plan.encapsulate)) {
+        tables.entry(topology.switch_of(vertex.node)).or_default().ports.push(vertex.node);
+    }
+    for member in plan.members.iter().filter(|_| plan.encapsulate) {
+        let Some(first) = member.parent.map(|parent| plan.vertex(parent)) else { continue };
+        let mut next = Some(topology.switch_of(member.node));
+        while let Some(switch) = next {
+            // Along the tree, since a unicast route may cross switches that know nothing of the group.
+            next = paths.parent(switch).filter(|_| switch != topology.switch_of(first.node));
+            tables.entry(switch).or_default().first.push((member.address, next.unwrap_or(first.node)));
+        }
+    }
+    let control =
+        |(switch, Table { ports, first })| (switch, SwitchControl::Multicast { mgid: plan.multicast, ports, first });
+    tables.into_iter().map(control).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use genz_fabric::Span;
+
+    use super::*;
+
+    fn manager(shape: &str, slots: Option<u32>) -> Manager {
+        Manager::new(Arc::new(Topology::parse(shape).unwrap()), slots, 0)
+    }
+
+    fn spec(members: impl IntoIterator<Item = u32>) -> GroupSpec {
+        GroupSpec::new(members.into_iter().map(NodeId).collect(), Timers::new(Span::from_us(50), Span::from_ms(1_000)))
+    }
+
+    /// Each accelerator with its children, from the top.
+    fn outline(plan: &GroupPlan) -> String {
+        let name = |vertex: &Vertex| plan.topology.name(vertex.node).to_owned();
+        let children =
+            |vertex: &Vertex| vertex.children.iter().map(|&child| name(plan.vertex(child))).collect::<Vec<_>>();
+        plan.accelerators.iter().map(|vertex| format!("{}({})", name(vertex), children(vertex).join(" "))).collect()
+    }
+
+    #[test]
+    fn the_tree_is_rooted_at_the_centre_and_no_higher_than_it_must_be() {
+        let mut manager = manager("tree:2x2", None);
+        assert_eq!(outline(&manager.create(&spec(0..4)).unwrap().plan), "a0(a1 a2)a1(e0 e1)a2(e2 e3)");
+        assert_eq!(outline(&manager.create(&spec([3, 2])).unwrap().plan), "a2(e2 e3)");
+    }
+
+    #[test]
+    fn a_failed_accelerator_is_passed_over_and_named() {
+        let mut manager = manager("tree:2x2", None);
+        let a1 = manager.topology.find("a1").unwrap();
+        manager.avoid(&[a1, NodeId(3)], &[]);
+        let plan = manager.create(&spec(0..3)).unwrap().plan;
+        assert_eq!(outline(&plan), "a0(e0 e1 a2)a2(e2)");
+        assert!(plan.shortfall.as_ref().unwrap().starts_with("a1 "));
+        assert_eq!(manager.create(&spec(0..4)).unwrap_err(), PlanError::Unreachable("e3".into()));
+    }
+
+    #[test]
+    fn slots_are_shared_then_run_out_then_come_back() {
+        let mut manager = manager("star:4", Some(16));
+        let first = manager.create(&GroupSpec { sharing: 2, ..spec(0..4) }).unwrap().plan;
+        let second = manager.create(&spec(0..4)).unwrap().plan;
+        let third = manager.create(&spec(0..4)).unwrap().plan;
+        assert_eq!((first.slots(), second.slots(), third.is_accelerated()), (8, 8, false));
+        assert_eq!(third.shortfall.as_deref(), Some("no accelerator has slots free"));
+        manager.dissolve(first.id).unwrap();
+        let fourth = manager.create(&spec(0..4)).unwrap().plan;
+        assert_eq!((fourth.id, fourth.slots()), (first.id, 8));
+        assert_ne!(fourth.epoch, first.epoch);
+    }
+
+    #[test]
+    fn a_first_collective_must_leave_numbers_for_the_rest() {
+        let create = |first_collective| manager("star:2", None).create(&GroupSpec { first_collective, ..spec(0..2) });
+        assert!(create(1 << 63).is_ok());
+        assert!(matches!(create(u64::MAX), Err(PlanError::Limit(_))));
+    }
+
+    #[test]
+    fn groups_spread_over_the_spines() {
+        let mut manager = manager("clos:4x2x2", None);
+        let tops = [(); 2].map(|()| manager.create(&spec(0..8)).unwrap().plan.accelerators[0].node);
+        assert_ne!(tops[0], tops[1]);
+    }
+}
