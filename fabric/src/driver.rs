@@ -38,7 +38,7 @@ pub trait Driver<N: Node> {
     ///
     /// Given [`Time::NEVER`], the simulator returns `None` once nothing is left to happen, and its clock stays at the
     /// last thing that did.
-    fn next_event(&mut self, until: Time) -> Result<Option<(NodeId, N::Event)>>;
+    fn next_event(&mut self, until: Time) -> Result<Option<Event<N::Event>>>;
 
     /// Stops a node for good at `at`, or at once if that has passed. A switch takes the accelerator inside it along.
     fn kill(&mut self, node: NodeId, at: Time) -> Result<()>;
@@ -57,6 +57,19 @@ pub trait Driver<N: Node> {
 
     /// How many packets one peer may have in flight before buffers overflow, if they are bounded.
     fn window_limit(&self) -> Option<u32>;
+}
+
+/// What the nodes report out of band.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event<E> {
+    /// From an endpoint or an accelerator.
+    Node(NodeId, E),
+    /// Switches have lost the carrier on these links. Each end of a link may say so.
+    LinksDown(Vec<LinkId>),
+    /// Switches have the carrier on these links again.
+    LinksUp(Vec<LinkId>),
+    /// A node has stopped, and its out-of-band channel has closed.
+    Unreachable(NodeId),
 }
 
 /// A driver's result.
@@ -171,6 +184,13 @@ pub struct PortStats {
     pub refused: u64,
     /// Frames for this port that the kernel dropped.
     pub kernel_drops: u64,
+}
+
+impl<E> Event<E> {
+    /// The report of a change of carrier on these links, if there are any.
+    pub fn carrier(links: Vec<LinkId>, is_down: bool) -> Option<Self> {
+        (!links.is_empty()).then(|| if is_down { Self::LinksDown(links) } else { Self::LinksUp(links) })
+    }
 }
 
 impl Error {

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_fabric::driver::{self, Config, Driver, Faults, Stats};
+use genz_fabric::driver::{self, Config, Driver, Event, Faults, Stats};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, Topology};
@@ -43,7 +43,7 @@ pub struct Linux<N: Resident> {
     /// How long to wait for an answer before going on without it, if silence is no error.
     tolerance: Option<Span>,
     /// Events and crashes, in the order that they became known.
-    news: VecDeque<driver::Result<(NodeId, N::Event)>>,
+    news: VecDeque<driver::Result<Event<N::Event>>>,
     /// Why the fabric as a whole could not start or go on.
     failure: Option<Error>,
     stats: Stats,
@@ -258,11 +258,7 @@ impl<N: Resident> Linux<N> {
                 self.failure.get_or_insert(error.about(self.topology.name(process.node)));
             }
             Report::Failed(error) => self.crashed(index, error.to_string()),
-            Report::Event(event) => {
-                // What a switch's process reports comes from the accelerator inside it.
-                let node = self.topology.accelerator_of(process.node).unwrap_or(process.node);
-                self.news.push_back(Ok((node, event)));
-            }
+            Report::Event(event) => self.news.push_back(Ok(event)),
             Report::Frames(records) => {
                 if let Some(spool) = &mut self.spool {
                     records.into_iter().for_each(|record| spool.add(record));
@@ -340,7 +336,7 @@ impl<N: Resident> Driver<N> for Linux<N> {
     }
 
     /// A crash is reported once, as an error. The rest of the fabric keeps running, and this may be called again.
-    fn next_event(&mut self, until: Time) -> driver::Result<Option<(NodeId, N::Event)>> {
+    fn next_event(&mut self, until: Time) -> driver::Result<Option<Event<N::Event>>> {
         while self.news.is_empty() && self.family.is_some() {
             let over = self.clock.now() >= until;
             self.pump(if over { Patience::None } else { Patience::Until(until) })?;

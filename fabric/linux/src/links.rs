@@ -109,10 +109,15 @@ impl Links {
         self.waiting.peek().map(|Reverse(next)| next.at)
     }
 
-    pub fn set_faults(&mut self, link: Option<LinkId>, faults: Faults) {
-        for (_, transmitter) in self.ends.iter_mut().filter(|(port, _)| link.is_none_or(|link| link == port.link)) {
+    /// Gives the links that this takes down or brings up.
+    pub fn set_faults(&mut self, link: Option<LinkId>, faults: Faults) -> Vec<LinkId> {
+        let chosen = self.ends.iter_mut().filter(|(port, _)| link.is_none_or(|link| link == port.link));
+        let changed = chosen.filter_map(|(port, transmitter)| {
+            let was_down = transmitter.is_down();
             transmitter.set_faults(faults);
-        }
+            (transmitter.is_down() != was_down).then_some(port.link)
+        });
+        changed.collect()
     }
 
     pub fn counters(&mut self) -> Counters {

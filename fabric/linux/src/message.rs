@@ -1,6 +1,6 @@
 //! What the supervisor and the processes say to each other.
 
-use genz_fabric::driver::{Faults, PortStats};
+use genz_fabric::driver::{Event, Faults, PortStats};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::LinkId;
 use genz_fabric::{NodeId, Time};
@@ -39,7 +39,7 @@ pub(crate) enum Report<E> {
         buffer_bytes: usize,
     },
     Failed(Error),
-    Event(E),
+    Event(Event<E>),
     Frames(Vec<Record>),
     Done,
     Counters(Counters),

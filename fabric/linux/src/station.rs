@@ -5,7 +5,7 @@
 use std::io;
 use std::sync::Arc;
 
-use genz_fabric::driver::Config;
+use genz_fabric::driver::{Config, Event};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -77,6 +77,7 @@ struct Station<N> {
     taken: usize,
     /// The endpoint or accelerator, until it is killed.
     resident: Option<N>,
+    resident_id: NodeId,
     relay: Option<Relay>,
     links: Links,
     /// For each port, whether its peer is on another host.
@@ -117,6 +118,7 @@ impl<N: Resident> Station<N> {
             next_epoll: Time::ZERO,
             taken: 0,
             resident,
+            resident_id: resident_id.unwrap_or(node),
             relay,
             links: Links::new(&topology, ends, config, ports),
             leaves_host: ends.iter().map(|port| common.process_of[port.peer.0 as usize].is_none()).collect(),
@@ -142,7 +144,7 @@ impl<N: Resident> Station<N> {
 
             let began = std::mem::replace(&mut now, self.clock.now());
             self.courtesy.note(began, now, is_brief);
-            self.apply_changes(now);
+            self.apply_changes(now, channel)?;
             // Orders go first: a packet may be about a group that the order makes.
             if ready.contains(&CHANNEL) {
                 self.obey(channel)?;
@@ -263,7 +265,7 @@ impl<N: Resident> Station<N> {
             channel.push(&Report::<N::Event>::Frames(std::mem::take(&mut recorder.records)))?;
         }
         while let Some(event) = self.resident.as_mut().and_then(N::poll_event) {
-            channel.push(&Report::Event(event))?;
+            channel.push(&Report::Event(Event::Node(self.resident_id, event)))?;
         }
         Ok(())
     }
@@ -283,7 +285,7 @@ impl<N: Resident> Station<N> {
                 Order::At(at, change) => {
                     self.changes.insert(self.changes.partition_point(|&(other, _)| other > at), (at, change));
                     self.report(channel)?;
-                    self.apply_changes(now);
+                    self.apply_changes(now, channel)?;
                     continue;
                 }
                 Order::Configure(control) => {
@@ -304,16 +306,22 @@ impl<N: Resident> Station<N> {
         Ok(())
     }
 
-    fn apply_changes(&mut self, now: Time) {
+    fn apply_changes(&mut self, now: Time, channel: &mut Channel) -> io::Result<()> {
+        let mut events = Vec::<Event<N::Event>>::new();
         while let Some((_, change)) = self.changes.pop_if(|(at, _)| *at <= now) {
             match change {
                 Change::Kill(node) => {
                     self.stopped |= node == self.node;
-                    self.resident = None;
+                    events.extend((self.stopped && self.relay.is_some()).then_some(Event::Unreachable(self.node)));
+                    events.extend(self.resident.take().map(|_| Event::Unreachable(self.resident_id)));
                 }
-                Change::Faults(link, faults) => self.links.set_faults(link, faults),
+                Change::Faults(link, faults) => {
+                    let changed = self.links.set_faults(link, faults);
+                    events.extend(Event::carrier(changed, faults.down).filter(|_| self.relay.is_some()));
+                }
             }
         }
+        events.into_iter().try_for_each(|event| channel.push(&Report::Event(event)))
     }
 
     fn counters(&mut self) -> Counters {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, Driver, Error, Faults};
+use genz_fabric::driver::{Config, Driver, Error, Event, Faults};
 use genz_fabric::topology::{Spec, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
 use genz_linux::{LinkKind, Linux, Options, Resident, Watcher};
@@ -136,6 +136,11 @@ impl Fabric {
     }
 
     fn hear(&mut self) -> (NodeId, Said) {
+        let Event::Node(node, said) = self.event() else { panic!("a node or a link has failed") };
+        (node, said)
+    }
+
+    fn event(&mut self) -> Event<Said> {
         self.0.next_event(self.0.now() + Span::from_ms(20_000)).unwrap().expect("an event within 20 s")
     }
 
@@ -243,11 +248,12 @@ fn a_node_wakes_for_its_deadline_and_for_its_own_descriptors() {
 }
 
 #[test]
-fn a_crash_is_reported_a_kill_is_not_and_the_rest_keeps_running() {
+fn a_crash_is_an_error_a_kill_is_an_event_and_the_rest_keeps_running() {
     for link in [LinkKind::Veth, LinkKind::Tap] {
         let Some(mut fabric) = Fabric::start("tree:2x3".parse().unwrap(), Config::default(), link) else { continue };
-        for name in ["s2", "a1"] {
-            fabric.0.kill(fabric.id(name), Time::ZERO).unwrap();
+        for names in [&["s2", "a2"][..], &["a1"]] {
+            fabric.0.kill(fabric.id(names[0]), Time::ZERO).unwrap();
+            names.iter().for_each(|name| assert_eq!(fabric.event(), Event::Unreachable(fabric.id(name))));
         }
         fabric.tell("a1", Do::Echo(ByteBuf::new()));
         fabric.tell("e2", Do::Panic);

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, Driver, Faults, Result, Stats};
+use genz_fabric::driver::{Config, Driver, Event, Faults, Result, Stats};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -29,7 +29,7 @@ pub struct Sim<N: Node> {
     stations: Vec<Station<N>>,
     switches: Vec<Switch>,
     wires: Wires,
-    reports: VecDeque<(NodeId, N::Event)>,
+    reports: VecDeque<Event<N::Event>>,
     script: Vec<Change>,
     /// When each node died, or `Time::NEVER`.
     died: Vec<Time>,
@@ -208,7 +208,7 @@ impl<N: Node> Sim<N> {
             }
         }
         while let Some(event) = station.node.poll_event() {
-            self.reports.push_back((station.id, event));
+            self.reports.push_back(Event::Node(station.id, event));
         }
         self.arm(index, now);
     }
@@ -241,13 +241,23 @@ impl<N: Node> Sim<N> {
                     .accelerator_of(node)
                     .filter(|&accelerator| self.topology.link(self.topology.uplink(accelerator).link).internal);
                 for node in [node].into_iter().chain(inside) {
-                    self.died[node.0 as usize] = self.died[node.0 as usize].min(at);
+                    if !self.is_dead(node) {
+                        self.died[node.0 as usize] = at;
+                        self.reports.push_back(Event::Unreachable(node));
+                    }
                 }
             }
             Change::Faults(link, faults) => {
-                let all = 0..self.wires.channels.len();
-                let channels = link.map_or(all, |link| 2 * link.0 as usize..2 * link.0 as usize + 2);
-                self.wires.channels[channels].iter_mut().for_each(|channel| channel.transmitter.set_faults(faults));
+                let mut changed = Vec::new();
+                for link in link.map_or(0..self.topology.links().len() as u32, |link| link.0..link.0 + 1) {
+                    let ends = &mut self.wires.channels[2 * link as usize..][..2];
+                    let was_down = ends[0].transmitter.is_down();
+                    ends.iter_mut().for_each(|end| end.transmitter.set_faults(faults));
+                    changed.extend((ends[0].transmitter.is_down() != was_down).then_some(LinkId(link)));
+                }
+                let reports = |&node: &NodeId| self.topology.kind(node) == NodeKind::Switch && !self.is_dead(node);
+                changed.retain(|&link| self.topology.link(link).ends.iter().any(reports));
+                self.reports.extend(Event::carrier(changed, faults.down));
             }
         }
     }
@@ -281,7 +291,7 @@ impl<N: Node> Driver<N> for Sim<N> {
         Ok(())
     }
 
-    fn next_event(&mut self, until: Time) -> Result<Option<(NodeId, N::Event)>> {
+    fn next_event(&mut self, until: Time) -> Result<Option<Event<N::Event>>> {
         while self.reports.is_empty() {
             let Some((at, due)) = self.wires.agenda.pop(until) else {
                 if until != Time::NEVER {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, Costs, Driver, Faults};
+use genz_fabric::driver::{Config, Costs, Driver, Event, Faults};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::Topology;
 use genz_fabric::units::Rate;
@@ -91,8 +91,9 @@ fn send(sim: &mut Sim<Probe>, from: &str, to: &str, packets: u16) {
 
 /// Runs to the end, and gives each event's time in ns and its node.
 fn run(sim: &mut Sim<Probe>) -> Vec<(u64, u32, Seen)> {
-    let next = || sim.next_event(Time::NEVER).unwrap().map(|(node, seen)| (sim.now().as_ns(), node.0, seen));
-    let events = std::iter::from_fn(next).take(100_000).collect();
+    let next = || sim.next_event(Time::NEVER).unwrap().map(|event| (sim.now().as_ns(), event));
+    let of_node = |(at, event)| if let Event::Node(node, seen) = event { Some((at, node.0, seen)) } else { None };
+    let events = std::iter::from_fn(next).take(100_000).filter_map(of_node).collect();
     assert_eq!(sim.in_flight(), 0);
     events
 }

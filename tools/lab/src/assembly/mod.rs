@@ -106,13 +106,14 @@ impl<G: Guest, D: Driver<Station<G>>> Assembly<G, D> {
             let dying = self.deaths.iter().filter(|(node, _)| waiting.contains(node));
             let next_death = dying.map(|(&node, &at)| (at, node)).min();
             match (self.driver.next_event(next_death.map_or(Time::NEVER, |(at, _)| at))?, next_death) {
-                (Some((node, notice)), _) => {
+                (Some(genz_fabric::driver::Event::Node(node, notice)), _) => {
                     if answered(node, notice)? {
                         waiting.remove(&node);
                     }
                 }
                 (None, Some((_, node))) => drop(waiting.remove(&node)),
                 (None, None) => break,
+                _ => {}
             }
         }
         station::stamp_as_manager(self.driver.now());

@@ -178,11 +178,12 @@ impl Supervisor {
     fn step(&mut self, until: Time) -> Result<bool> {
         match self.driver.next_event(until) {
             Ok(None) => return Ok(false),
-            Ok(Some((node, notice))) => {
+            Ok(Some(driver::Event::Node(node, notice))) => {
                 if let Some(Notice::Inspected(inspection)) = self.registrar.handle(&mut self.driver, node, notice)? {
                     self.inspections.insert(node, *inspection);
                 }
             }
+            Ok(Some(_)) => {}
             Err(driver::Error::Crashed { node, name, how }) => {
                 tracing::error!("{name} crashed: {how}");
                 self.bury(node, Some(how))?;

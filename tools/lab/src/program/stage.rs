@@ -72,13 +72,14 @@ impl<D: Driver<Station<Programs>>> Stage<D> {
             let failure = self.failures.last().map_or(Time::NEVER, |&at| self.origin + at);
             let stop = until.min(failure).min(self.registrar.deadline());
             match self.driver.next_event(stop)? {
-                Some((node, notice)) => {
+                Some(genz_fabric::driver::Event::Node(node, notice)) => {
                     if let Some(Notice::Guest(host::Event::Letter(letter))) =
                         self.registrar.handle(&mut self.driver, node, notice)?
                     {
                         return Ok(Some(News::Letter(node, letter)));
                     }
                 }
+                Some(_) => {}
                 None if stop == until => return Ok(None),
                 None if stop == failure => {
                     let (nodes, links) = self.mishaps.failed(self.failures.pop().unwrap_or_default());

@@ -104,7 +104,8 @@ impl Bench {
 
     pub fn run_for(&mut self, span: Span) {
         let until = self.sim.now() + span;
-        while let Some((node, event)) = self.sim.next_event(until).unwrap() {
+        while let Some(event) = self.sim.next_event(until).unwrap() {
+            let genz_fabric::driver::Event::Node(node, event) = event else { continue };
             match event {
                 Event::Completed(completion) => self.completions[node.0 as usize].push(*completion),
                 Event::Joined { .. } => {}
