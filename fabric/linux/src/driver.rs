@@ -19,7 +19,7 @@ use crate::error::{Context, Error};
 use crate::launch::Family;
 use crate::message::{Change, Counters, Notice, Order, Report};
 use crate::plan::{Options, Plan};
-use crate::poller::{Patience, Poller, Resident, Source};
+use crate::poller::{LinuxNode, Patience, Poller, Source};
 use crate::recording::Spool;
 use crate::station::{self, Common};
 use crate::{Clock, LinkKind};
@@ -31,7 +31,7 @@ const FRAME_OVERHEAD: usize = 832;
 const LIFELINE: Source = Source::Device(0);
 
 /// A fabric of processes, each in a network namespace of its own. Dropping it leaves nothing behind.
-pub struct Linux<N: Resident> {
+pub struct Linux<N: LinuxNode> {
     topology: Arc<Topology>,
     kind: LinkKind,
     clock: Clock,
@@ -65,7 +65,7 @@ struct Process {
     accounted_for: bool,
 }
 
-impl<N: Resident> Linux<N> {
+impl<N: LinuxNode> Linux<N> {
     /// Starts the fabric, and returns when every node is ready.
     ///
     /// `make` is called in each node's own process, for its endpoint or accelerator. It sees a copy of the caller's
@@ -310,7 +310,7 @@ impl<N: Resident> Linux<N> {
     }
 }
 
-impl<N: Resident> Driver<N> for Linux<N> {
+impl<N: LinuxNode> Driver<N> for Linux<N> {
     fn name(&self) -> &'static str {
         self.kind.name()
     }
@@ -392,7 +392,7 @@ impl<N: Resident> Driver<N> for Linux<N> {
 }
 
 /// Readable when [`Driver::next_event`] may have something new, given that it last gave `None`.
-impl<N: Resident> AsFd for Linux<N> {
+impl<N: LinuxNode> AsFd for Linux<N> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }

@@ -37,8 +37,8 @@ use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
 pub use netlink::{Interface, Netlink};
 pub use plan::{DEFAULT_MTU, Options, interface_name};
-pub use poller::{Resident, Watcher};
-pub use visit::{enter_node, run_as_visitor};
+pub use poller::{LinuxNode, Watcher};
+pub use visit::{enter_node, run_in_node};
 pub use wiring::{LinkKind, Uplink};
 
 /// Finds out whether this host can run a fabric, by running the smallest one.
@@ -52,7 +52,7 @@ pub fn probe(link: LinkKind) -> Result<(), Error> {
 /// A node that does nothing, for a fabric whose links and switches are all that is wanted.
 pub struct Idle;
 
-impl Resident for Idle {}
+impl LinuxNode for Idle {}
 
 impl Node for Idle {
     type Control = ();

@@ -17,7 +17,7 @@ use crate::clock::{Alarm, Clock};
 ///
 /// Messages are encoded by `postcard`, which does not describe itself: serde's `flatten`, `tag`, `untagged` and
 /// `skip_serializing_if` do not survive it.
-pub trait Resident: Node<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned> {
+pub trait LinuxNode: Node<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned> {
     /// Called once, in the node's process and namespace, before the fabric starts. An error stops the start.
     fn start(&mut self, _watcher: Watcher) -> io::Result<()> {
         Ok(())
@@ -32,7 +32,7 @@ pub trait Resident: Node<Control: Serialize + DeserializeOwned, Event: Serialize
 pub struct Watcher(Arc<Epoll>, Arc<AtomicBool>);
 
 impl Watcher {
-    /// Asks for [`Resident::handle_ready`] whenever `fd` can be read. Closing its last copy ends that too.
+    /// Asks for [`LinuxNode::handle_ready`] whenever `fd` can be read. Closing its last copy ends that too.
     pub fn watch(&self, fd: impl AsFd, token: u32) -> io::Result<()> {
         self.1.store(true, Ordering::Relaxed);
         Ok(self.0.add(fd, Source::Node(token).event(EpollFlags::EPOLLIN))?)

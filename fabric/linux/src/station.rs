@@ -20,7 +20,7 @@ use crate::error::{Context, Error};
 use crate::home::Home;
 use crate::links::Links;
 use crate::message::{Change, Counters, Order, Report};
-use crate::poller::{Patience, Poller, Resident, Source};
+use crate::poller::{LinuxNode, Patience, Poller, Source};
 use crate::ports::Ports;
 use crate::recording::Recorder;
 use crate::relay::Relay;
@@ -47,7 +47,7 @@ pub(crate) struct Common<'a> {
 }
 
 /// Runs `node` until it is killed or the supervisor has gone.
-pub(crate) fn run<N: Resident>(
+pub(crate) fn run<N: LinuxNode>(
     common: &Common,
     node: NodeId,
     attachments: Vec<Attachment>,
@@ -87,7 +87,7 @@ struct Station<N> {
     stopped: bool,
 }
 
-impl<N: Resident> Station<N> {
+impl<N: LinuxNode> Station<N> {
     fn new(
         common: &Common,
         node: NodeId,

@@ -31,7 +31,7 @@ pub fn enter_node(pid: u32, with_children: bool) -> Result<(), Error> {
 }
 
 /// Runs a command after [`enter_node`], and passes on to it the signals that ask this process to end.
-pub fn run_as_visitor(command: &mut Command) -> io::Result<ExitStatus> {
+pub fn run_in_node(command: &mut Command) -> io::Result<ExitStatus> {
     let passed_on =
         [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGUSR1, Signal::SIGUSR2];
     let awaited: SigSet = passed_on.into_iter().chain([Signal::SIGCHLD]).collect();

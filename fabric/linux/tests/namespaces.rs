@@ -9,7 +9,7 @@ use std::sync::Arc;
 use genz_fabric::driver::{Config, Driver, Error, Event, Faults};
 use genz_fabric::topology::{Spec, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
-use genz_linux::{LinkKind, Linux, Options, Resident, Watcher};
+use genz_linux::{LinkKind, Linux, LinuxNode, Options, Watcher};
 use genz_wire::message::WriteMsg;
 use genz_wire::{GlobalId, Header, Packet};
 use nix::sys::signal::{Signal, kill};
@@ -96,7 +96,7 @@ impl Node for Tester {
     }
 }
 
-impl Resident for Tester {
+impl LinuxNode for Tester {
     fn start(&mut self, watcher: Watcher) -> io::Result<()> {
         watcher.watch(&self.door.insert(UnixStream::pair()?).1, 42)
     }

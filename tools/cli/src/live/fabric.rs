@@ -294,7 +294,7 @@ fn exec(home: &Home, node: String, words: &[std::ffi::OsString]) -> Result<(), F
         .env_remove("GENZ_SOCKET")
         .envs(place.socket.map(|path| ("GENZ_SOCKET", path)));
     genz_linux::enter_node(place.pid, true).map_err(Failure::run)?;
-    let status = genz_linux::run_as_visitor(&mut command).map_err(|error| {
+    let status = genz_linux::run_in_node(&mut command).map_err(|error| {
         let hint = if error.kind() == ErrorKind::NotFound { ". Is it installed, and on the PATH?" } else { "" };
         Failure::usage(format_args!("cannot run {}: {error}{hint}", words[0].display()))
     })?;

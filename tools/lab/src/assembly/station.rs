@@ -11,7 +11,7 @@ use genz_endpoint::{Command, Endpoint, Event};
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Time};
-use genz_linux::{Resident, Watcher};
+use genz_linux::{LinuxNode, Watcher};
 use genz_wire::train::Train;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -299,7 +299,7 @@ impl<G: Guest> Node for Station<G> {
     }
 }
 
-impl<G: Guest<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned>> Resident for Station<G> {
+impl<G: Guest<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned>> LinuxNode for Station<G> {
     fn start(&mut self, watcher: Watcher) -> io::Result<()> {
         OWN_PROCESS.set(true);
         self.ip.iter_mut().try_for_each(|ip| ip.start(&watcher))?;
