@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use genz_collective::{Patience, Peer, RankSet, Segments};
+use genz_collective::{Peer, PollTimer, RankSet, Segments};
 use genz_fabric::Time;
 use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
@@ -39,7 +39,7 @@ pub struct FanIn {
     busy: u32,
     sent_up: u32,
     finished: u32,
-    patience: Patience,
+    poll_timer: PollTimer,
 }
 
 #[derive(Default)]
@@ -98,7 +98,7 @@ impl FanIn {
             }
             self.parked = Parked::default();
         }
-        (self.busy, self.sent_up, self.patience) = (0, 0, Patience::default());
+        (self.busy, self.sent_up, self.poll_timer) = (0, 0, PollTimer::default());
     }
 
     /// Whether every segment of a collective's last phase has its result.
@@ -112,7 +112,7 @@ impl FanIn {
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.patience.deadline()
+        self.poll_timer.deadline()
     }
 
     /// Whether a slot in use waits for `peer`.
@@ -299,7 +299,7 @@ impl FanIn {
         } else {
             self.work[index].stage = Stage::SentUp;
             self.sent_up += 1;
-            self.patience.arm(now, &seat.plan.timers);
+            self.poll_timer.arm(now, &seat.plan.timers);
             self.send_up(seat, index, shared);
         }
     }
@@ -317,13 +317,13 @@ impl FanIn {
             for segment in Segments::named(&packet.head, packet.payload) {
                 if let Some(index) = self.awaited(seat, segment) {
                     shared.counters.retransmissions += 1;
-                    self.patience.progress(now, &seat.plan.timers, true);
+                    self.poll_timer.progress(now, &seat.plan.timers, true);
                     self.send_up(seat, index, shared);
                 }
             }
         } else if let Some(index) = self.awaited(seat, packet.head.segment) {
             self.sent_up -= 1;
-            self.patience.progress(now, &seat.plan.timers, self.sent_up > 0);
+            self.poll_timer.progress(now, &seat.plan.timers, self.sent_up > 0);
             shared.outbox.cells.free(self.work[index].sum.take());
             let result = shared.outbox.cells.copy(packet.payload);
             self.finish(seat, index, packet.head, result, shared);
@@ -333,7 +333,7 @@ impl FanIn {
     }
 
     pub fn handle_timeout(&mut self, now: Time, seat: &Seat, shared: &mut Shared) {
-        if !self.patience.expired(now, &seat.plan.timers) {
+        if !self.poll_timer.expired(now, &seat.plan.timers) {
             return;
         }
         let sent = || (0..self.work.len()).filter(|&index| self.work[index].stage == Stage::SentUp);

@@ -1,6 +1,6 @@
 //! Fan-out: a request from one neighbour is repeated to all the others, and their responder counts are added up.
 
-use genz_collective::{Patience, Peer, RankSet, Segments};
+use genz_collective::{Peer, PollTimer, RankSet, Segments};
 use genz_fabric::Time;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
@@ -19,7 +19,7 @@ pub struct FanOut {
     slots: Vec<Option<Slot>>,
     /// Slots that some neighbour has yet to answer.
     open: u32,
-    patience: Patience,
+    poll_timer: PollTimer,
 }
 
 struct Slot {
@@ -47,7 +47,7 @@ impl FanOut {
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.patience.deadline()
+        self.poll_timer.deadline()
     }
 
     /// Whether the neighbour at `position` owes a response.
@@ -89,7 +89,7 @@ impl FanOut {
             slot.payload = shared.outbox.cells.copy(packet.payload);
             self.repeat(seat, &slot, Audience::AllBut(peer), shared);
             self.open += 1;
-            self.patience.arm(now, &seat.plan.timers);
+            self.poll_timer.arm(now, &seat.plan.timers);
         }
         self.slots[index] = Some(slot);
     }
@@ -103,7 +103,7 @@ impl FanOut {
                 shared.counters.retransmissions += 1;
                 self.repeat(seat, slot, Audience::One(peer), shared);
             }
-            return self.patience.progress(now, &seat.plan.timers, self.open > 0);
+            return self.poll_timer.progress(now, &seat.plan.timers, self.open > 0);
         }
         let slot = self.slots.get_mut((head.segment % seat.plan.window) as usize).and_then(Option::as_mut);
         let slot = slot.filter(|slot| slot.request.segment == head.segment && !slot.answered.contains(position));
@@ -119,11 +119,11 @@ impl FanOut {
             slot.answer(seat, source, shared);
             self.open -= 1;
         }
-        self.patience.progress(now, &seat.plan.timers, self.open > 0);
+        self.poll_timer.progress(now, &seat.plan.timers, self.open > 0);
     }
 
     pub fn handle_timeout(&mut self, now: Time, seat: &Seat, shared: &mut Shared) {
-        if !self.patience.expired(now, &seat.plan.timers) {
+        if !self.poll_timer.expired(now, &seat.plan.timers) {
             return;
         }
         let open: Vec<&Slot> = self.slots.iter().flatten().filter(|slot| slot.waiting > 0).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use genz_collective::{Attendance, CollectiveParams, Coordinator, GroupPlan, Host, Order, Peer, RankSet};
+use genz_collective::{CollectiveParams, Coordinator, DataPlane, Directive, GroupPlan, MemberStatus, Peer, RankSet};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 use genz_wire::ack::reason;
@@ -81,7 +81,7 @@ impl Group {
                 self.coordinator.handle_packet(now, peer, packet, &self.lanes);
                 self.obey(shared);
             });
-        } else if let Some(collective) = self.coordinator.unwrap(packet.head.collective) {
+        } else if let Some(collective) = self.coordinator.unwrap_collective(packet.head.collective) {
             self.handle_data(now, peer, Stream { collective, phase: packet.head.phase }, packet, train, shared);
         }
         true
@@ -90,7 +90,7 @@ impl Group {
     /// Gives whether the acknowledgment is from a neighbour in this group. It is only ever a sign of life.
     pub fn take_ack(&mut self, now: Time, header: &Header, acked: &Acked) -> bool {
         let peer = self.seat.plan.admit_ack(header, acked, self.seat.vertex);
-        peer.inspect(|&peer| self.coordinator.heard(now, peer)).is_some()
+        peer.inspect(|&peer| self.coordinator.handle_ack(now, peer)).is_some()
     }
 
     pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
@@ -131,7 +131,7 @@ impl Group {
         let overtakes = peer == Peer::Parent && lane.awaits_result();
         if lane.current() < Some(stream) && !skewed && !head.response && !overtakes {
             lane.begin(seat, stream, None, shared);
-            self.coordinator.witness(stream.collective);
+            self.coordinator.note_started(stream.collective);
         }
         if head.segment == 0
             && lane.current() == Some(stream)
@@ -141,7 +141,7 @@ impl Group {
             let sender = sender.unwrap_or_else(|| seat.plan.peer(seat.vertex, peer));
             let (ours, first) = lane.params.get_or_insert((theirs, sender));
             if let Some(cause) = self.coordinator.disagreement((ours, Some(*first)), (&theirs, sender)) {
-                self.coordinator.raise(now, stream.collective, cause, &self.lanes);
+                self.coordinator.request_abort(now, stream.collective, cause, &self.lanes);
                 return self.obey(shared);
             }
         }
@@ -150,23 +150,23 @@ impl Group {
     }
 
     fn obey(&mut self, shared: &mut Shared) {
-        while let Some(order) = self.coordinator.poll_order() {
-            match order {
-                Order::Stop(collective) | Order::End(collective, _) => {
+        while let Some(directive) = self.coordinator.poll_directive() {
+            match directive {
+                Directive::Stop(collective) | Directive::End(collective, _) => {
                     let (lane, _) = self.lanes.of(collective);
                     if lane.current().is_some_and(|current| current.collective == collective) {
                         lane.abandon(&self.seat, shared);
                     }
                 }
-                Order::Fail(_) => {
+                Directive::Fail(_) => {
                     let lanes = self.lanes.waiting.iter_mut().chain(&mut self.lanes.skewed);
                     lanes.for_each(|lane| lane.abandon(&self.seat, shared));
                 }
-                Order::Activate(collective, phase, params, members) if params.is_phased() => {
+                Directive::Activate(collective, phase, params, members) if params.is_phased() => {
                     self.activate(Stream { collective, phase }, &members, shared);
                 }
                 // A solo collective has every member, so here it is like a waiting one.
-                Order::Activate(..) | Order::Compare(..) => {}
+                Directive::Activate(..) | Directive::Compare(..) => {}
             }
         }
         let mut space = [0; MAX_PACKET];
@@ -177,7 +177,7 @@ impl Group {
     }
 
     fn activate(&mut self, stream: Stream, members: &RankSet, shared: &mut Shared) {
-        self.coordinator.witness(stream.collective);
+        self.coordinator.note_started(stream.collective);
         let (seat, index) = (&self.seat, self.lanes.index(stream.collective));
         let Some(lane) = self.lanes.skewed.get_mut(index).filter(|lane| lane.current() < Some(stream)) else { return };
         let children = 0..seat.children();
@@ -217,14 +217,14 @@ impl Lanes {
     }
 }
 
-impl Host for Lanes {
+impl DataPlane for Lanes {
     fn is_complete(&self, collective: u64) -> bool {
         let index = self.index(collective);
         self.waiting[index].is_complete(collective)
             || self.skewed.get(index).is_some_and(|lane| lane.is_complete(collective))
     }
 
-    fn attendance(&self, _: u64) -> Option<Attendance> {
+    fn member_status(&self, _: u64) -> Option<MemberStatus> {
         None
     }
 }

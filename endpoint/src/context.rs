@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use genz_collective::{AbortReason, CollectiveParams, Coordinator, GroupPlan, Order, Peer, RankSet};
+use genz_collective::{AbortReason, CollectiveParams, Coordinator, Directive, GroupPlan, Peer, RankSet};
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time, limits};
 use genz_reduce::Flags;
@@ -112,7 +112,7 @@ impl Context {
         let collective = self.ledger.next;
         self.ledger.next += 1;
         tracing::debug!(group = self.plan.id, collective, kind = %post.params.kind, count = post.params.count, "posted");
-        self.coordinator.witness(collective);
+        self.coordinator.note_started(collective);
         self.visit(now, collective, shared, |operation, scene| operation.post(scene, post, sizes));
     }
 
@@ -127,12 +127,12 @@ impl Context {
             AbortTarget::Token(token) => self.ledger.find(|posted| posted == token),
             AbortTarget::Oldest => self.ledger.find(|_| true).or(Some(self.ledger.next)),
             AbortTarget::All => {
-                self.coordinator.abort_all(now, &self.ledger);
+                self.coordinator.request_abort_all(now, &self.ledger);
                 None
             }
         };
         if let Some(collective) = collective {
-            self.coordinator.raise(now, collective, self.coordinator.cause(CauseCode::Requested), &self.ledger);
+            self.coordinator.request_abort(now, collective, self.coordinator.cause(CauseCode::Requested), &self.ledger);
         }
         self.settle(now, shared);
     }
@@ -157,16 +157,16 @@ impl Context {
 
     /// Has the group checked for dead nodes. If the tree finds none, it is the way to `rank` that has failed.
     pub fn note_silence(&mut self, now: Time, rank: u32, lasted: Span, shared: &mut Shared) {
-        self.coordinator.watch(now, self.ledger.next, None);
-        if lasted >= self.plan.timers.give_up + self.plan.timers.watch() * 2 {
-            self.object(now, self.ledger.oldest(), self.coordinator.blame(CauseCode::Unreachable, rank), shared);
+        self.coordinator.keepalive(now, self.ledger.next, None);
+        if lasted >= self.plan.timers.give_up + self.plan.timers.ping_interval() * 2 {
+            self.object(now, self.ledger.oldest(), self.coordinator.cause_at(CauseCode::Unreachable, rank), shared);
         }
     }
 
     /// Keeps an eye on the group while the program waits for messages, for at most one timeout.
     pub fn watch_messages(&mut self, now: Time, waiting: bool) {
         let timers = self.plan.timers;
-        let next = self.message_watch.map_or(now + timers.watch(), |(next, _)| next);
+        let next = self.message_watch.map_or(now + timers.ping_interval(), |(next, _)| next);
         self.message_watch = waiting.then_some((next, now + timers.timeout));
     }
 
@@ -189,8 +189,10 @@ impl Context {
             });
             return true;
         }
-        let collective =
-            self.coordinator.unwrap(head.collective).filter(|_| peer == Peer::Parent && self.plan.is_accelerated());
+        let collective = self
+            .coordinator
+            .unwrap_collective(head.collective)
+            .filter(|_| peer == Peer::Parent && self.plan.is_accelerated());
         let Some(collective) = collective else { return false };
         let scene = &mut Scene { now, plan: &self.plan, rank: self.rank, collective, shared };
         let operation = if head.response {
@@ -215,7 +217,7 @@ impl Context {
     /// Gives whether the acknowledgment is from a neighbour in this group. It is only ever a sign of life.
     pub fn take_ack(&mut self, now: Time, header: &Header, acked: &Acked) -> bool {
         let peer = self.plan.admit_ack(header, acked, self.rank);
-        peer.inspect(|&peer| self.coordinator.heard(now, peer)).is_some()
+        peer.inspect(|&peer| self.coordinator.handle_ack(now, peer)).is_some()
     }
 
     /// Takes the answer to a read or a write.
@@ -227,7 +229,7 @@ impl Context {
         data: (u32, &[u8]),
         shared: &mut Shared,
     ) -> bool {
-        let collective = self.coordinator.unwrap(ticket.collective);
+        let collective = self.coordinator.unwrap_collective(ticket.collective);
         let collective = collective.filter(|_| (ticket.epoch, header.akey) == (self.plan.epoch, self.plan.akey));
         let Some(collective) = collective else { return false };
         if let Some(Work::Remote(remote)) = self.ledger.get_mut(collective).map(|operation| &mut operation.work) {
@@ -259,7 +261,7 @@ impl Context {
         } else {
             CollectiveParams::differing_field(ours.signature(), signature)
         };
-        self.object(now, collective, Cause { field, ..self.coordinator.blame(CauseCode::Mismatch, rank) }, shared);
+        self.object(now, collective, Cause { field, ..self.coordinator.cause_at(CauseCode::Mismatch, rank) }, shared);
     }
 
     pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
@@ -268,8 +270,8 @@ impl Context {
         }
         self.coordinator.handle_timeout(now, &self.ledger);
         if let Some((_, until)) = self.message_watch.filter(|&(next, _)| now >= next) {
-            self.coordinator.watch(now, self.ledger.next, None);
-            self.message_watch = (now < until).then_some((now + self.plan.timers.watch(), until));
+            self.coordinator.keepalive(now, self.ledger.next, None);
+            self.message_watch = (now < until).then_some((now + self.plan.timers.ping_interval(), until));
         }
         for (collective, operation) in self.ledger.active_mut() {
             operation.handle_timeout(now, &self.plan);
@@ -323,7 +325,7 @@ impl Context {
     }
 
     fn object(&mut self, now: Time, collective: u64, cause: Cause, shared: &mut Shared) {
-        self.coordinator.raise(now, collective, cause, &self.ledger);
+        self.coordinator.request_abort(now, collective, cause, &self.ledger);
         self.settle(now, shared);
     }
 
@@ -357,8 +359,8 @@ impl Context {
     /// Passes appeals to the coordinator and its orders back, until neither has more to say.
     fn settle(&mut self, now: Time, shared: &mut Shared) {
         loop {
-            if let Some(order) = self.coordinator.poll_order() {
-                self.obey(now, order, shared);
+            if let Some(directive) = self.coordinator.poll_directive() {
+                self.obey(now, directive, shared);
             } else if let Some((collective, appeal)) = shared.appeals.pop_front() {
                 self.pass_on(now, collective, appeal, shared);
             } else if self.ledger.retire() {
@@ -373,30 +375,30 @@ impl Context {
         }
     }
 
-    fn obey(&mut self, now: Time, order: Order, shared: &mut Shared) {
-        match order {
+    fn obey(&mut self, now: Time, directive: Directive, shared: &mut Shared) {
+        match directive {
             _ if self.failure.is_some() => {}
-            Order::Stop(_) => {}
-            Order::End(collective, verdict) => {
+            Directive::Stop(_) => {}
+            Directive::End(collective, verdict) => {
                 let error = Error::ended(&self.plan, verdict);
                 self.change(now, collective, shared, |operation, scene| operation.end(scene, error));
             }
-            Order::Fail(verdict) => {
+            Directive::Fail(verdict) => {
                 self.fail(now, Error::ended(&self.plan, verdict), shared);
                 // Otherwise the engine would poll the dead for ever.
                 shared.offload.leave(self.id());
             }
-            Order::Activate(collective, phase, params, members) => {
+            Directive::Activate(collective, phase, params, members) => {
                 self.change(now, collective, shared, |operation, scene| {
                     operation.activate(scene, phase, *params, members)
                 });
             }
-            Order::Compare(collective, theirs) => {
+            Directive::Compare(collective, theirs) => {
                 let ours = self.ledger.params(collective);
                 if let Some(cause) =
                     ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
                 {
-                    self.coordinator.raise(now, collective, cause, &self.ledger);
+                    self.coordinator.request_abort(now, collective, cause, &self.ledger);
                 }
             }
         }
@@ -406,12 +408,12 @@ impl Context {
         let (coordinator, host) = (&mut self.coordinator, &self.ledger);
         let timeout = coordinator.cause(CauseCode::Timeout);
         match appeal {
-            Appeal::Ready(params) => coordinator.announce(now, collective, *params, host),
-            Appeal::Done(phase) => coordinator.finish(now, collective, phase, host),
-            Appeal::Watch(params) => coordinator.watch(now, collective, params.map(|params| *params)),
+            Appeal::Ready(params) => coordinator.report_ready(now, collective, *params, host),
+            Appeal::Done(phase) => coordinator.report_done(now, collective, phase, host),
+            Appeal::Watch(params) => coordinator.keepalive(now, collective, params.map(|params| *params)),
             Appeal::LastCall => coordinator.last_call(now, collective),
-            Appeal::Overdue => coordinator.raise(now, collective, timeout, host),
-            Appeal::Mismatch(cause) => coordinator.raise(now, collective, cause, host),
+            Appeal::Overdue => coordinator.request_abort(now, collective, timeout, host),
+            Appeal::Mismatch(cause) => coordinator.request_abort(now, collective, cause, host),
             // Not knowing how this collective ended, the member cannot safely reuse its lane.
             Appeal::GiveUp => {
                 let verdict = AbortReason { all: true, cause: timeout, missing: RankSet::new() };

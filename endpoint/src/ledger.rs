@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use genz_collective::{Attendance, CollectiveParams, Host};
+use genz_collective::{CollectiveParams, DataPlane, MemberStatus};
 
 use crate::operation::Operation;
 
@@ -127,14 +127,14 @@ impl Ledger {
     }
 }
 
-impl Host for Ledger {
+impl DataPlane for Ledger {
     /// A member at the top cannot know how far the others' schedules are. Those that have finished ignore the verdict.
     fn is_complete(&self, _: u64) -> bool {
         false
     }
 
-    fn attendance(&self, collective: u64) -> Option<Attendance> {
+    fn member_status(&self, collective: u64) -> Option<MemberStatus> {
         let entered = collective < self.oldest || self.get(collective).is_some_and(Operation::is_present);
-        Some(Attendance { entered, oldest: self.oldest, next: self.next })
+        Some(MemberStatus { entered, oldest: self.oldest, next: self.next })
     }
 }

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use genz_collective::{CollectiveParams, Counters, GroupPlan, Patience, Peer, Segments, Window};
+use genz_collective::{CollectiveParams, Counters, GroupPlan, Peer, PollTimer, Segments, Window};
 use genz_fabric::Time;
 use genz_fabric::cache::copy_around;
 use genz_reduce::{Flags, Reduction};
@@ -72,7 +72,7 @@ pub struct Stream {
     /// Of the requests now in the window.
     flow: Flow,
     window: Window,
-    patience: Patience,
+    poll_timer: PollTimer,
     /// Addressed and stamped; each packet fills in the rest.
     template: Head,
     polls: Vec<(Option<Route>, Segments)>,
@@ -108,7 +108,7 @@ impl Stream {
             pieces,
             flow,
             window: Window::new(requests),
-            patience: Patience::default(),
+            poll_timer: PollTimer::default(),
             template,
             polls: Vec::new(),
             replies: VecDeque::new(),
@@ -124,7 +124,7 @@ impl Stream {
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.patience.deadline()
+        self.poll_timer.deadline()
     }
 
     /// Takes another member's request. One that does not fit is dropped; the closing fan-in shows the mismatch.
@@ -167,12 +167,12 @@ impl Stream {
             for segment in Segments::named(head, payload) {
                 self.index(head.route, segment).inspect(|&index| self.window.lose(index));
                 // Loss is no reason to back off, as lateness is.
-                self.patience.progress(now, &plan.timers, self.window.is_waiting());
+                self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
             }
         } else if let Some(index) = self.index(head.route, head.segment).filter(|&index| self.window.awaits(index)) {
             if self.store(index, head, payload) {
                 self.window.answer(index);
-                self.patience.progress(now, &plan.timers, self.window.is_waiting());
+                self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
                 self.turn_to_fan_in();
             }
         } else {
@@ -198,12 +198,12 @@ impl Stream {
             sink.iter_mut().zip(train.payloads()).for_each(|(place, payload)| *place = *payload);
         }
         self.note_result(head);
-        self.patience.progress(now, &plan.timers, self.window.is_waiting());
+        self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
         true
     }
 
     pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
-        if !self.patience.expired(now, &plan.timers) {
+        if !self.poll_timer.expired(now, &plan.timers) {
             return;
         }
         let mut owed: Vec<_> = self.window.in_flight().map(|index| self.destination(index)).collect();
@@ -249,7 +249,7 @@ impl Stream {
         let width = if space.len() > MAX_PACKET { self.window.evenly(width) } else { width };
         let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
         let index = lost.or_else(|| self.window.next_new(width))?;
-        self.patience.arm(now, &plan.timers);
+        self.poll_timer.arm(now, &plan.timers);
         let (target, segment) = self.destination(index);
         let descriptor = (segment == 0).then(|| self.descriptor());
         let len = if self.flow == Flow::FanIn {

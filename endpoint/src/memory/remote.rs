@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use genz_collective::{Counters, GroupPlan, Patience, Window};
+use genz_collective::{Counters, GroupPlan, PollTimer, Window};
 use genz_fabric::Time;
 use genz_wire::collective::Transfer;
 use genz_wire::memory::{LdmRead, Read, Write};
@@ -51,7 +51,7 @@ pub struct Remote {
     /// In a block. Pieces are numbered through all the blocks.
     pieces: u32,
     window: Window,
-    patience: Patience,
+    poll_timer: PollTimer,
     unsent_polls: Vec<u32>,
     /// For each block: its newest poll, and the pieces that were on their way then.
     polled: BTreeMap<u32, (u16, Vec<u32>)>,
@@ -109,7 +109,7 @@ impl Remote {
             blocks,
             block_bytes,
             pieces,
-            patience: Patience::default(),
+            poll_timer: PollTimer::default(),
             unsent_polls: Vec::new(),
             polled: BTreeMap::new(),
             polls: 0,
@@ -121,7 +121,7 @@ impl Remote {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        self.patience.deadline()
+        self.poll_timer.deadline()
     }
 
     /// Takes an answer from `source`: the bytes at `offset` in what was read, or none for a write or a poll.
@@ -145,7 +145,7 @@ impl Remote {
                     .into_iter()
                     .flat_map(|(_, lost)| lost)
                     .for_each(|index| self.window.lose(index));
-                self.patience.progress(now, &plan.timers, self.window.is_waiting());
+                self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
             }
             return;
         }
@@ -153,12 +153,12 @@ impl Remote {
         let expected = if self.transfer == Transfer::Write { 0 } else { bytes.len() };
         if payload.len() == expected && self.window.answer(index) {
             self.buffer.write(here + bytes.start, payload);
-            self.patience.progress(now, &plan.timers, self.window.is_waiting());
+            self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
         }
     }
 
     pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
-        if self.patience.expired(now, &plan.timers) {
+        if self.poll_timer.expired(now, &plan.timers) {
             self.unsent_polls = self.window.in_flight().map(|index| index / self.pieces).collect();
             self.unsent_polls.dedup();
         }
@@ -189,7 +189,7 @@ impl Remote {
             }
             None => self.next_run(width)?,
         };
-        self.patience.arm(now, &plan.timers);
+        self.poll_timer.arm(now, &plan.timers);
         let (block, bytes) = (index / self.pieces, self.bytes(index, run));
         let (header, there, next) = self.request(plan, block, index, 0);
         let (rkey, addr) = (Some(there.rkey), there.address.wrapping_add(bytes.start as u64));

@@ -247,7 +247,7 @@ impl Offload {
                 self.set_poll_timer(index, due);
             } else {
                 let lasted = now - timer.since.max(timer.heard);
-                if lasted >= timer.timers.watch() {
+                if lasted >= timer.timers.ping_interval() {
                     self.events.push_back(Event::Silence { context: *context, rank: *rank, lasted });
                 }
                 let due = now + timer.timers.backoff(now - timer.since);

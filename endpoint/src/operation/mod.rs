@@ -336,13 +336,13 @@ impl Operation {
         }
         let (now, timers) = (scene.now, scene.plan.timers);
         let params = self.params().copied();
-        let clock = self.clock.get_or_insert(Clock { since: now, next_watch: now + timers.watch(), alarms: 0 });
+        let clock = self.clock.get_or_insert(Clock { since: now, next_watch: now + timers.ping_interval(), alarms: 0 });
         // An engine that works on its own has nobody to report a timeout to, and stops watching by then.
         if !program_waits && now >= clock.since + timers.timeout {
             return;
         }
         if now >= clock.next_watch {
-            clock.next_watch = now + timers.watch();
+            clock.next_watch = now + timers.ping_interval();
             scene.appeal(Appeal::Watch(params.map(Box::new)));
         }
         self.wake = earliest(self.wake, Some(clock.next_watch));

@@ -12,7 +12,7 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{Cause, CauseCode, Collective, Flow, Head, Kind};
 
 use crate::retry::acknowledge;
-use crate::{CollectiveParams, GroupPlan, Patience, Peer, RankSet, Timers};
+use crate::{CollectiveParams, GroupPlan, Peer, PollTimer, RankSet, Timers};
 
 /// A control message between neighbours in a group's tree.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub struct Courier {
 #[derive(Debug)]
 struct Line {
     errands: BTreeMap<Key, Errand>,
-    patience: Patience,
+    poll_timer: PollTimer,
     silent_since: Time,
 }
 
@@ -111,7 +111,7 @@ impl Notice {
 impl Line {
     fn is_dead(&self, now: Time, timers: &Timers) -> bool {
         let hurried = self.errands.values().any(|errand| errand.notice.is_last_call());
-        now - self.silent_since >= if hurried { timers.hurried() } else { timers.give_up }
+        now - self.silent_since >= if hurried { timers.last_call_give_up() } else { timers.give_up }
     }
 }
 
@@ -120,11 +120,11 @@ impl Courier {
     pub fn send(&mut self, now: Time, timers: &Timers, peer: Peer, notice: &Arc<Notice>) {
         let line = self.lines.entry(peer).or_insert_with(|| Line {
             errands: BTreeMap::new(),
-            patience: Patience::default(),
+            poll_timer: PollTimer::default(),
             silent_since: now,
         });
-        line.patience.progress(now, timers, true);
-        self.deadline = earliest(self.deadline, line.patience.deadline());
+        line.poll_timer.progress(now, timers, true);
+        self.deadline = earliest(self.deadline, line.poll_timer.deadline());
         let key = notice.key();
         let errand = line.errands.entry(key).or_insert_with(|| Errand { notice: Arc::clone(notice), queued: false });
         if !Arc::ptr_eq(&errand.notice, notice) {
@@ -183,7 +183,7 @@ impl Courier {
         }
         self.deadline = None;
         for (&peer, line) in &mut self.lines {
-            if line.patience.expired(now, timers) {
+            if line.poll_timer.expired(now, timers) {
                 if line.is_dead(now, timers) {
                     dead.push((peer, line.errands.keys().copied().collect()));
                     continue;
@@ -194,7 +194,7 @@ impl Courier {
                     self.queue.push_back((peer, Item::Request(key)));
                 }
             }
-            self.deadline = earliest(self.deadline, line.patience.deadline());
+            self.deadline = earliest(self.deadline, line.poll_timer.deadline());
         }
         for (peer, _) in &dead {
             self.close(*peer);

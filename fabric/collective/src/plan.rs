@@ -51,7 +51,7 @@ pub struct GroupPlan {
     pub shortfall: Option<String>,
     /// What one rank has worked out from the plan and the others can use.
     #[serde(skip)]
-    pub shared: Memo,
+    pub shared: PlanCache,
 }
 
 /// A member or an accelerator, and its place in the tree.
@@ -71,7 +71,7 @@ pub struct Vertex {
 
 /// A small cache of values made from a plan, keyed by value and type.
 #[derive(Default)]
-pub struct Memo(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
+pub struct PlanCache(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
 
 impl GroupPlan {
     /// The number of members.
@@ -209,7 +209,7 @@ pub fn unwrap_collective(wire: u32, near: u64) -> Option<u64> {
     near.checked_add_signed(wire.wrapping_sub(near as u32).cast_signed().into())
 }
 
-impl Memo {
+impl PlanCache {
     /// Values kept; the oldest goes first.
     const CAPACITY: usize = 32;
 
@@ -224,7 +224,7 @@ impl Memo {
             Some((known, value)) if *known == key => Some(Arc::clone(value)),
             _ => None,
         });
-        // The lock is not held here, so `make` may use the memo too.
+        // The lock is not held here, so `make` may use the cache too.
         found.unwrap_or_else(|| {
             let value = Arc::new(make());
             let mut entries = entries();
@@ -237,8 +237,8 @@ impl Memo {
     }
 }
 
-impl fmt::Debug for Memo {
+impl fmt::Debug for PlanCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Memo")
+        f.write_str("PlanCache")
     }
 }

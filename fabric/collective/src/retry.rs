@@ -50,7 +50,7 @@ pub struct Counters {
 
 /// The poll timer of one requester.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct PollTimer {
     since: Time,
     deadline: Option<Time>,
 }
@@ -111,13 +111,13 @@ impl Timers {
     }
 
     /// How long a member waits in a collective before, and between, checks that everyone is alive.
-    pub fn watch(&self) -> Span {
+    pub fn ping_interval(&self) -> Span {
         (self.give_up / 4).max(self.poll)
     }
 
     /// How long a member waits before it has everyone checked one last time, so that a recent death is still named.
     pub fn last_call(&self) -> Span {
-        (self.overdue() - self.hurried() * 2).max(self.timeout / 2)
+        (self.overdue() - self.last_call_give_up() * 2).max(self.timeout / 2)
     }
 
     /// How long a member waits before it asks for a verdict, which then has time to arrive within the timeout.
@@ -126,12 +126,12 @@ impl Timers {
     }
 
     /// In place of `give_up` from the last call on.
-    pub fn hurried(&self) -> Span {
+    pub fn last_call_give_up(&self) -> Span {
         (self.timeout / 32).max(self.poll * 8).min(self.give_up)
     }
 }
 
-impl Patience {
+impl PollTimer {
     /// Starts the timer unless it is running.
     #[inline]
     pub fn arm(&mut self, now: Time, timers: &Timers) {
@@ -346,10 +346,10 @@ mod tests {
     #[test]
     fn a_second_of_lateness_costs_few_polls() {
         let timers = Timers::new(Span::from_us(50), Span::from_ms(30_000));
-        let (mut patience, mut polls) = (Patience::default(), 0);
-        patience.arm(Time::ZERO, &timers);
-        while let Some(now) = patience.deadline().filter(|&now| now < Time::ZERO + Span::from_ms(1_000)) {
-            polls += u32::from(patience.expired(now, &timers));
+        let (mut poll_timer, mut polls) = (PollTimer::default(), 0);
+        poll_timer.arm(Time::ZERO, &timers);
+        while let Some(now) = poll_timer.deadline().filter(|&now| now < Time::ZERO + Span::from_ms(1_000)) {
+            polls += u32::from(poll_timer.expired(now, &timers));
         }
         assert!((100..200).contains(&polls), "{polls}");
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use genz_collective::{GroupPlan, MAX_WINDOW, Memo, Timers, Vertex};
+use genz_collective::{GroupPlan, MAX_WINDOW, PlanCache, Timers, Vertex};
 use genz_fabric::NodeId;
 use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::switch::SwitchControl;
@@ -214,7 +214,7 @@ impl Manager {
             timers: spec.timers,
             message_cost_bytes: spec.message_cost_bytes,
             shortfall: None,
-            shared: Memo::default(),
+            shared: PlanCache::default(),
         };
         if served {
             self.hang_from_accelerators(&mut plan, spec, &paths, &switches);

@@ -2,7 +2,7 @@
 //!
 //! Aborts, timeouts, mismatches and readiness travel up, each hop answering for itself. The top decides. Verdicts,
 //! activations and roll calls fan out, and their responses are added up on the way back. The same code runs in
-//! accelerators and, where a group has none, in its members; the data paths only obey its [`Order`]s.
+//! accelerators and, where a group has none, in its members; the data paths only obey its [`Directive`]s.
 
 mod top;
 
@@ -26,7 +26,7 @@ const ENDINGS_KEPT: usize = 4 * MAX_OPEN;
 
 /// What the coordinator tells the node that hosts it.
 #[derive(Debug)]
-pub enum Order {
+pub enum Directive {
     /// Produce no more results for this collective; its verdict is on the way.
     Stop(u64),
     /// The collective ends without a result.
@@ -40,17 +40,17 @@ pub enum Order {
 }
 
 /// What the coordinator asks the node that hosts it.
-pub trait Host {
+pub trait DataPlane {
     /// Whether the last result of `collective` has left the top, so that it is too late to end it.
     fn is_complete(&self, collective: u64) -> bool;
 
     /// A member's answer to a roll call; an accelerator has none.
-    fn attendance(&self, collective: u64) -> Option<Attendance>;
+    fn member_status(&self, collective: u64) -> Option<MemberStatus>;
 }
 
 /// Where a member stands.
 #[derive(Clone, Copy, Debug)]
-pub struct Attendance {
+pub struct MemberStatus {
     /// Whether it has entered the collective in question.
     pub entered: bool,
     /// Its oldest open collective.
@@ -80,7 +80,7 @@ pub struct Coordinator {
     pinged: Option<Arc<Notice>>,
     all_aborts_sent: u64,
     top: Option<Box<Top>>,
-    orders: VecDeque<Order>,
+    directives: VecDeque<Directive>,
 }
 
 /// A notice on its way through this vertex's subtree.
@@ -110,19 +110,19 @@ impl Coordinator {
             next_ping: [Time::ZERO; 2],
             pinged: None,
             all_aborts_sent: 0,
-            orders: VecDeque::new(),
+            directives: VecDeque::new(),
         }
     }
 
     /// The full number of a collective named on the wire.
     #[inline]
-    pub fn unwrap(&self, wire: u32) -> Option<u64> {
+    pub fn unwrap_collective(&self, wire: u32) -> Option<u64> {
         unwrap_collective(wire, self.newest)
     }
 
     /// Notes that `collective` has begun here.
     #[inline]
-    pub fn witness(&mut self, collective: u64) {
+    pub fn note_started(&mut self, collective: u64) {
         self.newest = self.newest.max(collective);
     }
 
@@ -134,11 +134,11 @@ impl Coordinator {
 
     /// A cause that concerns this vertex.
     pub fn cause(&self, code: CauseCode) -> Cause {
-        self.blame(code, self.vertex)
+        self.cause_at(code, self.vertex)
     }
 
     /// A cause that concerns another vertex.
-    pub fn blame(&self, code: CauseCode, vertex: u32) -> Cause {
+    pub fn cause_at(&self, code: CauseCode, vertex: u32) -> Cause {
         let (rank, node) = self.identify(vertex);
         Cause { code, field: Field::None, rank, node, first: 0, second: 0 }
     }
@@ -160,33 +160,33 @@ impl Coordinator {
     }
 
     /// Asks the top to end `collective`.
-    pub fn raise(&mut self, now: Time, collective: u64, cause: Cause, host: &dyn Host) {
+    pub fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, data: &dyn DataPlane) {
         let notice = Notice { cause: Some(cause), ..Notice::new(Kind::Abort, collective, cause.code.code().into()) };
-        self.ascend(now, notice, self.vertex, host);
+        self.ascend(now, notice, self.vertex, data);
     }
 
     /// Asks the top, for this member, to end every collective that anyone has posted.
-    pub fn abort_all(&mut self, now: Time, host: &dyn Host) {
+    pub fn request_abort_all(&mut self, now: Time, data: &dyn DataPlane) {
         self.all_aborts_sent += 1;
         let cause = Some(Cause { first: self.all_aborts_sent, ..self.cause(CauseCode::Requested) });
         let phase = (self.all_aborts_sent % 0x1000) as u16;
         let notice = Notice { chunk: self.vertex, cause, ..Notice::new(Kind::AllAbort, self.newest, phase) };
-        self.ascend(now, notice, self.vertex, host);
+        self.ascend(now, notice, self.vertex, data);
     }
 
     /// Tells the top that this member has entered a skewed collective.
-    pub fn announce(&mut self, now: Time, collective: u64, params: CollectiveParams, host: &dyn Host) {
+    pub fn report_ready(&mut self, now: Time, collective: u64, params: CollectiveParams, data: &dyn DataPlane) {
         let notice = Notice { params: Some(params), ..self.own(Kind::Probe, collective, 0) };
-        self.ascend(now, notice, self.vertex, host);
+        self.ascend(now, notice, self.vertex, data);
     }
 
     /// Tells the top that this member has finished `phase`, which may be [`super::COLLECTED`].
-    pub fn finish(&mut self, now: Time, collective: u64, phase: u16, host: &dyn Host) {
-        self.ascend(now, self.own(Kind::Done, collective, phase), self.vertex, host);
+    pub fn report_done(&mut self, now: Time, collective: u64, phase: u16, data: &dyn DataPlane) {
+        self.ascend(now, self.own(Kind::Done, collective, phase), self.vertex, data);
     }
 
     /// Has every vertex check its neighbours, because this member has been waiting for a while.
-    pub fn watch(&mut self, now: Time, collective: u64, params: Option<CollectiveParams>) {
+    pub fn keepalive(&mut self, now: Time, collective: u64, params: Option<CollectiveParams>) {
         self.ping(now, &Arc::new(Notice { params, ..Notice::new(Kind::Ping, collective, 0) }), None);
     }
 
@@ -197,13 +197,13 @@ impl Coordinator {
     }
 
     /// Notes an acknowledgment from `peer`.
-    pub fn heard(&mut self, now: Time, peer: Peer) {
+    pub fn handle_ack(&mut self, now: Time, peer: Peer) {
         self.courier.heard(now, peer);
     }
 
     /// Takes a notice, or the response to one, that the plan has admitted from `peer`.
-    pub fn handle_packet(&mut self, now: Time, peer: Peer, packet: &Collective<'_>, host: &dyn Host) {
-        let Some(collective) = self.unwrap(packet.head.collective) else { return };
+    pub fn handle_packet(&mut self, now: Time, peer: Peer, packet: &Collective<'_>, data: &dyn DataPlane) {
+        let Some(collective) = self.unwrap_collective(packet.head.collective) else { return };
         let notice = Notice::of(packet, collective);
         if self.dead.contains(&peer) && peer == Peer::Parent || !self.is_in_range(&notice) {
             return;
@@ -211,23 +211,23 @@ impl Coordinator {
         self.courier.heard(now, peer);
         if packet.head.response {
             if self.courier.settle(peer, &notice) && peer != Peer::Parent {
-                self.add_reply(now, notice.key(), Some((&notice, packet.head.responders)), host);
+                self.add_reply(now, notice.key(), Some((&notice, packet.head.responders)), data);
             }
         } else if notice.kind == Kind::Ping {
             let notice = Arc::new(notice);
             self.courier.respond(peer, Arc::clone(&notice), 1);
-            self.compare(now, &notice, peer, host);
+            self.compare(now, &notice, peer, data);
             self.ping(now, &notice, Some(peer));
         } else if peer == Peer::Parent {
-            self.descend(now, notice, host);
+            self.descend(now, notice, data);
         } else {
             self.courier.respond(peer, Arc::new(notice.clone()), 1);
-            self.ascend(now, notice, self.plan.peer(self.vertex, peer), host);
+            self.ascend(now, notice, self.plan.peer(self.vertex, peer), data);
         }
     }
 
     /// Repeats notices, gives up on silent neighbours, and ends grace periods.
-    pub fn handle_timeout(&mut self, now: Time, host: &dyn Host) {
+    pub fn handle_timeout(&mut self, now: Time, data: &dyn DataPlane) {
         let dead = self.courier.handle_timeout(now, &self.plan.timers);
         self.dead.extend(dead.iter().map(|&(peer, _)| peer));
         for (peer, unanswered) in dead {
@@ -241,11 +241,11 @@ impl Coordinator {
                 // What is left of the tree on this side needs a top to tell it so.
                 self.top = Some(Box::default());
             } else {
-                unanswered.into_iter().for_each(|key| self.add_reply(now, key, None, host));
+                unanswered.into_iter().for_each(|key| self.add_reply(now, key, None, data));
             }
-            self.raise(now, self.newest, self.blame(CauseCode::Unreachable, vertex), host);
+            self.request_abort(now, self.newest, self.cause_at(CauseCode::Unreachable, vertex), data);
         }
-        self.activate(now, host);
+        self.activate(now, data);
     }
 
     /// Encodes the next notice or response.
@@ -256,8 +256,8 @@ impl Coordinator {
 
     /// The next thing for the host to do. The host must obey all of them before it takes another packet.
     #[inline]
-    pub fn poll_order(&mut self) -> Option<Order> {
-        self.orders.pop_front()
+    pub fn poll_directive(&mut self) -> Option<Directive> {
+        self.directives.pop_front()
     }
 
     /// When [`Self::handle_timeout`] is next needed.
@@ -306,14 +306,14 @@ impl Coordinator {
     }
 
     /// Checks a ping's parameters against this member's, and against those of the ping that it may be held back behind.
-    fn compare(&mut self, now: Time, ping: &Notice, peer: Peer, host: &dyn Host) {
+    fn compare(&mut self, now: Time, ping: &Notice, peer: Peer, data: &dyn DataPlane) {
         let Some(theirs) = ping.params else { return };
-        self.orders.push_back(Order::Compare(ping.collective, Box::new(theirs)));
+        self.directives.push_back(Directive::Compare(ping.collective, Box::new(theirs)));
         let earlier =
             self.pinged.as_ref().filter(|last| last.collective == ping.collective).and_then(|last| last.params);
         let vertex = self.plan.peer(self.vertex, peer);
         if let Some(cause) = earlier.and_then(|ours| self.disagreement((&ours, None), (&theirs, vertex))) {
-            self.raise(now, ping.collective, cause, host);
+            self.request_abort(now, ping.collective, cause, data);
         }
     }
 
@@ -325,7 +325,7 @@ impl Coordinator {
         if now < *next_ping && !overtakes || self.failed {
             return;
         }
-        *next_ping = now + self.plan.timers.watch() / 2;
+        *next_ping = now + self.plan.timers.ping_interval() / 2;
         if !notice.is_last_call() {
             self.pinged = Some(Arc::clone(notice));
         }
@@ -337,7 +337,7 @@ impl Coordinator {
     }
 
     /// Passes a notice from `vertex` towards the top.
-    fn ascend(&mut self, now: Time, notice: Notice, vertex: u32, host: &dyn Host) {
+    fn ascend(&mut self, now: Time, notice: Notice, vertex: u32, data: &dyn DataPlane) {
         let earlier = match &self.top {
             Some(top) => top.params(notice.collective),
             None => self.courier.unanswered(Peer::Parent, notice.key()).and_then(|earlier| earlier.params.as_ref()),
@@ -345,16 +345,16 @@ impl Coordinator {
         let disagreement =
             earlier.zip(notice.params).and_then(|(ours, theirs)| self.disagreement((ours, None), (&theirs, vertex)));
         if let Some(cause) = disagreement {
-            self.raise(now, notice.collective, cause, host);
+            self.request_abort(now, notice.collective, cause, data);
         } else if self.top.is_some() {
-            self.decide(now, &notice, host);
+            self.decide(now, &notice, data);
         } else if !self.failed {
             self.courier.send(now, &self.plan.timers, Peer::Parent, &Arc::new(notice));
         }
     }
 
     /// Obeys a notice from above, and passes it on to the children.
-    fn descend(&mut self, now: Time, notice: Notice, host: &dyn Host) {
+    fn descend(&mut self, now: Time, notice: Notice, data: &dyn DataPlane) {
         let key = notice.key();
         if self.rounds.contains_key(&key) {
             return self.courier.not_ready(Peer::Parent, Arc::new(notice));
@@ -362,10 +362,10 @@ impl Coordinator {
         if let Some(round) = self.answered.iter().find(|round| round.reply.key() == key) {
             return self.courier.respond(Peer::Parent, Arc::new(round.reply.clone()), round.responders);
         }
-        let attendance = host.attendance(notice.collective);
+        let status = data.member_status(notice.collective);
         let mut reply = Notice { bitmap: RankSet::new(), ..notice.clone() };
         if notice.kind == Kind::RollCall {
-            self.answer_roll_call(&mut reply, attendance);
+            self.answer_roll_call(&mut reply, status);
         } else {
             self.obey(&notice);
         }
@@ -375,14 +375,14 @@ impl Coordinator {
             self.courier.send(now, &self.plan.timers, peer, &notice);
             waiting += 1;
         }
-        self.rounds.insert(key, Round { reply, responders: attendance.is_some().into(), waiting });
-        self.add_reply(now, key, None, host);
+        self.rounds.insert(key, Round { reply, responders: status.is_some().into(), waiting });
+        self.add_reply(now, key, None, data);
     }
 
-    fn answer_roll_call(&self, reply: &mut Notice, attendance: Option<Attendance>) {
+    fn answer_roll_call(&self, reply: &mut Notice, status: Option<MemberStatus>) {
         let Some(cause) = &mut reply.cause else { return };
-        (cause.first, cause.second) = attendance.map_or((u64::MAX, 0), |member| (member.oldest, member.next));
-        if cause.code == CauseCode::Timeout && attendance.is_some_and(|member| !member.entered) {
+        (cause.first, cause.second) = status.map_or((u64::MAX, 0), |member| (member.oldest, member.next));
+        if cause.code == CauseCode::Timeout && status.is_some_and(|member| !member.entered) {
             mark(reply, self.vertex);
         }
     }
@@ -404,16 +404,16 @@ impl Coordinator {
         let collective = notice.collective;
         match (notice.kind, notice.cause, notice.params) {
             (Kind::Activate, _, Some(params)) if !self.is_ended(collective) => {
-                self.orders.push_back(Order::Activate(collective, notice.phase, Box::new(params), ranks));
+                self.directives.push_back(Directive::Activate(collective, notice.phase, Box::new(params), ranks));
             }
             (Kind::Abort | Kind::AllAbort, Some(cause), _) => {
                 let verdict = AbortReason { all: notice.kind == Kind::AllAbort, cause, missing: ranks };
                 if cause.code == CauseCode::Unreachable {
                     self.failed = true;
-                    self.orders.push_back(Order::Fail(verdict));
+                    self.directives.push_back(Directive::Fail(verdict));
                 } else {
                     self.remember_ended(collective);
-                    self.orders.push_back(Order::End(collective, verdict));
+                    self.directives.push_back(Directive::End(collective, verdict));
                 }
             }
             _ => {}
@@ -428,7 +428,7 @@ impl Coordinator {
     }
 
     /// Counts one more child as answered, or as never going to, and answers upward after the last.
-    fn add_reply(&mut self, now: Time, key: Key, reply: Option<(&Notice, u32)>, host: &dyn Host) {
+    fn add_reply(&mut self, now: Time, key: Key, reply: Option<(&Notice, u32)>, data: &dyn DataPlane) {
         let Some(round) = self.rounds.get_mut(&key) else { return };
         if let Some((reply, responders)) = reply {
             round.responders = round.responders.saturating_add(responders).min(self.plan.size());
@@ -447,7 +447,7 @@ impl Coordinator {
             dead.filter(|&vertex| vertex < self.plan.size()).for_each(|rank| mark(&mut round.reply, rank));
         }
         if self.top.is_some() {
-            return self.conclude(now, &round.reply, host);
+            return self.conclude(now, &round.reply, data);
         }
         self.courier.respond(Peer::Parent, Arc::new(round.reply.clone()), round.responders);
         if self.answered.len() == ANSWERS_KEPT {

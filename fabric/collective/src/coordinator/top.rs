@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use genz_fabric::Time;
 use genz_wire::collective::{Cause, CauseCode, Kind};
 
-use super::{Coordinator, ENDINGS_KEPT, Host, Order};
+use super::{Coordinator, DataPlane, Directive, ENDINGS_KEPT};
 use crate::arbiter::{Activation, Arbiter};
 use crate::courier::Notice;
 use crate::{AbortReason, CollectiveParams, RankSet};
@@ -48,7 +48,7 @@ impl Top {
 }
 
 impl Coordinator {
-    pub(super) fn decide(&mut self, now: Time, notice: &Notice, host: &dyn Host) {
+    pub(super) fn decide(&mut self, now: Time, notice: &Notice, data: &dyn DataPlane) {
         let (collective, ended) = (notice.collective, self.is_ended(notice.collective));
         let Some(top) = self.top.as_mut().filter(|top| !top.failing) else { return };
         let (chunk, bitmap) = (notice.chunk, notice.bitmap.chunk(0));
@@ -59,32 +59,32 @@ impl Coordinator {
             (Kind::Done, ..) => top.arbiter.done(&self.plan, collective, notice.phase, chunk, bitmap),
             (Kind::Abort, Some(cause), _) if cause.code == CauseCode::Unreachable => {
                 (top.failing, top.arbiter) = (true, Arbiter::default());
-                self.inquire(now, collective, true, cause, host);
+                self.inquire(now, collective, true, cause, data);
             }
-            (Kind::Abort, Some(cause), _) if self.stop(collective, host) => match cause.code {
-                CauseCode::Timeout => self.inquire(now, collective, false, cause, host),
-                _ => self.pronounce(now, collective, &AbortReason { all: false, cause, missing: RankSet::new() }, host),
+            (Kind::Abort, Some(cause), _) if self.stop(collective, data) => match cause.code {
+                CauseCode::Timeout => self.inquire(now, collective, false, cause, data),
+                _ => self.pronounce(now, collective, &AbortReason { all: false, cause, missing: RankSet::new() }, data),
             },
             (Kind::AllAbort, Some(cause), _) if cause.rank < self.plan.size() => {
                 let Some(top) = &mut self.top else { return };
                 let newest = top.all_aborts.entry(cause.rank).or_default();
                 if cause.first > *newest {
                     *newest = cause.first;
-                    self.inquire(now, collective, true, cause, host);
+                    self.inquire(now, collective, true, cause, data);
                 }
             }
             _ => {}
         }
-        self.activate(now, host);
+        self.activate(now, data);
     }
 
     /// Decides that `collective` will not complete, unless it has, or has been ended already.
-    fn stop(&mut self, collective: u64, host: &dyn Host) -> bool {
-        if self.is_ended(collective) || host.is_complete(collective) {
+    fn stop(&mut self, collective: u64, data: &dyn DataPlane) -> bool {
+        if self.is_ended(collective) || data.is_complete(collective) {
             return false;
         }
         self.remember_ended(collective);
-        self.orders.push_back(Order::Stop(collective));
+        self.directives.push_back(Directive::Stop(collective));
         if let Some(top) = &mut self.top {
             top.arbiter.forget(collective);
         }
@@ -92,18 +92,18 @@ impl Coordinator {
     }
 
     /// Starts the roll call that will complete a verdict.
-    fn inquire(&mut self, now: Time, collective: u64, all: bool, cause: Cause, host: &dyn Host) {
+    fn inquire(&mut self, now: Time, collective: u64, all: bool, cause: Cause, data: &dyn DataPlane) {
         let chunks_left = self.chunks(Some(cause));
         let Some(top) = &mut self.top else { return };
         top.serial = (top.serial + 1) % 0x1000;
         let verdict = AbortReason { all, cause, missing: RankSet::new() };
         top.inquiries.insert(top.serial, Inquiry { collective, verdict, chunks_left });
         let notice = Notice { cause: Some(cause), ..Notice::new(Kind::RollCall, collective, top.serial) };
-        self.fan_out(now, &notice, &RankSet::new(), host);
+        self.fan_out(now, &notice, &RankSet::new(), data);
     }
 
     /// Takes the whole tree's answer to one packet of a fan-out.
-    pub(super) fn conclude(&mut self, now: Time, reply: &Notice, host: &dyn Host) {
+    pub(super) fn conclude(&mut self, now: Time, reply: &Notice, data: &dyn DataPlane) {
         let Some(top) = self.top.as_mut().filter(|_| reply.kind == Kind::RollCall) else { return };
         let Some((inquiry, answer)) = top.inquiries.get_mut(&reply.phase).zip(reply.cause) else { return };
         inquiry.verdict.missing.merge_chunk(reply.chunk, reply.bitmap.chunk(0));
@@ -113,38 +113,38 @@ impl Coordinator {
         }
         let Some(Inquiry { collective, verdict, .. }) = top.inquiries.remove(&reply.phase) else { return };
         if !verdict.is_abort() {
-            return self.pronounce(now, collective, &verdict, host);
+            return self.pronounce(now, collective, &verdict, data);
         }
         for collective in (answer.first..answer.second).take(ENDINGS_KEPT) {
-            if self.stop(collective, host) {
-                self.pronounce(now, collective, &verdict, host);
+            if self.stop(collective, data) {
+                self.pronounce(now, collective, &verdict, data);
             }
         }
-        self.activate(now, host);
+        self.activate(now, data);
     }
 
-    fn pronounce(&mut self, now: Time, collective: u64, verdict: &AbortReason, host: &dyn Host) {
+    fn pronounce(&mut self, now: Time, collective: u64, verdict: &AbortReason, data: &dyn DataPlane) {
         tracing::debug!(group = self.plan.id, collective, ?verdict, "ending");
         let (kind, cause) = (if verdict.all { Kind::AllAbort } else { Kind::Abort }, verdict.cause);
         let notice = Notice { cause: Some(cause), ..Notice::new(kind, collective, cause.code.code().into()) };
-        self.fan_out(now, &notice, &verdict.missing, host);
+        self.fan_out(now, &notice, &verdict.missing, data);
     }
 
-    pub(super) fn activate(&mut self, now: Time, host: &dyn Host) {
+    pub(super) fn activate(&mut self, now: Time, data: &dyn DataPlane) {
         let Some(top) = &mut self.top else { return };
         for Activation { collective, phase, params, members } in top.arbiter.decide(now, &self.plan) {
             tracing::debug!(group = self.plan.id, collective, phase, %members, "activating");
             let notice = Notice { params: Some(params), ..Notice::new(Kind::Activate, collective, phase) };
-            self.fan_out(now, &notice, &members, host);
+            self.fan_out(now, &notice, &members, data);
         }
     }
 
-    fn fan_out(&mut self, now: Time, notice: &Notice, ranks: &RankSet, host: &dyn Host) {
+    fn fan_out(&mut self, now: Time, notice: &Notice, ranks: &RankSet, data: &dyn DataPlane) {
         for chunk in 0..self.chunks(notice.cause) {
             self.descend(
                 now,
                 Notice { chunk, bitmap: RankSet::from_bitmap(ranks.chunk(chunk)), ..notice.clone() },
-                host,
+                data,
             );
         }
     }
