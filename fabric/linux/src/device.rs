@@ -3,17 +3,19 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem::zeroed;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::ptr;
 
 use nix::errno::Errno;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, getsockopt, setsockopt, socket, sockopt};
 
 /// The EtherType of our frames, in network order.
-const PROTOCOL: u16 = 0x88B5_u16.to_be();
+const PROTOCOL: u16 = genz_wire::frame::ETHERTYPE.to_be();
 /// Destination, source and EtherType, which an MTU does not count.
 pub(crate) const ETHERNET_HEADER: usize = 14;
+/// The receive buffer asked for each port. It is a limit: only frames that wait take memory.
+pub(crate) const PORT_BUFFER_BYTES: usize = 8 << 20;
 /// Frames lie a multiple of this apart.
 pub(crate) const CACHE_LINE: usize = 64;
 /// Room for a frame of the largest MTU that an interface can have.
@@ -64,7 +66,7 @@ impl Tap {
         (&self.0).write(frame).map(drop)
     }
 
-    pub(crate) fn receive_batch(&self, batch: &mut Batch) -> io::Result<()> {
+    pub(crate) fn receive_batch(&self, batch: &mut ReceiveBatch) -> io::Result<()> {
         batch.count = 0;
         for (space, header) in batch.space[batch.first..].chunks_exact_mut(FRAME_SPACE).zip(&mut batch.headers) {
             let Some(length) = self.receive(space)? else { break };
@@ -90,10 +92,7 @@ impl PacketSocket {
     ///
     /// Binding a socket that already receives would make the kernel wait out an RCU grace period.
     pub fn open(buffer_bytes: usize) -> io::Result<Self> {
-        // SAFETY: the call takes no pointers.
-        let fd = Errno::result(unsafe { libc::socket(libc::AF_PACKET, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) })?;
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        let fd = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
         // The kernel doubles what it is asked for, and lets only the host's root pass net.core.rmem_max.
         let half = buffer_bytes.min(i32::MAX as usize) / 2;
         setsockopt(&fd, sockopt::RcvBufForce, &half).or_else(|_| setsockopt(&fd, sockopt::RcvBuf, &half))?;
@@ -139,7 +138,7 @@ impl PacketSocket {
     }
 
     /// Takes in what is waiting, in one system call.
-    pub fn receive_batch(&self, batch: &mut Batch) {
+    pub fn receive_batch(&self, batch: &mut ReceiveBatch) {
         let (headers, flags) = (batch.headers.as_mut_ptr(), libc::MSG_DONTWAIT as _);
         // SAFETY: there are `RECEIVE_BATCH` headers, each pointing into allocations that `batch` owns and never resizes.
         let count = unsafe { libc::recvmmsg(self.0.as_raw_fd(), headers, RECEIVE_BATCH as _, flags, ptr::null_mut()) };
@@ -148,7 +147,7 @@ impl PacketSocket {
     }
 
     /// Takes in one frame, if any is waiting, which is cheaper than a batch of one.
-    pub fn receive_one(&self, batch: &mut Batch) {
+    pub fn receive_one(&self, batch: &mut ReceiveBatch) {
         let (space, address) = (batch.vectors[0].iov_base, batch.headers[0].msg_hdr.msg_name.cast());
         let mut address_bytes = ADDRESS_BYTES;
         // SAFETY: both pointers are to the first entries of allocations that `batch` owns, which have these lengths.
@@ -159,7 +158,7 @@ impl PacketSocket {
     }
 
     /// Sends up to [`SEND_BATCH`] frames, each from its interface, and gives how many the kernel had no room for.
-    pub fn send<'a>(&self, frames: impl Iterator<Item = (i32, &'a [u8])>, scratch: &mut Messages) -> u64 {
+    pub fn send<'a>(&self, frames: impl Iterator<Item = (i32, &'a [u8])>, scratch: &mut SendBatch) -> u64 {
         let mut count = 0;
         for (index, (interface, frame)) in frames.enumerate() {
             scratch.addresses[index] = link_address(interface);
@@ -167,24 +166,16 @@ impl PacketSocket {
             scratch.headers[index] = header(&raw mut scratch.addresses[index], &raw mut scratch.vectors[index]);
             count += 1;
         }
-        let (mut next, mut dropped) = (0, 0);
+        let (mut next, mut dropped, fd, flags) = (0, 0, self.0.as_raw_fd(), libc::MSG_DONTWAIT);
         while next < count {
             let rest = &mut scratch.headers[next..count];
             // SAFETY: the headers were just pointed at `scratch` and at frames that outlive this call, and are only read.
             let sent = unsafe {
                 if count == 1 {
                     let (frame, address) = (scratch.vectors[0], rest[0].msg_hdr.msg_name.cast());
-                    libc::sendto(
-                        self.0.as_raw_fd(),
-                        frame.iov_base,
-                        frame.iov_len,
-                        libc::MSG_DONTWAIT,
-                        address,
-                        ADDRESS_BYTES,
-                    )
-                    .min(1) as _
+                    libc::sendto(fd, frame.iov_base, frame.iov_len, flags, address, ADDRESS_BYTES).min(1) as _
                 } else {
-                    libc::sendmmsg(self.0.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, libc::MSG_DONTWAIT as _)
+                    libc::sendmmsg(fd, rest.as_mut_ptr(), rest.len() as _, flags as _)
                 }
             };
             // A frame that is refused is lost, as on any link. So are those to a dead neighbour, whose interface is gone.
@@ -226,13 +217,13 @@ fn header(address: *mut libc::sockaddr_ll, vector: *mut libc::iovec) -> libc::mm
 }
 
 /// The arrays that `sendmmsg` reads.
-pub(crate) struct Messages {
+pub(crate) struct SendBatch {
     addresses: Vec<libc::sockaddr_ll>,
     vectors: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
 }
 
-impl Messages {
+impl SendBatch {
     pub fn new() -> Self {
         Self {
             addresses: vec![link_address(0); SEND_BATCH],
@@ -243,7 +234,7 @@ impl Messages {
 }
 
 /// Frames that were received together. Its pages cost nothing until a frame has reached into them.
-pub(crate) struct Batch {
+pub(crate) struct ReceiveBatch {
     space: Vec<u8>,
     first: usize,
     addresses: Vec<libc::sockaddr_ll>,
@@ -252,7 +243,7 @@ pub(crate) struct Batch {
     count: usize,
 }
 
-impl Batch {
+impl ReceiveBatch {
     pub fn new() -> Self {
         let mut space = vec![0_u8; RECEIVE_BATCH * FRAME_SPACE + CACHE_LINE];
         let first = first_frame(&space);

@@ -14,21 +14,21 @@ use genz_fabric::topology::{LinkId, Topology};
 use genz_fabric::{NodeId, Span, Time};
 use genz_wire::MAX_PACKET;
 
-use crate::channel::Channel;
-use crate::error::{Context, Error};
-use crate::launch::Family;
-use crate::message::{Change, Counters, Notice, Order, Report};
-use crate::plan::{Options, Plan};
-use crate::poller::{LinuxNode, Patience, Poller, Source};
-use crate::recording::Spool;
-use crate::station::{self, Common};
+use crate::capture::CaptureMerger;
+use crate::error::{Error, Explain};
+use crate::event_loop::{self, ProcessSetup};
+use crate::ipc::IpcChannel;
+use crate::launch::ProcessTree;
+use crate::layout::{HostLayout, Options};
+use crate::message::{FaultAction, FromInit, FromNode, PortCounters, ToNode};
+use crate::poller::{LinuxNode, Poller, Wakeup};
 use crate::{Clock, LinkKind};
 
 /// How long a living process may leave the supervisor unanswered.
 const ANSWER_TIME: Span = Span::from_ms(60_000);
 /// What the kernel charges a receive buffer for a frame, beyond its bytes.
 const FRAME_OVERHEAD: usize = 832;
-const LIFELINE: Source = Source::Device(0);
+const LIFELINE: Wakeup = Wakeup::Device(0);
 
 /// A fabric of processes, each in a network namespace of its own. Dropping it leaves nothing behind.
 pub struct Linux<N: LinuxNode> {
@@ -37,28 +37,29 @@ pub struct Linux<N: LinuxNode> {
     clock: Clock,
     poller: Poller,
     /// `None` once the fabric has ended.
-    family: Option<Family>,
+    tree: Option<ProcessTree>,
     processes: Vec<Process>,
     process_of: Vec<Option<usize>>,
     /// How long to wait for an answer before going on without it, if silence is no error.
-    tolerance: Option<Span>,
+    answer_timeout: Option<Span>,
     /// Events and crashes, in the order that they became known.
-    news: VecDeque<driver::Result<Event<N::Event>>>,
+    events: VecDeque<driver::Result<Event<N::Event>>>,
     /// Why the fabric as a whole could not start or go on.
     failure: Option<Error>,
     stats: Stats,
-    spool: Option<Spool>,
+    merger: Option<CaptureMerger>,
     buffer_bytes: usize,
     packet_cost_bytes: usize,
 }
 
+#[derive(Default)]
 struct Process {
     node: NodeId,
     pid: Option<u32>,
     /// `None` once it has ended.
-    channel: Option<Channel>,
+    channel: Option<IpcChannel>,
     /// Answers that it has still to give.
-    owed: usize,
+    unanswered: usize,
     /// It was late with one of them, and is not waited for until it speaks again.
     silent: bool,
     /// Its end needs no further report.
@@ -76,47 +77,34 @@ impl<N: LinuxNode> Linux<N> {
         options: Options,
         mut make: impl FnMut(NodeId) -> N,
     ) -> Result<Self, Error> {
-        let Plan { nodes, process_of, layout } = Plan::new(&topology, &config, &options)?;
-        let clock = Clock::start();
-        let common = Common {
-            routes: Routes::new(topology.clone()),
-            config: &config,
-            clock,
-            processes: &nodes,
-            process_of: &process_of,
-        };
+        let layout = HostLayout::new(&topology, &config, &options)?;
+        let (clock, nodes) = (Clock::start(), &layout.nodes);
+        let setup = ProcessSetup { routes: Routes::new(topology.clone()), config: &config, clock, layout: &layout };
         let names: Vec<_> = nodes.iter().map(|&node| topology.name(node)).collect();
-        let (family, channels) = Family::launch(&layout, &names, |index, attachments, channel| {
-            station::run(&common, nodes[index], attachments, channel, &mut make);
+        let (tree, channels) = ProcessTree::launch(&layout, &names, |index, attachments, channel| {
+            event_loop::run(&setup, nodes[index], attachments, channel, &mut make);
         })?;
 
         let mut poller = Poller::new(clock).context("make an epoll set")?;
         (channels.iter().zip(0..))
-            .try_for_each(|(channel, index)| poller.add(channel, Source::Channel(index)))
-            .and_then(|()| poller.add(&family.lifeline, LIFELINE))
+            .try_for_each(|(channel, index)| poller.add(channel, Wakeup::Channel(index)))
+            .and_then(|()| poller.add(&tree.lifeline, LIFELINE))
             .context("watch the nodes")?;
-        let process = |(node, channel)| Process {
-            node,
-            pid: None,
-            channel: Some(channel),
-            owed: 1,
-            silent: false,
-            accounted_for: false,
-        };
+        let process = |(&node, channel)| Process { node, channel: Some(channel), unanswered: 1, ..Process::default() };
         let mut this = Self {
             kind: options.link,
             clock,
             poller,
-            family: Some(family),
-            tolerance: None,
-            processes: nodes.into_iter().zip(channels).map(process).collect(),
-            process_of,
-            news: VecDeque::new(),
+            tree: Some(tree),
+            answer_timeout: None,
+            processes: nodes.iter().zip(channels).map(process).collect(),
+            events: VecDeque::new(),
             failure: None,
             stats: Stats { links: vec![Default::default(); topology.links().len()] },
-            spool: None,
+            merger: None,
             buffer_bytes: usize::MAX,
-            packet_cost_bytes: packet_cost_bytes(&topology, &config, layout.mtu),
+            packet_cost_bytes: packet_cost_bytes(&topology, &layout),
+            process_of: layout.process_of,
             topology,
         };
         this.await_start()?;
@@ -137,9 +125,9 @@ impl<N: LinuxNode> Linux<N> {
         process.pid.filter(|_| process.channel.is_some())
     }
 
-    /// From now on, goes on without a node that leaves the supervisor unanswered for this long, as a stopped one does.
+    /// Goes on without a node that leaves the supervisor unanswered for this long, as a stopped one does.
     pub fn tolerate_silence(&mut self, after: Span) {
-        self.tolerance = Some(after);
+        self.answer_timeout = Some(after);
     }
 
     /// Whether a node's process lives, and is that late with an answer.
@@ -149,47 +137,46 @@ impl<N: LinuxNode> Linux<N> {
 
     /// Whether a capture is in progress.
     pub fn is_capturing(&self) -> bool {
-        self.spool.is_some()
+        self.merger.is_some()
     }
 
     fn await_start(&mut self) -> Result<(), Error> {
-        // A channel's end can be seen before the notice that explains it.
-        while self.processes.iter().any(|process| process.owed > 0 || process.channel.is_none()) {
-            self.pump(Patience::Until(Time::NEVER)).map_err(Error::new)?;
+        // A channel's end can be seen before init's message that explains it.
+        while self.processes.iter().any(|process| process.unanswered > 0 || process.channel.is_none()) {
+            self.poll_messages(Some(Time::NEVER)).map_err(Error::new)?;
             if let Some(failure) = self.failure.take() {
                 return Err(failure);
             }
-            if let Some(crash) = self.news.iter().find_map(|news| news.as_ref().err()) {
+            if let Some(crash) = self.events.iter().find_map(|event| event.as_ref().err()) {
                 return Err(Error::new(crash));
             }
         }
         Ok(())
     }
 
-    /// Sends an order, and waits until the socket has taken all of it.
-    fn send(&mut self, index: usize, order: &Order<N::Control>) -> driver::Result<()> {
+    /// Sends a message, and waits until the socket has taken all of it.
+    fn send(&mut self, index: usize, message: &ToNode<N::Control>) -> driver::Result<()> {
         let process = &mut self.processes[index];
+        // A process that has ended ignores it.
         let Some(channel) = &mut process.channel else { return Ok(()) };
-        channel
-            .push(order)
-            .and_then(|()| channel.flush(&self.poller, Source::Channel(index as u32)))
-            .map_err(talking)?;
-        process.owed += usize::from(matches!(order, Order::Configure(_) | Order::Record(_) | Order::Count));
-        self.wait_while(index..index + 1, |process| process.channel.as_ref().is_some_and(Channel::is_backed_up))
+        channel.push(message).map_err(ipc_error)?;
+        channel.flush(&self.poller, Wakeup::Channel(index as u32)).map_err(ipc_error)?;
+        process.unanswered += usize::from(matches!(message, ToNode::Configure(_) | ToNode::Record(_) | ToNode::Count));
+        self.wait_while(index..index + 1, |process| process.channel.as_ref().is_some_and(IpcChannel::is_backed_up))
     }
 
-    /// Gives some processes an order, and waits for their answers if it has any.
-    fn order(&mut self, processes: Range<usize>, order: &Order<N::Control>) -> driver::Result<()> {
-        processes.clone().try_for_each(|index| self.send(index, order))?;
-        self.wait_while(processes, |process| process.owed > 0)
+    /// Gives some processes a message, and waits for their answers if it has any.
+    fn ask(&mut self, processes: Range<usize>, message: &ToNode<N::Control>) -> driver::Result<()> {
+        processes.clone().try_for_each(|index| self.send(index, message))?;
+        self.wait_while(processes, |process| process.unanswered > 0)
     }
 
-    fn order_node(&mut self, node: NodeId, order: &Order<N::Control>) -> driver::Result<()> {
-        self.process_of[node.0 as usize].map_or(Ok(()), |index| self.order(index..index + 1, order))
+    fn ask_node(&mut self, node: NodeId, message: &ToNode<N::Control>) -> driver::Result<()> {
+        self.process_of[node.0 as usize].map_or(Ok(()), |index| self.ask(index..index + 1, message))
     }
 
-    fn order_all(&mut self, order: &Order<N::Control>) -> driver::Result<()> {
-        self.order(0..self.processes.len(), order)
+    fn ask_all(&mut self, message: &ToNode<N::Control>) -> driver::Result<()> {
+        self.ask(0..self.processes.len(), message)
     }
 
     /// Takes in what comes until none of `processes` is `behind`, but for those that have ended or fallen silent.
@@ -200,41 +187,41 @@ impl<N: LinuxNode> Linux<N> {
                 processes.start += 1;
                 continue;
             }
-            let deadline = *deadline.get_or_insert_with(|| self.clock.now() + self.tolerance.unwrap_or(ANSWER_TIME));
+            let deadline =
+                *deadline.get_or_insert_with(|| self.clock.now() + self.answer_timeout.unwrap_or(ANSWER_TIME));
             if self.clock.now() < deadline {
-                self.pump(Patience::Until(deadline))?;
-            } else if self.tolerance.is_some() {
+                self.poll_messages(Some(deadline))?;
+            } else if self.answer_timeout.is_some() {
                 process.silent = true;
             } else {
                 let name = self.topology.name(process.node);
-                return Err(driver::Error::Unsupported(format!(
-                    "{name} did not answer in {ANSWER_TIME}: is it stopped?"
-                )));
+                return Err(Error::new(format!("{name} did not answer in {ANSWER_TIME}: is it stopped?")).into());
             }
         }
         Ok(())
     }
 
     /// Waits once, and takes in whatever has come.
-    fn pump(&mut self, patience: Patience) -> driver::Result<()> {
+    fn poll_messages(&mut self, deadline: Option<Time>) -> driver::Result<()> {
         let mut ready = Vec::new();
-        self.poller.wait(patience, &mut ready).map_err(talking)?;
+        self.poller.wait(deadline, &mut ready).map_err(ipc_error)?;
         for source in ready {
             match source {
-                Source::Channel(index) => self.hear(index as usize).map_err(talking)?,
-                LIFELINE => self.hear_init().map_err(talking)?,
+                Wakeup::Channel(index) => self.read_process(index as usize).map_err(ipc_error)?,
+                LIFELINE => self.read_init().map_err(ipc_error)?,
                 _ => {}
             }
         }
         Ok(())
     }
 
-    fn hear(&mut self, index: usize) -> io::Result<()> {
+    fn read_process(&mut self, index: usize) -> io::Result<()> {
+        // Init may have reported its end earlier in the same wait.
         let Some(channel) = &mut self.processes[index].channel else { return Ok(()) };
-        channel.flush(&self.poller, Source::Channel(index as u32))?;
+        channel.flush(&self.poller, Wakeup::Channel(index as u32))?;
         let open = channel.fill();
-        while let Some(report) = self.processes[index].channel.as_mut().map_or(Ok(None), Channel::pop)? {
-            self.take(index, report);
+        while let Some(message) = self.processes[index].channel.as_mut().map_or(Ok(None), IpcChannel::pop)? {
+            self.handle_message(index, message);
         }
         let process = &mut self.processes[index];
         if let Some(channel) = process.channel.take_if(|_| !open) {
@@ -243,59 +230,61 @@ impl<N: LinuxNode> Linux<N> {
         Ok(())
     }
 
-    fn take(&mut self, index: usize, report: Report<N::Event>) {
+    fn handle_message(&mut self, index: usize, message: FromNode<N::Event>) {
         let process = &mut self.processes[index];
-        if matches!(report, Report::Ready { .. } | Report::Done | Report::Counters(_)) {
-            process.owed -= 1;
+        if matches!(message, FromNode::Ready { .. } | FromNode::Done | FromNode::Counters(_)) {
+            debug_assert!(process.unanswered > 0, "a process answers only what it was asked");
+            process.unanswered -= 1;
             process.silent = false;
         }
-        match report {
-            Report::Ready { pid, buffer_bytes } => {
+        match message {
+            FromNode::Ready { pid, buffer_bytes } => {
                 process.pid = Some(pid);
                 self.buffer_bytes = self.buffer_bytes.min(buffer_bytes);
             }
-            Report::Failed(error) if process.pid.is_none() => {
+            FromNode::Failed(error) if process.pid.is_none() => {
                 self.failure.get_or_insert(error.about(self.topology.name(process.node)));
             }
-            Report::Failed(error) => self.crashed(index, error.to_string()),
-            Report::Event(event) => self.news.push_back(Ok(event)),
-            Report::Frames(records) => {
-                if let Some(spool) = &mut self.spool {
-                    records.into_iter().for_each(|record| spool.add(record));
+            FromNode::Failed(error) => self.crashed(index, error.to_string()),
+            FromNode::Event(event) => self.events.push_back(Ok(event)),
+            FromNode::Frames(records) => {
+                if let Some(merger) = &mut self.merger {
+                    records.into_iter().for_each(|record| merger.add(record));
                 }
             }
-            Report::Done => {}
-            Report::Counters(counters) => self.note(counters),
-            Report::Stopped(counters) => {
+            FromNode::Done => {}
+            FromNode::Counters(counters) => self.store_counters(counters),
+            FromNode::Stopped(counters) => {
                 process.accounted_for = true;
-                self.note(counters);
+                self.store_counters(counters);
             }
         }
     }
 
-    fn note(&mut self, counters: Counters) {
+    fn store_counters(&mut self, counters: PortCounters) {
         for (link, side, stats) in counters {
             self.stats.links[link.0 as usize][usize::from(side)] = stats;
         }
     }
 
-    fn hear_init(&mut self) -> io::Result<()> {
-        let Some(family) = &mut self.family else { return Ok(()) };
-        let open = family.lifeline.fill();
-        while let Some(notice) = self.family.as_mut().map_or(Ok(None), |family| family.lifeline.pop())? {
-            match notice {
-                Notice::Failed(error) => self.failure = Some(error),
-                Notice::Exited { process, how } => {
+    fn read_init(&mut self) -> io::Result<()> {
+        // The fabric may have been finished since the wait.
+        let Some(tree) = &mut self.tree else { return Ok(()) };
+        let open = tree.lifeline.fill();
+        while let Some(message) = self.tree.as_mut().map_or(Ok(None), |tree| tree.lifeline.pop())? {
+            match message {
+                FromInit::Failed(error) => self.failure = Some(error),
+                FromInit::Exited { process, how } => {
                     // It has exited, so all that it wrote is there to be read, and then the end.
                     while self.processes[process].channel.is_some() {
-                        self.hear(process)?;
+                        self.read_process(process)?;
                     }
                     self.crashed(process, how);
                 }
             }
         }
-        if let Some(family) = self.family.take_if(|_| !open) {
-            self.poller.remove(&family.lifeline)?;
+        if let Some(tree) = self.tree.take_if(|_| !open) {
+            self.poller.remove(&tree.lifeline)?;
             (0..self.processes.len()).for_each(|index| self.crashed(index, "genz:init was killed".to_owned()));
         }
         Ok(())
@@ -305,7 +294,7 @@ impl<N: LinuxNode> Linux<N> {
         let Process { node, accounted_for, .. } = &mut self.processes[index];
         if !std::mem::replace(accounted_for, true) {
             let name = self.topology.name(*node).to_owned();
-            self.news.push_back(Err(driver::Error::Crashed { node: *node, name, how }));
+            self.events.push_back(Err(driver::Error::Crashed { node: *node, name, how }));
         }
     }
 }
@@ -328,59 +317,59 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
     }
 
     fn control(&mut self, node: NodeId, control: N::Control) -> driver::Result<()> {
-        self.order_node(node, &Order::Control(control))
+        self.ask_node(node, &ToNode::Control(control))
     }
 
     fn configure(&mut self, switch: NodeId, control: SwitchControl) -> driver::Result<()> {
-        self.order_node(switch, &Order::Configure(control))
+        self.ask_node(switch, &ToNode::Configure(control))
     }
 
     /// A crash is reported once, as an error. The rest of the fabric keeps running, and this may be called again.
     fn next_event(&mut self, until: Time) -> driver::Result<Option<Event<N::Event>>> {
-        while self.news.is_empty() && self.family.is_some() {
+        while self.events.is_empty() && self.tree.is_some() {
             let over = self.clock.now() >= until;
-            self.pump(if over { Patience::None } else { Patience::Until(until) })?;
+            self.poll_messages((!over).then_some(until))?;
             if over {
                 break;
             }
         }
-        self.news.pop_front().transpose()
+        self.events.pop_front().transpose()
     }
 
     fn kill(&mut self, node: NodeId, at: Time) -> driver::Result<()> {
-        self.order_node(node, &Order::At(at, Change::Kill(node)))
+        self.ask_node(node, &ToNode::At(at, FaultAction::Kill(node)))
     }
 
     fn set_faults(&mut self, link: Option<LinkId>, faults: Faults, at: Time) -> driver::Result<()> {
-        let order = Order::At(at, Change::Faults(link, faults));
+        let message = ToNode::At(at, FaultAction::Faults(link, faults));
         match link {
-            Some(link) => self.topology.link(link).ends.into_iter().try_for_each(|end| self.order_node(end, &order)),
-            None => self.order_all(&order),
+            Some(link) => self.topology.link(link).ends.into_iter().try_for_each(|end| self.ask_node(end, &message)),
+            None => self.ask_all(&message),
         }
     }
 
     fn capture(&mut self, path: Option<&Path>) -> driver::Result<()> {
         // First, so that a bad path does not end the capture in progress.
-        let next = path.map(Spool::create).transpose()?;
-        if self.spool.is_some() {
-            self.order_all(&Order::Record(false))?;
+        let next = path.map(CaptureMerger::create).transpose()?;
+        if self.merger.is_some() {
+            self.ask_all(&ToNode::Record(false))?;
         }
-        self.spool.take().map_or(Ok(()), |spool| spool.finish(&self.topology))?;
-        self.spool = next;
-        if self.spool.is_some() { self.order_all(&Order::Record(true)) } else { Ok(()) }
+        self.merger.take().map_or(Ok(()), |merger| merger.finish(&self.topology))?;
+        self.merger = next;
+        if self.merger.is_some() { self.ask_all(&ToNode::Record(true)) } else { Ok(()) }
     }
 
     fn stats(&mut self) -> driver::Result<Stats> {
-        self.order_all(&Order::Count)?;
+        self.ask_all(&ToNode::Count)?;
         Ok(self.stats.clone())
     }
 
     fn finish(&mut self) -> driver::Result<Stats> {
         let all = 0..self.processes.len();
-        let stop = |index| self.send(index, &Order::At(Time::ZERO, Change::Kill(self.processes[index].node)));
+        let stop = |index| self.send(index, &ToNode::At(Time::ZERO, FaultAction::Kill(self.processes[index].node)));
         let stopped =
             all.clone().try_for_each(stop).and_then(|()| self.wait_while(all, |process| !process.accounted_for));
-        self.family = None;
+        self.tree = None;
         self.processes.iter_mut().for_each(|process| process.channel = None);
         self.capture(None).and(stopped).map(|()| self.stats.clone())
     }
@@ -404,13 +393,13 @@ impl From<Error> for driver::Error {
     }
 }
 
-fn talking(cause: io::Error) -> driver::Error {
+fn ipc_error(cause: io::Error) -> driver::Error {
     driver::Error::io("talk to the nodes")(cause)
 }
 
 /// What a waiting packet takes of a receive buffer. Shaped links let packets go a few at a time.
-fn packet_cost_bytes(topology: &Topology, config: &Config, mtu: usize) -> usize {
+fn packet_cost_bytes(topology: &Topology, layout: &HostLayout) -> usize {
     let shaped = topology.links().iter().any(|link| link.rate_given || link.delay_given);
-    let most = if shaped { 1 } else { config.packets_per_frame.map_or(usize::MAX, |most| most as usize) };
-    MAX_PACKET + FRAME_OVERHEAD / (mtu / MAX_PACKET).clamp(1, most)
+    let most = if shaped { 1 } else { layout.packets_per_frame };
+    MAX_PACKET + FRAME_OVERHEAD / (layout.mtu / MAX_PACKET).clamp(1, most)
 }

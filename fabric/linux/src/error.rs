@@ -10,33 +10,33 @@ use serde::{Deserialize, Serialize};
 #[error("{message}")]
 pub struct Error {
     message: String,
-    blame: Blame,
+    category: Category,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Blame {
+enum Category {
     Host,
     Settings,
-    Chance,
+    Other,
 }
 
 impl Error {
     /// Whether the host does not allow or support what was asked, so that trying again will not help.
     pub fn is_forbidden(&self) -> bool {
-        self.blame == Blame::Host
+        self.category == Category::Host
     }
 
     /// Whether the settings could not run on any host.
     pub fn is_bad_input(&self) -> bool {
-        self.blame == Blame::Settings
+        self.category == Category::Settings
     }
 
     pub(crate) fn input(message: impl Display) -> Self {
-        Self { message: message.to_string(), blame: Blame::Settings }
+        Self { message: message.to_string(), category: Category::Settings }
     }
 
     pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), blame: Blame::Chance }
+        Self { message: message.to_string(), category: Category::Other }
     }
 
     pub(crate) fn about(self, node: &str) -> Self {
@@ -44,7 +44,7 @@ impl Error {
     }
 
     fn forbidden(message: String) -> Self {
-        Self { message, blame: Blame::Host }
+        Self { message, category: Category::Host }
     }
 }
 
@@ -60,7 +60,7 @@ pub(crate) enum Needs {
 }
 
 /// Turns a system call's error into ours.
-pub(crate) trait Context<T>: Sized {
+pub(crate) trait Explain<T>: Sized {
     /// `doing` completes "cannot ...".
     fn needing(self, needs: Needs, doing: impl Display) -> Result<T, Error>;
 
@@ -69,7 +69,7 @@ pub(crate) trait Context<T>: Sized {
     }
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> Explain<T> for Result<T, E> {
     fn needing(self, needs: Needs, doing: impl Display) -> Result<T, Error> {
         self.map_err(|error| explain(needs, &doing, &error.into(), &read_setting))
     }
@@ -112,10 +112,10 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
                 )
             }))
         }
-        (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Load the driver with `sudo modprobe veth`; {SIMULATOR}")),
+        (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Traffic the driver with `sudo modprobe veth`; {SIMULATOR}")),
         (Needs::Tap, EPERM | EACCES | ENOENT | ENODEV) => forbidden(
             "TAP needs to read and write /dev/net/tun: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`. \
-             Links of `--link veth` do not need it",
+             Shaper of `--link veth` do not need it",
         ),
         (Needs::HostNetwork, EPERM | EACCES) => {
             forbidden("A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: run as root")
@@ -124,7 +124,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
             "Another fabric or tunnel has that port: give both hosts another, as in --vxlan NAME=ADDRESS:4790",
         ),
         (Needs::HostNetwork, ENODEV) => forbidden("`ip link` lists the interfaces of this host"),
-        (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
+        (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Traffic the driver with `sudo modprobe vxlan`"),
         (Needs::HostNetwork, _) => Error::forbidden(cause),
         _ => Error::new(cause),
     }

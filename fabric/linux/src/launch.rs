@@ -11,29 +11,30 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::channel::Channel;
-use crate::error::{Context, Error};
-use crate::message::Notice;
-use crate::poller::{Patience, Poller, Source};
-use crate::wiring::{Attachment, Layout, Wiring};
+use crate::error::{Error, Explain};
+use crate::ipc::IpcChannel;
+use crate::layout::HostLayout;
+use crate::message::FromInit;
+use crate::poller::{Poller, Wakeup};
+use crate::wiring::{Attachment, Wiring};
 use crate::{Clock, process};
 
 /// A fabric's processes. Dropping it ends them all, and waits until they are gone.
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     keeper: Pid,
-    /// Brings [`Notice`]s.
-    pub lifeline: Channel,
+    /// Brings [`FromInit`]s.
+    pub lifeline: IpcChannel,
 }
 
-impl Family {
+impl ProcessTree {
     /// Starts a process for each of `names`, wired as `layout` says, and gives a channel to each.
     ///
     /// `body` runs in each process, and is told which. This returns before they have started.
     pub fn launch(
-        layout: &Layout,
+        layout: &HostLayout,
         names: &[&str],
-        mut body: impl FnMut(usize, Vec<Attachment>, Channel),
-    ) -> Result<(Self, Vec<Channel>), Error> {
+        mut body: impl FnMut(usize, Vec<Attachment>, IpcChannel),
+    ) -> Result<(Self, Vec<IpcChannel>), Error> {
         process::raise_file_limit();
         let (lifeline, mut far_lifeline) = pair()?;
         let (near, far): (Vec<_>, Vec<_>) = names.iter().map(|_| pair()).collect::<Result<_, _>>()?;
@@ -47,7 +48,7 @@ impl Family {
                     if let Err(error) =
                         start(wiring, names, far, &mut body).and_then(|children| watch(&children, lifeline))
                     {
-                        give_up(lifeline, error);
+                        report_failure(lifeline, error);
                     }
                 })
             });
@@ -56,14 +57,14 @@ impl Family {
                     drop(far_lifeline);
                     process::reap(init);
                 }
-                Err(error) => give_up(&mut far_lifeline, error),
+                Err(error) => report_failure(&mut far_lifeline, error),
             }
         })?;
         Ok((Self { keeper, lifeline }, near))
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         // Closing would not do if another thread's child held a copy of the socket just now.
         let _ = self.lifeline.stream().shutdown(Shutdown::Both);
@@ -71,25 +72,25 @@ impl Drop for Family {
     }
 }
 
-fn pair() -> Result<(Channel, Channel), Error> {
-    UnixStream::pair().and_then(|(a, b)| Ok((Channel::new(a)?, Channel::new(b)?))).context("make a socket pair")
+fn pair() -> Result<(IpcChannel, IpcChannel), Error> {
+    UnixStream::pair().and_then(|(a, b)| Ok((IpcChannel::new(a)?, IpcChannel::new(b)?))).context("make a socket pair")
 }
 
-fn give_up(lifeline: &mut Channel, error: Error) {
+fn report_failure(lifeline: &mut IpcChannel, error: Error) {
     // If this fails, nobody is left to tell.
-    let _ = lifeline.push(&Notice::Failed(error)).and_then(|()| lifeline.drain());
+    let _ = lifeline.push(&FromInit::Failed(error)).and_then(|()| lifeline.drain());
 }
 
 /// Init's first job: the namespaces, their links and their processes.
 fn start(
     wiring: Wiring,
     names: &[&str],
-    channels: Vec<Channel>,
-    body: &mut impl FnMut(usize, Vec<Attachment>, Channel),
+    channels: Vec<IpcChannel>,
+    body: &mut impl FnMut(usize, Vec<Attachment>, IpcChannel),
 ) -> Result<HashMap<Pid, usize>, Error> {
-    let homes = wiring.finish()?;
+    let namespaces = wiring.finish()?;
     let mut children = HashMap::new();
-    for (index, ((namespace, attachments), channel)) in homes.into_iter().zip(channels).enumerate() {
+    for (index, ((namespace, attachments), channel)) in namespaces.into_iter().zip(channels).enumerate() {
         namespace.enter()?;
         let child = process::spawn(names[index], || {
             let kept = attachments.iter().filter_map(Attachment::fd).chain([channel.as_fd().as_raw_fd()]);
@@ -104,23 +105,23 @@ fn start(
 }
 
 /// Init's second job: saying how each child ended, until the supervisor has gone.
-fn watch(children: &HashMap<Pid, usize>, lifeline: &mut Channel) -> Result<(), Error> {
+fn watch(children: &HashMap<Pid, usize>, lifeline: &mut IpcChannel) -> Result<(), Error> {
     let mut watching = || -> std::io::Result<()> {
         let deaths = SigSet::from(Signal::SIGCHLD);
         deaths.thread_block()?;
         let signals = SignalFd::with_flags(&deaths, SfdFlags::SFD_NONBLOCK)?;
         let mut poller = Poller::new(Clock::start())?;
-        poller.add(&signals, Source::Device(0))?;
-        poller.add(&*lifeline, Source::Channel(0))?;
+        poller.add(&signals, Wakeup::Device(0))?;
+        poller.add(&*lifeline, Wakeup::Channel(0))?;
         while lifeline.fill() {
             signals.read_signal()?;
             while let Some((child, how)) = next_death() {
                 if let Some(&process) = children.get(&child) {
-                    lifeline.push(&Notice::Exited { process, how })?;
+                    lifeline.push(&FromInit::Exited { process, how })?;
                 }
             }
-            lifeline.flush(&poller, Source::Channel(0))?;
-            poller.wait(Patience::Until(Time::NEVER), &mut Vec::new())?;
+            lifeline.flush(&poller, Wakeup::Channel(0))?;
+            poller.wait(Some(Time::NEVER), &mut Vec::new())?;
         }
         Ok(())
     };

@@ -1,29 +1,29 @@
 //! The Linux driver: a process in a network namespace of its own for each endpoint and switch, joined by veth or TAP.
 //!
-//! Start with [`Linux`], the supervisor's handle. `station.rs` is the loop that each process runs, and `process.rs`
+//! Start with [`Linux`], the supervisor's handle. `event_loop.rs` is the loop that each process runs, and `process.rs`
 //! says how a fabric leaves nothing behind.
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
-mod channel;
+mod affinity;
+mod busy_poll;
+mod capture;
 mod clock;
-mod courtesy;
 mod device;
 mod driver;
+mod enter;
 mod error;
-mod home;
+mod event_loop;
+mod ipc;
 mod launch;
-mod links;
+mod layout;
 mod message;
 mod netlink;
-mod plan;
 mod poller;
 mod ports;
 mod process;
-mod recording;
 mod relay;
-mod station;
-mod visit;
+mod shaper;
 mod wiring;
 
 use std::sync::Arc;
@@ -31,15 +31,14 @@ use std::sync::Arc;
 pub use clock::Clock;
 pub use device::Tap;
 pub use driver::Linux;
+pub use enter::{enter_node, run_in_node};
 pub use error::Error;
 use genz_fabric::driver::Config;
 use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
-pub use netlink::{Interface, Netlink};
-pub use plan::{DEFAULT_MTU, Options, interface_name};
+pub use layout::{DEFAULT_MTU, LinkKind, Options, Uplink, interface_name};
+pub use netlink::{InterfaceInfo, Netlink};
 pub use poller::{LinuxNode, Watcher};
-pub use visit::{enter_node, run_in_node};
-pub use wiring::{LinkKind, Uplink};
 
 /// Finds out whether this host can run a fabric, by running the smallest one.
 ///

@@ -7,52 +7,52 @@ use genz_fabric::{NodeId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::recording::Record;
+use crate::capture::CapturedFrame;
 
 /// From the supervisor to a node's process.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order<C> {
+pub(crate) enum ToNode<C> {
     /// For its endpoint or accelerator.
     Control(C),
-    At(Time, Change),
-    /// Answered by [`Report::Done`].
+    At(Time, FaultAction),
+    /// Answered by [`FromNode::Done`].
     Configure(SwitchControl),
-    /// Answered by [`Report::Done`], after the last frames if it turns recording off.
+    /// Answered by [`FromNode::Done`], after the last frames if it turns recording off.
     Record(bool),
-    /// Answered by [`Report::Counters`].
+    /// Answered by [`FromNode::Counters`].
     Count,
 }
 
 /// Something that is to happen at a given time.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Change {
+pub(crate) enum FaultAction {
     Kill(NodeId),
     Faults(Option<LinkId>, Faults),
 }
 
 /// From a node's process to the supervisor.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Report<E> {
-    /// Its first word, unless it failed.
+pub(crate) enum FromNode<E> {
+    /// Its first message, unless it failed.
     Ready {
         pid: u32,
         buffer_bytes: usize,
     },
     Failed(Error),
     Event(Event<E>),
-    Frames(Vec<Record>),
+    Frames(Vec<CapturedFrame>),
     Done,
-    Counters(Counters),
-    /// Its last word when it was told to stop.
-    Stopped(Counters),
+    Counters(PortCounters),
+    /// Its last message when it was told to stop.
+    Stopped(PortCounters),
 }
 
 /// For each port: its link, which end of it, and what it has counted.
-pub(crate) type Counters = Vec<(LinkId, u8, PortStats)>;
+pub(crate) type PortCounters = Vec<(LinkId, u8, PortStats)>;
 
 /// From the keeper or init to the supervisor, on the lifeline.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Notice {
+pub(crate) enum FromInit {
     Failed(Error),
     Exited { process: usize, how: String },
 }

@@ -33,7 +33,7 @@ pub struct Netlink(File);
 
 /// What the kernel says of an interface.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Interface {
+pub struct InterfaceInfo {
     /// Its index in its namespace.
     pub index: i32,
     /// The most bytes that a frame may carry after its Ethernet header.
@@ -61,22 +61,22 @@ impl Netlink {
     }
 
     /// Looks an interface up by name.
-    pub fn interface(&self, name: &str) -> io::Result<Interface> {
+    pub fn interface(&self, name: &str) -> io::Result<InterfaceInfo> {
         if name.is_empty() || name.len() >= libc::IFNAMSIZ {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
-        let answer = self.ask(Request::new(libc::RTM_GETLINK, 0).link(0).name(name))?;
+        let answer = self.ask(NetlinkRequest::new(libc::RTM_GETLINK, 0).link(0).name(name))?;
         parse_interface(&answer).ok_or_else(|| ErrorKind::InvalidData.into())
     }
 
     /// Brings an interface up as it is.
     pub fn set_up(&self, name: &str) -> io::Result<()> {
-        self.ask(Request::new(libc::RTM_SETLINK, libc::NLM_F_ACK).link(libc::IFF_UP).name(name)).map(drop)
+        self.ask(NetlinkRequest::new(libc::RTM_SETLINK, libc::NLM_F_ACK).link(libc::IFF_UP).name(name)).map(drop)
     }
 
     /// Gives an interface its MTU and Ethernet address, and brings it up.
     pub fn configure(&self, name: &str, mtu: usize, mac: [u8; 6]) -> io::Result<()> {
-        let request = Request::new(libc::RTM_SETLINK, libc::NLM_F_ACK).link(libc::IFF_UP).name(name);
+        let request = NetlinkRequest::new(libc::RTM_SETLINK, libc::NLM_F_ACK).link(libc::IFF_UP).name(name);
         let request = request.number(IFLA_MTU, mtu as u32).number(libc::IFLA_TXQLEN, QUEUE_FRAMES);
         self.ask(request.attribute(IFLA_ADDRESS, &mac)).map(drop)
     }
@@ -84,7 +84,7 @@ impl Netlink {
     /// Gives an interface an IP address, and with it a route to its network.
     pub fn add_address(&self, name: &str, address: IpAddr, prefix_bits: u8) -> io::Result<()> {
         let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-        let request = Request::new(libc::RTM_NEWADDR, CREATE)
+        let request = NetlinkRequest::new(libc::RTM_NEWADDR, CREATE)
             .raw(&[family as u8, prefix_bits, 0, 0])
             .raw(&self.interface(name)?.index.to_ne_bytes());
         self.ask(request.address(libc::IFA_LOCAL, address).address(libc::IFA_ADDRESS, address)).map(drop)
@@ -93,17 +93,17 @@ impl Netlink {
     /// Makes a veth pair whose ends have the same name, each in its own namespace.
     pub(crate) fn add_veth(&self, name: &str, mtu: usize, [near, far]: [VethEnd; 2]) -> io::Result<()> {
         // By default each end would get a pair of queues for every processor.
-        let describe = |request: Request, end: VethEnd| {
+        let describe = |request: NetlinkRequest, end: VethEnd| {
             let request = request.link(0).name(name).number(IFLA_MTU, mtu as u32).attribute(IFLA_ADDRESS, &end.mac);
             request.namespace(end.namespace).number(IFLA_NUM_TX_QUEUES, 1).number(IFLA_NUM_RX_QUEUES, 1)
         };
-        let request = describe(Request::new(libc::RTM_NEWLINK, CREATE), near);
+        let request = describe(NetlinkRequest::new(libc::RTM_NEWLINK, CREATE), near);
         self.ask(request.kind("veth", |data| data.nest(VETH_INFO_PEER, |peer| describe(peer, far)))).map(drop)
     }
 
     /// Makes a point-to-point VXLAN interface in `namespace`, whose UDP socket stays in this connection's namespace.
     pub(crate) fn add_vxlan(&self, name: &str, namespace: BorrowedFd, remote: SocketAddr, vni: u32) -> io::Result<()> {
-        let request = Request::new(libc::RTM_NEWLINK, CREATE).link(0).name(name).namespace(namespace);
+        let request = NetlinkRequest::new(libc::RTM_NEWLINK, CREATE).link(0).name(name).namespace(namespace);
         let request = request.kind("vxlan", |data| {
             data.number(IFLA_VXLAN_ID, vni)
                 .address(if remote.is_ipv4() { IFLA_VXLAN_GROUP } else { IFLA_VXLAN_GROUP6 }, remote.ip())
@@ -114,7 +114,7 @@ impl Netlink {
     }
 
     /// Every request here has exactly one answer: an acknowledgment, an error, or the thing asked for.
-    fn ask(&self, Request(mut request): Request) -> io::Result<Vec<u8>> {
+    fn ask(&self, NetlinkRequest(mut request): NetlinkRequest) -> io::Result<Vec<u8>> {
         let length = request.len() as u32;
         request[..4].copy_from_slice(&length.to_ne_bytes());
         (&self.0).write_all(&request)?;
@@ -133,13 +133,13 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }
 
-fn parse_interface(answer: &[u8]) -> Option<Interface> {
+fn parse_interface(answer: &[u8]) -> Option<InterfaceInfo> {
     let flags = i32::from_ne_bytes(field(answer, HEADER + 8)?);
-    let mut interface = Interface {
+    let mut interface = InterfaceInfo {
         index: i32::from_ne_bytes(field(answer, HEADER + 4)?),
         up: flags & libc::IFF_UP != 0,
         running: flags & libc::IFF_RUNNING != 0,
-        ..Interface::default()
+        ..InterfaceInfo::default()
     };
     let mut at = HEADER + LINK_HEADER;
     while let Some(length) = field(answer, at).map(u16::from_ne_bytes).filter(|&length| length >= 4) {
@@ -155,9 +155,9 @@ fn parse_interface(answer: &[u8]) -> Option<Interface> {
 }
 
 /// A message being built. Its length is filled in when it is sent.
-struct Request(Vec<u8>);
+struct NetlinkRequest(Vec<u8>);
 
-impl Request {
+impl NetlinkRequest {
     fn new(kind: u16, flags: i32) -> Self {
         let flags = (libc::NLM_F_REQUEST | flags) as u16;
         Self(vec![0; 4]).raw(&kind.to_ne_bytes()).raw(&flags.to_ne_bytes()).raw(&[0; 8])

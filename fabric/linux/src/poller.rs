@@ -15,7 +15,7 @@ use crate::clock::{Alarm, Clock};
 
 /// A node that can live in a process of its own: its messages can cross a socket, and it may watch descriptors.
 ///
-/// Messages are encoded by `postcard`, which does not describe itself: serde's `flatten`, `tag`, `untagged` and
+/// SendBatch are encoded by `postcard`, which does not describe itself: serde's `flatten`, `tag`, `untagged` and
 /// `skip_serializing_if` do not survive it.
 pub trait LinuxNode: Node<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned> {
     /// Called once, in the node's process and namespace, before the fabric starts. An error stops the start.
@@ -35,12 +35,12 @@ impl Watcher {
     /// Asks for [`LinuxNode::handle_ready`] whenever `fd` can be read. Closing its last copy ends that too.
     pub fn watch(&self, fd: impl AsFd, token: u32) -> io::Result<()> {
         self.1.store(true, Ordering::Relaxed);
-        Ok(self.0.add(fd, Source::Node(token).event(EpollFlags::EPOLLIN))?)
+        Ok(self.0.add(fd, Wakeup::Node(token).event(EpollFlags::EPOLLIN))?)
     }
 
     /// Also asks, or stops asking, for a call whenever the watched `fd` can be written.
     pub fn watch_writes(&self, fd: impl AsFd, token: u32, wanted: bool) -> io::Result<()> {
-        Ok(self.0.modify(fd, &mut Source::Node(token).event(interest(wanted)))?)
+        Ok(self.0.modify(fd, &mut Wakeup::Node(token).event(interest(wanted)))?)
     }
 
     /// Stops watching `fd`.
@@ -51,14 +51,14 @@ impl Watcher {
 
 /// What a wake-up is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum Wakeup {
     Alarm,
     Channel(u32),
     Device(u32),
     Node(u32),
 }
 
-impl Source {
+impl Wakeup {
     fn event(self, flags: EpollFlags) -> EpollEvent {
         let (kind, index) = match self {
             Self::Alarm => (0, 0),
@@ -84,13 +84,6 @@ fn interest(writes: bool) -> EpollFlags {
     if writes { EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT } else { EpollFlags::EPOLLIN }
 }
 
-/// How long [`Poller::wait`] may sleep.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Patience {
-    None,
-    Until(Time),
-}
-
 /// An epoll set with an alarm in it.
 pub(crate) struct Poller {
     epoll: Arc<Epoll>,
@@ -105,7 +98,7 @@ impl Poller {
     pub fn new(clock: Clock) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let alarm = Alarm::new(clock)?;
-        epoll.add(&alarm, Source::Alarm.event(EpollFlags::EPOLLIN | EpollFlags::EPOLLET))?;
+        epoll.add(&alarm, Wakeup::Alarm.event(EpollFlags::EPOLLIN | EpollFlags::EPOLLET))?;
         Ok(Self { epoll: Arc::new(epoll), alarm, shared: Arc::default(), events: vec![EpollEvent::empty(); 16] })
     }
 
@@ -118,12 +111,12 @@ impl Poller {
         self.shared.load(Ordering::Relaxed)
     }
 
-    pub fn add(&mut self, fd: impl AsFd, source: Source) -> io::Result<()> {
+    pub fn add(&mut self, fd: impl AsFd, source: Wakeup) -> io::Result<()> {
         self.events.push(EpollEvent::empty());
         Ok(self.epoll.add(fd, source.event(EpollFlags::EPOLLIN))?)
     }
 
-    pub fn set_writes(&self, fd: impl AsFd, source: Source, wanted: bool) -> io::Result<()> {
+    pub fn set_writes(&self, fd: impl AsFd, source: Wakeup, wanted: bool) -> io::Result<()> {
         Ok(self.epoll.modify(fd, &mut source.event(interest(wanted)))?)
     }
 
@@ -131,19 +124,17 @@ impl Poller {
         Ok(self.epoll.delete(fd)?)
     }
 
-    /// Replaces `ready` by what is ready. It may come back early, and with nothing.
-    pub fn wait(&mut self, patience: Patience, ready: &mut Vec<Source>) -> io::Result<()> {
-        let timeout = match patience {
-            Patience::None => EpollTimeout::ZERO,
-            Patience::Until(deadline) => self.alarm.ring_by(deadline).map(|()| EpollTimeout::NONE)?,
-        };
+    /// Replaces `ready` by what is ready. Without a `deadline` it does not sleep, and with one it may wake early.
+    pub fn wait(&mut self, deadline: Option<Time>, ready: &mut Vec<Wakeup>) -> io::Result<()> {
+        deadline.map_or(Ok(()), |deadline| self.alarm.ring_by(deadline))?;
+        let timeout = if deadline.is_some() { EpollTimeout::NONE } else { EpollTimeout::ZERO };
         let count = match self.epoll.wait(&mut self.events, timeout) {
             Err(Errno::EINTR) => 0,
             other => other?,
         };
         ready.clear();
-        ready.extend(self.events[..count].iter().map(Source::of));
-        if ready.contains(&Source::Alarm) {
+        ready.extend(self.events[..count].iter().map(Wakeup::of));
+        if ready.contains(&Wakeup::Alarm) {
             self.alarm.rang();
         }
         Ok(())

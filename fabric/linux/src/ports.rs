@@ -11,16 +11,16 @@ use genz_fabric::driver::PortStats;
 use genz_wire::MAX_PACKET;
 use genz_wire::train::{self, Run};
 
-use crate::device::{Batch, CACHE_LINE, ETHERNET_HEADER, Messages, PacketSocket, SEND_BATCH, Tap, first_frame};
-use crate::error::{Context, Error};
+use crate::capture::FrameRecorder;
+use crate::device::{
+    CACHE_LINE, ETHERNET_HEADER, PORT_BUFFER_BYTES, PacketSocket, ReceiveBatch, SEND_BATCH, SendBatch, Tap, first_frame,
+};
+use crate::error::{Error, Explain};
+use crate::layout::LEAST_MTU;
 use crate::netlink::Netlink;
-use crate::plan::LEAST_MTU;
-use crate::poller::{Poller, Source};
-use crate::recording::Recorder;
-use crate::wiring::{Access, Attachment};
+use crate::poller::{Poller, Wakeup};
+use crate::wiring::{Attachment, LinkAccess};
 
-/// The receive buffer asked for each port. It is a limit: only frames that wait take memory.
-pub(crate) const PORT_BUFFER_BYTES: usize = 8 << 20;
 /// With less than this for each port in a shared socket, ports get sockets of their own.
 const SHARED_BUFFER_BYTES: usize = 400 << 10;
 /// Closing a packet socket waits out an RCU grace period, so a process with more ports than this always shares one.
@@ -33,14 +33,14 @@ pub(crate) type FrameHeader = [u8; 16];
 
 /// An amount of traffic.
 #[derive(Clone, Copy)]
-pub(crate) struct Load {
+pub(crate) struct Traffic {
     pub packets: usize,
     pub bytes: usize,
 }
 
 pub(crate) struct Ports {
     devices: Vec<Device>,
-    ports: Vec<Port>,
+    ports: Vec<PortState>,
     /// For the shared socket: the port of each interface index.
     port_at: Vec<Option<usize>>,
     netlink: Netlink,
@@ -51,11 +51,11 @@ pub(crate) struct Ports {
     free: Vec<usize>,
     /// Ports that may have an open frame.
     opened: Vec<usize>,
-    closed: Vec<Frame>,
+    closed: Vec<OutgoingFrame>,
     closed_bytes: usize,
-    messages: Messages,
+    messages: SendBatch,
     /// Gets a copy of each frame sent.
-    pub recorder: Option<Recorder>,
+    pub recorder: Option<FrameRecorder>,
 }
 
 enum Device {
@@ -66,19 +66,19 @@ enum Device {
 }
 
 #[derive(Clone, Default)]
-struct Port {
+struct PortState {
     device: usize,
     interface: i32,
     header: FrameHeader,
     frame_bytes: usize,
-    open: Option<Frame>,
+    open: Option<OutgoingFrame>,
     drops: u64,
     /// The name of its interface, if that is a TAP, whose queue counts its own drops.
     tap: Option<String>,
 }
 
 #[derive(Clone, Copy)]
-struct Frame {
+struct OutgoingFrame {
     port: usize,
     device: usize,
     /// Where it lies in the slab.
@@ -87,7 +87,7 @@ struct Frame {
     packets: usize,
 }
 
-impl Load {
+impl Traffic {
     #[inline]
     pub fn add_to(self, counters: &mut PortStats) {
         counters.packets += self.packets as u64;
@@ -95,17 +95,17 @@ impl Load {
     }
 }
 
-impl From<Run<'_>> for Load {
+impl From<Run<'_>> for Traffic {
     #[inline]
     fn from(run: Run<'_>) -> Self {
         Self { packets: run.count(), bytes: run.bytes().len() }
     }
 }
 
-impl Frame {
+impl OutgoingFrame {
     /// Makes it longer by these packets, and gives their place.
     #[inline]
-    fn append(&mut self, load: Load) -> usize {
+    fn append(&mut self, load: Traffic) -> usize {
         self.packets += load.packets;
         self.end += load.bytes;
         self.end - load.bytes
@@ -125,7 +125,7 @@ impl Ports {
         let slab = vec![0; slots * slot_bytes + CACHE_LINE];
         let mut this = Self {
             devices: Vec::new(),
-            ports: headers.into_iter().map(|header| Port { header, ..Port::default() }).collect(),
+            ports: headers.into_iter().map(|header| PortState { header, ..PortState::default() }).collect(),
             port_at: Vec::new(),
             netlink: Netlink::open().context("open a netlink socket")?,
             buffer_bytes: PORT_BUFFER_BYTES,
@@ -135,10 +135,10 @@ impl Ports {
             opened: Vec::new(),
             closed: Vec::new(),
             closed_bytes: 0,
-            messages: Messages::new(),
+            messages: SendBatch::new(),
             recorder: None,
         };
-        let inside = attachments.iter().filter(|end| matches!(end.access, Access::Interface { .. })).count();
+        let inside = attachments.iter().filter(|end| matches!(end.access, LinkAccess::Interface { .. })).count();
         let shared = this.share_socket(inside).context("open a raw socket")?;
         for attachment in attachments {
             this.attach(attachment, shared).context("open a link")?;
@@ -147,7 +147,7 @@ impl Ports {
     }
 
     pub fn watch(&self, poller: &mut Poller) -> io::Result<()> {
-        self.devices.iter().zip(0..).try_for_each(|(device, index)| poller.add(device, Source::Device(index)))
+        self.devices.iter().zip(0..).try_for_each(|(device, index)| poller.add(device, Wakeup::Device(index)))
     }
 
     /// Whether device 0 serves every port.
@@ -174,7 +174,7 @@ impl Ports {
     }
 
     /// Fills `batch` from a device that is ready.
-    pub fn receive(&self, device: u32, batch: &mut Batch, poller: &Poller) -> io::Result<()> {
+    pub fn receive(&self, device: u32, batch: &mut ReceiveBatch, poller: &Poller) -> io::Result<()> {
         match &self.devices[device as usize] {
             Device::Shared(socket) | Device::Socket(socket, _) => socket.receive_batch(batch),
             // Its interface went with a dead neighbour, and the file would be "ready" for ever.
@@ -184,7 +184,7 @@ impl Ports {
     }
 
     /// Fills `batch` from the only device. A node with one port is likely to find one frame there at most.
-    pub fn look(&self, batch: &mut Batch, poller: &Poller) -> io::Result<()> {
+    pub fn poll_device(&self, batch: &mut ReceiveBatch, poller: &Poller) -> io::Result<()> {
         match (&self.devices[..], self.ports.len()) {
             ([Device::Shared(socket) | Device::Socket(socket, _)], 1) => socket.receive_one(batch),
             _ => self.receive(0, batch, poller)?,
@@ -192,7 +192,7 @@ impl Ports {
         Ok(())
     }
 
-    /// The port by which a frame of [`Batch::frames`] came.
+    /// The port by which a frame of [`ReceiveBatch::frames`] came.
     pub fn port_of(&self, device: u32, interface: i32) -> Option<usize> {
         match self.devices[device as usize] {
             Device::Shared(_) => *self.port_at.get(interface as usize)?,
@@ -202,12 +202,13 @@ impl Ports {
 
     /// Lets `encode` write a packet or a train straight into the port's open frame, and gives what it wrote.
     #[inline]
-    pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<Load> {
+    pub fn write(&mut self, port: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<Traffic> {
         let frame = self.ports[port].open.unwrap_or_else(|| *self.begin(port));
         let (at, room) = (frame.end, frame.start + self.ports[port].frame_bytes - frame.end);
         let lent = if self.packets_per_frame == usize::MAX { room.max(MAX_PACKET) } else { MAX_PACKET };
         let bytes = encode(&mut self.slab[at..at + lent])?;
-        let load = Load { packets: train::count(&self.slab[at..at + bytes]), bytes };
+        debug_assert!(bytes <= lent, "a node writes only within the space that it is lent");
+        let load = Traffic { packets: train::count(&self.slab[at..at + bytes]), bytes };
         match &mut self.ports[port].open {
             Some(open) if bytes <= room && frame.packets < self.packets_per_frame => _ = open.append(load),
             _ => self.spill(port, at..at + bytes),
@@ -218,16 +219,16 @@ impl Ports {
     /// Copies packets of `size` bytes each into the port's open frame, and into more as it fills.
     #[inline]
     pub fn push(&mut self, port: usize, mut packets: &[u8], size: usize) {
+        debug_assert!(size <= MAX_PACKET && packets.len().is_multiple_of(size), "only whole packets are sent");
         while !packets.is_empty() {
             let frame = self.ports[port].open.unwrap_or_else(|| *self.begin(port));
             let room = packets.len().min(frame.start + self.ports[port].frame_bytes - frame.end);
             let count = (if room == size { 1 } else { room / size }).min(self.packets_per_frame - frame.packets);
             let (taken, rest) = packets.split_at(count * size);
             self.slab[frame.end..][..taken.len()].copy_from_slice(taken);
-            self.ports[port]
-                .open
-                .iter_mut()
-                .for_each(|open| _ = open.append(Load { packets: count, bytes: taken.len() }));
+            if let Some(open) = &mut self.ports[port].open {
+                open.append(Traffic { packets: count, bytes: taken.len() });
+            }
             packets = rest;
             if !packets.is_empty() {
                 self.end_frame(port);
@@ -239,14 +240,15 @@ impl Ports {
     ///
     /// Each frame's header takes the place of the bytes before it while it is sent, so there must be room for the first.
     pub fn send_in_place(&mut self, port: usize, memory: &mut [u8], packets: Range<usize>, size: usize) {
+        // P11: what was written earlier leaves first.
         self.flush();
-        let Port { device, header, frame_bytes, .. } = self.ports[port];
+        let PortState { device, header, frame_bytes, .. } = self.ports[port];
         let count = ((frame_bytes - header.len()) / size).min(self.packets_per_frame);
         for first in packets.clone().step_by(count * size) {
             let (start, end) = (first - header.len(), packets.end.min(first + count * size));
             let mut covered = header;
             memory[start..first].swap_with_slice(&mut covered);
-            self.closed.push(Frame { port, device, start, end, packets: (end - first) / size });
+            self.closed.push(OutgoingFrame { port, device, start, end, packets: (end - first) / size });
             self.send(Some(memory));
             memory[start..first].copy_from_slice(&covered);
             self.closed.clear();
@@ -277,25 +279,28 @@ impl Ports {
     }
 
     #[cold]
-    fn begin(&mut self, index: usize) -> &mut Frame {
+    fn begin(&mut self, index: usize) -> &mut OutgoingFrame {
         let start = self.free.pop().expect("there is a slot for each port, for a batch, and for one spill");
         let port = &mut self.ports[index];
+        debug_assert!(port.open.is_none(), "a port has one open frame");
         let end = start + port.header.len();
         self.slab[start..end].copy_from_slice(&port.header);
         self.opened.push(index);
-        port.open.insert(Frame { port: index, device: port.device, start, end, packets: 0 })
+        port.open.insert(OutgoingFrame { port: index, device: port.device, start, end, packets: 0 })
     }
 
     /// Moves a packet that was written past the end of a full frame to a new one.
     #[cold]
     fn spill(&mut self, port: usize, packet: Range<usize>) {
         let full = self.ports[port].open.take();
-        let at = self.begin(port).append(Load { packets: 1, bytes: packet.len() });
+        let at = self.begin(port).append(Traffic { packets: 1, bytes: packet.len() });
         self.slab.copy_within(packet, at);
         full.into_iter().for_each(|frame| self.close(frame));
     }
 
-    fn close(&mut self, frame: Frame) {
+    fn close(&mut self, frame: OutgoingFrame) {
+        debug_assert!(frame.end - frame.start <= self.ports[frame.port].frame_bytes, "a frame fits its link's MTU");
+        debug_assert!((1..=self.packets_per_frame).contains(&frame.packets), "a frame is neither empty nor overfull");
         self.closed.push(frame);
         self.closed_bytes += frame.end - frame.start;
         if self.closed.len() == SEND_BATCH || self.closed_bytes >= SEND_BYTES {
@@ -312,7 +317,7 @@ impl Ports {
     /// Sends the closed frames, which lie in the slab or `elsewhere`.
     fn send(&mut self, elsewhere: Option<&[u8]>) {
         let memory = elsewhere.unwrap_or(&self.slab);
-        let bytes = |frame: &Frame| &memory[frame.start..frame.end];
+        let bytes = |frame: &OutgoingFrame| &memory[frame.start..frame.end];
         // Stamped before it is sent, so that in a capture no answer precedes its request.
         if let Some(recorder) = &mut self.recorder {
             self.closed.iter().for_each(|frame| recorder.sent(frame.port, bytes(frame)));
@@ -352,12 +357,12 @@ impl Ports {
         }
         self.ports[port].frame_bytes = mtu + ETHERNET_HEADER;
         let (socket, interface) = match access {
-            Access::File(tap) => {
+            LinkAccess::File(tap) => {
                 self.add_device(port, Device::File(tap, port));
                 return Ok(());
             }
-            Access::Host { socket, interface } => (Some(socket), interface),
-            Access::Interface { name, is_tap } => {
+            LinkAccess::Host { socket, interface } => (Some(socket), interface),
+            LinkAccess::Interface { name, is_tap } => {
                 let interface = self.await_running(&name)?;
                 self.ports[port].tap = is_tap.then_some(name);
                 self.port_at.resize(self.port_at.len().max(interface as usize + 1), None);

@@ -23,7 +23,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getegid, geteuid, setpgid};
 
-use crate::error::{Context, Error, Needs};
+use crate::error::{Error, Explain, Needs};
 use crate::netlink::Netlink;
 
 /// The exit status of a child whose code panicked.

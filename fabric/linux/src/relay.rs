@@ -9,8 +9,8 @@ use genz_wire::train::{self, Run};
 
 use crate::DEFAULT_MTU;
 use crate::device::{CACHE_LINE, first_frame};
-use crate::links::Links;
-use crate::ports::Load;
+use crate::ports::Traffic;
+use crate::shaper::Shaper;
 
 /// The longest train that the accelerator may write: two frames.
 const TRAIN_BYTES: usize = 2 * DEFAULT_MTU as usize;
@@ -36,13 +36,20 @@ impl Relay {
 
     /// Relays packets that came in by port `from`. The accelerator is `inner`, unless it is dead or there is none.
     #[inline]
-    pub fn forward(&mut self, now: Time, from: usize, run: Run, links: &mut Links, mut inner: Option<&mut impl Node>) {
+    pub fn forward(
+        &mut self,
+        now: Time,
+        from: usize,
+        run: Run,
+        shaper: &mut Shaper,
+        mut inner: Option<&mut impl Node>,
+    ) {
         let inner_port = self.inner_port;
         let mut send = |port: usize| {
             if Some(port) != inner_port {
-                return links.relay(now, port, run);
+                return shaper.relay(now, port, run);
             }
-            links.count(port, run.into());
+            shaper.count(port, run.into());
             if let Some(accelerator) = &mut inner {
                 run.trains().for_each(|train| accelerator.handle_train(now, train));
             }
@@ -50,13 +57,13 @@ impl Relay {
         match self.switch.route(from, run.first()) {
             Decision::Relay(port) => send(port),
             Decision::Copy(ports) => ports.iter().copied().for_each(send),
-            Decision::Refuse(_) => links.refuse(from, run.count()),
+            Decision::Refuse(_) => shaper.refuse(from, run.count()),
         }
     }
 
     /// Relays the accelerator's next packet or train, if it has one, and gives its length.
     #[inline]
-    pub fn transmit(&mut self, now: Time, links: &mut Links, inner: &mut impl Node) -> Option<usize> {
+    pub fn transmit(&mut self, now: Time, shaper: &mut Shaper, inner: &mut impl Node) -> Option<usize> {
         let (from, start) = (self.inner_port?, first_frame(&self.space) + HEADER_LEN);
         let last = std::mem::take(&mut self.last_train);
         let is_readdressed = last > 0 && inner.poll_readdress(&mut self.space[start..][..last]);
@@ -64,19 +71,20 @@ impl Relay {
             if is_readdressed { last } else { inner.poll_transmit(now, &mut self.space[start..][..TRAIN_BYTES])? };
         let mut space = std::mem::take(&mut self.space);
         let written = &space[start..][..bytes];
-        let load = Load { packets: train::count(written), bytes };
+        let load = Traffic { packets: train::count(written), bytes };
         load.add_to(&mut self.inner_sent);
         let long = Packet::new(written).ok().filter(|_| bytes > COPIED_BYTES);
         match long.map(|first| self.switch.route(from, first)) {
-            Some(Decision::Relay(port)) if links.is_express(port) => {
-                links.count(port, load);
-                links.ports.send_in_place(port, &mut space, start..start + bytes, bytes / load.packets);
+            Some(Decision::Relay(port)) if shaper.is_express(port) => {
+                debug_assert!(bytes.is_multiple_of(load.packets), "the packets of a train have one size");
+                shaper.count(port, load);
+                shaper.ports.send_in_place(port, &mut space, start..start + bytes, bytes / load.packets);
                 self.last_train = bytes;
             }
             _ => {
                 let mut packets = Packets::new(written);
                 while let Some(Ok(run)) = packets.next_run() {
-                    self.forward(now, from, run, links, Some(inner));
+                    self.forward(now, from, run, shaper, Some(inner));
                 }
             }
         }

@@ -10,17 +10,17 @@ use genz_fabric::{Span, Time};
 use genz_wire::MAX_PACKET;
 use genz_wire::train::Run;
 
-use crate::message::Counters;
-use crate::ports::{Load, Ports};
+use crate::message::PortCounters;
+use crate::ports::{Ports, Traffic};
 
 /// How far ahead of a shaped link a node is asked for packets. Without it the link would idle at each late wake-up.
 const RUN_AHEAD: Span = Span::from_us(200);
 
 /// The sending side of a node's links.
-pub(crate) struct Links {
+pub(crate) struct Shaper {
     pub ports: Ports,
     ends: Vec<(Port, Transmitter)>,
-    /// Packets that are still under way in the model, soonest first.
+    /// Packets that are still under way in the model, soonest first, and at equal times in their order (P11).
     waiting: BinaryHeap<Reverse<Waiting>>,
     offered: u64,
     /// Buffers that packets have waited in, kept for the next.
@@ -36,7 +36,7 @@ struct Waiting {
     packet: Vec<u8>,
 }
 
-impl Links {
+impl Shaper {
     pub fn new(topology: &Topology, ends: &[Port], config: &Config, ports: Ports) -> Self {
         let ends = ends.iter().map(|port| (*port, Transmitter::real(topology, port, config))).collect();
         Self { ports, ends, waiting: BinaryHeap::new(), offered: 0, spare: Vec::new() }
@@ -85,7 +85,7 @@ impl Links {
 
     /// Counts packets that took no part in the model.
     #[inline]
-    pub fn count(&mut self, port: usize, load: Load) {
+    pub fn count(&mut self, port: usize, load: Traffic) {
         load.add_to(&mut self.ends[port].1.counters);
     }
 
@@ -97,8 +97,9 @@ impl Links {
     /// Puts on the real links what has arrived in the model.
     #[inline]
     pub fn release(&mut self, now: Time) {
-        while self.next_release().is_some_and(|at| at <= now) {
-            let Some(Reverse(Waiting { port, damaged, packet, .. })) = self.waiting.pop() else { break };
+        while self.next_release().is_some_and(|at| at <= now)
+            && let Some(Reverse(Waiting { port, damaged, packet, .. })) = self.waiting.pop()
+        {
             self.put(port, &packet, damaged);
             self.spare.push(packet);
         }
@@ -120,8 +121,8 @@ impl Links {
         changed.collect()
     }
 
-    pub fn counters(&mut self) -> Counters {
-        let mut counters: Counters =
+    pub fn counters(&mut self) -> PortCounters {
+        let mut counters: PortCounters =
             self.ends.iter().map(|(port, model)| (port.link, port.side, model.stats())).collect();
         for ((_, _, stats), drops) in counters.iter_mut().zip(self.ports.kernel_drops()) {
             stats.kernel_drops = drops;
@@ -136,6 +137,7 @@ impl Links {
         bytes.copy_from_slice(packet);
         let transmitter = &mut self.ends[port].1;
         let corrupted = transmitter.counters.corrupted;
+        // The model has counted a packet that it drops.
         let Some(delivery) = transmitter.send(offered_at, bytes) else { return };
         let damaged = transmitter.counters.corrupted != corrupted;
         for _ in 0..=u8::from(delivery.twice) {

@@ -11,7 +11,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-use crate::error::{Context, Error};
+use crate::error::{Error, Explain};
 
 /// Moves the calling process, which must have one thread, into the network namespace of the node with this process id.
 ///
@@ -38,11 +38,11 @@ pub fn run_in_node(command: &mut Command) -> io::Result<ExitStatus> {
     awaited.thread_block()?;
     let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC)?;
     // SAFETY: the hook makes only system calls, with paths that fit on the stack.
-    let child = unsafe { command.pre_exec(settle_in) }.spawn()?;
+    let child = unsafe { command.pre_exec(prepare_child) }.spawn()?;
     wait(child, &signals)
 }
 
-fn settle_in() -> io::Result<()> {
+fn prepare_child() -> io::Result<()> {
     SigSet::empty().thread_set_mask()?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     // So that `ps` and /sys/class/net show the node's own. Containers may refuse, and most commands do not care.

@@ -1,6 +1,8 @@
 //! From a topology to this host's share of it: which nodes get a process, and which links get an interface.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
 
 use genz_fabric::driver::Config;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -8,7 +10,6 @@ use genz_fabric::{NodeId, limits};
 use genz_wire::{MAX_PACKET, frame};
 
 use crate::Error;
-use crate::wiring::{Cable, End, Far, Layout, LinkKind, Uplink};
 
 /// The MTU of links where none is given. A system call costs far more than the bytes that it moves.
 pub const DEFAULT_MTU: u32 = 65_000;
@@ -29,6 +30,49 @@ pub struct Options {
     pub uplinks: BTreeMap<LinkId, Uplink>,
 }
 
+/// What the links between this host's nodes are made of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    /// A veth pair, with a raw socket at each end.
+    #[default]
+    Veth,
+    /// A TAP interface with a raw socket at the switch's end. The other end holds its file, as a virtual machine does.
+    Tap,
+}
+
+impl LinkKind {
+    /// `veth` or `tap`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Veth => "veth",
+            Self::Tap => "tap",
+        }
+    }
+}
+
+/// What carries a link to a node that is not on this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Uplink {
+    /// An Ethernet interface of the host, used at its own MTU and left as it was.
+    Interface(String),
+    /// The kernel's VXLAN. The interface lives in the node's namespace, so it goes when the node does.
+    Vxlan {
+        /// The other host, and the UDP port that both use.
+        remote: SocketAddr,
+        /// Tells this link from others between the same hosts.
+        vni: u32,
+    },
+}
+
+impl fmt::Display for Uplink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Interface(name) => write!(f, "interface {name}"),
+            Self::Vxlan { remote, vni } => write!(f, "VXLAN {vni} to {remote}"),
+        }
+    }
+}
+
 /// The name of a link's interfaces: the link's own, as in `e0-s0`, or `link7` if Linux would not take that.
 pub fn interface_name(topology: &Topology, link: LinkId) -> String {
     let name = topology.link_name(link);
@@ -38,20 +82,48 @@ pub fn interface_name(topology: &Topology, link: LinkId) -> String {
     if fits { name } else { format!("link{}", link.0) }
 }
 
-pub(crate) struct Plan {
+/// The processes and interfaces to make. Processes are known by their index.
+pub(crate) struct HostLayout {
     /// The node that each process is named for.
     pub nodes: Vec<NodeId>,
+    /// For each node, the process that runs it, if it is on this host.
     pub process_of: Vec<Option<usize>>,
-    pub layout: Layout,
+    pub kind: LinkKind,
+    pub mtu: usize,
+    pub packets_per_frame: usize,
+    pub cables: Vec<Cable>,
 }
 
-impl Plan {
+/// One link that has an end in one of our processes.
+pub(crate) struct Cable {
+    /// The name of its interfaces.
+    pub name: String,
+    /// The end that has the interface of a TAP link.
+    pub near: CableEnd,
+    pub far: FarEnd,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct CableEnd {
+    pub process: usize,
+    /// The link's index among the ports of that process's node.
+    pub port: usize,
+    pub mac: [u8; 6],
+}
+
+pub(crate) enum FarEnd {
+    Here(CableEnd),
+    Elsewhere(Uplink),
+}
+
+impl HostLayout {
     pub fn new(topology: &Topology, config: &Config, options: &Options) -> Result<Self, Error> {
         let mtu = config.mtu.unwrap_or(DEFAULT_MTU) as usize;
         if !(LEAST_MTU..=MOST_MTU).contains(&mtu) {
             return Err(Error::input(format!("an MTU of {mtu} will not do: give one from {LEAST_MTU} to {MOST_MTU}")));
         }
-        if config.packets_per_frame == Some(0) {
+        let packets_per_frame = config.packets_per_frame.map_or(usize::MAX, |most| most as usize);
+        if packets_per_frame == 0 {
             return Err(Error::input("a frame must be allowed at least one packet"));
         }
         let is_inner =
@@ -69,17 +141,16 @@ impl Plan {
                     // Each link is laid once, from its second end: that is always a switch.
                     (Some(other), _) if other == process || port.side == 0 => continue,
                     (Some(process), _) => {
-                        Far::Here(End { process, port: port.peer_port as usize, mac: topology.mac(port.peer) })
+                        FarEnd::Here(CableEnd { process, port: port.peer_port as usize, mac: topology.mac(port.peer) })
                     }
-                    (None, Some(uplink)) => Far::Elsewhere(uplink.clone()),
+                    (None, Some(uplink)) => FarEnd::Elsewhere(uplink.clone()),
                     (None, None) => return Err(unplugged(topology, port.link, port.peer)),
                 };
-                let near = End { process, port: index, mac: topology.mac(node) };
+                let near = CableEnd { process, port: index, mac: topology.mac(node) };
                 cables.push(Cable { name: interface_name(topology, port.link), near, far });
             }
         }
-        let layout = Layout { processes: nodes.len(), kind: options.link, mtu, cables };
-        Ok(Self { nodes, process_of, layout })
+        Ok(Self { nodes, process_of, kind: options.link, mtu, packets_per_frame, cables })
     }
 }
 
@@ -96,15 +167,15 @@ mod tests {
     use super::*;
 
     fn refusal(shape: &str, config: &Config, options: &Options) -> String {
-        Plan::new(&Topology::parse(shape).unwrap(), config, options).err().unwrap().to_string()
+        HostLayout::new(&Topology::parse(shape).unwrap(), config, options).err().unwrap().to_string()
     }
 
     #[test]
     fn an_accelerator_inside_a_switch_gets_no_process_and_no_link() {
         let topology = Topology::parse("tree:2x3").unwrap();
-        let plan = Plan::new(&topology, &Config::default(), &Options::default()).unwrap();
-        assert_eq!((plan.nodes.len(), plan.layout.cables.len()), (9, 8));
-        let process = |name| plan.process_of[topology.find(name).unwrap().0 as usize];
+        let layout = HostLayout::new(&topology, &Config::default(), &Options::default()).unwrap();
+        assert_eq!((layout.nodes.len(), layout.cables.len()), (9, 8));
+        let process = |name| layout.process_of[topology.find(name).unwrap().0 as usize];
         assert_eq!(process("a1"), process("s1"));
     }
 

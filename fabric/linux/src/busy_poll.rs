@@ -1,4 +1,4 @@
-//! Giving way before going to sleep.
+//! Busy polling: a node yields its core and looks again, before it goes to sleep.
 //!
 //! To wake a process costs its waker more than to send it a frame, most of all in a virtual machine whose other core has
 //! halted. So a node whose last wait was short first lets the other processes run, and looks again. It keeps no core
@@ -9,28 +9,28 @@ use std::io;
 use genz_fabric::{Span, Time};
 
 use crate::Clock;
-use crate::home::Home;
+use crate::affinity::CpuAffinity;
 
-/// In a longer wait a wake-up costs little, and gets ahead of other work on a busy machine, which giving way does not.
+/// In a longer wait a wake-up costs little, and gets ahead of other work on a busy machine, which polling does not.
 /// It is less than the time that Linux gives such work at once.
 const SHORT: Span = Span::from_us(1_250);
-/// The least and the most time for which a node only sleeps, after giving way has not paid.
-const PAUSES: [Span; 2] = [Span::from_us(500), Span::from_ms(250)];
+/// The least and the most time for which a node only sleeps, after polling has not paid.
+const BACKOFFS: [Span; 2] = [Span::from_us(500), Span::from_ms(250)];
 
-pub(crate) struct Courtesy {
-    home: Home,
+pub(crate) struct BusyPoll {
+    affinity: CpuAffinity,
     was_short: bool,
     /// It grows fast with failures and shrinks slowly with successes, since one failure costs as much as many save.
-    pause: Span,
+    backoff: Span,
     resumes_at: Time,
 }
 
-impl Courtesy {
-    pub fn new(home: Home) -> Self {
-        Self { home, was_short: false, pause: Span::ZERO, resumes_at: Time::ZERO }
+impl BusyPoll {
+    pub fn new(affinity: CpuAffinity) -> Self {
+        Self { affinity, was_short: false, backoff: Span::ZERO, resumes_at: Time::ZERO }
     }
 
-    /// Gives way until `look` finds something, for a short while, and says whether it did.
+    /// Yields until `look` finds something, for a short while, and says whether it did.
     pub fn wait(
         &mut self,
         clock: Clock,
@@ -42,11 +42,11 @@ impl Courtesy {
             std::thread::yield_now();
             let (found, now) = (look()?, clock.now());
             if now >= began + SHORT {
-                self.pause = (self.pause * 4).clamp(PAUSES[0], PAUSES[1]);
-                self.resumes_at = now + self.pause;
-                self.home.leave();
+                self.backoff = (self.backoff * 4).clamp(BACKOFFS[0], BACKOFFS[1]);
+                self.resumes_at = now + self.backoff;
+                self.affinity.release();
             } else if found {
-                self.pause = self.pause - self.pause / 4;
+                self.backoff = self.backoff - self.backoff / 4;
             }
             if found || now >= deadline {
                 return Ok(found);
@@ -56,14 +56,14 @@ impl Courtesy {
     }
 
     /// Notes a whole wait, and whether the turn before it moved few bytes.
-    pub fn note(&mut self, began: Time, now: Time, was_brief: bool) {
+    pub fn record_wait(&mut self, began: Time, now: Time, was_brief: bool) {
         self.was_short = now < began + SHORT;
-        if self.is_on(now) { self.home.keep(was_brief) } else { self.home.leave() }
+        if self.is_on(now) { self.affinity.pin(was_brief) } else { self.affinity.release() }
     }
 
     /// Starts afresh, because the node has been given other work.
-    pub fn forget(&mut self) {
-        (self.pause, self.resumes_at) = (Span::ZERO, Time::ZERO);
+    pub fn reset(&mut self) {
+        (self.backoff, self.resumes_at) = (Span::ZERO, Time::ZERO);
     }
 
     fn is_on(&self, now: Time) -> bool {

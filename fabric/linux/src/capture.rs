@@ -15,14 +15,14 @@ use crate::Clock;
 
 /// One frame as it crossed a link.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Record {
-    crossing: Crossing,
+pub(crate) struct CapturedFrame {
+    stamp: Stamp,
     #[serde(with = "serde_bytes")]
     frame: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Crossing {
+struct Stamp {
     time: Time,
     link: LinkId,
     /// Which of the link's ends sent it.
@@ -30,13 +30,13 @@ struct Crossing {
 }
 
 /// A process's part: frames that it has not yet passed on.
-pub(crate) struct Recorder {
+pub(crate) struct FrameRecorder {
     clock: Clock,
     ports: Vec<Port>,
-    pub records: Vec<Record>,
+    pub records: Vec<CapturedFrame>,
 }
 
-impl Recorder {
+impl FrameRecorder {
     pub fn new(clock: Clock, ports: &[Port]) -> Self {
         Self { clock, ports: ports.to_vec(), records: Vec::new() }
     }
@@ -51,25 +51,25 @@ impl Recorder {
     }
 
     fn add(&mut self, port: usize, side: u8, frame: &[u8]) {
-        let crossing = Crossing { time: self.clock.now(), link: self.ports[port].link, side };
-        self.records.push(Record { crossing, frame: frame.to_vec() });
+        let stamp = Stamp { time: self.clock.now(), link: self.ports[port].link, side };
+        self.records.push(CapturedFrame { stamp, frame: frame.to_vec() });
     }
 }
 
 /// The supervisor's part. Frames wait in an unnamed file in the order that they came, and only an index is sorted.
-pub(crate) struct Spool {
+pub(crate) struct CaptureMerger {
     path: PathBuf,
     /// A pipe or a device, which must be opened only once. A file is made at the end, so that Ctrl-C leaves none.
     stream: Option<AtomicFile>,
     frames: BufWriter<File>,
     bytes: u64,
-    /// Each frame's crossing, offset and length.
-    index: Vec<(Crossing, u64, u32)>,
-    /// A full disk ends the capture and not the fabric, so the error waits for [`Spool::finish`].
+    /// Each frame's stamp, offset and length.
+    index: Vec<(Stamp, u64, u32)>,
+    /// A full disk ends the capture and not the fabric, so the error waits for [`CaptureMerger::finish`].
     failure: Option<io::Error>,
 }
 
-impl Spool {
+impl CaptureMerger {
     pub fn create(path: &Path) -> Result<Self> {
         let tried = AtomicFile::create(path).map_err(cannot_write(path))?;
         let stream = Some(tried).filter(|_| path.exists() && !path.is_file());
@@ -80,10 +80,10 @@ impl Spool {
         Ok(Self { path: path.to_owned(), stream, frames, bytes: 0, index: Vec::new(), failure: None })
     }
 
-    pub fn add(&mut self, Record { crossing, frame }: Record) {
+    pub fn add(&mut self, CapturedFrame { stamp, frame }: CapturedFrame) {
         if self.failure.is_none() {
             self.failure = self.frames.write_all(&frame).err();
-            self.index.push((crossing, self.bytes, frame.len() as u32));
+            self.index.push((stamp, self.bytes, frame.len() as u32));
             self.bytes += frame.len() as u64;
         }
     }
@@ -100,9 +100,9 @@ impl Spool {
         let interfaces: Vec<_> = (topology.links().iter().zip(0..))
             .map(|(link, id)| if link.internal { 0 } else { writer.add_link(&topology.link_name(LinkId(id))) })
             .collect();
-        self.index.sort_by_key(|(crossing, ..)| crossing.time);
+        self.index.sort_by_key(|(stamp, ..)| stamp.time);
         let mut frame = Vec::new();
-        for (Crossing { time, link, side }, offset, length) in self.index {
+        for (Stamp { time, link, side }, offset, length) in self.index {
             frame.resize(length as usize, 0);
             frames.read_exact_at(&mut frame, offset)?;
             writer.write(interfaces[link.0 as usize], time.as_ps(), side == 0, &frame)?;

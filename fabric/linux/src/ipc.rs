@@ -1,4 +1,4 @@
-//! Messages between the supervisor and a node's process.
+//! SendBatch between the supervisor and a node's process.
 //!
 //! Neither end ever blocks: what the socket will not take waits in memory. So two ends that send each other large
 //! messages at once cannot deadlock, and a node keeps serving its links meanwhile.
@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::poller::{Poller, Source};
+use crate::poller::{Poller, Wakeup};
 
 /// Each message follows its length, a little-endian `u64`.
 const PREFIX: usize = 8;
@@ -19,20 +19,20 @@ const KEPT_BYTES: usize = 256 << 10;
 /// The most that one call reads, so that a long message does not starve the links.
 const TURN_BYTES: u64 = 1 << 20;
 
-pub(crate) struct Channel {
+pub(crate) struct IpcChannel {
     stream: UnixStream,
     outbox: Queue,
     inbox: Queue,
     watching_writes: bool,
 }
 
-impl Channel {
+impl IpcChannel {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         Ok(Self { stream, outbox: Queue::default(), inbox: Queue::default(), watching_writes: false })
     }
 
-    /// Queues a message for [`Channel::flush`].
+    /// Queues a message for [`IpcChannel::flush`].
     pub fn push(&mut self, message: &impl Serialize) -> io::Result<()> {
         let bytes = &mut self.outbox.bytes;
         let start = bytes.len();
@@ -53,13 +53,13 @@ impl Channel {
 
     /// Sends what the socket will take, and has `poller` wake for the rest.
     #[inline]
-    pub fn flush(&mut self, poller: &Poller, source: Source) -> io::Result<()> {
+    pub fn flush(&mut self, poller: &Poller, source: Wakeup) -> io::Result<()> {
         while self.is_backed_up() {
             match self.stream.write(self.outbox.waiting()) {
                 Ok(sent) => self.outbox.consume(sent),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                // The other end has gone. Its last words are still to be read, and `fill` reports the end.
+                // The other end has gone. Its last messages are still to be read, and `fill` reports the end.
                 Err(_) => self.outbox = Queue::default(),
             }
         }
@@ -70,7 +70,7 @@ impl Channel {
         Ok(())
     }
 
-    /// Sends everything, however long it takes: for a process's last words.
+    /// Sends everything, however long it takes: for a process's last messages.
     pub fn drain(&mut self) -> io::Result<()> {
         self.stream.set_nonblocking(false)?;
         self.stream.write_all(std::mem::take(&mut self.outbox).waiting())
@@ -88,7 +88,7 @@ impl Channel {
         }
     }
 
-    /// The next whole message that [`Channel::fill`] has read.
+    /// The next whole message that [`IpcChannel::fill`] has read.
     pub fn pop<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some((prefix, rest)) = self.inbox.waiting().split_first_chunk::<PREFIX>() else { return Ok(None) };
         let Some(body) = rest.get(..u64::from_le_bytes(*prefix) as usize) else { return Ok(None) };
@@ -98,7 +98,7 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for IpcChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
@@ -139,16 +139,16 @@ mod tests {
     #[test]
     fn large_messages_cross_in_both_directions_at_once() {
         let mut poller = Poller::new(Clock::start()).unwrap();
-        let mut ends = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|stream| Channel::new(stream).unwrap());
+        let mut ends = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|stream| IpcChannel::new(stream).unwrap());
         let messages = [ByteBuf::from(vec![7; 3 << 20]), ByteBuf::new(), ByteBuf::from(vec![1, 2, 3])];
         let mut received = [Vec::new(), Vec::new()];
         for end in &mut ends {
-            poller.add(&*end, Source::Channel(0)).unwrap();
+            poller.add(&*end, Wakeup::Channel(0)).unwrap();
             messages.iter().for_each(|message| end.push(message).unwrap());
         }
         for _ in 0..1_000 {
             for (end, received) in ends.iter_mut().zip(&mut received) {
-                end.flush(&poller, Source::Channel(0)).unwrap();
+                end.flush(&poller, Wakeup::Channel(0)).unwrap();
                 assert!(end.fill());
                 received.extend(std::iter::from_fn(|| end.pop::<ByteBuf>().unwrap()));
             }
@@ -157,8 +157,8 @@ mod tests {
     }
 
     #[test]
-    fn last_words_are_read_with_the_end() {
-        let [mut near, mut far] = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| Channel::new(end).unwrap());
+    fn last_messages_are_read_with_the_end() {
+        let [mut near, mut far] = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|end| IpcChannel::new(end).unwrap());
         far.push(&5u32).unwrap();
         far.drain().unwrap();
         drop(far);
