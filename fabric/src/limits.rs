@@ -39,7 +39,7 @@ pub const TRUNKS: Limit = Limit { what: "links between switches", max: 1 << 22 }
 /// Levels of a tree, or dimensions of a mesh or torus.
 pub const LEVELS: Limit = Limit { what: "levels or dimensions", max: 32 };
 /// How many links one link may count as.
-pub const LINK_WIDTH: Limit = Limit { what: "lanes in a link's width", max: 1 << 10 };
+pub const LINK_WIDTH: Limit = Limit { what: "parallel links in a link's width", max: 1 << 10 };
 /// The length of a node's or a host's name.
 pub const NAME_BYTES: Limit = Limit { what: "bytes in a name", max: 64 };
 /// Nodes that one machine runs as processes.

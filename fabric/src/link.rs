@@ -1,6 +1,6 @@
 //! One direction of a link: its queue, rate, delay and faults. Both drivers use it.
 //!
-//! The queue is first in, first out at a known rate, so a packet's fate is settled the moment that it is offered.
+//! The queue is first in, first out (P11) at a known rate, so a packet's fate is settled the moment that it is offered.
 //! The driver holds the bytes until the time that it is given; the queue itself is just the time when it will be empty.
 
 use genz_wire::collective::Collective;
@@ -80,6 +80,7 @@ impl Transmitter {
     /// Offers a packet, which may be marked or damaged in place. Gives `None` if it will not arrive.
     #[inline]
     pub fn send(&mut self, now: Time, packet: &mut [u8]) -> Option<Delivery> {
+        debug_assert!(packet.len() <= MAX_PACKET, "a link takes one packet at a time");
         let start = self.free_at.max(now);
         let charged = if self.payload_only { payload_bytes(packet) } else { packet.len() };
         let end = start + self.time_for(charged as u64);
@@ -90,7 +91,7 @@ impl Transmitter {
         self.counters.packets += 1;
         self.counters.bytes += packet.len() as u64;
         let at = if self.cut_through { start } else { end } + self.delay;
-        if self.faulty { self.disturb(at, packet) } else { Some(Delivery { at, held: false, twice: false }) }
+        if self.faulty { self.inject_faults(at, packet) } else { Some(Delivery { at, held: false, twice: false }) }
     }
 
     /// When everything offered so far will have left.
@@ -164,6 +165,7 @@ impl Transmitter {
     /// Whether a packet survives a `wait` in the queue, which with it in takes `backlog` to drain.
     #[inline]
     fn enqueue(&mut self, wait: Span, backlog: Span, packet: &mut [u8]) -> bool {
+        debug_assert!(Span::ZERO < wait && wait <= backlog, "a queued packet waits behind others, and adds to them");
         if backlog > self.longest_wait {
             self.counters.dropped += 1;
             return false;
@@ -180,7 +182,8 @@ impl Transmitter {
         true
     }
 
-    fn disturb(&mut self, mut at: Time, packet: &mut [u8]) -> Option<Delivery> {
+    fn inject_faults(&mut self, mut at: Time, packet: &mut [u8]) -> Option<Delivery> {
+        debug_assert!(!self.internal, "a link inside a switch has no faults");
         if self.faults.down || self.rng.chance(self.faults.loss) {
             self.counters.lost += 1;
             return None;

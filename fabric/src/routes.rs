@@ -10,9 +10,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use genz_wire::GlobalId;
 
 use crate::NodeId;
-use crate::topology::{Flow, LinkId, NodeKind, Port, Step, Topology};
+use crate::topology::{LinkId, NextHop, NodeKind, Port, Topology, UNREACHABLE};
 
-/// The routes of every switch in a topology. One source, destination and virtual channel always take one path.
+/// The routes of every switch in a topology. One source, destination and virtual channel always take one path, which
+/// keeps their packets in order (P11).
 #[derive(Debug)]
 pub struct Routes {
     topology: Arc<Topology>,
@@ -61,7 +62,12 @@ impl Routes {
         if last.peer == switch {
             return Some(last.peer_port as usize);
         }
-        self.trunk_toward(switch, last.peer, Flow { lane: to.0 + u32::from(vc), source: source.0 })
+        let port = self.trunk_toward(switch, last.peer, to.0 + u32::from(vc), source)?;
+        debug_assert!(
+            self.topology.trunks(switch).get(port).is_some_and(|trunk| self.avoided.allows(trunk)),
+            "a route leaves by a working link to another switch"
+        );
+        Some(port)
     }
 
     /// The ports that a packet leaves by on its way from one endpoint or accelerator to another.
@@ -71,6 +77,7 @@ impl Routes {
         while port.peer != to {
             port = self.topology.ports(port.peer)[self.next_port(port.peer, self.topology.address(from), to, 0)?];
             path.push(port);
+            debug_assert!(path.len() <= self.topology.switches().len() + 1, "a path crosses no switch twice");
         }
         Some(path)
     }
@@ -80,13 +87,13 @@ impl Routes {
         Arc::new(Self { topology, avoided, rows, dividers: OnceLock::new(), successor: Mutex::default() })
     }
 
-    fn trunk_toward(&self, from: NodeId, to: NodeId, flow: Flow) -> Option<usize> {
+    fn trunk_toward(&self, from: NodeId, to: NodeId, ecmp_key: u32, source: GlobalId) -> Option<usize> {
         let topology = &*self.topology;
         let first = topology.switches()[0].0;
         if let Some(shape) = topology.shape().filter(|_| self.avoided.is_empty()) {
-            return match shape.route(from.0 - first, to.0 - first, flow) {
-                Step::Port(port) => Some(port as usize),
-                Step::Switch(next) => topology.port_to(from, NodeId(first + next)),
+            return match shape.route(from.0 - first, to.0 - first, ecmp_key, source.0) {
+                NextHop::Port(port) => Some(port as usize),
+                NextHop::Switch(next) => topology.port_to(from, NodeId(first + next)),
             };
         }
         let trunks = topology.trunks(from);
@@ -94,35 +101,15 @@ impl Routes {
             return Some(direct);
         }
         let row =
-            self.rows[(to.0 - first) as usize].get_or_init(|| hops_from(topology, to, |p| self.avoided.allows(p)));
-        let hops = |switch: NodeId| row[(switch.0 - first) as usize];
+            self.rows[topology.switch_index(to)].get_or_init(|| topology.hops_from(to, |p| self.avoided.allows(p)));
+        let hops = |switch| row[topology.switch_index(switch)];
         let closer = || {
             let ports = trunks.iter().enumerate().filter(|(_, port)| hops(port.peer) < hops(from));
             ports.filter(|(_, port)| self.avoided.allows(port)).map(|(index, _)| index)
         };
-        let choice = flow.lane / self.dividers.get_or_init(|| dividers(topology))[(from.0 - first) as usize];
+        let choice = ecmp_key / self.dividers.get_or_init(|| dividers(topology))[topology.switch_index(from)];
         closer().nth(choice.checked_rem(closer().count() as u32)? as usize)
     }
-}
-
-/// The distance of a switch that no path leads to.
-pub(crate) const UNREACHABLE: u32 = u32::MAX;
-
-/// The hops from `start` to every switch, through ports that are `usable`.
-pub(crate) fn hops_from(topology: &Topology, start: NodeId, usable: impl Fn(&Port) -> bool) -> Vec<u32> {
-    let index = |switch: NodeId| (switch.0 - topology.switches()[0].0) as usize;
-    let mut hops = vec![UNREACHABLE; topology.switches().len()];
-    hops[index(start)] = 0;
-    let mut queue = VecDeque::from([start]);
-    while let Some(switch) = queue.pop_front() {
-        for port in topology.trunks(switch) {
-            if hops[index(port.peer)] == UNREACHABLE && usable(port) {
-                hops[index(port.peer)] = hops[index(switch)] + 1;
-                queue.push_back(port.peer);
-            }
-        }
-    }
-    hops
 }
 
 /// For each switch, how many ways there were to climb to its level from the switches that have endpoints.
@@ -130,9 +117,8 @@ pub(crate) fn hops_from(topology: &Topology, start: NodeId, usable: impl Fn(&Por
 /// Those choices used up the low digits of the destination, so the switch divides them off before it makes its own.
 /// On a fat tree that is written out as a graph, this is the routing of [`crate::topology::Shape::FatTree`].
 fn dividers(topology: &Topology) -> Vec<u32> {
-    let index = |switch: NodeId| (switch.0 - topology.switches()[0].0) as usize;
-    let (mut levels, mut dividers) =
-        (vec![UNREACHABLE; topology.switches().len()], vec![1u32; topology.switches().len()]);
+    let (index, count) = (|switch| topology.switch_index(switch), topology.switches().len());
+    let (mut levels, mut dividers) = (vec![UNREACHABLE; count], vec![1u32; count]);
     let edges: BTreeSet<_> = topology.endpoints().iter().map(|&endpoint| topology.switch_of(endpoint)).collect();
     edges.iter().for_each(|&edge| levels[index(edge)] = 0);
     let mut queue = VecDeque::from_iter(edges);

@@ -15,9 +15,9 @@ use crate::topology::{LinkId, NodeKind};
 pub struct Switch {
     node: NodeId,
     routes: Arc<Routes>,
-    gates: Vec<Gate>,
+    filters: Vec<PortFilter>,
     replicate: bool,
-    groups: BTreeMap<GlobalId, Group>,
+    groups: BTreeMap<GlobalId, MulticastGroup>,
     /// The ports of the last [`Decision::Copy`], kept so that multicast allocates nothing.
     copies: Vec<usize>,
 }
@@ -30,12 +30,12 @@ pub enum Decision<'a> {
     /// Send a copy out of each of these ports.
     Copy(&'a [usize]),
     /// Drop it, and count it as refused on the port that it came in by.
-    Refuse(Refusal),
+    Refuse(DropReason),
 }
 
 /// Why a switch did not relay a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum DropReason {
     /// Its length or its `pcrc` is wrong.
     Damaged,
     /// Its source is not the node on the port that it came in by.
@@ -80,10 +80,14 @@ impl Switch {
     /// The switch `node` of a topology. One that does not `replicate` relays only encapsulated multicast requests.
     pub fn new(routes: Arc<Routes>, node: NodeId, replicate: bool) -> Self {
         let topology = routes.topology();
+        debug_assert_eq!(topology.kind(node), NodeKind::Switch, "only a switch relays");
         let source = |peer| (topology.kind(peer) != NodeKind::Switch).then(|| topology.address(peer));
-        let gates =
-            topology.ports(node).iter().map(|port| Gate { source: source(port.peer), keys: !0, last: None }).collect();
-        Self { node, routes, gates, replicate, groups: BTreeMap::new(), copies: Vec::new() }
+        let filters = topology
+            .ports(node)
+            .iter()
+            .map(|port| PortFilter { source: source(port.peer), keys: !0, last: None })
+            .collect();
+        Self { node, routes, filters, replicate, groups: BTreeMap::new(), copies: Vec::new() }
     }
 
     /// Changes its tables. Nodes that are not its neighbours are ignored.
@@ -100,16 +104,16 @@ impl Switch {
                 let port = |(member, peer)| Some((member, topology.port_to(self.node, peer)?));
                 let mut first: Vec<_> = first.into_iter().filter_map(port).collect();
                 first.sort_unstable();
-                self.groups.insert(mgid, Group { ports, first });
+                self.groups.insert(mgid, MulticastGroup { ports, first });
             }
             SwitchControl::AccessKeys { neighbour, mask } => {
                 if let Some(port) = topology.port_to(self.node, neighbour) {
-                    self.gates[port].keys = mask;
+                    self.filters[port].keys = mask;
                 }
             }
             SwitchControl::Avoid { nodes, links } => {
                 self.routes = self.routes.avoiding(&nodes, &links);
-                self.gates.iter_mut().for_each(|gate| gate.last = None);
+                self.filters.iter_mut().for_each(|filter| filter.last = None);
             }
         }
     }
@@ -119,18 +123,19 @@ impl Switch {
     pub fn forward(&mut self, ingress: usize, packet: &[u8]) -> Decision<'_> {
         match Packet::new(packet) {
             Ok(parsed) if parsed.bytes().len() == packet.len() => self.route(ingress, parsed),
-            _ => Decision::Refuse(Refusal::Damaged),
+            _ => Decision::Refuse(DropReason::Damaged),
         }
     }
 
     /// Like [`Switch::forward`], for a packet whose length and `pcrc` have been checked.
     #[inline]
     pub fn route(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
-        let (header, gate) = (packet.header(), &self.gates[ingress]);
-        if gate.source.is_some_and(|source| source != header.src) {
-            Decision::Refuse(Refusal::WrongSource)
-        } else if !gate.passes(header.akey) {
-            Decision::Refuse(Refusal::AccessKey)
+        let (header, filter) = (packet.header(), &self.filters[ingress]);
+        // P1: on an edge port, a packet must come from the node that is there.
+        if filter.source.is_some_and(|source| source != header.src) {
+            Decision::Refuse(DropReason::WrongSource)
+        } else if !filter.passes(header.akey) {
+            Decision::Refuse(DropReason::AccessKey)
         } else if packet.is_multicast() {
             self.multicast(ingress, packet)
         } else {
@@ -140,64 +145,65 @@ impl Switch {
 
     #[inline]
     fn unicast(&mut self, ingress: usize, header: &Header, to: GlobalId) -> Decision<'static> {
-        let flow = Flow { from: header.src, to, vc: header.vc };
-        let port = match self.gates[ingress].last {
+        let flow = FlowKey { from: header.src, to, vc: header.vc };
+        // P11: the port depends on the flow alone, so packets between two components stay in order.
+        let port = match self.filters[ingress].last {
             Some((last, port)) if last == flow => Some(port as usize),
-            _ => self.look_up(ingress, flow),
+            _ => self.look_up(flow).inspect(|&port| self.filters[ingress].last = Some((flow, port as u32))),
         };
+        debug_assert_eq!(port, self.look_up(flow), "the port that is remembered is the route's");
         match port {
-            Some(port) if self.gates[port].passes(header.akey) => Decision::Relay(port),
-            Some(_) => Decision::Refuse(Refusal::AccessKey),
-            None => Decision::Refuse(Refusal::NoRoute),
+            Some(port) if self.filters[port].passes(header.akey) => Decision::Relay(port),
+            Some(_) => Decision::Refuse(DropReason::AccessKey),
+            None => Decision::Refuse(DropReason::NoRoute),
         }
     }
 
-    fn look_up(&mut self, ingress: usize, flow: Flow) -> Option<usize> {
-        let port = self.routes.next_port(self.node, flow.from, self.routes.topology().node_at(flow.to)?, flow.vc)?;
-        self.gates[ingress].last = Some((flow, port as u32));
-        Some(port)
+    fn look_up(&self, flow: FlowKey) -> Option<usize> {
+        self.routes.next_port(self.node, flow.from, self.routes.topology().node_at(flow.to)?, flow.vc)
     }
 
     fn multicast(&mut self, ingress: usize, packet: Packet<'_>) -> Decision<'_> {
         let header = packet.header();
         match self.groups.get(&header.dst) {
-            // Taking copies only from the tree is what keeps multicast free of loops and closed to outsiders.
+            // P22: copies follow the tree. Taking them only from it keeps multicast free of loops and closed to outsiders.
             Some(group) if self.replicate && group.ports.binary_search(&ingress).is_ok() => {
-                let open = |&&port: &&usize| port != ingress && self.gates[port].passes(header.akey);
+                let open = |&&port: &&usize| port != ingress && self.filters[port].passes(header.akey);
                 self.copies.clear();
                 self.copies.extend(group.ports.iter().filter(open));
                 Decision::Copy(&self.copies)
             }
+            // P22: a switch that does not copy it sends it towards the member's parent.
             Some(group) if packet.class() == Class::Encap => {
                 match group.first.binary_search_by_key(&header.src, |&(member, _)| member) {
-                    Ok(at) if self.gates[group.first[at].1].passes(header.akey) => Decision::Relay(group.first[at].1),
-                    Ok(_) => Decision::Refuse(Refusal::AccessKey),
-                    Err(_) => Decision::Refuse(Refusal::NoGroup),
+                    Ok(at) if self.filters[group.first[at].1].passes(header.akey) => Decision::Relay(group.first[at].1),
+                    Ok(_) => Decision::Refuse(DropReason::AccessKey),
+                    Err(_) => Decision::Refuse(DropReason::NoGroup),
                 }
             }
-            _ => Decision::Refuse(Refusal::NoGroup),
+            _ => Decision::Refuse(DropReason::NoGroup),
         }
     }
 }
 
 /// What a port lets through.
 #[derive(Clone, Copy, Debug)]
-struct Gate {
+struct PortFilter {
     /// The only source allowed in, unless the port leads to another switch.
     source: Option<GlobalId>,
     keys: u64,
     /// The last flow to come in, and its way out. Packets come in trains, so this saves most look-ups.
-    last: Option<(Flow, u32)>,
+    last: Option<(FlowKey, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Flow {
+struct FlowKey {
     from: GlobalId,
     to: GlobalId,
     vc: u8,
 }
 
-impl Gate {
+impl PortFilter {
     #[inline]
     fn passes(&self, akey: u8) -> bool {
         self.keys >> (akey & 63) & 1 == 1
@@ -205,7 +211,7 @@ impl Gate {
 }
 
 #[derive(Debug)]
-struct Group {
+struct MulticastGroup {
     ports: Vec<usize>,
     first: Vec<(GlobalId, usize)>,
 }
@@ -246,11 +252,11 @@ mod tests {
     fn only_whole_packets_from_the_right_port_to_a_real_node_are_relayed() {
         let (mut switch, good) = (star(true), unicast(0, 3, 0));
         assert_eq!(switch.forward(0, &good), Relay(3));
-        assert_eq!(switch.forward(1, &good), Refuse(Refusal::WrongSource));
-        assert_eq!(switch.forward(0, &unicast(0, 77, 0)), Refuse(Refusal::NoRoute));
-        assert_eq!(switch.forward(0, &unicast(0, 4, 0)), Refuse(Refusal::NoRoute));
+        assert_eq!(switch.forward(1, &good), Refuse(DropReason::WrongSource));
+        assert_eq!(switch.forward(0, &unicast(0, 77, 0)), Refuse(DropReason::NoRoute));
+        assert_eq!(switch.forward(0, &unicast(0, 4, 0)), Refuse(DropReason::NoRoute));
         for len in 0..good.len() {
-            assert_eq!(switch.forward(0, &good[..len]), Refuse(Refusal::Damaged));
+            assert_eq!(switch.forward(0, &good[..len]), Refuse(DropReason::Damaged));
         }
     }
 
@@ -269,8 +275,8 @@ mod tests {
         let mut switch = star(true);
         switch.configure(SwitchControl::AccessKeys { neighbour: NodeId(1), mask: 1 << 63 });
         assert_eq!(switch.forward(0, &unicast(0, 1, 63)), Relay(1));
-        assert_eq!(switch.forward(0, &unicast(0, 1, 2)), Refuse(Refusal::AccessKey));
-        assert_eq!(switch.forward(1, &unicast(1, 0, 2)), Refuse(Refusal::AccessKey));
+        assert_eq!(switch.forward(0, &unicast(0, 1, 2)), Refuse(DropReason::AccessKey));
+        assert_eq!(switch.forward(1, &unicast(1, 0, 2)), Refuse(DropReason::AccessKey));
         assert_eq!(switch.forward(0, &encapsulated(0)), Copy(&[2, 4]));
     }
 
@@ -279,9 +285,9 @@ mod tests {
         for (replicate, expected) in [(true, Copy(&[1, 2, 4])), (false, Relay(4))] {
             let mut switch = star(replicate);
             assert_eq!(switch.forward(0, &encapsulated(0)), expected);
-            assert_eq!(switch.forward(3, &encapsulated(3)), Refuse(Refusal::NoGroup));
+            assert_eq!(switch.forward(3, &encapsulated(3)), Refuse(DropReason::NoGroup));
             switch.configure(SwitchControl::Multicast { mgid: GROUP, ports: vec![], first: vec![] });
-            assert_eq!(switch.forward(0, &encapsulated(0)), Refuse(Refusal::NoGroup));
+            assert_eq!(switch.forward(0, &encapsulated(0)), Refuse(DropReason::NoGroup));
             assert!(switch.groups.is_empty());
         }
     }

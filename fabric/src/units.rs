@@ -170,7 +170,7 @@ macro_rules! written_as_text {
 
         impl<'de> Deserialize<'de> for $quantity {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any(Written)?.parse().map_err(de::Error::custom)
+                deserializer.deserialize_any(QuantityVisitor)?.parse().map_err(de::Error::custom)
             }
         }
     )*};
@@ -186,9 +186,9 @@ written_as_text! {
 const PS_PER_SECOND: u128 = 1_000_000_000_000;
 
 /// Takes a string, or a number that was written without quotes.
-struct Written;
+struct QuantityVisitor;
 
-impl de::Visitor<'_> for Written {
+impl de::Visitor<'_> for QuantityVisitor {
     type Value = String;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

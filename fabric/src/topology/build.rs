@@ -4,31 +4,82 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use genz_wire::GlobalId;
+use serde::{Deserialize, Deserializer};
 
 use super::{
     Accelerators, DEFAULT_DELAY, DEFAULT_RATE, Error, Link, LinkId, LinkSpec, NodeEntry, NodeKind, Port, Shape, Spec,
-    Topology,
+    Topology, UNREACHABLE,
 };
-use crate::routes::{UNREACHABLE, hops_from};
 use crate::units::Rate;
 use crate::{NodeId, Span, limits, text};
 
 const SUBNET_SIZE: usize = 1 << 12;
 
-pub(super) fn build(spec: &Spec) -> Result<Topology, Error> {
-    let mut topology = name_nodes(spec)?;
-    mark_external(&mut topology, spec)?;
-    let written = written_links(&topology, spec)?;
-    let neighbours = neighbours(&mut topology, &written)?;
-    assign_hosts(&mut topology, spec, &neighbours)?;
-    add_links(&mut topology, &neighbours, &written);
-    measure(&mut topology)?;
-    assign_addresses(&mut topology)?;
-    Ok(topology)
+impl Spec {
+    /// The version of the format that this release reads.
+    pub const VERSION: u32 = 1;
+
+    /// Reads the text of a topology file, and checks that it can be built.
+    pub fn from_toml(text: &str) -> Result<Self, Error> {
+        // The version comes first, since a newer file's unknown keys are not mistakes.
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: Option<u32>,
+        }
+        let missing = || Error::new(format!("a topology file must start with `version = {}`", Self::VERSION));
+        check_version(text::from_toml::<Versioned>(text)?.version.ok_or_else(missing)?)?;
+        let spec: Self = text::from_toml(text)?;
+        spec.build().map_err(|error| error.locate(text))?;
+        Ok(spec)
+    }
+
+    /// Checks the description and makes the topology.
+    pub fn build(&self) -> Result<Topology, Error> {
+        check_version(self.version.unwrap_or(Self::VERSION))?;
+        let mut topology = name_nodes(self)?;
+        mark_external(&mut topology, self)?;
+        let listed = listed_links(&topology, self)?;
+        let neighbours = neighbours(&mut topology, &listed)?;
+        assign_hosts(&mut topology, self, &neighbours)?;
+        add_links(&mut topology, &neighbours, &listed);
+        measure(&mut topology)?;
+        assign_addresses(&mut topology)?;
+        Ok(topology)
+    }
+}
+
+impl Topology {
+    /// Builds a shape such as `tree:4x8`, with default links and an accelerator in every switch.
+    pub fn parse(shape: &str) -> Result<Self, Error> {
+        shape.parse::<Spec>()?.build()
+    }
+
+    /// Builds what the text of a topology file describes.
+    pub fn from_toml(text: &str) -> Result<Self, Error> {
+        Spec::from_toml(text)?.build()
+    }
+}
+
+impl<'de> Deserialize<'de> for Topology {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let spec = if deserializer.is_human_readable() {
+            Spec::deserialize(deserializer)?
+        } else {
+            serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)?
+        };
+        spec.build().map_err(serde::de::Error::custom)
+    }
 }
 
 /// The links that the description lists, by their ends in rising order.
-type Written<'a> = BTreeMap<[NodeId; 2], &'a LinkSpec>;
+type ListedLinks<'a> = BTreeMap<[NodeId; 2], &'a LinkSpec>;
+
+fn check_version(version: u32) -> Result<(), Error> {
+    if version == Spec::VERSION {
+        return Ok(());
+    }
+    Err(Error::new(format!("this genz reads topology version {}, not {version}; try a newer genz", Spec::VERSION)))
+}
 
 /// A topology that has its nodes and nothing else.
 fn name_nodes(spec: &Spec) -> Result<Topology, Error> {
@@ -129,9 +180,9 @@ fn mark_external(topology: &mut Topology, spec: &Spec) -> Result<(), Error> {
     Ok(())
 }
 
-fn written_links<'a>(topology: &Topology, spec: &'a Spec) -> Result<Written<'a>, Error> {
+fn listed_links<'a>(topology: &Topology, spec: &'a Spec) -> Result<ListedLinks<'a>, Error> {
     limits::TRUNKS.check(spec.links.len().saturating_sub(topology.len()) as u64)?;
-    let mut written = Written::new();
+    let mut listed = ListedLinks::new();
     for link in &spec.links {
         let [a, b] = link.ends.as_slice() else {
             return Err(Error::about_all(&link.ends, format!("a link has two ends, not {:?}", link.ends)));
@@ -146,15 +197,15 @@ fn written_links<'a>(topology: &Topology, spec: &'a Spec) -> Result<Written<'a>,
             return refuse("needs a switch at one end");
         } else if link.width == Some(0) {
             return refuse("needs a width of at least 1");
-        } else if written.insert(ends, link).is_some() {
+        } else if listed.insert(ends, link).is_some() {
             return refuse("is listed twice; for parallel links, list it once with `width = 2`");
         }
     }
-    Ok(written)
+    Ok(listed)
 }
 
 /// Every node's neighbours, in the order of its ports.
-fn neighbours(topology: &mut Topology, written: &Written<'_>) -> Result<Vec<Vec<NodeId>>, Error> {
+fn neighbours(topology: &mut Topology, listed: &ListedLinks<'_>) -> Result<Vec<Vec<NodeId>>, Error> {
     let mut lists = vec![Vec::new(); topology.len()];
     let switches = topology.switches();
     if let Some(shape) = &topology.shape {
@@ -172,7 +223,7 @@ fn neighbours(topology: &mut Topology, written: &Written<'_>) -> Result<Vec<Vec<
             lists[accelerator.0 as usize].push(switch);
         }
     }
-    for &[a, b] in written.keys() {
+    for &[a, b] in listed.keys() {
         let (node, switch) = if topology.kind(b) == NodeKind::Switch { (a, b) } else { (b, a) };
         if topology.spec.shape.is_some() || topology.kind(node) == NodeKind::Accelerator {
             if lists[node.0 as usize].contains(&switch) {
@@ -220,7 +271,7 @@ fn assign_hosts(topology: &mut Topology, spec: &Spec, neighbours: &[Vec<NodeId>]
 }
 
 /// Makes links and ports. Accelerators come last, when the rates that their ports must match are known.
-fn add_links(topology: &mut Topology, neighbours: &[Vec<NodeId>], written: &Written<'_>) {
+fn add_links(topology: &mut Topology, neighbours: &[Vec<NodeId>], listed: &ListedLinks<'_>) {
     let mut total = 0;
     for list in neighbours {
         topology.first_port.push(total);
@@ -240,7 +291,7 @@ fn add_links(topology: &mut Topology, neighbours: &[Vec<NodeId>], written: &Writ
                 topology.ports[at] = port;
                 topology.ports[(topology.first_port[peer.0 as usize] + port.peer_port) as usize].peer_port = index;
             } else {
-                let link = make_link(topology, [node, peer], neighbours, written.get(&[node, peer]).copied());
+                let link = make_link(topology, [node, peer], neighbours, listed.get(&[node, peer]).copied());
                 let (id, side) = (LinkId(topology.links.len() as u32), u8::from(link.ends[0] != node));
                 topology.links.push(link);
                 topology.ports[at] = Port { peer, link: id, side, peer_port: 0 };
@@ -294,7 +345,7 @@ fn internal_link(topology: &Topology, ends: [NodeId; 2]) -> Link {
 /// Checks that the switches are connected, and bounds the diameter by twice the first one's eccentricity.
 fn measure(topology: &mut Topology) -> Result<(), Error> {
     let switches = topology.switches();
-    let hops = hops_from(topology, switches[0], |_| true);
+    let hops = topology.hops_from(switches[0], |_| true);
     if let Some(at) = hops.iter().position(|&hops| hops == UNREACHABLE) {
         let (first, name) = (topology.name(switches[0]), topology.name(switches[at]));
         let message = format!("the topology is disconnected: no links lead from {first:?} to {name:?}; add one");
@@ -313,14 +364,14 @@ fn measure(topology: &mut Topology) -> Result<(), Error> {
 /// A fabric that fits in one subnet has its node ids as component ids. In a larger one each switch starts a subnet
 /// for itself and the nodes on it, so that other switches can route by subnet alone.
 fn assign_addresses(topology: &mut Topology) -> Result<(), Error> {
-    let families: Vec<Vec<NodeId>> = if topology.len() <= SUBNET_SIZE {
+    let blocks: Vec<Vec<NodeId>> = if topology.len() <= SUBNET_SIZE {
         vec![topology.ids.clone()]
     } else {
         let attached = |switch| topology.ports(switch)[topology.trunks(switch).len()..].iter().map(|port| port.peer);
         topology.switches().iter().map(|&switch| attached(switch).chain([switch]).collect()).collect()
     };
-    limits::SUBNETS.check(families.iter().map(|family| family.len().div_ceil(SUBNET_SIZE) as u64).sum())?;
-    for (sid, subnet) in (0..).zip(families.iter().flat_map(|family| family.chunks(SUBNET_SIZE))) {
+    limits::SUBNETS.check(blocks.iter().map(|block| block.len().div_ceil(SUBNET_SIZE) as u64).sum())?;
+    for (sid, subnet) in (0..).zip(blocks.iter().flat_map(|block| block.chunks(SUBNET_SIZE))) {
         topology.first_in_subnet.push(topology.by_address.len() as u32);
         topology.by_address.extend(subnet);
         for (cid, node) in (0..).zip(subnet) {

@@ -9,15 +9,16 @@ mod shape;
 mod spec;
 mod words;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::OnceLock;
 
 use genz_wire::{GlobalId, MAX_PACKET};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::placement::Placement;
+pub(crate) use self::shape::NextHop;
 pub use self::shape::Shape;
-pub(crate) use self::shape::{Flow, Step};
 pub use self::spec::{Accelerators, LinkSpec, Spec};
 pub use crate::text::Error;
 use crate::units::Rate;
@@ -27,6 +28,8 @@ use crate::{NodeId, Span, text};
 pub const DEFAULT_RATE: Rate = Rate::from_gbps(100);
 /// A link's delay where none is given.
 pub const DEFAULT_DELAY: Span = Span::from_ns(500);
+/// The distance of a switch that no path leads to.
+pub(crate) const UNREACHABLE: u32 = u32::MAX;
 
 /// A checked, connected fabric. It is stored as its [`Spec`], and built again when read.
 pub struct Topology {
@@ -99,16 +102,6 @@ pub struct Link {
 }
 
 impl Topology {
-    /// Builds a shape such as `tree:4x8`, with default links and an accelerator in every switch.
-    pub fn parse(shape: &str) -> Result<Self, Error> {
-        shape.parse::<Spec>()?.build()
-    }
-
-    /// Builds what the text of a topology file describes.
-    pub fn from_toml(text: &str) -> Result<Self, Error> {
-        Spec::from_toml(text)?.build()
-    }
-
     /// What it was built from.
     pub fn spec(&self) -> &Spec {
         &self.spec
@@ -247,11 +240,6 @@ impl Topology {
         &self.links[link.0 as usize]
     }
 
-    /// The link that joins two nodes.
-    fn link_between(&self, a: NodeId, b: NodeId) -> Option<LinkId> {
-        self.port_to(a, b).map(|port| self.ports(a)[port].link)
-    }
-
     /// A link's name: `s0-s1` or `e3-s1`.
     pub fn link_name(&self, link: LinkId) -> String {
         let [a, b] = self.link(link).ends;
@@ -260,8 +248,8 @@ impl Topology {
 
     /// The link with this name, whichever end comes first.
     pub fn find_link(&self, name: &str) -> Option<LinkId> {
-        name.match_indices('-')
-            .find_map(|(at, _)| self.link_between(self.find(&name[..at])?, self.find(&name[at + 1..])?))
+        let between = |a, b| self.port_to(a, b).map(|port| self.ports(a)[port].link);
+        name.match_indices('-').find_map(|(at, _)| between(self.find(&name[..at])?, self.find(&name[at + 1..])?))
     }
 
     /// Whether a node is left for someone else's implementation.
@@ -287,6 +275,29 @@ impl Topology {
     /// An upper bound on a full packet's trip across the idle fabric, without the costs of switches.
     pub fn diameter_time(&self) -> Span {
         self.diameter_time
+    }
+
+    /// A switch's place among [`Topology::switches`].
+    #[inline]
+    pub(crate) fn switch_index(&self, switch: NodeId) -> usize {
+        debug_assert_eq!(self.kind(switch), NodeKind::Switch, "only a switch has a place among the switches");
+        switch.0 as usize - self.first_switch
+    }
+
+    /// The hops from `start` to every switch, through ports that are `usable`.
+    pub(crate) fn hops_from(&self, start: NodeId, usable: impl Fn(&Port) -> bool) -> Vec<u32> {
+        let mut hops = vec![UNREACHABLE; self.switches().len()];
+        hops[self.switch_index(start)] = 0;
+        let mut queue = VecDeque::from([start]);
+        while let Some(switch) = queue.pop_front() {
+            for port in self.trunks(switch) {
+                if hops[self.switch_index(port.peer)] == UNREACHABLE && usable(port) {
+                    hops[self.switch_index(port.peer)] = hops[self.switch_index(switch)] + 1;
+                    queue.push_back(port.peer);
+                }
+            }
+        }
+        hops
     }
 
     fn entry(&self, node: NodeId) -> &NodeEntry {
@@ -352,17 +363,6 @@ impl Serialize for Topology {
         }
         // A `Spec` can only be read from a format that describes itself, which compact ones do not.
         serializer.serialize_str(&serde_json::to_string(&self.spec).map_err(serde::ser::Error::custom)?)
-    }
-}
-
-impl<'de> Deserialize<'de> for Topology {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let spec = if deserializer.is_human_readable() {
-            Spec::deserialize(deserializer)?
-        } else {
-            serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)?
-        };
-        spec.build().map_err(serde::de::Error::custom)
     }
 }
 

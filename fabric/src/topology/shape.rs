@@ -8,9 +8,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use crate::limits;
 use crate::rng::mix;
-use crate::{limits, text};
+use crate::text::{self, Error};
 
 /// A regular topology.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,15 +37,6 @@ pub enum Shape {
         /// Whether the ends of each dimension are joined.
         wraps: bool,
     },
-}
-
-/// What tells apart the flows that share a set of equal-cost paths.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Flow {
-    /// The destination's node id plus the virtual channel.
-    pub lane: u32,
-    /// The source's address.
-    pub source: u32,
 }
 
 impl Shape {
@@ -101,7 +92,7 @@ impl Shape {
     pub(super) fn neighbours(&self, switch: u32) -> Vec<u32> {
         match *self {
             Self::Tree(ref fans) => {
-                let at = TreePlace::of(fans, switch);
+                let at = TreeSwitch::of(fans, switch);
                 let parent = (at.level > 0).then(|| {
                     let fan = fans[at.level - 1];
                     at.first - at.width / fan + at.index / fan
@@ -115,15 +106,17 @@ impl Shape {
             Self::FatTree(k) => {
                 let (half, level) = (k / 2, k * k / 2);
                 let row = |first: u32| first..first + half;
-                match FatPlace::of(k, switch) {
-                    FatPlace::Edge { pod, .. } => row(level + pod * half).collect(),
-                    FatPlace::Middle { pod, plane } => row(pod * half).chain(row(2 * level + plane * half)).collect(),
-                    FatPlace::Core { plane, .. } => (0..k).map(|pod| level + pod * half + plane).collect(),
+                match FatTreeSwitch::of(k, switch) {
+                    FatTreeSwitch::Edge { pod, .. } => row(level + pod * half).collect(),
+                    FatTreeSwitch::Aggregation { pod, plane } => {
+                        row(pod * half).chain(row(2 * level + plane * half)).collect()
+                    }
+                    FatTreeSwitch::Core { plane, .. } => (0..k).map(|pod| level + pod * half + plane).collect(),
                 }
             }
             Self::Grid { ref sizes, wraps } => {
-                let mut neighbours: Vec<u32> = (axes(sizes).collect::<Vec<_>>().into_iter().rev())
-                    .flat_map(|axis| [false, true].map(|forward| axis.step(switch, forward, wraps)))
+                let mut neighbours: Vec<u32> = (dimensions(sizes).collect::<Vec<_>>().into_iter().rev())
+                    .flat_map(|dim| [false, true].map(|forward| dim.step(switch, forward, wraps)))
                     .flatten()
                     .collect();
                 // Around a dimension of two, both ways lead to the same switch.
@@ -133,42 +126,46 @@ impl Shape {
         }
     }
 
-    /// The next step of a shortest path between two different switches.
+    /// The next step of a shortest path between two different switches. Among paths of equal cost, `ecmp_key` chooses
+    /// one, and in a grid the `source` address does too.
     ///
     /// Upward, folded Clos networks choose by destination ("D-mod-k"), under which no two flows of a shift
     /// permutation share a link. Hashing would make them collide, and lose about half of the bisection.
     #[inline]
-    pub(crate) fn route(&self, from: u32, to: u32, flow: Flow) -> Step {
+    pub(crate) fn route(&self, from: u32, to: u32, ecmp_key: u32, source: u32) -> NextHop {
+        debug_assert_ne!(from, to, "a switch delivers to its own nodes without a route");
         match *self {
             Self::Tree(ref fans) => {
-                let (here, there) = (TreePlace::of(fans, from), TreePlace::of(fans, to));
+                let (here, there) = (TreeSwitch::of(fans, from), TreeSwitch::of(fans, to));
                 if there.level <= here.level {
-                    return Step::Port(0);
+                    return NextHop::Port(0);
                 }
                 let fan = fans[here.level];
                 let child = there.index / (there.width / (here.width * fan));
-                Step::Port(if child / fan == here.index { u32::from(here.level > 0) + child % fan } else { 0 })
+                NextHop::Port(if child / fan == here.index { u32::from(here.level > 0) + child % fan } else { 0 })
             }
-            Self::Clos { leaves, spines, .. } => Step::Port(match (from < leaves, to < leaves) {
-                (true, true) => flow.lane % spines,
+            Self::Clos { leaves, spines, .. } => NextHop::Port(match (from < leaves, to < leaves) {
+                (true, true) => ecmp_key % spines,
                 (true, false) => to - leaves,
                 (false, true) => to,
-                (false, false) => flow.lane % leaves,
+                (false, false) => ecmp_key % leaves,
             }),
-            Self::FatTree(k) => Step::Port(FatPlace::of(k, from).port_toward(FatPlace::of(k, to), k, flow.lane)),
+            Self::FatTree(k) => {
+                NextHop::Port(FatTreeSwitch::of(k, from).port_toward(FatTreeSwitch::of(k, to), k, ecmp_key))
+            }
             Self::Grid { ref sizes, wraps } => {
-                let hash = mix(u64::from(flow.source) << 32 | u64::from(flow.lane));
-                let open = || axes(sizes).filter(|axis| axis.position(from) != axis.position(to));
-                let axis = if hash & 1 == 0 { open().next() } else { open().last() };
-                let next = axis.and_then(|axis| axis.toward(from, to, wraps, hash & 2 == 0));
-                Step::Switch(next.unwrap_or(to))
+                let hash = mix(u64::from(source) << 32 | u64::from(ecmp_key));
+                let open = || dimensions(sizes).filter(|dim| dim.position(from) != dim.position(to));
+                let dim = if hash & 1 == 0 { open().next() } else { open().last() };
+                let next = dim.and_then(|dim| dim.toward(from, to, wraps, hash & 2 == 0));
+                NextHop::Switch(next.unwrap_or(to))
             }
         }
     }
 }
 
 /// Where a route goes next.
-pub(crate) enum Step {
+pub(crate) enum NextHop {
     /// Out of the port with this index.
     Port(u32),
     /// To this neighbour.
@@ -241,14 +238,14 @@ impl From<Shape> for String {
 }
 
 /// A switch of a tree: number `index` of the `width` on its level, which starts at switch `first`.
-struct TreePlace {
+struct TreeSwitch {
     level: usize,
     first: u32,
     width: u32,
     index: u32,
 }
 
-impl TreePlace {
+impl TreeSwitch {
     fn of(fans: &[u32], switch: u32) -> Self {
         let (mut level, mut first, mut width) = (0, 0, 1);
         while switch >= first + width {
@@ -260,54 +257,54 @@ impl TreePlace {
     }
 }
 
-/// A switch of a fat tree. The middle switches of one plane, one from each pod, share that plane's cores.
+/// A switch of a fat tree. The aggregation switches of one plane, one from each pod, share that plane's cores.
 #[derive(Clone, Copy)]
-enum FatPlace {
+enum FatTreeSwitch {
     Edge { pod: u32, index: u32 },
-    Middle { pod: u32, plane: u32 },
+    Aggregation { pod: u32, plane: u32 },
     Core { plane: u32, index: u32 },
 }
 
-impl FatPlace {
+impl FatTreeSwitch {
     fn of(k: u32, switch: u32) -> Self {
         let (row, column) = (switch / (k / 2), switch % (k / 2));
         match row {
             _ if row < k => Self::Edge { pod: row, index: column },
-            _ if row < 2 * k => Self::Middle { pod: row - k, plane: column },
+            _ if row < 2 * k => Self::Aggregation { pod: row - k, plane: column },
             _ => Self::Core { plane: row - 2 * k, index: column },
         }
     }
 
-    fn port_toward(self, to: Self, k: u32, lane: u32) -> u32 {
-        use FatPlace::{Core, Edge, Middle};
+    fn port_toward(self, to: Self, k: u32, ecmp_key: u32) -> u32 {
+        use FatTreeSwitch::{Aggregation, Core, Edge};
         let half = k / 2;
-        let (any_down, any_up) = (lane % half, half + lane / half % half);
+        let (any_down, any_up) = (ecmp_key % half, half + ecmp_key / half % half);
         match (self, to) {
-            (Edge { .. }, Edge { .. }) => lane % half,
-            (Edge { .. }, Middle { plane, .. } | Core { plane, .. }) => plane,
-            (Middle { pod, .. }, Edge { pod: theirs, index }) if pod == theirs => index,
-            (Middle { .. }, Edge { .. }) => any_up,
-            (Middle { plane, .. }, Middle { plane: theirs, .. }) if plane == theirs => any_up,
-            (Middle { plane, .. }, Core { plane: theirs, index }) if plane == theirs => half + index,
-            (Middle { .. }, _) => any_down,
-            (Core { .. }, Edge { pod, .. } | Middle { pod, .. }) => pod,
-            (Core { .. }, Core { .. }) => lane % k,
+            (Edge { .. }, Edge { .. }) => ecmp_key % half,
+            (Edge { .. }, Aggregation { plane, .. } | Core { plane, .. }) => plane,
+            (Aggregation { pod, .. }, Edge { pod: theirs, index }) if pod == theirs => index,
+            (Aggregation { .. }, Edge { .. }) => any_up,
+            (Aggregation { plane, .. }, Aggregation { plane: theirs, .. }) if plane == theirs => any_up,
+            (Aggregation { plane, .. }, Core { plane: theirs, index }) if plane == theirs => half + index,
+            (Aggregation { .. }, _) => any_down,
+            (Core { .. }, Edge { pod, .. } | Aggregation { pod, .. }) => pod,
+            (Core { .. }, Core { .. }) => ecmp_key % k,
         }
     }
 }
 
 /// One dimension of a grid.
 #[derive(Clone, Copy)]
-struct Axis {
+struct Dimension {
     size: u32,
     stride: u32,
 }
 
-fn axes(sizes: &[u32]) -> impl Iterator<Item = Axis> {
-    sizes.iter().scan(1, |next, &size| Some(Axis { size, stride: std::mem::replace(next, *next * size) }))
+fn dimensions(sizes: &[u32]) -> impl Iterator<Item = Dimension> {
+    sizes.iter().scan(1, |next, &size| Some(Dimension { size, stride: std::mem::replace(next, *next * size) }))
 }
 
-impl Axis {
+impl Dimension {
     fn position(self, switch: u32) -> u32 {
         switch / self.stride % self.size
     }

@@ -24,9 +24,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::shape::Shape;
 use super::words::{split_list, word_or_list, word_or_table};
-use super::{Error, Shape, Topology};
-use crate::text;
+use crate::text::Error;
 use crate::units::{Duration, Rate, Size};
 
 /// A description of a topology, not yet checked. It is read from a table, or from a string that gives only a shape.
@@ -95,31 +95,6 @@ pub enum Accelerators {
     All,
     /// These, each given by the switch's name, its accelerator's name or its number. The list may be empty.
     Only(Vec<String>),
-}
-
-impl Spec {
-    /// The version of the format that this release reads.
-    pub const VERSION: u32 = 1;
-
-    /// Reads the text of a topology file, and checks that it can be built.
-    pub fn from_toml(text: &str) -> Result<Self, Error> {
-        // The version comes first, since a newer file's unknown keys are not mistakes.
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: Option<u32>,
-        }
-        let missing = || Error::new(format!("a topology file must start with `version = {}`", Self::VERSION));
-        check_version(text::from_toml::<Versioned>(text)?.version.ok_or_else(missing)?)?;
-        let spec: Self = text::from_toml(text)?;
-        spec.build().map_err(|error| error.locate(text))?;
-        Ok(spec)
-    }
-
-    /// Checks the description and makes the topology.
-    pub fn build(&self) -> Result<Topology, Error> {
-        check_version(self.version.unwrap_or(Self::VERSION))?;
-        super::build::build(self)
-    }
 }
 
 impl From<Shape> for Spec {
@@ -191,11 +166,4 @@ impl<'de> Deserialize<'de> for Accelerators {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         word_or_list(deserializer, Self::Only)
     }
-}
-
-fn check_version(version: u32) -> Result<(), Error> {
-    if version == Spec::VERSION {
-        return Ok(());
-    }
-    Err(Error::new(format!("this genz reads topology version {}, not {version}; try a newer genz", Spec::VERSION)))
 }

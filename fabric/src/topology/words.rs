@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::{Deserialize, Deserializer, de};
 
-use super::Error;
+use crate::text::Error;
 
 /// Reads a string through `FromStr`, or an array of names and numbers through `from_list`.
 pub(super) fn word_or_list<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
