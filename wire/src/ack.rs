@@ -1,6 +1,6 @@
 //! Core64 StandaloneAck (Gen-Z 1.1).
 
-use crate::codec::{Reader, Writer};
+use crate::codec::{BodyReader, BodyWriter};
 use crate::format::section::{get, pack};
 use crate::format::table::ACK_LEAD;
 use crate::{Class, Header, Operation, Packet, Result};
@@ -20,7 +20,7 @@ impl Ack {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'_>) -> Result<Self> {
-        let reader = Reader::new(packet, Class::Ack)?;
+        let reader = BodyReader::new(packet, Class::Ack)?;
         reader.end()?;
         let reason = get!(ACK_LEAD, reader.lead, "reason") as u8;
         Ok(Self { header: packet.header(), reason, next: reader.next.copied() })
@@ -30,7 +30,7 @@ impl Ack {
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
         let lead = pack!(ACK_LEAD, "reason" = self.reason);
-        Writer::new(space, &self.header).finish(Operation::ACK, lead, self.next.as_ref(), [0])
+        BodyWriter::new(space, &self.header).finish(Operation::ACK, lead, self.next.as_ref(), [0])
     }
 }
 

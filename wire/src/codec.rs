@@ -1,6 +1,6 @@
 //! The steps that all typed bodies share: walking a packet's sections, and writing them.
 
-use crate::format::section::{get, pack};
+use crate::format::section::{get, pack, put_words, words};
 use crate::format::table::{HEADER, NEXT, PLAIN_END, SUBNETS};
 use crate::{Class, Error, Flaw, Header, MAX_PACKET, MAX_PAYLOAD, Operation, Packet, Result, crc};
 
@@ -8,7 +8,7 @@ use crate::{Class, Error, Flaw, Header, MAX_PACKET, MAX_PAYLOAD, Operation, Pack
 pub(crate) type Next = [u8; 4 * NEXT.words()];
 
 /// What lies between a packet's `SUBNETS` and its `NEXT`, taken from the front.
-pub(crate) struct Reader<'a> {
+pub(crate) struct BodyReader<'a> {
     /// The header's words, which end with the format's first 12 bits.
     pub(crate) lead: [u32; 4],
     pub(crate) next: Option<&'a Next>,
@@ -17,13 +17,13 @@ pub(crate) struct Reader<'a> {
 }
 
 /// Fills a packet from the front, and writes its header last, when the length is known.
-pub(crate) struct Writer<'a> {
+pub(crate) struct BodyWriter<'a> {
     space: &'a mut [u8; MAX_PACKET],
     header: &'a Header,
     at: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> BodyReader<'a> {
     #[inline(always)]
     pub(crate) fn new(packet: Packet<'a>, class: Class) -> Result<Self> {
         if packet.class() != class {
@@ -55,7 +55,7 @@ impl<'a> Reader<'a> {
         Ok(words(taken))
     }
 
-    /// All that is left, less its padding.
+    /// All that is left, less its padding (W6).
     #[inline(always)]
     pub(crate) fn payload(&self, padcnt: u64) -> Result<&'a [u8]> {
         if self.rest.len() > MAX_PAYLOAD {
@@ -72,7 +72,7 @@ impl<'a> Reader<'a> {
         self.rest
     }
 
-    /// Checks that nothing is left.
+    /// Checks that nothing is left (W6).
     #[inline(always)]
     pub(crate) fn end(&self) -> Result<()> {
         if self.rest.is_empty() { Ok(()) } else { Err(self.flaw(Flaw::TooLong)) }
@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl<'a> Writer<'a> {
+impl<'a> BodyWriter<'a> {
     #[inline(always)]
     pub(crate) fn new(space: &'a mut [u8], header: &'a Header) -> Self {
         let space = space.first_chunk_mut().expect("an encoder needs MAX_PACKET bytes of space");
@@ -118,7 +118,7 @@ impl<'a> Writer<'a> {
         padcnt as u8
     }
 
-    /// Writes `NEXT`, the last word, the header and both CRCs. Gives the packet's length.
+    /// Writes `NEXT`, the last word, the header and both CRCs (W2). Gives the packet's length.
     #[inline(always)]
     pub(crate) fn finish(mut self, operation: Operation, lead: [u32; 3], next: Option<&Next>, end: [u32; 1]) -> usize {
         if let Some(next) = next {
@@ -149,30 +149,10 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Refuses a flag that announces fields whose layout is not known.
+/// Refuses a flag that announces fields whose layout is not known (W7).
 #[inline(always)]
 pub(crate) fn require_zero(field: &'static str, value: u64) -> Result<()> {
     if value == 0 { Ok(()) } else { Err(Error::Unsupported { field, value: value as u8 }) }
-}
-
-/// The first `N` words of `bytes`.
-#[inline(always)]
-pub(crate) fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
-    let (chunks, mut words, mut at) = (&bytes.as_chunks().0[..N], [0; N], 0);
-    while at < N {
-        words[at] = u32::from_le_bytes(chunks[at]);
-        at += 1;
-    }
-    words
-}
-
-#[inline(always)]
-pub(crate) fn put_words<const N: usize>(bytes: &mut [u8], words: [u32; N]) {
-    let (chunks, mut at) = (&mut bytes.as_chunks_mut().0[..N], 0);
-    while at < N {
-        chunks[at] = words[at].to_le_bytes();
-        at += 1;
-    }
 }
 
 #[inline(always)]

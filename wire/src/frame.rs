@@ -82,6 +82,7 @@ impl<'a> Packets<'a> {
     }
 }
 
+/// W12: whole packets, then padding. No `ecrc` is checked here, so a bad one loses only its own packet.
 impl<'a> Iterator for Packets<'a> {
     type Item = Result<Packet<'a>>;
 

@@ -2,7 +2,7 @@
 //!
 //! Flags that have no field here are sent as 0 and ignored on receipt.
 
-use crate::codec::{Reader, Writer, require_zero};
+use crate::codec::{BodyReader, BodyWriter, require_zero};
 use crate::format::section::{get, pack};
 use crate::format::table::{
     ADDRESS, LDM_OFFSET, LDM_READ_LEAD, LDM_RESPONSE_LEAD, LDM_SIZE, READ_LEAD, READ_RESPONSE_LEAD, RKEY, WRITE_LEAD,
@@ -84,7 +84,7 @@ impl Read {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'_>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::Read)?;
+        let mut reader = BodyReader::new(packet, Class::Read)?;
         require_zero("lp", get!(READ_LEAD, reader.lead, "lp"))?;
         let (rkey, addr) = read_place(get!(READ_LEAD, reader.lead, "rk"), &mut reader)?;
         reader.end()?;
@@ -95,7 +95,7 @@ impl Read {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         write_place(&mut writer, self.rkey, self.addr);
         let lead = pack!(READ_LEAD, "rk" = self.rkey.is_some(), "rdsize" = self.size);
         writer.finish(Operation::READ, lead, self.next.as_ref(), [0])
@@ -106,7 +106,7 @@ impl<'a> ReadResponse<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let reader = Reader::new(packet, Class::ReadResponse)?;
+        let reader = BodyReader::new(packet, Class::ReadResponse)?;
         require_zero("lp", get!(READ_RESPONSE_LEAD, reader.lead, "lp"))?;
         require_zero("ms", get!(READ_RESPONSE_LEAD, reader.lead, "ms"))?;
         let reason = get!(READ_RESPONSE_LEAD, reader.lead, "rrspreason") as u8;
@@ -117,7 +117,7 @@ impl<'a> ReadResponse<'a> {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         let padcnt = writer.payload(self.payload);
         let lead = pack!(READ_RESPONSE_LEAD, "padcnt" = padcnt, "rrspreason" = self.reason);
         writer.finish(Operation::READ_RESPONSE, lead, self.next.as_ref(), [0])
@@ -128,7 +128,7 @@ impl<'a> Write<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::Write)?;
+        let mut reader = BodyReader::new(packet, Class::Write)?;
         require_zero("lp", get!(WRITE_LEAD, reader.lead, "lp"))?;
         require_zero("ms", get!(WRITE_LEAD, reader.lead, "ms"))?;
         let (rkey, addr) = read_place(get!(WRITE_LEAD, reader.lead, "rk"), &mut reader)?;
@@ -139,7 +139,7 @@ impl<'a> Write<'a> {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         write_place(&mut writer, self.rkey, self.addr);
         let padcnt = writer.payload(self.payload);
         let lead = pack!(WRITE_LEAD, "rk" = self.rkey.is_some(), "padcnt" = padcnt);
@@ -151,7 +151,7 @@ impl LdmRead {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'_>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::LdmRead)?;
+        let mut reader = BodyReader::new(packet, Class::LdmRead)?;
         let (rkey, addr) = read_place(get!(LDM_READ_LEAD, reader.lead, "rk"), &mut reader)?;
         let size = get!(LDM_SIZE, reader.words::<{ LDM_SIZE.words() }>()?, "size") as u32;
         reader.end()?;
@@ -161,7 +161,7 @@ impl LdmRead {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         write_place(&mut writer, self.rkey, self.addr);
         writer.words(pack!(LDM_SIZE, "size" = self.size));
         writer.finish(Operation::LDM_READ, pack!(LDM_READ_LEAD, "rk" = self.rkey.is_some()), self.next.as_ref(), [0])
@@ -172,7 +172,7 @@ impl<'a> LdmReadResponse<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::LdmReadResponse)?;
+        let mut reader = BodyReader::new(packet, Class::LdmReadResponse)?;
         let offset = get!(LDM_OFFSET, reader.words::<{ LDM_OFFSET.words() }>()?, "offset") as u32;
         let payload = reader.payload(get!(LDM_RESPONSE_LEAD, reader.lead, "padcnt"))?;
         Ok(Self { header: packet.header(), offset, payload, next: reader.next.copied() })
@@ -181,7 +181,7 @@ impl<'a> LdmReadResponse<'a> {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         writer.words(pack!(LDM_OFFSET, "offset" = self.offset));
         let padcnt = writer.payload(self.payload);
         writer.finish(
@@ -195,13 +195,13 @@ impl<'a> LdmReadResponse<'a> {
 
 /// Reads `RKEY`, if `rk` announces it, and the address.
 #[inline(always)]
-fn read_place(rk: u64, reader: &mut Reader<'_>) -> Result<(Option<u32>, u64)> {
+fn read_place(rk: u64, reader: &mut BodyReader<'_>) -> Result<(Option<u32>, u64)> {
     let rkey = if rk == 1 { Some(get!(RKEY, reader.words::<{ RKEY.words() }>()?, "rkey") as u32) } else { None };
     Ok((rkey, get!(ADDRESS, reader.words::<{ ADDRESS.words() }>()?, "addr")))
 }
 
 #[inline(always)]
-fn write_place(writer: &mut Writer<'_>, rkey: Option<u32>, addr: u64) {
+fn write_place(writer: &mut BodyWriter<'_>, rkey: Option<u32>, addr: u64) {
     if let Some(rkey) = rkey {
         writer.words(pack!(RKEY, "rkey" = rkey));
     }

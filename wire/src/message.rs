@@ -1,6 +1,6 @@
 //! Write MSG, to one context or to a multicast group (Gen-Z 1.1).
 
-use crate::codec::{Reader, Writer};
+use crate::codec::{BodyReader, BodyWriter};
 use crate::format::section::{get, pack};
 use crate::format::table::{MESSAGE_BODY, MESSAGE_END, MESSAGE_LEAD, MULTICAST_BODY, RCVTAG};
 use crate::{Class, Header, Operation, Packet, Result};
@@ -65,7 +65,7 @@ impl<'a> WriteMsg<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline(always)]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::WriteMsg)?;
+        let mut reader = BodyReader::new(packet, Class::WriteMsg)?;
         let body = reader.words::<{ MESSAGE_BODY.words() }>()?;
         Ok(Self {
             header: packet.header(),
@@ -88,7 +88,7 @@ impl<'a> WriteMsg<'a> {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         writer.words(pack!(
             MESSAGE_BODY,
             "rspctxid" = self.rspctxid,
@@ -110,7 +110,7 @@ impl<'a> MulticastWriteMsg<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline(always)]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::MulticastWriteMsg)?;
+        let mut reader = BodyReader::new(packet, Class::MulticastWriteMsg)?;
         let body = reader.words::<{ MULTICAST_BODY.words() }>()?;
         Ok(Self {
             header: packet.header(),
@@ -128,7 +128,7 @@ impl<'a> MulticastWriteMsg<'a> {
     /// Writes it at the start of `space`, and gives its length. See [encoding](crate#encoding).
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         writer.words(pack!(
             MULTICAST_BODY,
             "woff" = self.woff,
@@ -143,13 +143,13 @@ impl<'a> MulticastWriteMsg<'a> {
 }
 
 #[inline(always)]
-fn read_rcvtag(reader: &mut Reader<'_>) -> Result<Option<[u8; 4 * RCVTAG.words()]>> {
+fn read_rcvtag(reader: &mut BodyReader<'_>) -> Result<Option<[u8; 4 * RCVTAG.words()]>> {
     Ok(if get!(MESSAGE_LEAD, reader.lead, "rt") == 1 { Some(*reader.bytes()?) } else { None })
 }
 
 /// Writes `RCVTAG` and the payload, and gives the bits that follow the header.
 #[inline(always)]
-fn write_data(writer: &mut Writer<'_>, msgsz: u16, rcvtag: Option<&[u8; 12]>, payload: &[u8]) -> [u32; 3] {
+fn write_data(writer: &mut BodyWriter<'_>, msgsz: u16, rcvtag: Option<&[u8; 12]>, payload: &[u8]) -> [u32; 3] {
     if let Some(rcvtag) = rcvtag {
         writer.bytes(rcvtag);
     }

@@ -1,6 +1,6 @@
 //! A packet wrapped for a multicast group. The opcodes are Gen-Z's; **the body is this project's own**.
 
-use crate::codec::{Reader, Writer};
+use crate::codec::{BodyReader, BodyWriter};
 use crate::format::section::pack;
 use crate::format::table::ENCAP_LEAD;
 use crate::{Class, Header, MAX_PACKET, Operation, Packet, Result};
@@ -23,7 +23,7 @@ impl<'a> Encap<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let inner = Reader::new(packet, Class::Encap)?.rest();
+        let inner = BodyReader::new(packet, Class::Encap)?.rest();
         Ok(Self { header: packet.header(), reliable: packet.operation() == Operation::RELIABLE_ENCAP, inner })
     }
 
@@ -31,7 +31,7 @@ impl<'a> Encap<'a> {
     #[inline]
     pub fn encode(&self, space: &mut [u8]) -> usize {
         assert!(self.inner.len().is_multiple_of(4), "a packet is a whole number of words");
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         writer.bytes(self.inner);
         let operation = if self.reliable { Operation::RELIABLE_ENCAP } else { Operation::UNRELIABLE_ENCAP };
         writer.finish(operation, pack!(ENCAP_LEAD), None, [0])

@@ -1,7 +1,6 @@
 //! A borrowed view of one packet: enough to forward it, or to choose the body that parses it.
 
-use crate::codec::words;
-use crate::format::section::get;
+use crate::format::section::{get, words};
 use crate::format::table::{HEADER, PLAIN_END, SUBNETS};
 use crate::{Error, Flaw, GlobalId, Header, MAX_PACKET, MIN_PACKET, Operation, Result, crc};
 
@@ -46,6 +45,7 @@ impl<'a> Packet<'a> {
         let first = [u32::from_le_bytes(*first)];
         let (len, found) = (get!(HEADER, first, "len") as u8, get!(HEADER, first, "pcrc") as u8);
         let expected = crc::pcrc(get!(HEADER, first, "vc") as u8, len);
+        // W3: a length is trusted only under the right `pcrc`.
         if found != expected {
             return Err(Error::Pcrc { found, expected });
         }
@@ -53,6 +53,7 @@ impl<'a> Packet<'a> {
         if !(MIN_PACKET..=MAX_PACKET).contains(&size) {
             return Err(Error::length(size, Flaw::OutOfRange));
         }
+        // W5: all the words that `len` says are there.
         match bytes.get(..size) {
             Some(bytes) => Ok(Self(bytes)),
             None => Err(truncated(size)),
@@ -65,7 +66,7 @@ impl<'a> Packet<'a> {
         Self(bytes)
     }
 
-    /// Checks the `ecrc`, as whoever consumes a packet must.
+    /// Checks the `ecrc`, as whoever consumes a packet must (W4).
     #[inline(always)]
     pub fn check_ecrc(&self) -> Result<()> {
         let found = get!(PLAIN_END, self.last_word(), "ecrc") as u32;

@@ -3,8 +3,7 @@
 //! Each adjusts the CRCs by the difference that it makes. Working them out afresh would bless a damaged packet.
 //! `packet` is exactly one packet; bytes of an impossible length are left alone.
 
-use crate::codec::{put_words, words};
-use crate::format::section::{get, pack};
+use crate::format::section::{get, pack, put_words, words};
 use crate::format::table::HEADER;
 use crate::{MAX_PACKET, MIN_PACKET, crc};
 

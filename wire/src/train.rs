@@ -3,9 +3,8 @@
 //! A long vector is thousands of packets with nearly the same header. Here the first of them is parsed or encoded in
 //! full, and the rest are compared with it or copied from it. The bytes are exactly those of one packet at a time.
 
-use crate::codec::{put_words, words};
 use crate::collective::Collective;
-use crate::format::section::{get, pack};
+use crate::format::section::{get, pack, put_words, words};
 use crate::format::table::{COLLECTIVE_BODY as BODY, HEADER};
 use crate::{Class, MAX_PACKET, MAX_PAYLOAD, Packet, Result, crc};
 
@@ -34,7 +33,7 @@ impl<'a> Run<'a> {
             pack!(HEADER, "akey" = u8::MAX, "scid" = u16::MAX, "ocl" = u8::MAX, "opcode" = u8::MAX, "gc" = true);
         let subnets = if get!(HEADER, lead, "gc") == 1 { !0 } else { 0 };
         // The first word holds the length, the channel and their check.
-        let pattern = Pattern::<16>::new(bytes, [!0, second, third, subnets]);
+        let pattern = MaskedBytes::<16>::new(bytes, [!0, second, third, subnets]);
         let followers = bytes[size..].chunks_exact(size).take_while(|next| pattern.fits(next)).count();
         Self { first, bytes: &bytes[..size * (1 + followers)] }
     }
@@ -75,7 +74,7 @@ impl<'a> Run<'a> {
         let (size, mut rest) = (self.size(), self.bytes);
         std::iter::from_fn(move || {
             let first = Packet::trusted(rest.get(..size)?);
-            let layout = (rest.len() > size).then(|| Layout::of(first)).flatten();
+            let layout = (rest.len() > size).then(|| HeadLayout::of(first)).flatten();
             let followers = layout.map_or(0, |layout| layout.followers(first, &rest[size..]));
             let bytes = rest.split_off(..size * (1 + followers))?;
             Some(Train(Run { first, bytes }))
@@ -150,7 +149,7 @@ pub fn count(written: &[u8]) -> usize {
 pub fn extend<'a>(space: &mut [u8], size: usize, payloads: impl Iterator<Item = &'a [u8; MAX_PAYLOAD]>) -> usize {
     let (first, rest) = space.split_at_mut(size);
     let first = Packet::trusted(first);
-    let Some(layout) = (rest.len() >= size).then(|| Layout::of(first)).flatten() else { return size };
+    let Some(layout) = (rest.len() >= size).then(|| HeadLayout::of(first)).flatten() else { return size };
     let (head, flags) = (words::<HEAD_WORDS>(first.bytes()), first.bytes()[size - 4]);
     let (tag, segment) = (get!(HEADER, head, "tag") as u32, head[layout.segment_word]);
     let mut payloads = payloads.zip(1..);
@@ -191,12 +190,12 @@ fn tag_word(tag: u32) -> u32 {
 }
 
 /// Where the fields of a packet that can lead a train lie.
-struct Layout {
+struct HeadLayout {
     segment_word: usize,
     head_words: usize,
 }
 
-impl Layout {
+impl HeadLayout {
     #[inline]
     fn of(packet: Packet<'_>) -> Option<Self> {
         let (size, lead) = (packet.bytes().len(), packet.first_words());
@@ -217,7 +216,7 @@ impl Layout {
         let mut mask = [0; HEAD_WORDS];
         mask[..self.head_words].fill(!0);
         (mask[1], mask[self.segment_word]) = (!tag_word(!0), 0);
-        let pattern = Pattern::<{ 4 * HEAD_WORDS }>::new(first.bytes(), mask);
+        let pattern = MaskedBytes::<{ 4 * HEAD_WORDS }>::new(first.bytes(), mask);
         let flags = first.bytes()[size - 4];
         let follows = |&(next, before): &(&[u8], u32)| {
             pattern.fits(next) && words::<1>(&next[4 * self.segment_word..]) == [before + 1] && next[size - 4] == flags
@@ -227,12 +226,12 @@ impl Layout {
 }
 
 /// Some bits of a packet's first `N` bytes. They are compared eight bytes at a time.
-struct Pattern<const N: usize> {
+struct MaskedBytes<const N: usize> {
     bytes: [u8; N],
     mask: [u8; N],
 }
 
-impl<const N: usize> Pattern<N> {
+impl<const N: usize> MaskedBytes<N> {
     #[inline(always)]
     fn new<const WORDS: usize>(packet: &[u8], mask: [u32; WORDS]) -> Self {
         let mut this = Self { bytes: [0; N], mask: [0; N] };
@@ -329,10 +328,10 @@ mod tests {
                     parsed.head.header.tag = predicted.head.header.tag;
                     assert_eq!(&parsed, predicted, "bit {bit}");
                 });
-                let mut verdicts = Vec::new();
-                train.check(|checked| verdicts.push(checked.is_ok()));
+                let mut results = Vec::new();
+                train.check(|checked| results.push(checked.is_ok()));
                 assert!(
-                    verdicts == [true] && train.run().count() == 1 || verdicts == [true, false, true, true],
+                    results == [true] && train.run().count() == 1 || results == [true, false, true, true],
                     "bit {bit}"
                 );
             }

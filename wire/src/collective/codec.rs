@@ -4,8 +4,8 @@ use super::{
     Activate, Algorithm, Cause, CauseCode, DataType, Descriptor, Field, Filter, Flow, Head, Kind, Op, Route, Skew,
     Transfer, Trigger,
 };
-use crate::codec::{Reader, Writer, put_words, words};
-use crate::format::section::{get, pack};
+use crate::codec::{BodyReader, BodyWriter};
+use crate::format::section::{get, pack, put_words, words};
 use crate::format::table::{
     ACKED, CAUSE, COLLECTIVE_BODY as BODY, COLLECTIVE_END as END, COLLECTIVE_LEAD as LEAD, DESCRIPTOR, REFERENCE, ROUTE,
 };
@@ -55,7 +55,7 @@ impl<'a> Collective<'a> {
     /// Reads one, without checking its `ecrc`.
     #[inline(always)]
     pub fn parse(packet: Packet<'a>) -> Result<Self> {
-        let mut reader = Reader::new(packet, Class::Collective)?;
+        let mut reader = BodyReader::new(packet, Class::Collective)?;
         let (lead, body, end) = (reader.lead, reader.words::<{ BODY.words() }>()?, packet.last_word());
         let route = if get!(LEAD, lead, "ro") == 1 { Some(read_route(reader.words()?)) } else { None };
         let descriptor = if get!(LEAD, lead, "ds") == 1 { Some(reader.bytes()?) } else { None };
@@ -116,7 +116,7 @@ impl Head {
         payload: &[u8],
         space: &mut [u8],
     ) -> usize {
-        let mut writer = Writer::new(space, &self.header);
+        let mut writer = BodyWriter::new(space, &self.header);
         writer.words(pack!(
             BODY,
             "rspctxid" = self.rspctxid,

@@ -3,8 +3,13 @@
 //! Read the bytes as one little-endian polynomial M(y) over GF(2). Each step of a reflected CRC divides by y, so after
 //! n bytes its state is (initial + M) · y^(-8n) mod P. Everything here follows from that.
 
+mod loops;
+mod polynomial;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+use loops::{CheckLoop, PacketLoop, SealLoop};
+use polynomial::{LONGEST, ONES, divide, multiply};
 
 /// The `pcrc` of a packet of `len` words on channel `vc`.
 ///
@@ -36,84 +41,30 @@ pub fn ecrc(bytes: &[u8]) -> u32 {
 /// Whether each of the packets of `size` bytes that lie back to back has the right `ecrc`.
 #[inline]
 pub(crate) fn are_sound(packets: &[u8], size: usize) -> bool {
-    run(size, Check(packets))
+    run(size, CheckLoop(packets))
 }
 
 /// Has `write` fill in packets of `size` bytes until it says no or `space` is full, and gives each its `ecrc`. Gives
 /// their length.
 #[inline]
 pub(crate) fn seal_each(space: &mut [u8], size: usize, write: impl FnMut(&mut [u8]) -> bool) -> usize {
-    run(size, Seal(space, write))
-}
-
-/// A loop over packets of one size, which is compiled around each kernel.
-trait Job {
-    type Output;
-
-    /// `sum` gives the `ecrc` that a whole packet should have.
-    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> Self::Output;
+    run(size, SealLoop(space, write))
 }
 
 #[inline]
-fn run<J: Job>(size: usize, job: J) -> J::Output {
+fn run<J: PacketLoop>(size: usize, work: J) -> J::Output {
     #[cfg(target_arch = "x86_64")]
-    let job = match x86::unrolled(size, job) {
+    let work = match x86::unrolled(size, work) {
         Ok(output) => return output,
-        Err(job) => job,
+        Err(work) => work,
     };
-    job.run(size, |packet| ecrc(&packet[..size - 3]))
-}
-
-struct Check<'a>(&'a [u8]);
-
-impl Job for Check<'_> {
-    type Output = bool;
-
-    #[inline(always)]
-    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> bool {
-        let mut wrong = 0;
-        for packet in self.0.chunks_exact(size) {
-            wrong |= sum(packet) ^ crate::codec::words::<1>(&packet[size - 4..])[0] >> 8;
-        }
-        wrong == 0
-    }
-}
-
-struct Seal<'a, W>(&'a mut [u8], W);
-
-impl<W: FnMut(&mut [u8]) -> bool> Job for Seal<'_, W> {
-    type Output = usize;
-
-    /// Summing goes on while the next payloads come from memory, and keeps behind the stores that it would wait for.
-    #[inline(always)]
-    fn run(self, size: usize, sum: impl Fn(&[u8]) -> u32) -> usize {
-        let Self(space, mut write) = self;
-        let (mut written, mut sealed, mut has_more) = (0, 0, true);
-        loop {
-            has_more = has_more && space.get_mut(written..written + size).is_some_and(&mut write);
-            written += if has_more { size } else { 0 };
-            if sealed + (if has_more { 3 * size } else { 0 }) < written {
-                let packet = &mut space[sealed..sealed + size];
-                let ecrc = sum(packet).to_le_bytes();
-                packet[size - 3..].copy_from_slice(&ecrc[..3]);
-                sealed += size;
-            } else if !has_more {
-                return written;
-            }
-        }
-    }
+    work.run(size, |packet| ecrc(&packet[..size - 3]))
 }
 
 /// What the `ecrc` of `total` bytes changes by when their first bytes change by `difference`.
 pub(crate) fn ecrc_change(difference: &[u8], total: usize) -> u32 {
     multiply(state_by_table(0, difference), SHIFTS[total - difference.len()])
 }
-
-const ONES: u32 = 0xff_ffff;
-/// P(y), with its y^24 term.
-const P: u32 = 0xaf_23da << 1 | 1;
-/// The most bytes that the tables of shifts cover.
-const LONGEST: usize = 512;
 
 /// y^(-8n) mod P: what n bytes of zeros do to a state.
 static SHIFTS: [u32; LONGEST + 1] = {
@@ -142,25 +93,6 @@ fn state_by_table(mut state: u32, bytes: &[u8]) -> u32 {
         state = word.iter().zip(&BYTES).fold(0, |sum, (&byte, shares)| sum ^ shares[usize::from(byte)]);
     }
     rest.iter().fold(state, |state, &byte| state >> 8 ^ BYTES[7][usize::from(state as u8 ^ byte)])
-}
-
-/// value · y^(-bits) mod P.
-const fn divide(mut value: u32, mut bits: u32) -> u32 {
-    while bits > 0 {
-        value = (value ^ ((value & 1) * P)) >> 1;
-        bits -= 1;
-    }
-    value
-}
-
-/// a · b mod P.
-const fn multiply(a: u32, b: u32) -> u32 {
-    let (mut product, mut bit) = (0, 24);
-    while bit > 0 {
-        bit -= 1;
-        product = product << 1 ^ ((product >> 23) * P) ^ ((a >> bit & 1) * b);
-    }
-    product
 }
 
 const fn pcrc_table<const N: usize>(shift: u32, ones: u16) -> [u8; N] {

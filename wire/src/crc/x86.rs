@@ -7,12 +7,13 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use super::{Job, LONGEST, ONES, P, divide, multiply};
+use super::loops::PacketLoop;
+use super::polynomial::{LONGEST, ONES, P, divide, multiply};
 
 /// The CRC's state after `bytes`, unless the processor or the length is unsuited.
 #[inline]
 pub(super) fn state(bytes: &[u8]) -> Option<u32> {
-    static BEST: LazyLock<Option<Kernel>> = LazyLock::new(|| kernels().next());
+    static BEST: LazyLock<Option<CrcKernel>> = LazyLock::new(|| kernels().next());
     let kernel = BEST.filter(|_| (SHORTEST..=LONGEST).contains(&bytes.len()))?;
     // SAFETY: `kernels` lists only what this processor can run.
     Some(unsafe { kernel(bytes) })
@@ -21,25 +22,25 @@ pub(super) fn state(bytes: &[u8]) -> Option<u32> {
 /// The usual size of a packet with a full payload. At a known length the loops unroll, and take a third less time.
 const FULL: usize = 296;
 
-/// Does `job` with a kernel for packets of its `size`, or gives it back if there is none.
+/// Does `work` with a kernel for packets of its `size`, or gives it back if there is none.
 #[inline]
-pub(super) fn unrolled<J: Job>(size: usize, job: J) -> Result<J::Output, J> {
+pub(super) fn unrolled<J: PacketLoop>(size: usize, work: J) -> Result<J::Output, J> {
     #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2,avx512f,avx512bw")]
-    fn widest<J: Job>(job: J) -> J::Output {
-        job.run(FULL, |packet| by_64_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
+    fn widest<J: PacketLoop>(work: J) -> J::Output {
+        work.run(FULL, |packet| by_64_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
     }
 
     #[target_feature(enable = "pclmulqdq,vpclmulqdq,avx2")]
-    fn wide<J: Job>(job: J) -> J::Output {
-        job.run(FULL, |packet| by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
+    fn wide<J: PacketLoop>(work: J) -> J::Output {
+        work.run(FULL, |packet| by_32_bytes_of::<{ FULL - 3 }>(packet) ^ ONES)
     }
 
     match size {
         // SAFETY: the processor has just been found to have what that needs.
-        FULL if has_widest() => Ok(unsafe { widest(job) }),
+        FULL if has_widest() => Ok(unsafe { widest(work) }),
         // SAFETY: as above.
-        FULL if has_wide() => Ok(unsafe { wide(job) }),
-        _ => Err(job),
+        FULL if has_wide() => Ok(unsafe { wide(work) }),
+        _ => Err(work),
     }
 }
 
@@ -54,15 +55,15 @@ fn has_widest() -> bool {
     has_wide() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
-type Kernel = unsafe fn(&[u8]) -> u32;
+type CrcKernel = unsafe fn(&[u8]) -> u32;
 
 const SHORTEST: usize = 16;
 const WORDS: usize = LONGEST / 8;
 
 /// The kernels that this processor can run, widest first.
-fn kernels() -> impl Iterator<Item = Kernel> {
+fn kernels() -> impl Iterator<Item = CrcKernel> {
     let narrow = is_x86_feature_detected!("pclmulqdq");
-    let all: [(bool, Kernel); 3] =
+    let all: [(bool, CrcKernel); 3] =
         [(has_widest(), by_64_bytes_of::<0>), (has_wide(), by_32_bytes_of::<0>), (narrow, by_16_bytes)];
     all.into_iter().filter_map(|(runs, kernel)| runs.then_some(kernel))
 }

@@ -1,7 +1,7 @@
-//! Reads any bytes as a packet, as far as they make sense.
+//! Reads any bytes as a packet, as far as they make sense (W1).
 
 use super::{Field, Format, Starts, Style};
-use crate::format::section::get;
+use crate::format::section::{get, words};
 use crate::format::table::HEADER;
 use crate::{Error, Flaw, MAX_PAYLOAD, Operation, Packet, Result};
 
@@ -48,7 +48,7 @@ impl<'a> Dissection<'a> {
     /// The same, with the format that `choose` gives for its operation.
     pub fn with(bytes: &'a [u8], choose: impl FnOnce(Operation) -> &'static Format) -> Self {
         let operation = (bytes.len() >= 8).then(|| {
-            let words = crate::codec::words::<2>(bytes);
+            let words = words::<2>(bytes);
             Operation::new(get!(HEADER, words, "ocl") as u8, get!(HEADER, words, "opcode") as u8)
         });
         let format = operation.map_or_else(|| Format::raw(Operation::ACK), choose);
@@ -139,16 +139,14 @@ impl<'a> Dissection<'a> {
             let (at, width) = self.positions(field).next()?;
             return self.bytes.get(at / 8..(at + width) / 8).map(Value::Bytes);
         }
-        field
-            .slices
-            .iter()
-            .try_fold(0, |number, &(section, slice)| {
-                let at = 8 * usize::from((*self.starts.get(section)?)?) + slice.at as usize;
-                let bytes = self.bytes.get(at / 8..(at + slice.width as usize).div_ceil(8))?;
-                let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u128::from(byte));
-                Some(number | (bits >> (at % 8) & ((1 << slice.width) - 1)) << slice.shift)
-            })
-            .map(Value::Number)
+        let mut number = 0;
+        for &(section, slice) in &field.slices {
+            let at = 8 * usize::from((*self.starts.get(section)?)?) + slice.at as usize;
+            let bytes = self.bytes.get(at / 8..(at + slice.width as usize).div_ceil(8))?;
+            let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u128::from(byte));
+            number |= (bits >> (at % 8) & ((1 << slice.width) - 1)) << slice.shift;
+        }
+        Some(Value::Number(number))
     }
 
     /// The value of a small field by its place in the format, or 0 if it is absent.
@@ -201,6 +199,7 @@ impl<'a> Dissection<'a> {
         Ok(self.rest.0)
     }
 
+    /// W7: a code that is not known is unsupported.
     fn check_codes(&self) -> Result<()> {
         let index = self.format.index();
         for &coded in &index.coded {

@@ -8,7 +8,7 @@ use crate::{MAX_PACKET, MAX_PAYLOAD, Operation, crc};
 /// A packet in the making.
 ///
 /// Fields that are not set are 0, except that `len`, `padcnt`, both CRCs and the flags that announce optional sections
-/// are worked out. If those are set they are kept, so that a draft can make a damaged packet.
+/// are worked out. If those are set they are kept, so that a draft can make a damaged packet (W11).
 ///
 /// ```
 /// use genz_wire::Operation;

@@ -7,14 +7,13 @@ mod draft;
 pub(crate) mod section;
 pub(crate) mod table;
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 pub use dissection::{Dissection, Value};
 pub use draft::{Draft, DraftError, Wrong};
 pub use section::{Section, Slice};
 pub use table::ACKED;
 
-use crate::Operation;
 use crate::collective::{
     Activate, Algorithm, CauseCode, DataType, Field as Mismatched, Filter, Flow, Kind, Op, Skew, Transfer, Trigger,
 };
@@ -30,7 +29,7 @@ pub struct Format {
     origin: Origin,
     sections: &'static [Section],
     renames: Renames,
-    index: OnceLock<Index>,
+    index: OnceLock<FieldIndex>,
 }
 
 /// Who defined a format's body. The common header and both CRCs are always Gen-Z's.
@@ -79,25 +78,6 @@ pub enum Style {
 }
 
 impl Format {
-    /// Every format whose body is known.
-    pub fn all() -> &'static [Self] {
-        &table::FORMATS
-    }
-
-    /// The format of an operation's packets, which is [`Format::raw`] if its body is not known.
-    pub fn of(operation: Operation) -> &'static Self {
-        static INDEX: LazyLock<Vec<&Format>> = LazyLock::new(|| {
-            let find = |op: Operation| Format::all().iter().find(|format| format.name == op.name());
-            Operation::all().map(|operation| find(operation).unwrap_or(Format::raw(operation))).collect()
-        });
-        INDEX[operation.index()]
-    }
-
-    /// The format that shows any packet of an operation as a header, bytes and an `ecrc`.
-    pub fn raw(operation: Operation) -> &'static Self {
-        if operation.is_multicast() { &table::RAW_MULTICAST } else { &table::RAW_UNICAST }
-    }
-
     /// The name of its operation, or `raw`.
     pub fn name(&self) -> &'static str {
         self.name
@@ -128,15 +108,15 @@ impl Format {
         Self { name, origin, sections, renames, index: OnceLock::new() }
     }
 
-    fn index(&self) -> &Index {
+    fn index(&self) -> &FieldIndex {
         self.index.get_or_init(|| {
             let fields = self.gather();
             let find = |name: &str| fields.iter().position(|field| field.name == name);
-            let step = |section: &Section| Step {
+            let step = |section: &Section| SectionSize {
                 bytes: section.end_bit().div_ceil(32) as usize * 4,
                 flag: section.option.and_then(|(_, flag)| find(flag)),
             };
-            Index {
+            FieldIndex {
                 steps: self.sections[2..].iter().map(step).collect(),
                 padcnt: find("padcnt"),
                 unknown_flags: UNKNOWN_FLAGS.iter().filter_map(|name| find(name)).collect(),
@@ -175,17 +155,17 @@ impl Format {
 
 /// What a format's notation comes to, worked out once. Its numbers are places in `fields`.
 #[derive(Debug)]
-struct Index {
+struct FieldIndex {
     fields: Vec<Field>,
     /// The sections after the header's three words.
-    steps: Vec<Step>,
+    steps: Vec<SectionSize>,
     padcnt: Option<usize>,
     unknown_flags: Vec<usize>,
     coded: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Step {
+struct SectionSize {
     /// 0 if it takes what `len` leaves.
     bytes: usize,
     flag: Option<usize>,

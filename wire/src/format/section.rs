@@ -2,6 +2,7 @@
 //!
 //! Slices are listed in wire order and fill each little-endian word from its least significant bit. `name:N` is N bits,
 //! `name[H:L]` is bits H to L of a field that is split, `_` is reserved, and a bare name takes what `len` leaves.
+//! No codec names a reserved bit, so each is sent as zero and ignored on receipt (W8).
 
 /// A run of fields that is present or absent as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ pub struct Slice {
 
 /// Where a field of up to 64 bits lies among a section's words. Unused pieces have no bits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Bits([Piece; 3]);
+pub(crate) struct FieldBits([Piece; 3]);
 
 #[derive(Clone, Copy, Debug)]
 struct Piece {
@@ -61,6 +62,26 @@ macro_rules! pack {
 }
 
 pub(crate) use {get, pack};
+
+/// The first `N` words of `bytes`.
+#[inline(always)]
+pub(crate) fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
+    let (chunks, mut words, mut at) = (&bytes.as_chunks().0[..N], [0; N], 0);
+    while at < N {
+        words[at] = u32::from_le_bytes(chunks[at]);
+        at += 1;
+    }
+    words
+}
+
+#[inline(always)]
+pub(crate) fn put_words<const N: usize>(bytes: &mut [u8], words: [u32; N]) {
+    let (chunks, mut at) = (&mut bytes.as_chunks_mut().0[..N], 0);
+    while at < N {
+        chunks[at] = words[at].to_le_bytes();
+        at += 1;
+    }
+}
 
 impl Section {
     pub(crate) const fn new(notation: &'static str) -> Self {
@@ -94,7 +115,7 @@ impl Section {
     }
 
     /// Finds a field. In a constant, a wrong name stops the build.
-    pub(crate) const fn bits(&self, name: &str) -> Bits {
+    pub(crate) const fn bits(&self, name: &str) -> FieldBits {
         let mut pieces = [Piece { word: 0, at: 0, mask: 0, shift: 0 }; 3];
         let (mut rest, mut at, mut count) = (self.notation, self.first_bit, 0);
         while let Some(slice) = next_slice(&mut rest, &mut at) {
@@ -106,12 +127,12 @@ impl Section {
             }
         }
         assert!(count > 0, "the section has no such field");
-        Bits(pieces)
+        FieldBits(pieces)
     }
 }
 
 // No loops here, so that even a lightly optimised build folds these into a shift and a mask.
-impl Bits {
+impl FieldBits {
     #[inline(always)]
     pub(crate) fn get<const N: usize>(self, words: &[u32; N]) -> u64 {
         let [a, b, c] = self.0;

@@ -1,7 +1,31 @@
 //! Every packet format, written once. The typed codecs, the JSON, the dissector and the manual's tables come from here.
 
+use std::sync::LazyLock;
+
 use super::Origin::{GenZ, Project, Unknown};
 use super::{Format, Renames, Section};
+use crate::Operation;
+
+impl Format {
+    /// Every format whose body is known.
+    pub fn all() -> &'static [Self] {
+        &FORMATS
+    }
+
+    /// The format of an operation's packets, which is [`Format::raw`] if its body is not known.
+    pub fn of(operation: Operation) -> &'static Self {
+        static INDEX: LazyLock<Vec<&Format>> = LazyLock::new(|| {
+            let find = |op: Operation| Format::all().iter().find(|format| format.name == op.name());
+            Operation::all().map(|operation| find(operation).unwrap_or(Format::raw(operation))).collect()
+        });
+        INDEX[operation.index()]
+    }
+
+    /// The format that shows any packet of an operation as a header, bytes and an `ecrc`.
+    pub fn raw(operation: Operation) -> &'static Self {
+        if operation.is_multicast() { &RAW_MULTICAST } else { &RAW_UNICAST }
+    }
+}
 
 pub(crate) const HEADER: Section = Section::new(
     "dcid[4:0] len[2:0] dcid[8:5] len[6:3] dcid[11:9] vc:5 opcode[1:0] pcrc:6 opcode[4:2] ocl:5 tag:12 scid:12 \
@@ -133,7 +157,7 @@ const COLLECTIVE: &[Section] = &[
 pub const ACKED: Section =
     Section::new("group:20 phase:12 collective:32 segment:32 epoch:16 kind:5 flow:2 _:1 other:8");
 
-// The project's own bodies: large data moves and multicast.
+// The project's own bodies (W10): large data moves and multicast.
 pub(crate) const LDM_READ_LEAD: Section = Section::lead("_:2 rk:1 _:9");
 pub(crate) const LDM_SIZE: Section = Section::new("size:32");
 pub(crate) const LDM_RESPONSE_LEAD: Section = Section::lead("_:4 padcnt:2 _:6");
@@ -143,13 +167,13 @@ const LDM_READ: &[Section] = &[HEADER, LDM_READ_LEAD, SUBNETS, RKEY, ADDRESS, LD
 const LDM_RESPONSE: &[Section] = &[HEADER, LDM_RESPONSE_LEAD, SUBNETS, LDM_OFFSET, PAYLOAD, NEXT, PLAIN_END];
 const ENCAP: &[Section] = &[HEADER, ENCAP_LEAD, SUBNETS, Section::new("packet"), NEXT, PLAIN_END];
 
-/// What can be said of a packet whose body is not known.
+/// What can be said of a packet whose body is not known (W9).
 const RAW: &[Section] =
     &[HEADER, Section::lead("lead:12"), SUBNETS, Section::new("body"), Section::new("tail:8 ecrc:24")];
 
 const MULTICAST_NAMES: Renames = &[("dcid", "mgid"), ("dsid", "gmcp")];
 
-pub(super) static FORMATS: [Format; 25] = [
+static FORMATS: [Format; 25] = [
     Format::new("Core64 StandaloneAck", GenZ, ACK, &[]),
     Format::new("Core64 ReadResponse", GenZ, READ_RESPONSE, &[]),
     Format::new("Core64 Write", GenZ, WRITE, &[]),
@@ -177,5 +201,5 @@ pub(super) static FORMATS: [Format; 25] = [
     Format::new("Multicast ReliableEncapRequest", Project, ENCAP, MULTICAST_NAMES),
 ];
 
-pub(super) static RAW_UNICAST: Format = Format::new("raw", Unknown, RAW, &[]);
-pub(super) static RAW_MULTICAST: Format = Format::new("raw", Unknown, RAW, MULTICAST_NAMES);
+static RAW_UNICAST: Format = Format::new("raw", Unknown, RAW, &[]);
+static RAW_MULTICAST: Format = Format::new("raw", Unknown, RAW, MULTICAST_NAMES);
