@@ -3,7 +3,8 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
+
+use tempfile::TempPath;
 
 /// A buffered file that is written beside its target, and takes the target's place on [`AtomicFile::commit`].
 ///
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 pub struct AtomicFile {
     file: BufWriter<File>,
     /// The temporary file and its target, unless it is written in place.
-    rename: Option<(PathBuf, PathBuf)>,
+    rename: Option<(TempPath, PathBuf)>,
 }
 
 impl AtomicFile {
@@ -31,12 +32,15 @@ impl AtomicFile {
             File::options().write(true).open(path)?;
         }
         let target = follow_links(path)?;
-        let (file, temporary) = create_beside(&target)?;
-        let new = Self::new(file, Some((temporary, target)));
+        let is_folder = target.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let folder = target.parent().filter(|_| !is_folder).ok_or(ErrorKind::IsADirectory)?;
+        // Opened as any new file is, since `tempfile` would let only its owner read it.
+        let made = tempfile::Builder::new().prefix(".genz-").suffix(".part").make_in(folder, |at| File::create_new(at));
+        let (file, temporary) = made?.into_parts();
         if let Some(old) = old {
-            new.file.get_ref().set_permissions(old.permissions())?;
+            file.set_permissions(old.permissions())?;
         }
-        Ok(new)
+        Ok(Self::new(file, Some((temporary, target))))
     }
 
     /// Writes a whole file in one step.
@@ -49,14 +53,10 @@ impl AtomicFile {
     /// Flushes it and puts it in the target's place.
     pub fn commit(mut self) -> io::Result<()> {
         self.file.flush()?;
-        if let Some((temporary, target)) = &self.rename {
-            fs::rename(temporary, target)?;
-        }
-        self.rename = None;
-        Ok(())
+        self.rename.map_or(Ok(()), |(temporary, target)| Ok(temporary.persist(target)?))
     }
 
-    fn new(file: File, rename: Option<(PathBuf, PathBuf)>) -> Self {
+    fn new(file: File, rename: Option<(TempPath, PathBuf)>) -> Self {
         Self { file: BufWriter::with_capacity(1 << 16, file), rename }
     }
 }
@@ -71,15 +71,6 @@ impl Write for AtomicFile {
     }
 }
 
-impl Drop for AtomicFile {
-    fn drop(&mut self) {
-        if let Some((temporary, _)) = &self.rename {
-            // The error that led here matters more than a failure to tidy up.
-            let _ = fs::remove_file(temporary);
-        }
-    }
-}
-
 /// Where `path` leads, whether or not anything is there yet.
 fn follow_links(path: &Path) -> io::Result<PathBuf> {
     const MOST_LINKS: usize = 40;
@@ -91,21 +82,6 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
         }
     }
     Err(io::Error::other("too many levels of symbolic links"))
-}
-
-fn create_beside(target: &Path) -> io::Result<(File, PathBuf)> {
-    static SERIAL: AtomicU32 = AtomicU32::new(0);
-    if target.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(ErrorKind::IsADirectory.into());
-    }
-    loop {
-        let name = format!(".genz-{}-{}.part", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
-        let temporary = target.with_file_name(name);
-        match File::create_new(&temporary) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            made => return Ok((made?, temporary)),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -124,6 +100,19 @@ mod tests {
         AtomicFile::write(&path, "new").unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"new");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_new_file_has_the_usual_permissions_and_an_old_one_keeps_its_own() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let [usual, path] = ["usual", "out"].map(|name| folder.path().join(name));
+        let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        fs::write(&usual, "").and_then(|()| AtomicFile::write(&path, "new")).unwrap();
+        assert_eq!(mode(&path), mode(&usual));
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o767)).unwrap();
+        AtomicFile::write(&path, "newer").unwrap();
+        assert_eq!(mode(&path), 0o767);
     }
 
     #[test]

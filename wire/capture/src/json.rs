@@ -174,9 +174,7 @@ fn code(words: &[(u8, &str)], text: &str) -> Result<u8, String> {
     let none = (words[0].0 != 0).then_some((0, "none"));
     let choices = || words.iter().copied().chain(none);
     choices().find(|(_, word)| plain(word) == plain(text)).map(|(code, _)| code).ok_or_else(|| {
-        format!(
-            "unknown word {text:?}; the choices are {}",
-            choices().map(|word| word.1).collect::<Vec<_>>().join(", ")
-        )
+        let words: Vec<_> = choices().map(|word| word.1).collect();
+        format!("unknown word {text:?}; the choices are {}", words.join(", "))
     })
 }

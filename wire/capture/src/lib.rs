@@ -13,7 +13,9 @@
 //! ```
 
 mod atomic;
+mod buffer;
 pub mod dissector;
+mod error;
 mod frame;
 pub mod json;
 mod link;
@@ -22,13 +24,13 @@ mod pairing;
 mod pcap;
 mod reader;
 mod text;
-mod window;
 mod writer;
 
 pub use atomic::AtomicFile;
+pub use error::ReadError;
 pub use frame::{Found, Frame, FramePackets};
 pub use live::Interface;
 pub use pairing::{Pairing, Relation};
-pub use reader::{Counts, ReadError, Reader};
+pub use reader::{Counts, Reader};
 pub use text::{Lines, from_hex, push_hex, to_hex};
 pub use writer::Writer;

@@ -30,7 +30,7 @@ pub(crate) struct Sighting {
 /// A frame that is sent twice passes each place twice. So a sighting is an echo if some other place is already ahead
 /// in its count of those bytes.
 #[derive(Default)]
-pub(crate) struct Echoes {
+pub(crate) struct EchoFilter {
     recent: HashMap<u64, Vec<(Sighting, u32)>>,
     older: HashMap<u64, Vec<(Sighting, u32)>>,
 }
@@ -79,7 +79,7 @@ impl LinkType {
     }
 }
 
-impl Echoes {
+impl EchoFilter {
     pub(crate) fn is_echo(&mut self, sighting: Sighting, bytes: &[u8]) -> bool {
         const FRAMES_KEPT: usize = 1 << 12;
         const PLACES_KEPT: usize = 32;

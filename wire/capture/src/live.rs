@@ -13,8 +13,8 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Opens an interface. [`Interface::receive`] will wait for at most `patience`, in whole milliseconds.
-    pub fn open(name: &str, patience: Duration) -> io::Result<Self> {
+    /// Opens an interface. [`Interface::receive`] will wait for at most `timeout`, in whole milliseconds.
+    pub fn open(name: &str, timeout: Duration) -> io::Result<Self> {
         const LONGEST_FRAME: usize = 1 << 17;
         let all = pnet_datalink::interfaces();
         let Some(interface) = all.iter().find(|interface| interface.name == name) else {
@@ -25,7 +25,7 @@ impl Interface {
         if !interface.is_up() {
             return Err(io::Error::other(format!("{name} is down; bring it up with `ip link set {name} up`")));
         }
-        let config = Config { read_buffer_size: LONGEST_FRAME, read_timeout: Some(patience), ..Config::default() };
+        let config = Config { read_buffer_size: LONGEST_FRAME, read_timeout: Some(timeout), ..Config::default() };
         match pnet_datalink::channel(interface, config) {
             Ok(Channel::Ethernet(sender, receiver)) => Ok(Self { name: name.to_owned(), sender, receiver }),
             Ok(_) => Err(io::Error::other(format!("{name} is not an Ethernet interface"))),

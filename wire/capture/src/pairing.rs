@@ -1,4 +1,4 @@
-//! Pairs responses with their requests, and notices repeats, in bounded memory.
+//! Pairs responses with their requests, and finds repeats, in bounded memory.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
@@ -36,14 +36,14 @@ pub enum Relation {
     },
 }
 
-type Requests = HashMap<u64, Request, BuildHasherDefault<Mixer>>;
+type Requests = HashMap<u64, SeenRequest, BuildHasherDefault<Mixer>>;
 
 #[derive(Clone, Copy)]
-struct Request {
+struct SeenRequest {
     frame: u64,
     time_ns: Option<u64>,
     /// Tells a repeat from a new request with the same key. `None` where the next can only be new.
-    print: Option<u32>,
+    fingerprint: Option<u32>,
 }
 
 impl Pairing {
@@ -57,20 +57,18 @@ impl Pairing {
         if packet.operation().is_response() {
             let request = self.recent.get_mut(&key).or_else(|| self.older.get_mut(&key))?;
             if by_tag {
-                request.print = None;
+                request.fingerprint = None;
             }
             let delay_ns = frame.time_ns.zip(request.time_ns).map(|(now, then)| now.saturating_sub(then));
             return Some(Relation::Answers { frame: request.frame, delay_ns });
         }
-        let print = match head {
-            Some(head) if head.poll => None,
-            _ => Some(fingerprint(packet)),
-        };
-        let earlier = self.remember(key, Request { frame: frame.number, time_ns: frame.time_ns, print })?;
-        (print.is_some() && earlier.print == print).then_some(Relation::Repeats { frame: earlier.frame })
+        let fingerprint = head.is_none_or(|head| !head.poll).then(|| fingerprint(packet));
+        let earlier = self.remember(key, SeenRequest { frame: frame.number, time_ns: frame.time_ns, fingerprint })?;
+        (fingerprint.is_some() && earlier.fingerprint == fingerprint)
+            .then_some(Relation::Repeats { frame: earlier.frame })
     }
 
-    fn remember(&mut self, key: u64, request: Request) -> Option<Request> {
+    fn remember(&mut self, key: u64, request: SeenRequest) -> Option<SeenRequest> {
         if self.recent.len() == GENERATION {
             std::mem::swap(&mut self.recent, &mut self.older);
             self.recent.clear();
@@ -92,7 +90,7 @@ fn key(place: u32, packet: Packet<'_>, head: Option<&Head>) -> (u64, bool) {
     let ack = Ack::parse(packet).ok();
     let acked = ack.and_then(|ack| Acked::from_next(&ack.next?));
     let named = head.map(Head::ack_next).or(acked.and(ack).and_then(|ack| ack.next));
-    // A poll names the same segment as the request that it asks about. Notices are their own polls.
+    // A poll names the same segment as the request that it asks about. Control messages are their own polls.
     let not_ready = ack.is_some_and(|ack| ack.reason == reason::RESP_NOT_READY_0);
     let is_poll = head.is_some_and(|head| head.poll) || not_ready && acked.is_some_and(|a| a.flow != Flow::Notice);
     key.write_u64(u64::from(header.tag) << 1 | u64::from(is_poll));

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use pcap_parser::{Block, EnhancedPacketBlock, InterfaceDescriptionBlock, OptionCode, PcapHeader, PcapNGOption};
 
+use crate::buffer::{CAPACITY, ReadBuffer};
+use crate::error::ReadError;
 use crate::link::LinkType;
-use crate::reader::ReadError;
-use crate::window::{CAPACITY, Window};
 
 /// The most interfaces in one section of a pcapng file, and the most bytes of their names.
 const MOST_INTERFACES: usize = 400_000;
@@ -22,19 +22,19 @@ pub(crate) const EPB_FLAGS: u16 = 2;
 
 /// A pcap or pcapng file being read.
 pub(crate) struct Capture<'a> {
-    window: Window<'a>,
+    buffer: ReadBuffer<'a>,
     /// Of a pcap file. A pcapng file has none.
     header: Option<PcapHeader>,
     big_endian: bool,
-    interfaces: Vec<Interface>,
+    interfaces: Vec<InterfaceEntry>,
     names: String,
     /// The interfaces of earlier sections, so that each has a place of its own.
     earlier: u32,
 }
 
-/// One captured frame, whose bytes stay in the window until the next is read.
+/// One captured frame, whose bytes stay in the buffer until the next is read.
 pub(crate) struct Record {
-    /// How far before the window's start its bytes lie, and how many they are.
+    /// How far before the buffer's start its bytes lie, and how many they are.
     back: usize,
     length: usize,
     original: usize,
@@ -43,7 +43,7 @@ pub(crate) struct Record {
     pub(crate) outbound: Option<bool>,
 }
 
-struct Interface {
+struct InterfaceEntry {
     link_type: i32,
     snap_length: u32,
     name: Range<u32>,
@@ -59,26 +59,26 @@ impl<'a> Capture<'a> {
         known.contains(&u32::from_le_bytes(magic)) || known[..3].contains(&u32::from_be_bytes(magic))
     }
 
-    pub(crate) fn new(window: Window<'a>) -> Result<Self, ReadError> {
+    pub(crate) fn new(buffer: ReadBuffer<'a>) -> Result<Self, ReadError> {
         let mut this =
-            Self { window, header: None, big_endian: false, interfaces: Vec::new(), names: String::new(), earlier: 0 };
+            Self { buffer, header: None, big_endian: false, interfaces: Vec::new(), names: String::new(), earlier: 0 };
         if this.word(0) != SECTION_HEADER {
             this.require(24)?;
             let (_, header) =
-                pcap_parser::parse_pcap_header(this.window.advance(24)).map_err(|_| damaged(0, "header"))?;
+                pcap_parser::parse_pcap_header(this.buffer.advance(24)).map_err(|_| damaged(0, "header"))?;
             let link_type = header.network.0;
             if LinkType::from_code(link_type).is_none() {
                 return Err(ReadError::LinkType(link_type));
             }
             let resolution = if header.is_nanosecond_precision() { 9 } else { 6 };
-            this.interfaces.push(Interface { link_type, snap_length: 0, name: 0..0, resolution, offset_s: 0 });
+            this.interfaces.push(InterfaceEntry { link_type, snap_length: 0, name: 0..0, resolution, offset_s: 0 });
             (this.big_endian, this.header) = (header.is_bigendian(), Some(header));
         }
         Ok(this)
     }
 
     pub(crate) fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
-        while !self.window.fill(1)?.is_empty() {
+        while !self.buffer.fill(1)?.is_empty() {
             let record = match &self.header {
                 Some(header) => Some(self.pcap_record(header.is_modified_format())?),
                 None => self.block()?,
@@ -92,7 +92,7 @@ impl<'a> Capture<'a> {
 
     /// The latest record's bytes, and how many more the frame had.
     pub(crate) fn bytes(&self, record: &Record) -> (&[u8], usize) {
-        (&self.window.passed(record.back)[..record.length], record.original.saturating_sub(record.length))
+        (&self.buffer.passed(record.back)[..record.length], record.original.saturating_sub(record.length))
     }
 
     pub(crate) fn link_type(&self, record: &Record) -> i32 {
@@ -120,7 +120,7 @@ impl<'a> Capture<'a> {
     }
 
     fn pcap_record(&mut self, modified: bool) -> Result<Record, ReadError> {
-        let (offset, head) = (self.window.offset(), if modified { 24 } else { 16 });
+        let (offset, head) = (self.buffer.offset(), if modified { 24 } else { 16 });
         self.require(head)?;
         let size = head + self.word(8) as usize;
         self.require(size)?;
@@ -129,7 +129,7 @@ impl<'a> Capture<'a> {
             (_, true) => pcap_parser::parse_pcap_frame_be,
             (_, false) => pcap_parser::parse_pcap_frame,
         };
-        let (_, frame) = parse(self.window.advance(size)).map_err(|_| damaged(offset, "record"))?;
+        let (_, frame) = parse(self.buffer.advance(size)).map_err(|_| damaged(offset, "record"))?;
         let per_second = 10_u64.pow(self.interfaces[0].resolution.into());
         let ticks = Some(u64::from(frame.ts_sec) * per_second + u64::from(frame.ts_usec));
         let length = frame.data.len();
@@ -138,7 +138,7 @@ impl<'a> Capture<'a> {
 
     /// Reads one block, which may or may not be a frame.
     fn block(&mut self) -> Result<Option<Record>, ReadError> {
-        let offset = self.window.offset();
+        let offset = self.buffer.offset();
         self.require(12)?;
         if self.word(0) == SECTION_HEADER {
             self.start_section(offset)?;
@@ -148,11 +148,11 @@ impl<'a> Capture<'a> {
             return Err(damaged(offset, "block length"));
         }
         if ![INTERFACE, OBSOLETE_PACKET, SIMPLE_PACKET, ENHANCED_PACKET].contains(&kind) {
-            return if self.window.skip(size)? { Ok(None) } else { Err(ReadError::EndsEarly) };
+            return if self.buffer.skip(size)? { Ok(None) } else { Err(ReadError::EndsEarly) };
         }
         self.require(size)?;
         let parse = if self.big_endian { pcap_parser::parse_block_be } else { pcap_parser::parse_block_le };
-        let record = match parse(&self.window.held()[..size]).map_err(|_| damaged(offset, "block"))?.1 {
+        let record = match parse(&self.buffer.held()[..size]).map_err(|_| damaged(offset, "block"))?.1 {
             Block::InterfaceDescription(block) => {
                 let (interface, name) = describe(&block, self.big_endian);
                 self.add_interface(interface, &name)?;
@@ -165,12 +165,12 @@ impl<'a> Capture<'a> {
         if record.as_ref().is_some_and(|record| record.interface >= self.interfaces.len()) {
             return Err(damaged(offset, "interface number"));
         }
-        self.window.advance(size);
+        self.buffer.advance(size);
         Ok(record)
     }
 
     fn start_section(&mut self, offset: u64) -> Result<(), ReadError> {
-        self.big_endian = match self.window.held()[8..12] {
+        self.big_endian = match self.buffer.held()[8..12] {
             [0x1a, 0x2b, 0x3c, 0x4d] => true,
             [0x4d, 0x3c, 0x2b, 0x1a] => false,
             _ => return Err(damaged(offset, "byte-order mark")),
@@ -181,13 +181,13 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    fn add_interface(&mut self, interface: Interface, name: &str) -> Result<(), ReadError> {
+    fn add_interface(&mut self, interface: InterfaceEntry, name: &str) -> Result<(), ReadError> {
         if self.interfaces.len() == MOST_INTERFACES || self.names.len() > MOST_NAME_BYTES {
             return Err(ReadError::TooManyInterfaces(self.interfaces.len()));
         }
         let start = self.names.len() as u32;
         self.names.push_str(&name[..name.floor_char_boundary(LONGEST_NAME)]);
-        self.interfaces.push(Interface { name: start..self.names.len() as u32, ..interface });
+        self.interfaces.push(InterfaceEntry { name: start..self.names.len() as u32, ..interface });
         Ok(())
     }
 
@@ -207,19 +207,19 @@ impl<'a> Capture<'a> {
 
     fn require(&mut self, size: usize) -> Result<(), ReadError> {
         if size > CAPACITY {
-            return Err(damaged(self.window.offset(), "length, over 1 MiB"));
+            return Err(damaged(self.buffer.offset(), "length, over 1 MiB"));
         }
-        if self.window.fill(size)?.len() < size { Err(ReadError::EndsEarly) } else { Ok(()) }
+        if self.buffer.fill(size)?.len() < size { Err(ReadError::EndsEarly) } else { Ok(()) }
     }
 
     fn word(&self, at: usize) -> u32 {
-        number(&self.window.held()[at..at + 4], self.big_endian) as u32
+        number(&self.buffer.held()[at..at + 4], self.big_endian) as u32
     }
 }
 
-fn describe(block: &InterfaceDescriptionBlock<'_>, big_endian: bool) -> (Interface, String) {
+fn describe(block: &InterfaceDescriptionBlock<'_>, big_endian: bool) -> (InterfaceEntry, String) {
     let name = option(&block.options, OptionCode::IfName).unwrap_or_default();
-    let interface = Interface {
+    let interface = InterfaceEntry {
         link_type: block.linktype.0,
         snap_length: block.snaplen,
         name: 0..0,

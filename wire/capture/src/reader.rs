@@ -1,24 +1,25 @@
 //! One reader for every input, which it tells by content.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use flate2::read::MultiGzDecoder;
 
 use crate::Interface;
+use crate::buffer::ReadBuffer;
+use crate::error::ReadError;
 use crate::frame::{Content, Frame};
-use crate::link::{Echoes, LinkType};
+use crate::link::{EchoFilter, LinkType};
 use crate::pcap::{Capture, Record};
-use crate::text::Text;
-use crate::window::Window;
+use crate::text::{self, Hex, Lines, Trace};
 
 /// Streams frames from pcap, pcapng, hex or an OHB trace, gzipped or not, or from an interface, in bounded memory.
 pub struct Reader<'a> {
-    source: Source<'a>,
+    input: Input<'a>,
     counts: Counts,
-    echoes: Echoes,
+    echoes: EchoFilter,
     /// The name of the latest frame's link, where the input has only a number for it.
     link: String,
     own_bodies: bool,
@@ -37,33 +38,10 @@ pub struct Counts {
     pub orphan_lines: u64,
 }
 
-/// Why reading stopped.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say what each variant and field is")]
-pub enum ReadError {
-    #[error("{0}")]
-    Io(io::Error),
-    #[error("it ends in the middle of a record; it was cut short, or is still being written")]
-    EndsEarly,
-    #[error("it is damaged at byte {offset} (bad {what}), and nothing after that can be read")]
-    Damaged { offset: u64, what: &'static str },
-    #[error("its compressed data is damaged ({0}), and nothing after that can be read")]
-    Compression(io::Error),
-    #[error("its link type is {0}; capture on an Ethernet interface, or on `any`")]
-    LinkType(i32),
-    #[error("it describes more than {0} interfaces, or their names pass 8 MiB; capture fewer links")]
-    TooManyInterfaces(usize),
-    #[error("it is {0} data; unpack it first, or pipe it in")]
-    Packed(&'static str),
-    #[error("it is not pcap, pcapng, gzip, hex or an OHB trace")]
-    NotRecognised,
-    #[error("line {line}: {problem}")]
-    Text { line: u64, problem: String },
-}
-
-enum Source<'a> {
+enum Input<'a> {
     Capture(Capture<'a>),
-    Text(Text<'a>),
+    Hex(Hex<'a>),
+    Trace(Trace<'a>),
     Live { interface: Interface, until: Option<Instant>, frame: Vec<u8> },
 }
 
@@ -78,25 +56,30 @@ impl<'a> Reader<'a> {
 
     /// Reads a stream, which need not be buffered.
     pub fn new(input: impl Read + 'a) -> Result<Self, ReadError> {
-        let mut window = Window::new(input);
-        if window.fill(2)?.starts_with(&[0x1f, 0x8b]) {
-            window = Window::new(MultiGzDecoder::new(window));
+        let mut buffer = ReadBuffer::new(input);
+        if buffer.fill(2)?.starts_with(&[0x1f, 0x8b]) {
+            buffer = ReadBuffer::new(MultiGzDecoder::new(buffer));
         }
-        let start = window.fill(12)?;
+        let start = buffer.fill(12)?;
         if let Some(packer) = packer(start) {
             return Err(ReadError::Packed(packer));
         }
         // pcapng's magic is made of line ends, so blank lines of text can look like it.
         let is_text = start.len() > 4 && start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
-        Ok(Self::of(match Capture::recognises(start) && !is_text {
-            true => Source::Capture(Capture::new(window)?),
-            false => Source::Text(Text::new(window)?),
+        if Capture::recognises(start) && !is_text {
+            return Ok(Self::of(Input::Capture(Capture::new(buffer)?)));
+        }
+        let mut lines = Lines::new(buffer);
+        Ok(Self::of(if text::is_trace(&mut lines)? {
+            Input::Trace(Trace::new(lines))
+        } else {
+            Input::Hex(Hex::new(lines))
         }))
     }
 
     /// Reads frames from an interface as they pass, for ever or until the given time.
     pub fn live(interface: Interface, until: Option<Instant>) -> Self {
-        Self::of(Source::Live { interface, until, frame: Vec::new() })
+        Self::of(Input::Live { interface, until, frame: Vec::new() })
     }
 
     /// Reads this project's bodies in a hardware trace too.
@@ -106,12 +89,13 @@ impl<'a> Reader<'a> {
 
     /// The next frame, of this protocol or another. `None` at the end.
     pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
-        let frame = match &mut self.source {
-            Source::Capture(capture) => capture
+        let frame = match &mut self.input {
+            Input::Capture(capture) => capture
                 .next_record()?
                 .map(|record| captured(capture, &record, &mut self.echoes, &mut self.link, &mut self.counts)),
-            Source::Text(text) => text.next_frame(&mut self.link, &mut self.counts)?,
-            Source::Live { interface, until, frame } => receive(interface, *until, frame)?,
+            Input::Hex(hex) => hex.next_frame()?,
+            Input::Trace(trace) => trace.next_frame(&mut self.link, &mut self.counts.orphan_lines)?,
+            Input::Live { interface, until, frame } => receive(interface, *until, frame)?,
         };
         let Some(frame) = frame else { return Ok(None) };
         self.counts.frames += 1;
@@ -124,33 +108,15 @@ impl<'a> Reader<'a> {
         self.counts
     }
 
-    fn of(source: Source<'a>) -> Self {
-        Self { source, counts: Counts::default(), echoes: Echoes::default(), link: String::new(), own_bodies: false }
-    }
-}
-
-impl ReadError {
-    /// Whether the input is of a known kind and broke off, as against being unusable.
-    pub fn broke_off(&self) -> bool {
-        matches!(self, Self::EndsEarly | Self::Damaged { .. } | Self::Compression(_))
-    }
-}
-
-impl From<io::Error> for ReadError {
-    fn from(error: io::Error) -> Self {
-        // Only the decompressor makes errors of these kinds that the system did not.
-        match (error.raw_os_error(), error.kind()) {
-            (None, ErrorKind::UnexpectedEof) => Self::EndsEarly,
-            (None, ErrorKind::InvalidInput | ErrorKind::InvalidData) => Self::Compression(error),
-            _ => Self::Io(error),
-        }
+    fn of(input: Input<'a>) -> Self {
+        Self { input, counts: Counts::default(), echoes: EchoFilter::default(), link: String::new(), own_bodies: false }
     }
 }
 
 fn captured<'a>(
     capture: &'a Capture<'_>,
     record: &Record,
-    echoes: &mut Echoes,
+    echoes: &mut EchoFilter,
     link: &'a mut String,
     counts: &mut Counts,
 ) -> Frame<'a> {
@@ -161,15 +127,8 @@ fn captured<'a>(
     let (bytes, cut) = capture.bytes(record);
     let (content, sighting) = link_type.open(bytes, cut > 0);
     let (time_ns, place) = (capture.time_ns(record), capture.place(record));
-    let mut frame = Frame {
-        time_ns,
-        link: capture.link(record),
-        outbound: record.outbound,
-        place,
-        cut,
-        content,
-        ..Frame::default()
-    };
+    let (name, outbound) = (capture.link(record), record.outbound);
+    let mut frame = Frame { time_ns, link: name, outbound, place, cut, content, ..Frame::default() };
     if let (Some(sighting), Content::Framed(packets)) = (sighting, content) {
         (frame.echo, frame.outbound) = (echoes.is_echo(sighting, packets), Some(sighting.outbound));
         if let Some(index) = sighting.interface {

@@ -191,13 +191,11 @@ fn every_form_of_hex_gives_the_same_packets() {
     gives_the_pair("colons, old Mac lines", lines(&|p| groups(p, 1, ":") + "\r"));
     gives_the_pair("0x and commas", lines(&|p| format!("0x{}\n", groups(p, 1, ", 0x"))));
     gives_the_pair("escapes", lines(&|p| format!("\"\\x{}\"\n", groups(p, 1, "\\x"))));
-    gives_the_pair(
-        "UTF-16",
-        format!("\u{feff}{}", lines(&|p| to_hex(p) + "\n"))
-            .encode_utf16()
-            .flat_map(u16::to_le_bytes)
-            .collect::<Vec<_>>(),
-    );
+    for (name, unit) in [("UTF-16LE", u16::to_le_bytes as fn(u16) -> [u8; 2]), ("UTF-16BE", u16::to_be_bytes)] {
+        let text = format!("\u{feff}{}", lines(&|p| to_hex(p) + "\n"));
+        gives_the_pair(name, text.encode_utf16().flat_map(unit).collect::<Vec<_>>());
+    }
+    gives_the_pair("a comment in Latin-1", [b"# caf\xe9\n", lines(&|p| to_hex(p) + "\n").as_bytes()].concat());
     gives_the_pair("whole frames", lines(&|p| to_hex(&framed(p)) + "\n"));
     gives_the_pair("xxd -p", groups(&packets.concat(), 30, "\n"));
     gives_the_pair("xxd -p of frames", lines(&|p| groups(&framed(p), 30, "\n") + "\n"));

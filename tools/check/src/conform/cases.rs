@@ -52,7 +52,7 @@ pub fn built_in() -> Vec<Case> {
 
 /// Reads a file of cases, one JSON object a line.
 pub fn read(file_name: &str, input: impl Read) -> Result<Vec<Case>, ReadError> {
-    let (mut lines, mut cases) = (Lines::new(input)?, Vec::new());
+    let (mut lines, mut cases) = (Lines::new(input), Vec::new());
     while let Some(text) = lines.next_line()? {
         if !text.trim().is_empty() && !text.trim_start().starts_with('#') {
             cases.push(case(&text, format!("{file_name}:{}", lines.number())).map_err(|problem| lines.error(problem))?);

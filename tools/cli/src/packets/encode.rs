@@ -79,7 +79,7 @@ fn each_packet(
 ) -> Result<(), Failure> {
     let path: &Path = &arguments.file;
     let unreadable = |error: ReadError| read_failure(path, &error);
-    let mut lines = Lines::new(output.prompted_by(path)?).map_err(unreadable)?;
+    let mut lines = Lines::new(output.prompted_by(path)?);
     while let Some((line, objects)) = next_objects(&mut lines).map_err(unreadable)? {
         let at = || format!("{}, line {line}", input_name(path));
         let refuse = |problem| Failure::usage(format!("{}: {problem}", at()));

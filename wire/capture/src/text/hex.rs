@@ -3,9 +3,9 @@
 use genz_wire::{Error, Packet};
 
 use super::Lines;
+use crate::error::ReadError;
 use crate::frame::{Content, Frame};
 use crate::link::{self, LinkType};
-use crate::reader::ReadError;
 
 /// The most bytes that several lines may add up to.
 const LONGEST: usize = 1 << 18;
@@ -16,18 +16,18 @@ pub(crate) struct Hex<'a> {
 }
 
 /// One line of a dump.
-struct Row {
+struct DumpRow {
     offset: usize,
     bytes: Vec<u8>,
 }
 
 /// Whether a line holds hex.
 pub(super) fn recognises(line: &str) -> bool {
-    row(line, 0).is_some() || plain(line).is_ok_and(|bytes| !bytes.is_empty())
+    row(line, 0).is_some() || from_hex(line).is_ok_and(|bytes| !bytes.is_empty())
 }
 
-/// The bytes of a line that has no offset. A comment may follow them.
-pub(super) fn plain(line: &str) -> Result<Vec<u8>, String> {
+/// Reads one line of hex, in either case, with or without `0x` and separators. A comment may follow it.
+pub fn from_hex(line: &str) -> Result<Vec<u8>, String> {
     let end = ["#", "//", "/*", ";"].iter().filter_map(|mark| line.find(mark)).min().unwrap_or(line.len());
     let mut bytes = Vec::new();
     for word in line[..end].split(|c: char| c.is_whitespace() || ":,-_\"'{}[]\\".contains(c)) {
@@ -46,18 +46,18 @@ pub(super) fn plain(line: &str) -> Result<Vec<u8>, String> {
 }
 
 impl<'a> Hex<'a> {
-    pub(super) fn new(lines: Lines<'a>) -> Self {
+    pub(crate) fn new(lines: Lines<'a>) -> Self {
         Self { lines, bytes: Vec::new() }
     }
 
-    pub(super) fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
+    pub(crate) fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
         let mut titled = false;
         while let Some(line) = self.lines.next_line()? {
             if let Some(first) = row(&line, 0) {
                 self.read_dump(first)?;
                 return Ok(Some(self.frame(titled)));
             }
-            match plain(&line) {
+            match from_hex(&line) {
                 Ok(bytes) if bytes.is_empty() => {}
                 Ok(bytes) => {
                     self.bytes = bytes;
@@ -94,7 +94,7 @@ impl<'a> Hex<'a> {
         Frame { content, ..Frame::default() }
     }
 
-    fn read_dump(&mut self, first: Row) -> Result<(), ReadError> {
+    fn read_dump(&mut self, first: DumpRow) -> Result<(), ReadError> {
         if first.offset != 0 {
             return Err(self.lines.error(format!("the dump starts at offset {:#x}, and not at 0", first.offset)));
         }
@@ -145,7 +145,7 @@ impl<'a> Hex<'a> {
                     }
                 }
                 None | Some(Err(Error::Truncated { .. })) => {
-                    let more = self.lines.peek(borrowed)?.and_then(|line| plain(line).ok());
+                    let more = self.lines.peek(borrowed)?.and_then(|line| from_hex(line).ok());
                     let Some(more) = more.filter(|more| !more.is_empty()) else { break };
                     joined.extend(more);
                     borrowed += 1;
@@ -175,7 +175,7 @@ fn starts_intact(bytes: &[u8]) -> bool {
 }
 
 /// Reads a line that starts with an offset. Without a colon, only the `expected` offset or 0 is told from data.
-fn row(line: &str, expected: usize) -> Option<Row> {
+fn row(line: &str, expected: usize) -> Option<DumpRow> {
     let (first, rest) = line.trim_start().split_once([' ', '\t'])?;
     let digits = first.trim_start_matches("0x").trim_end_matches(':');
     let offset = usize::from_str_radix(digits, 16).ok().filter(|_| (4..=8).contains(&digits.len()))?;
@@ -192,7 +192,7 @@ fn row(line: &str, expected: usize) -> Option<Row> {
         if group.is_empty() && single_bytes && bytes.len() == 8 && after.split(' ').next()?.len() == 2 {
             rest = after;
         } else if group.is_empty() || group.len() % 2 == 1 || !is_hex(group) {
-            return (!bytes.is_empty()).then_some(Row { offset, bytes });
+            return (!bytes.is_empty()).then_some(DumpRow { offset, bytes });
         } else {
             bytes.extend(pairs(group));
             rest = after;
@@ -201,9 +201,9 @@ fn row(line: &str, expected: usize) -> Option<Row> {
 }
 
 /// `hexdump` and `od` end with the length alone on a line.
-fn closing_row(line: &str, held: usize, repeats: bool) -> Option<Row> {
+fn closing_row(line: &str, held: usize, repeats: bool) -> Option<DumpRow> {
     let offset = usize::from_str_radix(line.trim(), 16).ok().filter(|_| (6..=8).contains(&line.trim().len()))?;
-    (offset == held || repeats).then_some(Row { offset, bytes: Vec::new() })
+    (offset == held || repeats).then_some(DumpRow { offset, bytes: Vec::new() })
 }
 
 /// What tcpdump says before and after its frames, which a terminal mixes in with them.

@@ -1,14 +1,16 @@
-//! Lines of text as people save them: UTF-8 or UTF-16, with or without a byte-order mark, and any line ending.
+//! Lines of text as people save them: UTF-8, or UTF-16 with its byte-order mark, and any line ending.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::Read;
 
-use crate::reader::ReadError;
-use crate::window::{CAPACITY, Window};
+use encoding_rs_io::DecodeReaderBytes;
+
+use crate::buffer::{CAPACITY, ReadBuffer};
+use crate::error::ReadError;
 
 /// A stream of numbered lines, with a bounded look ahead. A line may be up to 1 MiB.
 pub struct Lines<'a> {
-    window: Window<'a>,
+    buffer: ReadBuffer<'a>,
     ahead: VecDeque<String>,
     ahead_bytes: usize,
     number: u64,
@@ -17,20 +19,9 @@ pub struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     /// Reads a stream, which need not be buffered.
-    pub fn new(input: impl Read + 'a) -> Result<Self, ReadError> {
-        Self::over(Window::new(input))
-    }
-
-    pub(crate) fn over(mut window: Window<'a>) -> Result<Self, ReadError> {
-        let big_endian = match window.fill(2)? {
-            [0xff, 0xfe, ..] | [1..=0x7e, 0, 1..=0x7e, 0, ..] => Some(false),
-            [0xfe, 0xff, ..] | [0, 1..=0x7e, 0, 1..=0x7e, ..] => Some(true),
-            _ => None,
-        };
-        if let Some(big_endian) = big_endian {
-            window = Window::new(Utf16 { window, big_endian, decoded: VecDeque::new() });
-        }
-        Ok(Self { window, ahead: VecDeque::new(), ahead_bytes: 0, number: 0, after_return: false })
+    pub fn new(input: impl Read + 'a) -> Self {
+        let buffer = ReadBuffer::new(DecodeReaderBytes::new(input));
+        Self { buffer, ahead: VecDeque::new(), ahead_bytes: 0, number: 0, after_return: false }
     }
 
     /// The next line, without its ending.
@@ -63,12 +54,12 @@ impl<'a> Lines<'a> {
     }
 
     fn read(&mut self) -> Result<Option<String>, ReadError> {
-        if std::mem::take(&mut self.after_return) && self.window.fill(1)?.starts_with(b"\n") {
-            self.window.advance(1);
+        if std::mem::take(&mut self.after_return) && self.buffer.fill(1)?.starts_with(b"\n") {
+            self.buffer.advance(1);
         }
         let mut length = 0;
         let ending = loop {
-            let fresh = &self.window.fill(length + 1)?[length..];
+            let fresh = &self.buffer.fill(length + 1)?[length..];
             match fresh.iter().position(|byte| matches!(byte, b'\n' | b'\r')) {
                 Some(at) => {
                     (length, self.after_return) = (length + at, fresh[at] == b'\r');
@@ -80,34 +71,15 @@ impl<'a> Lines<'a> {
             }
         };
         // Files that were joined have a mark at the start of each.
-        let line = String::from_utf8_lossy(&self.window.advance(length + ending)[..length]);
+        let line = String::from_utf8_lossy(&self.buffer.advance(length + ending)[..length]);
         Ok((length + ending > 0).then(|| line.trim_start_matches('\u{feff}').to_owned()))
     }
 
     fn too_long(&self) -> ReadError {
-        if self.window.held().contains(&0) {
+        if self.buffer.held().contains(&0) {
             return ReadError::NotRecognised;
         }
         let line = self.number + self.ahead.len() as u64 + 1;
         ReadError::Text { line, problem: "it is longer than 1 MiB; put one packet on each line".to_owned() }
-    }
-}
-
-/// UTF-16, which is what `>` writes in Windows PowerShell, read as UTF-8.
-struct Utf16<'a> {
-    window: Window<'a>,
-    big_endian: bool,
-    decoded: VecDeque<u8>,
-}
-
-impl Read for Utf16<'_> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.decoded.is_empty() {
-            let whole = self.window.fill(2)?.len() & !1;
-            let unit = if self.big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
-            let units: Vec<u16> = self.window.advance(whole).as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-            self.decoded = String::from_utf16_lossy(&units).into_bytes().into();
-        }
-        self.decoded.read(into)
     }
 }

@@ -4,13 +4,12 @@ mod hex;
 mod lines;
 mod trace;
 
+pub(crate) use hex::Hex;
+pub use hex::from_hex;
 pub use lines::Lines;
+pub(crate) use trace::Trace;
 
-use crate::frame::Frame;
-use crate::reader::{Counts, ReadError};
-use crate::window::Window;
-use hex::Hex;
-use trace::Trace;
+use crate::error::ReadError;
 
 /// Appends bytes as lower-case hex.
 pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -29,46 +28,16 @@ pub fn to_hex(bytes: &[u8]) -> String {
     digits.into_iter().map(char::from).collect()
 }
 
-/// Reads one line of hex, in either case, with or without `0x` and separators.
-pub fn from_hex(text: &str) -> Result<Vec<u8>, String> {
-    hex::plain(text)
-}
-
-pub(crate) enum Text<'a> {
-    Hex(Hex<'a>),
-    Trace(Trace<'a>),
-}
-
-impl<'a> Text<'a> {
-    /// Tells hex from a trace by the first line that says anything. Either may start with a banner.
-    pub(crate) fn new(window: Window<'a>) -> Result<Self, ReadError> {
-        const BANNER_LINES: usize = 200;
-        let mut lines = Lines::over(window)?;
-        let mut ahead = 0;
-        while let Some(line) = lines.peek(ahead)?.filter(|_| ahead < BANNER_LINES) {
-            if line.contains('\0') {
-                return Err(ReadError::NotRecognised);
-            }
-            if trace::recognises(line) {
-                return Ok(Self::Trace(Trace::new(lines)));
-            }
-            if hex::recognises(line) {
-                break;
-            }
-            ahead += 1;
-        }
-        Ok(Self::Hex(Hex::new(lines)))
-    }
-
-    /// The next frame. `link` holds its link's name.
-    pub(crate) fn next_frame<'s>(
-        &'s mut self,
-        link: &'s mut String,
-        counts: &mut Counts,
-    ) -> Result<Option<Frame<'s>>, ReadError> {
-        match self {
-            Self::Hex(hex) => hex.next_frame(),
-            Self::Trace(trace) => trace.next_frame(link, counts),
+/// Tells a trace from hex by the first line that says anything. Either may start with a banner.
+pub(crate) fn is_trace(lines: &mut Lines<'_>) -> Result<bool, ReadError> {
+    const BANNER_LINES: usize = 200;
+    for ahead in 0..BANNER_LINES {
+        match lines.peek(ahead)? {
+            Some(line) if line.contains('\0') => return Err(ReadError::NotRecognised),
+            Some(line) if trace::recognises(line) => return Ok(true),
+            Some(line) if !hex::recognises(line) => {}
+            _ => break,
         }
     }
+    Ok(false)
 }

@@ -15,28 +15,28 @@ use nom::sequence::{preceded, terminated};
 use nom::{IResult, Parser};
 
 use super::Lines;
+use crate::error::ReadError;
 use crate::frame::{Content, Frame};
-use crate::reader::{Counts, ReadError};
 
 pub(crate) struct Trace<'a> {
     lines: Lines<'a>,
     /// The unfinished packet of each interface.
-    open: BTreeMap<Option<u16>, Partial>,
-    latest: Partial,
+    open: BTreeMap<Option<u16>, PartialPacket>,
+    latest: PartialPacket,
     /// A line that starts a packet, kept while the one that it interrupted is given.
-    waiting: Option<Line>,
+    waiting: Option<TraceLine>,
     ending: Option<Ending>,
 }
 
 #[derive(Default)]
-struct Partial {
+struct PartialPacket {
     cycles: u64,
     interface: Option<u16>,
     bytes: Vec<u8>,
 }
 
-struct Line {
-    part: Partial,
+struct TraceLine {
+    part: PartialPacket,
     first: bool,
     last: bool,
 }
@@ -53,18 +53,18 @@ pub(super) fn recognises(line: &str) -> bool {
 }
 
 impl<'a> Trace<'a> {
-    pub(super) fn new(lines: Lines<'a>) -> Self {
-        Self { lines, open: BTreeMap::new(), latest: Partial::default(), waiting: None, ending: None }
+    pub(crate) fn new(lines: Lines<'a>) -> Self {
+        Self { lines, open: BTreeMap::new(), latest: PartialPacket::default(), waiting: None, ending: None }
     }
 
-    pub(super) fn next_frame<'s>(
+    pub(crate) fn next_frame<'s>(
         &'s mut self,
         link: &'s mut String,
-        counts: &mut Counts,
+        orphan_lines: &mut u64,
     ) -> Result<Option<Frame<'s>>, ReadError> {
-        let Some(packet) = self.next_packet(counts)? else { return Ok(None) };
+        let Some(packet) = self.next_packet(orphan_lines)? else { return Ok(None) };
         self.latest = packet;
-        let Partial { cycles, interface, ref bytes } = self.latest;
+        let PartialPacket { cycles, interface, ref bytes } = self.latest;
         *link = interface.map_or_else(String::new, |interface| format!("if{interface}"));
         Ok(Some(Frame {
             // A cycle is 2.5 ns.
@@ -77,7 +77,7 @@ impl<'a> Trace<'a> {
         }))
     }
 
-    fn next_packet(&mut self, counts: &mut Counts) -> Result<Option<Partial>, ReadError> {
+    fn next_packet(&mut self, orphan_lines: &mut u64) -> Result<Option<PartialPacket>, ReadError> {
         while let Some(line) = self.next_line()? {
             let interface = line.part.interface;
             let (packet, last) = match (self.open.remove(&interface), line.first) {
@@ -91,7 +91,7 @@ impl<'a> Trace<'a> {
                     (packet, line.last)
                 }
                 (None, false) => {
-                    counts.orphan_lines += 1;
+                    *orphan_lines += 1;
                     continue;
                 }
             };
@@ -106,7 +106,7 @@ impl<'a> Trace<'a> {
         }
     }
 
-    fn next_line(&mut self) -> Result<Option<Line>, ReadError> {
+    fn next_line(&mut self) -> Result<Option<TraceLine>, ReadError> {
         while self.waiting.is_none() && self.ending.is_none() {
             let Some(text) = self.lines.next_line()? else {
                 self.ending = Some(if self.open.is_empty() { Ending::Clean } else { Ending::Early });
@@ -137,7 +137,7 @@ fn is_end(line: &str) -> bool {
     ["Starting", "ZMMU", "Dump"].iter().try_fold(line, |rest, word| Some(rest.split_once(word)?.1)).is_some()
 }
 
-fn line(text: &str) -> IResult<&str, Line> {
+fn line(text: &str) -> IResult<&str, TraceLine> {
     let word = |word| preceded(space0, tag_no_case(word));
     let values = verify(many_m_n(8, 9, preceded(space0, number)), |values: &Vec<u64>| {
         values.iter().rev().take(8).all(|&value| value <= u32::MAX.into())
@@ -147,7 +147,10 @@ fn line(text: &str) -> IResult<&str, Line> {
     let (rest, (cycles, last, _, values, first)) = all_consuming(terminated(whole, space0)).parse(text)?;
     let bytes = values.iter().rev().take(8).flat_map(|&value| (value as u32).to_le_bytes()).collect();
     let interface = (values.len() == 9).then(|| values[0] as u16 & 0xfff);
-    Ok((rest, Line { part: Partial { cycles, interface, bytes }, first: first.is_some(), last: last.is_some() }))
+    Ok((
+        rest,
+        TraceLine { part: PartialPacket { cycles, interface, bytes }, first: first.is_some(), last: last.is_some() },
+    ))
 }
 
 /// A number that is a whole word of the line, so that the `f` of `first` is not one.
