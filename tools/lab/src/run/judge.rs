@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use genz_capture::AtomicFile;
 use genz_collective::{CollectiveParams, GroupPlan};
@@ -26,6 +27,8 @@ pub struct Observed<'a> {
     pub serial: u64,
     /// The scenario's ranks, by their place in the group. All other ranks here are places.
     pub members: &'a [u32],
+    /// The group that ran it.
+    pub plan: &'a Arc<GroupPlan>,
     /// Whose end it is.
     pub place: u32,
     /// What was posted, except by those who dissent.
@@ -47,6 +50,7 @@ pub(super) struct Judge<'a> {
     job: usize,
     pub members: Vec<u32>,
     places: BTreeMap<u32, u32>,
+    plan: Option<Arc<GroupPlan>>,
     pub params: CollectiveParams,
     /// By variant of the input, each made when first needed.
     models: BTreeMap<u64, Model<Vec<u8>>>,
@@ -64,7 +68,7 @@ pub(super) struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     /// The judge of a job that these members run under this plan. With no plan, none of them survived.
-    pub fn new(script: &'a Script, index: usize, members: Vec<u32>, plan: Option<&GroupPlan>) -> Self {
+    pub fn new(script: &'a Script, index: usize, members: Vec<u32>, plan: Option<&Arc<GroupPlan>>) -> Self {
         let job = &script.jobs[index];
         let params = if members.is_empty() { job.params } else { job.params_among(&members) };
         let is_goal = job.workload.goal.is_some();
@@ -86,6 +90,7 @@ impl<'a> Judge<'a> {
             job: index,
             places: members.iter().copied().zip(0..).collect(),
             members,
+            plan: plan.cloned(),
             params,
             models: BTreeMap::new(),
             histories: BTreeMap::new(),
@@ -141,6 +146,7 @@ impl<'a> Judge<'a> {
             workload: self.job,
             serial: sample.serial,
             members: &self.members,
+            plan: self.plan.as_ref().expect("only a member of a group has results"),
             place: self.places[&rank],
             params: &self.params,
             inputs: &self.inputs(self.script.jobs[self.job].variant(sample.serial)),
