@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Buffer;
 
-/// From a program, or from the manager. A `token` is the program's own name for an operation, and comes back with it.
+/// From a program, or from the planner. A `token` is the program's own name for an operation, and comes back with it.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Command {
@@ -64,7 +64,7 @@ pub struct Post {
     pub schedule: Option<Arc<Schedule>>,
 }
 
-/// To a program, or to the manager.
+/// To a program, or to the planner.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Event {

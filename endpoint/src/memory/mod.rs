@@ -187,7 +187,7 @@ mod tests {
     use genz_collective::Timers;
     use genz_fabric::topology::Topology;
     use genz_fabric::{NodeId, Span};
-    use genz_manager::{GroupSpec, Manager};
+    use genz_manager::{GroupSpec, Planner};
     use genz_wire::MAX_PACKET;
 
     use super::*;
@@ -196,7 +196,7 @@ mod tests {
     fn a_write_needs_the_key_the_right_a_member_and_the_bounds() {
         let topology = Arc::new(Topology::parse("star:3").unwrap());
         let spec = GroupSpec::new(vec![NodeId(0), NodeId(1)], Timers::new(Span::from_us(1), Span::from_ms(1)));
-        let plan = Manager::new(topology.clone(), None, 0).create(&spec).unwrap().plan;
+        let plan = Planner::new(topology.clone(), None).create(&spec).unwrap().plan;
         let mut registry = Registry::default();
         let open = registry.register(&plan, Access::Write, vec![0; 8].into());
         let read_only = registry.register(&plan, Access::Read, vec![0; 8].into());

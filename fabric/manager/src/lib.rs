@@ -1,6 +1,12 @@
-//! The fabric manager.
+//! The fabric manager: it plans groups, hands out their plans, and routes around what has failed.
+//!
+//! Start at [`Manager`]. This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+mod join;
+mod manager;
 mod planner;
 mod tree;
 
-pub use planner::{Change, GroupSpec, Manager, PlanError};
+pub use join::{JoinError, Request};
+pub use manager::{Manager, Output, Reroute};
+pub use planner::{Change, GroupSpec, PlanError, Planner};

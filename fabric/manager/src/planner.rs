@@ -1,4 +1,4 @@
-//! The one manager that makes groups. It does no I/O: whoever runs the fabric applies each [`Change`], one at a time.
+//! From a topology, its failures and its free slots to a group's plan.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,7 @@ use genz_collective::{GroupPlan, MAX_WINDOW, PlanCache, Timers, Vertex};
 use genz_fabric::NodeId;
 use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::switch::SwitchControl;
-use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_fabric::topology::{NodeKind, Topology};
 use genz_wire::GlobalId;
 use serde::{Deserialize, Serialize};
 
@@ -74,13 +74,13 @@ pub enum PlanError {
 
 /// Keeps the books: which groups exist, and which slots, ids and keys they hold.
 #[derive(Debug)]
-pub struct Manager {
+pub struct Planner {
     topology: Arc<Topology>,
     /// Of each accelerator; `None` is as many as are asked for.
     slots: Option<u32>,
     reserved: BTreeMap<NodeId, u32>,
-    failures: Failures,
-    groups: BTreeMap<u32, Group>,
+    pub(crate) failures: Failures,
+    groups: BTreeMap<u32, Booking>,
     epoch: u16,
     /// How many groups each node has been in.
     joins: Vec<u8>,
@@ -89,7 +89,7 @@ pub struct Manager {
 }
 
 #[derive(Debug)]
-struct Group {
+struct Booking {
     plan: Arc<GroupPlan>,
     switches: Vec<NodeId>,
 }
@@ -116,11 +116,9 @@ impl GroupSpec {
     }
 }
 
-impl Manager {
-    /// A manager whose accelerators each have `slots`, and whose first group gets `epoch`.
-    ///
-    /// Where nodes can outlive their manager, give each manager another epoch.
-    pub fn new(topology: Arc<Topology>, slots: Option<u32>, epoch: u16) -> Self {
+impl Planner {
+    /// A planner whose accelerators each have `slots`. Nodes do not outlive it, so epochs can always start from 1.
+    pub fn new(topology: Arc<Topology>, slots: Option<u32>) -> Self {
         Self {
             joins: vec![0; topology.len()],
             topology,
@@ -128,7 +126,7 @@ impl Manager {
             reserved: BTreeMap::new(),
             failures: Failures::default(),
             groups: BTreeMap::new(),
-            epoch,
+            epoch: 1,
             keyed: false,
         }
     }
@@ -147,13 +145,13 @@ impl Manager {
             *reserved = reserved.saturating_add(plan.slots());
         }
         let switches = multicast.iter().map(|&(switch, _)| switch).collect();
-        self.groups.insert(plan.id, Group { plan: Arc::clone(&plan), switches });
+        self.groups.insert(plan.id, Booking { plan: Arc::clone(&plan), switches });
         Ok(self.change(plan, multicast))
     }
 
     /// Frees a group's id, slots and multicast tree.
     pub fn dissolve(&mut self, id: u32) -> Option<Change> {
-        let Group { plan, switches } = self.groups.remove(&id)?;
+        let Booking { plan, switches } = self.groups.remove(&id)?;
         for accelerator in &plan.accelerators {
             self.reserved
                 .entry(accelerator.node)
@@ -164,15 +162,8 @@ impl Manager {
         Some(self.change(plan, switches))
     }
 
-    /// Keeps later groups off these failures, and gives what makes the switches route around all so far.
-    pub fn avoid(&mut self, nodes: &[NodeId], links: &[LinkId]) -> Vec<(NodeId, SwitchControl)> {
-        self.failures.nodes.extend(nodes);
-        self.failures.links.extend(links);
-        let Failures { nodes, links } = &self.failures;
-        let control =
-            || SwitchControl::Avoid { nodes: nodes.iter().copied().collect(), links: links.iter().copied().collect() };
-        let alive = self.topology.switches().iter().filter(|switch| !nodes.contains(switch));
-        alive.map(|&switch| (switch, control())).collect()
+    pub(crate) fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     /// The groups that exist, by id.
@@ -246,7 +237,7 @@ impl Manager {
                 return Err(PlanError::NotAnEndpoint(name(member)));
             } else if !seen.insert(member) {
                 return Err(PlanError::Twice(name(member)));
-            } else if !self.failures.spare(topology, member) {
+            } else if !self.failures.reaches_fabric(topology, member) {
                 return Err(PlanError::Unreachable(name(member)));
             }
         }
@@ -265,7 +256,9 @@ impl Manager {
 
     fn usable_accelerator(&self, switch: NodeId, spec: &GroupSpec) -> Option<NodeId> {
         let has_room = |node: NodeId| self.slots.is_none() || self.free(node) >= spec.banks();
-        self.topology.accelerator_of(switch).filter(|&node| self.failures.spare(&self.topology, node) && has_room(node))
+        self.topology
+            .accelerator_of(switch)
+            .filter(|&node| self.failures.reaches_fabric(&self.topology, node) && has_room(node))
     }
 
     fn vertex(&self, node: NodeId, id: u32) -> Vertex {
@@ -310,7 +303,7 @@ impl Manager {
     /// Narrows the plan to the slots that it can have, and says what it did not get.
     fn fit_slots(&self, plan: &mut GroupPlan, spec: &GroupSpec, switches: &[NodeId]) -> Option<String> {
         if !plan.is_accelerated() {
-            let alive = |&node: &NodeId| self.failures.spare(&self.topology, node);
+            let alive = |&node: &NodeId| self.failures.reaches_fabric(&self.topology, node);
             let why = match self.topology.accelerators() {
                 [] => "the fabric has no accelerator",
                 all if all.iter().any(|node| alive(node) && self.free(*node) < spec.banks()) => {
@@ -377,14 +370,14 @@ fn adopt_children(plan: &mut GroupPlan) {
 }
 
 #[derive(Default)]
-struct Table {
+struct MulticastEntry {
     ports: Vec<NodeId>,
     first: Vec<(GlobalId, NodeId)>,
 }
 
 fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(NodeId, SwitchControl)> {
     let topology = &*plan.topology;
-    let mut tables: BTreeMap<NodeId, Table> = BTreeMap::new();
+    let mut tables: BTreeMap<NodeId, MulticastEntry> = BTreeMap::new();
     for (switch, parent) in switches.iter().filter_map(|&switch| Some((switch, paths.parent(switch)?))) {
         tables.entry(switch).or_default().ports.push(parent);
         tables.entry(parent).or_default().ports.push(switch);
@@ -402,8 +395,9 @@ fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(
             tables.entry(switch).or_default().first.push((member.address, next.unwrap_or(first.node)));
         }
     }
-    let control =
-        |(switch, Table { ports, first })| (switch, SwitchControl::Multicast { mgid: plan.multicast, ports, first });
+    let control = |(switch, MulticastEntry { ports, first })| {
+        (switch, SwitchControl::Multicast { mgid: plan.multicast, ports, first })
+    };
     tables.into_iter().map(control).collect()
 }
 
@@ -413,15 +407,15 @@ mod tests {
 
     use super::*;
 
-    fn manager(shape: &str, slots: Option<u32>) -> Manager {
-        Manager::new(Arc::new(Topology::parse(shape).unwrap()), slots, 0)
+    fn planner(shape: &str, slots: Option<u32>) -> Planner {
+        Planner::new(Arc::new(Topology::parse(shape).unwrap()), slots)
     }
 
     fn spec(members: impl IntoIterator<Item = u32>) -> GroupSpec {
         GroupSpec::new(members.into_iter().map(NodeId).collect(), Timers::new(Span::from_us(50), Span::from_ms(1_000)))
     }
 
-    /// Each accelerator with its children, from the top.
+    /// Each accelerator with its children, from the tree root.
     fn outline(plan: &GroupPlan) -> String {
         let name = |vertex: &Vertex| plan.topology.name(vertex.node).to_owned();
         let children =
@@ -431,47 +425,47 @@ mod tests {
 
     #[test]
     fn the_tree_is_rooted_at_the_centre_and_no_higher_than_it_must_be() {
-        let mut manager = manager("tree:2x2", None);
-        assert_eq!(outline(&manager.create(&spec(0..4)).unwrap().plan), "a0(a1 a2)a1(e0 e1)a2(e2 e3)");
-        assert_eq!(outline(&manager.create(&spec([3, 2])).unwrap().plan), "a2(e2 e3)");
+        let mut planner = planner("tree:2x2", None);
+        assert_eq!(outline(&planner.create(&spec(0..4)).unwrap().plan), "a0(a1 a2)a1(e0 e1)a2(e2 e3)");
+        assert_eq!(outline(&planner.create(&spec([3, 2])).unwrap().plan), "a2(e2 e3)");
     }
 
     #[test]
     fn a_failed_accelerator_is_passed_over_and_named() {
-        let mut manager = manager("tree:2x2", None);
-        let a1 = manager.topology.find("a1").unwrap();
-        manager.avoid(&[a1, NodeId(3)], &[]);
-        let plan = manager.create(&spec(0..3)).unwrap().plan;
+        let mut planner = planner("tree:2x2", None);
+        let a1 = planner.topology.find("a1").unwrap();
+        planner.failures.nodes.extend([a1, NodeId(3)]);
+        let plan = planner.create(&spec(0..3)).unwrap().plan;
         assert_eq!(outline(&plan), "a0(e0 e1 a2)a2(e2)");
         assert!(plan.shortfall.as_ref().unwrap().starts_with("a1 "));
-        assert_eq!(manager.create(&spec(0..4)).unwrap_err(), PlanError::Unreachable("e3".into()));
+        assert_eq!(planner.create(&spec(0..4)).unwrap_err(), PlanError::Unreachable("e3".into()));
     }
 
     #[test]
     fn slots_are_shared_then_run_out_then_come_back() {
-        let mut manager = manager("star:4", Some(16));
-        let first = manager.create(&GroupSpec { sharing: 2, ..spec(0..4) }).unwrap().plan;
-        let second = manager.create(&spec(0..4)).unwrap().plan;
-        let third = manager.create(&spec(0..4)).unwrap().plan;
+        let mut planner = planner("star:4", Some(16));
+        let first = planner.create(&GroupSpec { sharing: 2, ..spec(0..4) }).unwrap().plan;
+        let second = planner.create(&spec(0..4)).unwrap().plan;
+        let third = planner.create(&spec(0..4)).unwrap().plan;
         assert_eq!((first.slots(), second.slots(), third.is_accelerated()), (8, 8, false));
         assert_eq!(third.shortfall.as_deref(), Some("no accelerator has slots free"));
-        manager.dissolve(first.id).unwrap();
-        let fourth = manager.create(&spec(0..4)).unwrap().plan;
+        planner.dissolve(first.id).unwrap();
+        let fourth = planner.create(&spec(0..4)).unwrap().plan;
         assert_eq!((fourth.id, fourth.slots()), (first.id, 8));
         assert_ne!(fourth.epoch, first.epoch);
     }
 
     #[test]
     fn a_first_collective_must_leave_numbers_for_the_rest() {
-        let create = |first_collective| manager("star:2", None).create(&GroupSpec { first_collective, ..spec(0..2) });
+        let create = |first_collective| planner("star:2", None).create(&GroupSpec { first_collective, ..spec(0..2) });
         assert!(create(1 << 63).is_ok());
         assert!(matches!(create(u64::MAX), Err(PlanError::Limit(_))));
     }
 
     #[test]
     fn groups_spread_over_the_spines() {
-        let mut manager = manager("clos:4x2x2", None);
-        let tops = [(); 2].map(|()| manager.create(&spec(0..8)).unwrap().plan.accelerators[0].node);
+        let mut planner = planner("clos:4x2x2", None);
+        let tops = [(); 2].map(|()| planner.create(&spec(0..8)).unwrap().plan.accelerators[0].node);
         assert_ne!(tops[0], tops[1]);
     }
 }

@@ -4,14 +4,14 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use genz_fabric::NodeId;
-use genz_fabric::topology::{LinkId, Topology};
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
 
 /// Searches for the centre before the best root so far is taken. Regular shapes need fewer.
 const ROOT_SEARCHES: usize = 8;
 const UNREACHED: u32 = u32::MAX;
 
 /// Dead nodes and failed links.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Failures {
     pub nodes: BTreeSet<NodeId>,
     pub links: BTreeSet<LinkId>,
@@ -28,9 +28,28 @@ pub struct Paths {
 
 impl Failures {
     /// Whether an endpoint or accelerator is alive and joined to a live switch.
-    pub fn spare(&self, topology: &Topology, node: NodeId) -> bool {
+    pub fn reaches_fabric(&self, topology: &Topology, node: NodeId) -> bool {
         let port = topology.uplink(node);
         !self.nodes.contains(&node) && !self.nodes.contains(&port.peer) && !self.links.contains(&port.link)
+    }
+
+    /// Those that routes must avoid: only switches and the links between them lie on anyone else's path.
+    pub fn between_switches(&self, topology: &Topology) -> Self {
+        let is_switch = |node: &NodeId| topology.kind(*node) == NodeKind::Switch;
+        let links = self.links.iter().copied().filter(|&link| topology.link(link).ends.iter().all(is_switch));
+        Self { nodes: self.nodes.iter().copied().filter(is_switch).collect(), links: links.collect() }
+    }
+
+    /// The most numerous set of `endpoints` that can still reach each other.
+    pub fn survivors(&self, topology: &Topology, endpoints: &[NodeId]) -> BTreeSet<NodeId> {
+        let mut left = Vec::from_iter(endpoints.iter().copied().filter(|&node| self.reaches_fabric(topology, node)));
+        let mut largest = Vec::new();
+        while left.len() > largest.len() {
+            let paths = Paths::from(topology, self, topology.switch_of(left[0]));
+            let part = Vec::from_iter(left.extract_if(.., |node| paths.reaches(topology.switch_of(*node))));
+            largest = if part.len() > largest.len() { part } else { largest };
+        }
+        largest.into_iter().collect()
     }
 }
 

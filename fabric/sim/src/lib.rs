@@ -236,11 +236,7 @@ impl<N: Node> Sim<N> {
         self.wary = true;
         match change {
             Change::Kill(node) => {
-                let inside = self
-                    .topology
-                    .accelerator_of(node)
-                    .filter(|&accelerator| self.topology.link(self.topology.uplink(accelerator).link).internal);
-                for node in [node].into_iter().chain(inside) {
+                for node in [node].into_iter().chain(self.topology.accelerator_inside(node)) {
                     if !self.is_dead(node) {
                         self.died[node.0 as usize] = at;
                         self.reports.push_back(Event::Unreachable(node));

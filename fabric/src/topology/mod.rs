@@ -192,6 +192,11 @@ impl Topology {
         self.ports(switch).last().map(|port| port.peer).filter(|&peer| self.kind(peer) == NodeKind::Accelerator)
     }
 
+    /// The accelerator that is part of this node, if it is a switch with one, and so ends with it.
+    pub fn accelerator_inside(&self, node: NodeId) -> Option<NodeId> {
+        self.accelerator_of(node).filter(|&accelerator| self.link(self.uplink(accelerator).link).internal)
+    }
+
     /// The switch of an endpoint or an accelerator. A switch is its own.
     #[inline]
     pub fn switch_of(&self, node: NodeId) -> NodeId {

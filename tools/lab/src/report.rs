@@ -4,9 +4,9 @@
 
 use std::collections::BTreeMap;
 
+pub use genz_runtime::workload::log::Status;
+use genz_scenario::Driver;
 use serde::Serialize;
-
-use crate::scenario::Driver;
 
 /// The outcome of [`run`](crate::run()).
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -68,20 +68,6 @@ pub struct Flow {
     pub bytes: u64,
     /// From the flow's start to the last of that.
     pub time_ns: u64,
-}
-
-/// How a run, a workload or one collective ended. Worse ends compare greater.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Status {
-    /// Everything finished, and no result was wrong.
-    #[default]
-    Ok,
-    /// A member sent an Abort or All-Abort.
-    Aborted,
-    /// A collective ended in an error or never ended, or a result was wrong.
-    Failed,
 }
 
 /// One workload's part of a run. Counts are of collectives times ranks.
@@ -240,14 +226,4 @@ pub struct Visit {
     pub retransmissions: u32,
     /// How it ended.
     pub status: Status,
-}
-
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
-            Self::Ok => "ok",
-            Self::Aborted => "aborted",
-            Self::Failed => "failed",
-        })
-    }
 }

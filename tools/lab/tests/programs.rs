@@ -9,10 +9,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 
-use genz_lab::internal::Venue;
 use genz_lab::program::{Count, Error, ErrorKind, Located, MaxLoc, Member, Options, launch};
 use genz_lab::scenario::Driver;
 use genz_lab::{Activate, Algorithm, Filter, Op, Scenario, Skew, Span};
+use genz_runtime::attach::JobFabric;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
@@ -272,8 +272,8 @@ fn an_endpoint_refuses_bad_records_and_goes_on_serving() {
     }
     let mut scenario = Scenario::new("star:1");
     scenario.driver = Driver::Veth;
-    let venue = Venue::open(&scenario).unwrap();
-    let path = &venue.sockets()[0];
+    let fabric = JobFabric::open(&scenario).unwrap();
+    let path = &fabric.sockets()[0];
     let memory = File::from(memfd_create("test", MFdFlags::MFD_ALLOW_SEALING).unwrap());
     memory.set_len(4096).unwrap();
 

@@ -6,11 +6,12 @@ use std::fmt::Display;
 use genz_accelerator::Defect;
 use genz_collective::{AbortReason, CollectiveParams};
 use genz_endpoint::Error;
-use genz_lab::internal::{Observed, run_observed};
-use genz_lab::model::{Model, Problem};
 use genz_lab::report::{Status, Visit};
 use genz_lab::scenario::{Lateness, Workload};
 use genz_lab::{Algorithm, Kind, Op, Report, Scenario, Skew};
+use genz_model::{Model, Problem};
+use genz_runtime::RunOptions;
+use genz_runtime::workload::log::Observed;
 use genz_wire::collective::CauseCode;
 
 use super::{Rule, Trial, Violation};
@@ -77,7 +78,7 @@ impl<'a> Run<'a> {
             let ends = if seen.partial { &mut collective.partials } else { &mut collective.ends };
             ends.push(End { place: seen.place, contributors, responders: seen.responders, result });
         };
-        let report = run_observed(scenario, defect, &mut observe);
+        let report = genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), partition: None });
         let report = report.map_err(|error| Violation { rule: Rule::Runs, detail: error.to_string() })?;
         Ok(Self { scenario, report, collectives })
     }

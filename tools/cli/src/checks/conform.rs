@@ -174,7 +174,7 @@ impl Conform {
 
     fn plans(&self) -> Result<Option<Plans>, Failure> {
         let Some(path) = &self.plan else { return Ok(None) };
-        let text = genz_lab::internal::read_text(path)?;
+        let text = genz_scenario::read_text(path)?;
         Plans::parse(&text).map(Some).map_err(|why| Failure::usage(format!("cannot use {}: {why}", path.display())))
     }
 

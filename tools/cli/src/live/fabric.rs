@@ -9,7 +9,8 @@ use std::process::{self, Stdio};
 use genz_fabric::driver::Faults;
 use genz_fabric::units::parse_chance;
 use genz_lab::Scenario;
-use genz_lab::internal::live::{self, Home, Place, Request, Share, Supervisor};
+use genz_runtime::daemon::{self, Location, Request, RuntimeDir, Supervisor};
+use genz_runtime::{Partition, RunOptions};
 
 use super::show;
 use crate::failure::{Failure, Status};
@@ -184,27 +185,27 @@ pub fn run(command: Command) -> Result<Status, Failure> {
     match command {
         Command::Up(args) => up(&args)?,
         Command::Status { all: true, .. } => list()?,
-        Command::Status { which, json, .. } => return status(&which.home()?, json),
-        Command::Exec { which, node, command } => exec(&which.home()?, node, &command)?,
+        Command::Status { which, json, .. } => return status(&which.dir()?, json),
+        Command::Exec { which, node, command } => exec(&which.dir()?, node, &command)?,
         Command::Fault(args) => fault(args)?,
-        Command::Capture { which, file, .. } => capture(&which.home()?, file)?,
-        Command::Down { all: true, .. } => Home::all()?.iter().map(down).fold(Ok(()), Result::and)?,
-        Command::Down { which, .. } => down(&which.home()?)?,
+        Command::Capture { which, file, .. } => capture(&which.dir()?, file)?,
+        Command::Down { all: true, .. } => RuntimeDir::all()?.iter().map(down).fold(Ok(()), Result::and)?,
+        Command::Down { which, .. } => down(&which.dir()?)?,
         Command::Node(args) => return node(&args),
     }
     Ok(Status::Success)
 }
 
 impl Which {
-    fn home(&self) -> Result<Home, Failure> {
+    fn dir(&self) -> Result<RuntimeDir, Failure> {
         let name = self.name.clone().or_else(|| std::env::var(FABRIC_VARIABLE).ok());
-        Ok(Home::named(name.as_deref().unwrap_or("default"))?)
+        Ok(RuntimeDir::named(name.as_deref().unwrap_or("default"))?)
     }
 }
 
 impl Links {
-    fn share(&self, only: Option<&str>) -> Share {
-        Share { only: only.map(str::to_owned), interfaces: self.interface.clone(), vxlans: self.vxlan.clone() }
+    fn partition(&self, only: Option<&str>) -> Partition {
+        Partition { only: only.map(str::to_owned), interfaces: self.interface.clone(), vxlans: self.vxlan.clone() }
     }
 }
 
@@ -217,32 +218,34 @@ fn up(args: &Up) -> Result<(), Failure> {
     let mut scenario = Scenario::default();
     args.flags.apply(&mut scenario)?;
     scenario.driver = args.links.link.into();
-    let (home, share) = (args.which.home()?, args.links.share(args.only.as_deref()));
+    let (dir, partition) = (args.which.dir()?, args.links.partition(args.only.as_deref()));
     if args.foreground {
-        serve_in_foreground(&home, &scenario, &share)
+        serve_in_foreground(&dir, &scenario, &partition)
     } else if std::env::var_os(BACKGROUND_VARIABLE).is_some() {
-        serve_in_background(&home, &scenario, &share)
+        serve_in_background(&dir, &scenario, &partition)
     } else {
         let status = start_background_process()?;
         print(|out| show::greeting(out, &status))
     }
 }
 
-fn serve_in_foreground(home: &Home, scenario: &Scenario, share: &Share) -> Result<(), Failure> {
-    let supervisor = Supervisor::start(home.claim()?, scenario, share)?;
+fn serve_in_foreground(dir: &RuntimeDir, scenario: &Scenario, partition: &Partition) -> Result<(), Failure> {
+    let supervisor = Supervisor::start(dir.lock()?, scenario, partition)?;
     // The fabric is of use whether or not anyone reads this.
-    Ok(live::serve(supervisor, |fabric| drop(fabric.status().map(|status| print(|out| show::greeting(out, &status)))))?)
+    Ok(daemon::serve(supervisor, |fabric| {
+        drop(fabric.status().map(|status| print(|out| show::greeting(out, &status))))
+    })?)
 }
 
 /// Runs this same command again, and gives what it says once its fabric is up.
-fn start_background_process() -> Result<live::Status, Failure> {
+fn start_background_process() -> Result<daemon::Status, Failure> {
     let failed = |error| Failure::run(format_args!("the fabric's supervisor did not start: {error}. Try --foreground"));
     let mut command = process::Command::new(std::env::current_exe().map_err(failed)?);
     command.args(std::env::args_os().skip(1)).env(BACKGROUND_VARIABLE, "1");
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map_err(failed)?;
     let mut said = BufReader::new(child.stdout.take().expect("it was piped"));
-    let status = live::parse_answer(&mut said).map_err(failed)?;
+    let status = daemon::parse_answer(&mut said).map_err(failed)?;
     if status.is_err() {
         child.wait().map_err(failed)?;
     }
@@ -250,15 +253,15 @@ fn start_background_process() -> Result<live::Status, Failure> {
 }
 
 /// Standard output is the pipe to the command that waits for this one.
-fn serve_in_background(home: &Home, scenario: &Scenario, share: &Share) -> Result<(), Failure> {
-    let tell = |answer: genz_lab::Result<live::Status>| io::stdout().write_all(&live::answer_line(answer));
-    let started = home.claim().and_then(|claim| {
+fn serve_in_background(dir: &RuntimeDir, scenario: &Scenario, partition: &Partition) -> Result<(), Failure> {
+    let tell = |answer: genz_lab::Result<daemon::Status>| io::stdout().write_all(&daemon::answer_line(answer));
+    let started = dir.lock().and_then(|lock| {
         // Without a log or a session of its own, the fabric still works.
-        let _ = (File::create(home.log()).map(nix::unistd::dup2_stderr), nix::unistd::setsid());
-        Supervisor::start(claim, scenario, share)
+        let _ = (File::create(dir.log()).map(nix::unistd::dup2_stderr), nix::unistd::setsid());
+        Supervisor::start(lock, scenario, partition)
     });
     let served = started.and_then(|supervisor| {
-        live::serve(supervisor, |fabric| {
+        daemon::serve(supervisor, |fabric| {
             // Whoever asked was interrupted, and will take the fabric not to have started.
             if tell(fabric.status()).is_err() {
                 let _ = nix::sys::signal::raise(nix::sys::signal::SIGTERM);
@@ -268,27 +271,27 @@ fn serve_in_background(home: &Home, scenario: &Scenario, share: &Share) -> Resul
     served.or_else(|error| tell(Err(error))).map_err(Failure::output)
 }
 
-fn status(home: &Home, json: bool) -> Result<Status, Failure> {
-    let status: live::Status = home.ask(Request::Status)?;
+fn status(dir: &RuntimeDir, json: bool) -> Result<Status, Failure> {
+    let status: daemon::Status = dir.ask(Request::Status)?;
     let printed = if json { print_json(&status) } else { print(|out| show::status(out, &status)) };
-    let has_crashed = status.nodes.iter().any(|node| node.state == live::State::Crashed);
+    let has_crashed = status.nodes.iter().any(|node| node.state == daemon::State::Crashed);
     Status::of(!has_crashed).after(printed)
 }
 
 fn list() -> Result<(), Failure> {
-    let homes = Home::all()?;
+    let dirs = RuntimeDir::all()?;
     print(|out| {
-        homes.iter().try_for_each(|home| match home.ask(Request::Status) {
+        dirs.iter().try_for_each(|dir| match dir.ask(Request::Status) {
             Ok(status) => show::headline(out, &status),
-            Err(error) => writeln!(out, "{}: {error}", home.name()),
+            Err(error) => writeln!(out, "{}: {error}", dir.name()),
         })
     })
 }
 
-fn exec(home: &Home, node: String, words: &[std::ffi::OsString]) -> Result<(), Failure> {
-    let place: Place = home.ask(Request::Locate(node))?;
+fn exec(dir: &RuntimeDir, node: String, words: &[std::ffi::OsString]) -> Result<(), Failure> {
+    let place: Location = dir.ask(Request::Locate(node))?;
     let mut command = process::Command::new(&words[0]);
-    command.args(&words[1..]).env(live::RUNTIME_VARIABLE, home.root()).env(FABRIC_VARIABLE, home.name());
+    command.args(&words[1..]).env(daemon::RUNTIME_VARIABLE, dir.root()).env(FABRIC_VARIABLE, dir.name());
     command
         .env("GENZ_NODE", &place.name)
         .env_remove("GENZ_SOCKET")
@@ -306,10 +309,10 @@ fn fault(args: Fault) -> Result<(), Failure> {
     let [loss, duplicate, reorder, corrupt] =
         [args.loss, args.duplicate, args.reorder, args.corrupt].map(|chance| chance.unwrap_or(0.0));
     let faults = Request::Faults(args.link, Faults { loss, duplicate, reorder, corrupt, down: args.down });
-    Ok(args.which.home()?.ask(args.kill.map_or(faults, Request::Kill))?)
+    Ok(args.which.dir()?.ask(args.kill.map_or(faults, Request::Kill))?)
 }
 
-fn capture(home: &Home, file: Option<PathBuf>) -> Result<(), Failure> {
+fn capture(dir: &RuntimeDir, file: Option<PathBuf>) -> Result<(), Failure> {
     let file = file.map(std::path::absolute).transpose().map_err(Failure::usage)?;
     if let Some(path) =
         file.as_ref().filter(|path| path.to_str().is_none() || path.metadata().is_ok_and(|found| !found.is_file()))
@@ -319,25 +322,28 @@ fn capture(home: &Home, file: Option<PathBuf>) -> Result<(), Failure> {
             path.display()
         )));
     }
-    let finished: Option<PathBuf> = home.ask(Request::Capture(file))?;
+    let finished: Option<PathBuf> = dir.ask(Request::Capture(file))?;
     print(|out| finished.iter().try_for_each(|path| writeln!(out, "wrote {}", path.display())))
 }
 
-fn down(home: &Home) -> Result<(), Failure> {
-    let words = if home.down()? { "is down" } else { "was not up" };
-    print(|out| writeln!(out, "{} {words}", home.name()))
+fn down(dir: &RuntimeDir) -> Result<(), Failure> {
+    let words = if dir.down()? { "is down" } else { "was not up" };
+    print(|out| writeln!(out, "{} {words}", dir.name()))
 }
 
 fn node(args: &Node) -> Result<Status, Failure> {
-    let share = args.links.share(Some(&args.part));
+    let partition = args.links.partition(Some(&args.part));
     let Some(what) = &args.what else {
         let mut scenario = Scenario::default();
         args.flags.apply(&mut scenario)?;
         scenario.driver = args.links.link.into();
-        let home = Home::named(&args.part.replace(',', ".")).or_else(|_| Home::named("node"))?;
-        return serve_in_foreground(&home, &scenario, &share).map(|()| Status::Success);
+        let dir = RuntimeDir::named(&args.part.replace(',', ".")).or_else(|_| RuntimeDir::named("node"))?;
+        return serve_in_foreground(&dir, &scenario, &partition).map(|()| Status::Success);
     };
     let mut scenario = single::scenario(what, &args.flags)?;
     scenario.driver = args.links.link.into();
-    single::print_report(&genz_lab::internal::run_share(&scenario, &share)?, args.json)
+    single::print_report(
+        &genz_lab::run_with(&scenario, RunOptions { partition: Some(&partition), ..RunOptions::default() })?,
+        args.json,
+    )
 }

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use genz_fabric::Span;
 use genz_fabric::driver::{Faults, PortStats};
-use genz_lab::internal::live::{IP_INTERFACE, IP_PREFIX_BITS, LinkStatus, NodeStatus, State, Status};
+use genz_runtime::daemon::{LinkStatus, NodeStatus, State, Status};
+use genz_runtime::ip::{INTERFACE, PREFIX_BITS};
 
 use crate::output::table;
 
@@ -22,7 +23,7 @@ pub fn greeting(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     let mut addressed = status.nodes.iter().filter_map(|node| Some((node, node.ip?)));
     let first = addressed.clone().find(|(node, _)| node.state == State::Up);
     if let Some(((node, ip), (_, last))) = first.zip(addressed.next_back()) {
-        writeln!(out, "each endpoint has the interface {IP_INTERFACE}; {} is {ip}/{IP_PREFIX_BITS}", node.name)?;
+        writeln!(out, "each endpoint has the interface {INTERFACE}; {} is {ip}/{PREFIX_BITS}", node.name)?;
         writeln!(out, "  genz exec{flag} {} -- ping {last}", node.name)?;
     }
     no_ip(out, status)?;

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use genz_lab::scenario::{Driver, Late, Workload};
-use genz_lab::{Algorithm, DataType, Error, Kind, Report, Scenario, Skew, Span, internal, report};
+use genz_lab::{Algorithm, DataType, Error, Kind, Report, Scenario, Skew, Span, report};
+use genz_runtime::setup;
 
 use super::show;
 use crate::analysis::PictureFlags;
@@ -49,7 +50,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         ("ring, one late, two-phase", compared(Algorithm::Ring, Some(Skew::TwoPhase))?),
     ];
     let runs: Vec<_> = compared.iter().map(|(label, report)| (*label, report)).collect();
-    pictures.write_runs(&*internal::topology(&fabric())?, &runs)?;
+    pictures.write_runs(&*setup::topology(&fabric())?, &runs)?;
     print(|out| comparison(out, &runs).and_then(|()| next_steps(out, &capture, &page)))?;
     let all_ok = runs.iter().map(|&(_, run)| run).chain([&first]).all(|run| run.status == report::Status::Ok);
     Ok(Status::of(all_ok))

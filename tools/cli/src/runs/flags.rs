@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use genz_lab::internal::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
 use genz_lab::scenario::Workload;
 use genz_lab::{Kind, Scenario};
+use genz_scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
 use serde_json::Value;
 
 use crate::failure::Failure;

@@ -16,7 +16,7 @@ pub fn start(level: LevelFilter) {
 }
 
 fn stamp(out: &mut Writer) -> fmt::Result {
-    genz_lab::internal::with_stamp(|time, node| {
+    genz_runtime::process::with_stamp(|time, node| {
         let ns = time.as_ns();
         write!(out, "{:>4}.{:09} {node:<8}", ns / 1_000_000_000, ns % 1_000_000_000)
     })

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use genz_collective::{GroupPlan, Vertex};
 use genz_fabric::NodeId;
 use genz_fabric::topology::Topology;
-use genz_lab::internal;
 use genz_lab::scenario::Driver;
+use genz_runtime::CheckedScenario;
 use serde_json::{Value, json};
 
 use super::flags::RunFlags;
@@ -30,7 +30,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Status, Failure> {
     let mut scenario = single::scenario(&args.what, &args.flags)?;
     scenario.driver = args.link.map_or(Driver::Sim, Driver::from);
-    let groups: Vec<_> = internal::plans(&scenario)?.iter().map(|(name, plan)| group(name, plan)).collect();
+    let groups: Vec<_> =
+        CheckedScenario::new(&scenario)?.plans()?.iter().map(|(name, plan)| group(name, plan)).collect();
     let (mtu, packets_per_frame) = (scenario.mtu, scenario.packets_per_frame);
     let plans = json!({ "version": 1, "mtu": mtu, "packets_per_frame": packets_per_frame, "groups": groups });
     print(|out| writeln!(out, "{plans:#}")).map(|()| Status::Success)

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::io::{Result, Write};
 
 use genz_lab::Span;
-use genz_lab::internal::rank_list;
 use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
 use genz_lab::scenario::Driver;
+use genz_scenario::rank_list;
 
 use crate::output::{counted, plain, table};
 

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use genz_lab::scenario::{Driver, Workload};
-use genz_lab::{Kind, Scenario, internal, report};
+use genz_lab::{Kind, Scenario, report};
+use genz_runtime::setup;
 use genz_schedule::goal;
 
 use super::flags::RunFlags;
@@ -45,7 +46,7 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     let report = genz_lab::run(&scenario)?;
     let ending = print_report(&report, args.json);
     if args.pictures.wanted() {
-        args.pictures.write_runs(&*internal::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
+        args.pictures.write_runs(&*setup::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
     }
     ending
 }
@@ -70,7 +71,7 @@ pub fn scenario(what: &Path, flags: &RunFlags) -> Result<Scenario, Failure> {
 
 /// Unless flags say otherwise, a schedule runs on a star of its own size.
 fn of_schedule(path: &Path) -> Result<Scenario, Failure> {
-    let goal = goal::parse(internal::read_text(path)?.as_bytes());
+    let goal = goal::parse(genz_scenario::read_text(path)?.as_bytes());
     let ranks = goal.map_err(|error| Failure::usage(format_args!("{}: {error}", path.display())))?.schedules.len();
     let mut workload = Workload::new(Kind::default());
     workload.goal = Some(path.into());

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use genz_lab::scenario::{Driver, Late};
-use genz_lab::{Report, Scenario, Span, internal, report};
+use genz_lab::{Report, Scenario, Span, report};
+use genz_runtime::setup;
 use serde::Serialize;
 
 use super::flags::RunFlags;
@@ -55,7 +56,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     if args.link.is_some() && !args.flags.has("iterations") {
         scenario.workloads[0].iterations = 5;
     }
-    let size = internal::placement(&scenario, &*internal::topology(&scenario)?)?.len();
+    let size = setup::placement(&scenario, &*setup::topology(&scenario)?)?.len();
     let turns = size.min(args.most.get());
     let ranks = (0..turns).map(|turn| measure(scenario.clone(), (turn * size / turns) as u32, args.by.0));
     let ranks = ranks.collect::<Result<Vec<_>, _>>()?;

@@ -11,9 +11,10 @@ use clap::Arg;
 use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet, Timers};
 use genz_fabric::{Span, limits};
 use genz_lab::scenario::{Lateness, Workload};
-use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger, internal};
-use genz_manager::{GroupSpec, Manager};
+use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger};
+use genz_manager::{GroupSpec, Planner};
 use genz_reduce::Reduction;
+use genz_runtime::setup;
 use genz_schedule::algorithms::{self, Job};
 use genz_schedule::{Schedule, goal};
 
@@ -102,9 +103,9 @@ struct Subject {
 impl Subject {
     fn new(scenario: &Scenario) -> Result<Self, Failure> {
         let Workload { collective, data_type, op, algorithm, root, count, tiles, skew, .. } = scenario.workloads[0];
-        let topology = internal::topology(scenario)?;
-        let spec = GroupSpec::new(internal::placement(scenario, &topology)?, Timers::new(Span::ZERO, Span::ZERO));
-        let plan = Manager::new(topology, None, 0).create(&spec).map_err(Failure::usage)?.plan;
+        let topology = setup::topology(scenario)?;
+        let spec = GroupSpec::new(setup::placement(scenario, &topology)?, Timers::new(Span::ZERO, Span::ZERO));
+        let plan = Planner::new(topology, None).create(&spec).map_err(Failure::usage)?.plan;
 
         let count = u32::try_from(count).map_err(|_| Failure::usage("--count is over the limit of 4294967295"))?;
         let (root, tiles) = (root.unwrap_or(0), tiles.unwrap_or(0));

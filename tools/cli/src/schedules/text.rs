@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use genz_lab::internal::rank_list;
+use genz_scenario::rank_list;
 use genz_schedule::algorithms::multitree::{Operation, Row};
 
 use super::Subject;

@@ -6,14 +6,14 @@ use genz_collective::Counters;
 use genz_fabric::NodeId;
 use genz_fabric::driver::{PortStats, Stats};
 use genz_fabric::topology::{LinkId, Topology};
+use genz_runtime::node::Inspection;
+use genz_runtime::{CheckedScenario, ip};
 
-use super::Checked;
-use crate::assembly::Inspection;
 use crate::report::{self, Report};
 
 /// The fabric's counters at one moment.
 #[derive(Default)]
-pub(super) struct Reading {
+pub(super) struct Snapshot {
     pub nodes: BTreeMap<NodeId, Inspection>,
     pub links: Stats,
 }
@@ -42,9 +42,9 @@ const PORT_COUNTERS: [Counter<PortStats>; 11] = [
 ];
 
 /// Fills in what was counted between two readings.
-pub(super) fn count(report: &mut Report, checked: &Checked, before: &Reading, after: &Reading) {
+pub(super) fn count(report: &mut Report, checked: &CheckedScenario, before: &Snapshot, after: &Snapshot) {
     let grown = |node: NodeId, counter: fn(&Counters) -> u64| {
-        let read = |reading: &Reading| reading.nodes.get(&node).map_or(0, |state| counter(&state.counters));
+        let read = |reading: &Snapshot| reading.nodes.get(&node).map_or(0, |state| counter(&state.counters));
         read(after).saturating_sub(read(before))
     };
     let total = |counter| after.nodes.keys().map(|&node| grown(node, counter)).sum();
@@ -58,7 +58,7 @@ pub(super) fn count(report: &mut Report, checked: &Checked, before: &Reading, af
     let busy = after.nodes.iter().filter(|(_, state)| !state.idle);
     report.leftover = busy.map(|(&node, _)| checked.topology.name(node).to_owned()).collect();
     report.peak_node_bytes = after.nodes.values().filter_map(|state| state.peak_bytes).max();
-    report.flows = super::flows::report(&checked.flows, &checked.topology, &after.nodes);
+    report.flows = count_flows(&checked.flows, &checked.topology, &after.nodes);
     count_links(report, &checked.topology, &before.links, &after.links);
 }
 
@@ -84,4 +84,17 @@ fn count_links(report: &mut Report, topology: &Topology, before: &Stats, after: 
         }
     }
     report.counters.extend(PORT_COUNTERS.iter().map(|(name, _)| (*name).to_owned()).zip(totals));
+}
+
+/// The flows whose receivers lived to tell, in the scenario's order.
+fn count_flows(flows: &[ip::Flow], topology: &Topology, nodes: &BTreeMap<NodeId, Inspection>) -> Vec<report::Flow> {
+    let mut heard: Vec<_> = nodes.values().flat_map(|state| &state.flows).collect();
+    heard.sort_by_key(|progress| progress.flow);
+    let row = |&ip::Progress { flow, bytes, time }| report::Flow {
+        from: topology.name(flows[flow].from).into(),
+        to: topology.name(flows[flow].to).into(),
+        bytes,
+        time_ns: time.as_ns(),
+    };
+    heard.into_iter().map(row).collect()
 }

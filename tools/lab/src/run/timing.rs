@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use genz_fabric::{Span, Time};
+use genz_runtime::workload::log::Record;
 use hdrhistogram::Histogram;
 
 use crate::report::{self, Straggler, Summary};
-use crate::workload::log::Record;
 
 /// How many of the ranks that came last are named.
 const STRAGGLERS: usize = 8;

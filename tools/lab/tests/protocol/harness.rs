@@ -8,7 +8,7 @@ use genz_endpoint::{Command, Completion, Endpoint, Error, Event, Post};
 use genz_fabric::driver::{Config, Driver};
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
-use genz_manager::{GroupSpec, Manager};
+use genz_manager::{GroupSpec, Manager, Output, Planner, Reroute};
 use genz_sim::Sim;
 use genz_wire::Packet;
 use genz_wire::collective::{Collective, DataType, Head, Kind};
@@ -57,7 +57,8 @@ impl Bench {
             _ => Part::Accelerator(Box::default()),
         };
         let mut sim = Sim::new(topology.clone(), config, make).unwrap();
-        let mut manager = Manager::new(topology.clone(), None, 0);
+        let planner = Planner::new(topology.clone(), None);
+        let mut manager = Manager::new(planner, Vec::new(), Reroute::OnRequest, |members, _| spec(members));
         let mut spec = spec(topology.endpoints().to_vec());
         adjust(&mut spec);
         let plan = create(&mut sim, &mut manager, &spec);
@@ -200,19 +201,19 @@ fn spec(members: Vec<NodeId>) -> GroupSpec {
 }
 
 fn create(sim: &mut Sim<Part>, manager: &mut Manager, spec: &GroupSpec) -> Arc<GroupPlan> {
-    let change = manager.create(spec).unwrap();
-    for (switch, control) in change.switches {
-        sim.configure(switch, control).unwrap();
+    let plan = manager.create(spec).unwrap();
+    while let Some((node, output)) = manager.poll_output() {
+        match output {
+            Output::Configure(control) => sim.configure(node, control),
+            Output::Join(plan, rank) if rank < plan.size() => {
+                sim.control(node, Order::Command(Command::Join { plan, rank }))
+            }
+            Output::Join(plan, vertex) => sim.control(node, Order::Control(Control::Join { plan, vertex })),
+            other => panic!("{other:?}"),
+        }
+        .unwrap();
     }
-    for (number, vertex) in change.plan.vertices() {
-        let plan = change.plan.clone();
-        let order = match number < plan.size() {
-            true => Order::Command(Command::Join { plan, rank: number }),
-            false => Order::Control(Control::Join { plan, vertex: number }),
-        };
-        sim.control(vertex.node, order).unwrap();
-    }
-    change.plan
+    plan
 }
 
 /// A collective of `u32`, rooted at rank 0.

@@ -37,3 +37,13 @@ fn an_encapsulated_request_keeps_to_the_tree_where_switches_do_not_replicate() {
     let report = genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap();
     assert_eq!((report.status, report.polls), (Status::Ok, 0));
 }
+
+#[test]
+fn a_stored_graph_and_the_other_spellings_still_run() {
+    let report = genz_lab::run(&Scenario::from_toml(include_str!("../stored/v1-graph.toml")).unwrap()).unwrap();
+    let workload = &report.workloads[0];
+    assert_eq!(
+        (report.status, &*workload.path, workload.checked, workload.bytes),
+        (Status::Ok, "accelerator", 2, 8192)
+    );
+}

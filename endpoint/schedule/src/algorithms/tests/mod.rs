@@ -11,7 +11,7 @@ use genz_fabric::Span;
 use genz_fabric::rng::Rng;
 use genz_fabric::routes::Routes;
 use genz_fabric::topology::{Placement, Topology};
-use genz_manager::{GroupSpec, Manager};
+use genz_manager::{GroupSpec, Planner};
 use genz_reduce::{Reduction, fill_seeded};
 use genz_wire::collective::{DataType, Op};
 
@@ -25,7 +25,7 @@ const ELEMENT: usize = 4;
 fn placed(shape: &str, ranks: Option<usize>, placement: &Placement) -> Arc<GroupPlan> {
     let topology = Arc::new(Topology::parse(shape).unwrap());
     let spec = GroupSpec::new(topology.place(ranks, placement, 7).unwrap(), Timers::new(Span::ZERO, Span::ZERO));
-    Manager::new(topology, None, 0).create(&spec).unwrap().plan
+    Planner::new(topology, None).create(&spec).unwrap().plan
 }
 
 fn group(shape: &str) -> Arc<GroupPlan> {

@@ -82,7 +82,8 @@ impl<N: Node> Port for Bench<N> {
 
 fn group() -> GroupPlan {
     let scenario = Scenario::new("tree:3x3").with(Workload::new(Kind::AllReduce));
-    let plan = Arc::into_inner(genz_lab::internal::plans(&scenario).unwrap().remove(0).1).unwrap();
+    let plan =
+        Arc::into_inner(genz_runtime::CheckedScenario::new(&scenario).unwrap().plans().unwrap().remove(0).1).unwrap();
     GroupPlan { window: 8, first_collective: u64::from(u32::MAX), ..plan }
 }
 

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use genz_lab::internal::Venue;
 use genz_lab::{Algorithm, Kind, Scenario, Span};
+use genz_runtime::attach::JobFabric;
 use genz_schedule::algorithms;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -65,16 +65,16 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     let scenario = args.scenario()?;
     let mpi = Mpi::find(&args.mpirun, args.mpicc.as_deref())?;
     let library = mpi.library()?;
-    let mut venue = Venue::open(&scenario)?;
+    let mut fabric = JobFabric::open(&scenario)?;
     let cannot_start = |cause| Failure::run(format_args!("cannot start {}: {cause}", mpi.mpirun.display()));
-    let mut job = args.command(&mpi, &library.path, &venue).and_then(Job::start).map_err(cannot_start)?;
+    let mut job = args.command(&mpi, &library.path, &fabric).and_then(Job::start).map_err(cannot_start)?;
 
-    let served = venue.serve(|| job.is_over());
+    let served = fabric.serve(|| job.is_over());
     let status = job.end().map_err(Failure::run)?;
     served?;
-    let mut summary = Summary::read(venue.folder());
+    let mut summary = Summary::read(fabric.folder());
     let stats;
-    (stats, summary.last_counts) = venue.close()?;
+    (stats, summary.last_counts) = fabric.close()?;
 
     let (driver, packets) = (scenario.driver, stats.total().packets);
     let ending = if status.success() { String::new() } else { format!("genz: mpirun failed ({status})\n") };
@@ -94,8 +94,8 @@ impl Args {
         let is_tap = self.link.eq_ignore_ascii_case("tap");
         scenario.driver = if is_tap { genz_lab::scenario::Driver::Tap } else { genz_lab::scenario::Driver::Veth };
         self.fabric.apply(&mut scenario)?;
-        let topology = genz_lab::internal::topology(&scenario)?;
-        let ranks = genz_lab::internal::placement(&scenario, &topology)?.len();
+        let topology = genz_runtime::setup::topology(&scenario)?;
+        let ranks = genz_runtime::setup::placement(&scenario, &topology)?.len();
         if let Some(processes) = processes.filter(|&processes| processes as usize > ranks) {
             return Err(Failure::usage(format_args!(
                 "mpirun is to start {processes} ranks, and the fabric has endpoints for {ranks}; give a larger --topology"
@@ -105,9 +105,9 @@ impl Args {
         Ok(scenario)
     }
 
-    fn command(&self, mpi: &Mpi, library: &Path, venue: &Venue) -> io::Result<Command> {
-        let folder = venue.folder();
-        for (rank, socket) in venue.sockets().iter().enumerate() {
+    fn command(&self, mpi: &Mpi, library: &Path, fabric: &JobFabric) -> io::Result<Command> {
+        let folder = fabric.folder();
+        for (rank, socket) in fabric.sockets().iter().enumerate() {
             symlink(socket, folder.join(format!("rank-{rank}")))?;
         }
         // LD_PRELOAD cannot hold a path with a space or a colon, which the cache's may have.

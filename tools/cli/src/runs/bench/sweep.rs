@@ -7,7 +7,8 @@ use clap::ArgAction;
 use genz_fabric::limits;
 use genz_fabric::units::{Size, parse_count, parse_size};
 use genz_lab::scenario::{Driver, Workload};
-use genz_lab::{Algorithm, Error, Kind, Scenario, internal};
+use genz_lab::{Algorithm, Error, Kind, Scenario};
+use genz_runtime::setup;
 use genz_schedule::algorithms;
 
 use super::OfBench;
@@ -145,8 +146,8 @@ impl Series {
                 key => scenario.set(key, value)?,
             }
         }
-        let topology = internal::topology(&scenario)?;
-        let ranks = internal::placement(&scenario, &topology)?.len() as u64;
+        let topology = setup::topology(&scenario)?;
+        let ranks = setup::placement(&scenario, &topology)?.len() as u64;
         add_lateness(&mut scenario, lateness, ranks)?;
 
         let list = |wanted: fn(&Axis) -> bool| {

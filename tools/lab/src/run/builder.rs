@@ -1,0 +1,275 @@
+//! From the ranks' logs to a report.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
+use genz_fabric::{NodeId, Span, Time};
+use genz_runtime::CheckedScenario;
+use genz_runtime::node::Inspection;
+use genz_runtime::workload::log::{Log, Observed, Record, status};
+use genz_scenario::{Driver, Quorum, Result, Scenario, rank_list};
+use genz_wire::collective::{CauseCode, Skew};
+
+use super::counting::{Snapshot, count};
+use super::verifier::Verifier;
+use crate::report::{self, Report, Status, Visit};
+
+/// About how many stays a timeline holds for each workload, and in at most how many iterations.
+const VISITS: u64 = 1 << 16;
+const VISITED_ITERATIONS: u64 = 256;
+
+/// The most different errors, and the most waiting nodes, that a report spells out.
+const SPELLED_OUT: usize = 16;
+
+pub(super) struct ReportBuilder<'a> {
+    checked: &'a CheckedScenario<'a>,
+    /// By job, for those that have begun.
+    pub verifiers: Vec<Verifier<'a>>,
+    /// From which the scenario's times count.
+    pub origin: Time,
+    /// The first group's window and retry timer, once it has been made.
+    pub tuning: Option<(u32, Span)>,
+    observer: Option<&'a mut dyn FnMut(Observed)>,
+    /// Each error's job and words, and who had it.
+    errors: BTreeMap<(u32, String), BTreeSet<u32>>,
+    /// For each rank, whom its first failure blamed.
+    blames: BTreeMap<u32, Vec<u32>>,
+    /// Who waited for whom when a timeout was near.
+    waits: BTreeMap<u32, Vec<String>>,
+    /// Whether a collective timed out with no rank to blame.
+    deadlocked: bool,
+    report: Report,
+}
+
+impl<'a> ReportBuilder<'a> {
+    pub fn new(checked: &'a CheckedScenario, observer: Option<&'a mut dyn FnMut(Observed)>) -> Self {
+        let name = |node| checked.topology.name(node).to_owned();
+        let rank = |(rank, &node)| report::Rank { rank, node: name(node), ..Default::default() };
+        let ranks = (0..).zip(&checked.nodes).map(rank).collect();
+        let report = Report { version: 1, driver: checked.scenario.driver, ranks, ..Report::default() };
+        let (errors, blames, waits, deadlocked) = Default::default();
+        Self {
+            checked,
+            verifiers: Vec::new(),
+            origin: Time::ZERO,
+            tuning: None,
+            observer,
+            errors,
+            blames,
+            waits,
+            deadlocked,
+            report,
+        }
+    }
+
+    pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
+        log.records.iter().for_each(|record| self.record(rank, record));
+        for sample in &log.samples {
+            let verifier = &mut self.verifiers[sample.job as usize];
+            if let Some(observer) = &mut self.observer {
+                verifier.show(rank, sample, *observer);
+            }
+            verifier.sample(rank, sample)?;
+            if let Err(error) = &sample.result {
+                self.error(rank, sample.job, error);
+            }
+        }
+        if !log.waits.is_empty() {
+            self.waits.insert(rank, log.waits);
+        }
+        for totals in &log.totals {
+            self.verifiers[totals.job as usize].totals(rank, totals);
+            let rank = &mut self.report.ranks[rank as usize];
+            rank.responders = totals.responders;
+            rank.handler_calls += totals.handler_calls;
+        }
+        Ok(())
+    }
+
+    /// Notes that these ranks never finished, and who was waiting for whom.
+    pub fn stall(&mut self, ranks: &[u32], nodes: &BTreeMap<NodeId, Inspection>) {
+        self.report.stalled = true;
+        self.fail(format!("the run stalled with {} unfinished", some_ranks(ranks)));
+        let name = |node| self.checked.topology.name(node);
+        let waits = nodes.iter().flat_map(|(&node, state)| state.waits.iter().map(move |wait| (node, wait)));
+        self.report.errors.extend(waits.take(SPELLED_OUT).map(|(node, wait)| format!("{}: {wait}", name(node))));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.report.status == Status::Failed
+    }
+
+    /// `dead` is the ranks whose endpoints were killed before they had handed over their logs.
+    pub fn finish(mut self, before: &Snapshot, after: &Snapshot, dead: &[u32]) -> Report {
+        self.finish_times();
+        self.finish_errors(dead);
+        let strays: Vec<_> = self.verifiers.iter().filter_map(Verifier::strays).collect();
+        self.finish_workloads();
+        count(&mut self.report, self.checked, before, after);
+        let in_force = in_force(self.checked, self.tuning);
+        self.report.notes = [notes(&in_force, &self.report), strays].concat();
+        self.report.settings = in_force.settings();
+        self.report
+    }
+
+    fn fail(&mut self, why: String) {
+        self.report.status = Status::Failed;
+        self.report.errors.push(why);
+    }
+
+    fn record(&mut self, rank: u32, record: &Record) {
+        let Record { job: workload, iteration, retransmissions, status, .. } = *record;
+        self.verifiers[workload as usize].record(rank, record);
+        let ns = |time: Time| (time - self.origin).as_ns();
+        let (entered_ns, partial_ns, done_ns) = (ns(record.entered), record.partial.map(ns), ns(record.done));
+        let row = &mut self.report.ranks[rank as usize];
+        row.entered_ns = Some(row.entered_ns.map_or(entered_ns, |first| first.min(entered_ns)));
+        row.done_ns = row.done_ns.max(Some(done_ns));
+        row.partial_ns = row.partial_ns.max(partial_ns);
+        if iteration < (VISITS / u64::from(self.checked.job_set.ranks)).clamp(1, VISITED_ITERATIONS) {
+            let visit = Visit { rank, workload, iteration, entered_ns, partial_ns, done_ns, retransmissions, status };
+            self.report.timeline.push(visit);
+        }
+    }
+
+    fn error(&mut self, rank: u32, job: u32, error: &genz_endpoint::Error) {
+        let members = &self.verifiers[job as usize].members;
+        let mut words = error.to_string();
+        if let genz_endpoint::Error::Ended { verdict, node, .. } = error {
+            // An endpoint knows only places in the group.
+            let rank_at = |place: u32| members.get(place as usize).copied();
+            let mut verdict = verdict.clone();
+            verdict.missing = verdict.missing.iter().filter_map(rank_at).collect();
+            verdict.cause.rank = rank_at(verdict.cause.rank).unwrap_or(verdict.cause.rank);
+            words = verdict.describe(node);
+            // A node falls silent with its switch. Only an accelerator on that switch can tell which has failed.
+            let topology = &self.checked.topology;
+            let silent = topology.node_at(verdict.cause.node).filter(|_| verdict.cause.code == CauseCode::Unreachable);
+            let is_watched =
+                |node| topology.accelerator_of(topology.switch_of(node)).is_some_and(|watcher| watcher != node);
+            if let Some(node) = silent.filter(|&node| !is_watched(node)) {
+                let switch = topology.name(topology.switch_of(node));
+                words += &format!(" (it, its switch {switch} or the way there has failed)");
+            }
+            self.deadlocked |= verdict.cause.code == CauseCode::Timeout && verdict.missing.is_empty();
+            if !verdict.is_abort() {
+                self.blames.entry(rank).or_insert_with(|| verdict.missing.iter().collect());
+            }
+        }
+        self.report.status = self.report.status.max(status(error));
+        self.report.ranks[rank as usize].error.get_or_insert_with(|| words.clone());
+        self.errors.entry((job, words)).or_default().insert(rank);
+    }
+
+    fn finish_times(&mut self) {
+        let spans = || self.verifiers.iter().filter_map(|verifier| verifier.timing.span());
+        let whole = spans().map(|(first, _)| first).min().zip(spans().map(|(_, last)| last).max());
+        let job_set = &self.checked.job_set;
+        let iterations = if let [job] = &job_set.jobs[..] { job.workload.iterations } else { 1 };
+        self.report.time_ns = whole.map_or(0, |(first, last)| ((last - first) / (job_set.rounds * iterations)).as_ns());
+        self.report.timeline.sort_by_key(|visit| (visit.rank, visit.entered_ns, visit.workload, visit.iteration));
+    }
+
+    fn finish_errors(&mut self, dead: &[u32]) {
+        // Each side of a split fabric blames the other, so the blame that most ranks share is the one that stands.
+        let mut votes = BTreeMap::<_, usize>::new();
+        self.blames.values().for_each(|blamed| *votes.entry(blamed).or_default() += 1);
+        let verdict = votes.into_iter().max_by_key(|&(blamed, votes)| (votes, blamed));
+        self.report.missing = verdict.map(|(blamed, _)| blamed.clone()).unwrap_or_default();
+
+        let mut errors: Vec<_> = std::mem::take(&mut self.errors).into_iter().collect();
+        errors.sort_by_key(|((job, _), ranks)| (*job, std::cmp::Reverse(ranks.len())));
+        for ((job, words), ranks) in errors.into_iter().take(SPELLED_OUT) {
+            let name = &self.checked.job_set.jobs[job as usize].workload.name;
+            let ranks = some_ranks(&ranks.into_iter().collect::<Vec<_>>());
+            self.report.errors.push(format!("{name}, at {ranks}: {words}"));
+        }
+        let waits =
+            self.waits.iter().flat_map(|(rank, waits)| waits.iter().map(move |wait| format!("rank {rank}: {wait}")));
+        self.report.errors.extend(waits.take(if self.deadlocked { SPELLED_OUT } else { 0 }));
+        for &rank in dead {
+            self.report.ranks[rank as usize].error.get_or_insert_with(|| "its endpoint was killed".into());
+        }
+        if !dead.is_empty() && !self.has_failed() {
+            self.report.missing = dead.to_vec();
+            self.fail(format!("{} died before the run had ended", some_ranks(dead)));
+        }
+    }
+
+    fn finish_workloads(&mut self) {
+        for verifier in std::mem::take(&mut self.verifiers) {
+            let (workload, complaints) = verifier.finish();
+            self.report.errors.extend(complaints.iter().map(|complaint| format!("{}: {complaint}", workload.name)));
+            self.report.status = self.report.status.max(workload.status);
+            if !workload.contributors.is_empty() {
+                self.report.contributors.clone_from(&workload.contributors);
+            }
+            self.report.workloads.push(workload);
+        }
+    }
+}
+
+fn some_ranks(ranks: &[u32]) -> String {
+    let list = rank_list(ranks);
+    match ranks.len() {
+        1 => format!("rank {list}"),
+        count if list.len() > 60 => format!("{count} ranks"),
+        _ => format!("ranks {list}"),
+    }
+}
+
+/// The scenario, with what was left to defaults filled in.
+fn in_force(checked: &CheckedScenario, tuning: Option<(u32, Span)>) -> Scenario {
+    let mut scenario = checked.scenario.clone();
+    let spec = checked.topology.spec();
+    let simulated = scenario.driver == Driver::Sim;
+    scenario.ranks = Some(checked.job_set.ranks);
+    scenario.rate = spec.rate.or(simulated.then_some(DEFAULT_RATE)).map(|rate| rate.as_bps());
+    scenario.delay = spec.delay.map(|delay| delay.0).or(simulated.then_some(DEFAULT_DELAY));
+    scenario.buffer = spec.buffer.map(|size| size.0);
+    scenario.accelerators = Some(spec.accelerators.to_string());
+    scenario.execute = Some(genz_runtime::setup::execute(checked.scenario));
+    (scenario.window, scenario.retry) = tuning.unzip();
+    scenario.verify = checked.job_set.verify;
+    for (workload, job) in scenario.workloads.iter_mut().zip(&checked.job_set.jobs) {
+        workload.clone_from(&job.workload);
+        if job.params.is_phased() {
+            workload.quorum = Some(Quorum::Ranks(job.params.quorum));
+        }
+    }
+    scenario
+}
+
+fn notes(scenario: &Scenario, report: &Report) -> Vec<String> {
+    let costs = [
+        ("relaying", scenario.switch_latency == Span::ZERO),
+        ("accelerators' work", scenario.accelerator_latency == Span::ZERO && scenario.accelerator_rate.is_none()),
+        ("combining on hosts", scenario.host_reduce_rate.is_none()),
+        ("endpoints' overhead", scenario.overhead == Span::ZERO && scenario.loggp.is_none()),
+    ];
+    let free: Vec<_> = costs.iter().filter(|(_, free)| *free).map(|&(what, _)| what).collect();
+    let mut notes = Vec::new();
+    if scenario.driver != Driver::Sim {
+        notes.push("these times describe this machine, not a fabric".into());
+        if free.len() < costs.len() {
+            notes.push("only the simulator charges for switches and accelerators".into());
+        }
+    } else if !free.is_empty() {
+        notes.push(format!("free in this simulation: {}", free.join(", ")));
+    }
+    if scenario.timing_only {
+        notes.push("timing only: payloads were left out, and no result was checked".into());
+    }
+    let used: BTreeSet<_> = report.workloads.iter().map(|workload| &workload.group).collect();
+    let unused = scenario.groups.iter().filter(|group| !used.contains(&group.name));
+    notes.extend(unused.take(SPELLED_OUT).map(|group| format!("no workload uses the group {:?}", group.name)));
+    for (workload, ran) in scenario.workloads.iter().zip(&report.workloads) {
+        if !workload.aborts.is_empty() && ran.aborted == 0 && ran.status == Status::Ok {
+            notes.push(format!("{} was over before its abort could end anything", ran.name));
+        }
+        if workload.skew == Skew::Wait && workload.quorum.is_some() {
+            notes.push(format!("{}: a quorum matters only when the skew mode is two-phase or quorum", ran.name));
+        }
+    }
+    notes
+}

@@ -1,0 +1,46 @@
+//! How much memory a run will need.
+
+use genz_fabric::topology::Topology;
+use genz_runtime::workload::{JobSet, problem};
+use genz_scenario::{Driver, Error, Result};
+use genz_wire::collective::Algorithm;
+
+/// Refuses a run that cannot fit, before any of its buffers exist.
+pub(crate) fn check(job_set: &JobSet, topology: &Topology) -> Result<()> {
+    let needed = estimate(job_set, topology);
+    match genz_runtime::process::available_bytes().filter(|&available| needed > available) {
+        None => Ok(()),
+        Some(available) => {
+            let [needed, available] = [needed, available].map(|bytes| bytes as f64 / f64::from(1 << 30));
+            let remedy = if job_set.timing_only { "" } else { ", or simulate with --timing-only" };
+            let why = format!("this run needs about {needed:.1} GiB of memory, and {available:.1} GiB is free");
+            Err(Error::input(format_args!("{why}; use a smaller count or fewer ranks{remedy}")))
+        }
+    }
+}
+
+fn estimate(job_set: &JobSet, topology: &Topology) -> u64 {
+    let node_bytes: u64 = if job_set.driver == Driver::Sim { 6 << 10 } else { 1 << 20 };
+    let parts: usize = job_set.jobs.iter().map(|job| job_set.groups[job.group].ranks.len()).sum();
+    let nodes = topology.len() as u64 * node_bytes + parts as u64 * 1024;
+    if job_set.timing_only {
+        return nodes;
+    }
+    let jobs = job_set.jobs.iter().map(|job| {
+        let (members, problem) = (job_set.groups[job.group].ranks.len(), problem(&job.params));
+        let sum = |len: &dyn Fn(u32) -> usize| (0..members as u32).map(|place| len(place) as u64).sum::<u64>();
+        let inputs = sum(&|place| problem.input_len(members, place));
+        let outputs = sum(&|place| problem.output_len(members, place));
+        let reduction = genz_reduce::Reduction::new(problem.data_type, problem.op, problem.filter).ok();
+        let carried = reduction.filter(|_| job.params.reduces()).map_or(0, |reduction| {
+            let lifted = inputs / reduction.input_size() as u64 * reduction.carried_size() as u64;
+            let scratch = job.params.algorithm != Algorithm::Accelerator || job.params.is_phased();
+            lifted * (2 * u64::from(!reduction.is_plain()) + u64::from(scratch))
+        });
+        let total = job.warmup() + job.workload.iterations * job_set.rounds;
+        // The model has its own inputs. After a single iteration they take the place of the ranks'.
+        let copies = u64::from(job_set.verify && total > 1) + u64::from(job.workload.input.is_some());
+        (inputs + outputs + carried).saturating_mul(total.min(job.depth().into())) + inputs * copies
+    });
+    jobs.fold(nodes, u64::saturating_add)
+}

@@ -1,0 +1,97 @@
+//! A fabric that exists for one set of programs, with the faults of its scenario.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use genz_fabric::driver::{self, Driver, Stats};
+use genz_fabric::topology::Topology;
+use genz_fabric::{NodeId, Span};
+use genz_linux::Linux;
+use genz_manager::Reroute;
+use genz_scenario::{Error, Result, Scenario};
+use tempfile::TempDir;
+
+use super::host::{AttachHost, socket_path};
+use super::sessions::AttachEvent;
+use super::stragglers::Stragglers;
+use crate::node::{Event, NodeRuntime};
+use crate::{FaultSchedule, Runner, setup};
+
+/// A fabric on namespaces, to which processes of this user can attach.
+pub struct JobFabric {
+    runner: Runner<AttachHost, Linux<NodeRuntime<AttachHost>>>,
+    stragglers: Stragglers,
+    folder: TempDir,
+}
+
+/// Starts a fabric for programs on the driver that `drive` makes. Given a folder, its endpoints listen there.
+pub fn start<D: Driver<NodeRuntime<AttachHost>>>(
+    scenario: &Scenario,
+    sockets: Option<&Path>,
+    drive: impl FnOnce(&Arc<Topology>, &dyn Fn(NodeId) -> NodeRuntime<AttachHost>) -> Result<D>,
+) -> Result<Runner<AttachHost, D>> {
+    let topology = setup::topology(scenario)?;
+    let (placement, faults) = (setup::placement(scenario, &topology)?, FaultSchedule::new(scenario, &topology)?);
+    let host = |node| AttachHost::new(&topology, node, &placement, sockets);
+    let mut driver = drive(&topology, &|node| NodeRuntime::new(scenario, &topology, node, host(node)))?;
+    let origin = driver.now();
+    faults.apply(&mut driver, origin)?;
+    Ok(Runner::new(driver, scenario, placement, Reroute::AtOnce))
+}
+
+impl JobFabric {
+    /// Starts the scenario's fabric.
+    pub fn open(scenario: &Scenario) -> Result<Self> {
+        // A socket's path holds 107 bytes, and LD_PRELOAD no path with a space or a colon.
+        let is_plain = |text: &str| text.starts_with('/') && text.len() <= 64 && !text.contains([' ', ':']);
+        let parent =
+            Some(std::env::temp_dir()).filter(|path| path.to_str().is_some_and(is_plain)).unwrap_or("/tmp".into());
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let folder = tempfile::Builder::new().prefix("genz-").permissions(private).tempdir_in(&parent);
+        let folder = folder.map_err(|cause| Error::run(format_args!("cannot make a folder for sockets: {cause}")))?;
+        let runner = start(scenario, Some(folder.path()), |topology, make| {
+            setup::linux(scenario, topology, setup::linux_options(scenario), make)
+        })?;
+        Ok(Self { runner, stragglers: Stragglers::default(), folder })
+    }
+
+    /// A private folder, which goes with the fabric.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Where each rank attaches.
+    pub fn sockets(&self) -> Vec<PathBuf> {
+        let topology = self.runner.driver.topology();
+        self.runner.manager.placement().iter().map(|&node| socket_path(self.folder(), topology.name(node))).collect()
+    }
+
+    /// Makes and dissolves groups until `is_over` says so. It is asked at least every 10 ms.
+    pub fn serve(&mut self, mut is_over: impl FnMut() -> bool) -> Result<()> {
+        while !is_over() {
+            self.step(Span::from_ms(10))?;
+        }
+        Ok(())
+    }
+
+    /// Stops the fabric. Gives its counters, and how many collectives each rank was the last to enter.
+    pub fn close(mut self) -> Result<(Stats, Vec<u64>)> {
+        // The endpoints of programs that have just ended have yet to release their groups.
+        let deadline = self.runner.driver.now() + Span::from_ms(1_000);
+        while self.runner.manager.groups().next().is_some() && self.runner.driver.now() < deadline {
+            self.step(Span::from_ms(1))?;
+        }
+        Ok((self.runner.driver.finish()?, self.stragglers.finish(self.runner.manager.placement())))
+    }
+
+    fn step(&mut self, longest: Span) -> Result<()> {
+        if let Some(driver::Event::Node(node, Event::Host(event))) =
+            self.runner.step(self.runner.driver.now() + longest)?
+            && let AttachEvent::Entered { group, times, is_last } = event
+            && let Some(plan) = self.runner.manager.groups().find(|plan| plan.id == group)
+        {
+            self.stragglers.add(plan, node, &times, is_last);
+        }
+        Ok(())
+    }
+}

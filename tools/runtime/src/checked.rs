@@ -1,0 +1,134 @@
+//! A scenario in which nothing is left to be refused, and the groups that its workloads need.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use genz_accelerator::Defect;
+use genz_collective::GroupPlan;
+use genz_fabric::NodeId;
+use genz_fabric::topology::{NodeKind, Topology};
+use genz_manager::{GroupSpec, Planner};
+use genz_scenario::{Error, Result, Scenario};
+use genz_wire::collective::Skew;
+
+use crate::workload::JobSet;
+use crate::workload::log::Observed;
+use crate::{FaultSchedule, Partition, ip, setup};
+
+/// A scenario with its names looked up and its workloads checked.
+#[allow(missing_docs, reason = "the types describe the fields")]
+pub struct CheckedScenario<'a> {
+    pub scenario: &'a Scenario,
+    pub topology: Arc<Topology>,
+    /// By rank.
+    pub nodes: Vec<NodeId>,
+    pub job_set: Arc<JobSet>,
+    pub faults: FaultSchedule,
+    pub flows: Vec<ip::Flow>,
+}
+
+/// What the `genz` command may add to a run.
+#[derive(Default)]
+pub struct RunOptions<'a> {
+    /// A bug to plant in the accelerators.
+    pub defect: Option<Defect>,
+    /// Is shown every end of a collective.
+    pub observer: Option<&'a mut dyn FnMut(Observed)>,
+    /// Run only this machine's part, and report on its ranks.
+    pub partition: Option<&'a Partition>,
+}
+
+/// One group on the fabric, and the jobs that use it.
+#[allow(missing_docs, reason = "the type describes its fields")]
+pub struct JobGroup {
+    /// The scenario's ranks, by place.
+    pub members: Vec<u32>,
+    pub jobs: Vec<usize>,
+    pub spec: GroupSpec,
+}
+
+impl<'a> CheckedScenario<'a> {
+    /// Checks everything that does not depend on this machine.
+    pub fn new(scenario: &'a Scenario) -> Result<Self> {
+        let topology = setup::topology(scenario)?;
+        let nodes = setup::placement(scenario, &topology)?;
+        let job_set = Arc::new(JobSet::new(scenario, nodes.len() as u32)?);
+        let (faults, flows) = (FaultSchedule::new(scenario, &topology)?, flows(scenario, &topology)?);
+        Ok(Self { scenario, topology, nodes, job_set, faults, flows })
+    }
+
+    /// The groups that a run would start with, each with its name.
+    pub fn plans(&self) -> Result<Vec<(String, Arc<GroupPlan>)>> {
+        let mut planner = Planner::new(Arc::clone(&self.topology), self.scenario.slots);
+        let plan = |group: JobGroup| {
+            let name = self.job_set.groups[self.job_set.jobs[group.jobs[0]].group].name.clone();
+            Ok((name, planner.create(&group.spec).map_err(Error::input)?.plan))
+        };
+        self.groups(self.generations().swap_remove(0), &|_| true, None).into_iter().map(plan).collect()
+    }
+
+    /// The runs of jobs between one making of the groups and the next.
+    pub fn generations(&self) -> Vec<Range<usize>> {
+        let mut generations = Vec::<Range<usize>>::new();
+        for generation in self.job_set.jobs.chunk_by(|_, next| !next.workload.regroup) {
+            let start = generations.last().map_or(0, |last| last.end);
+            generations.push(start..start + generation.len());
+        }
+        generations
+    }
+
+    /// The groups for these jobs, among the ranks that `present` lets in.
+    ///
+    /// Collectives are matched by their order in a group, so jobs that run at once cannot share one: each gets a
+    /// duplicate, as a program would make. So do jobs with different timeouts, since a group has one.
+    pub fn groups(&self, generation: Range<usize>, present: &dyn Fn(u32) -> bool, limit: Option<u32>) -> Vec<JobGroup> {
+        let mut uses = BTreeMap::new();
+        let mut shared = BTreeMap::<_, Vec<usize>>::new();
+        for index in generation {
+            let job = &self.job_set.jobs[index];
+            let duplicate: u32 = *uses.entry((job.group, job.stage)).and_modify(|uses| *uses += 1).or_default();
+            shared.entry((job.group, duplicate, job.workload.timeout)).or_default().push(index);
+        }
+        let mut groups: Vec<_> = shared.into_values().filter_map(|jobs| self.group(jobs, present, limit)).collect();
+        for (left, group) in (1..).zip(groups.iter_mut().rev()) {
+            group.spec.sharing = left;
+        }
+        groups
+    }
+
+    fn group(&self, jobs: Vec<usize>, present: &dyn Fn(u32) -> bool, limit: Option<u32>) -> Option<JobGroup> {
+        let workloads = || jobs.iter().map(|&job| &self.job_set.jobs[job].workload);
+        let first = &self.job_set.jobs[jobs[0]];
+        let group = &self.job_set.groups[first.group];
+        let members: Vec<_> = group.ranks.iter().copied().filter(|&rank| present(rank)).collect();
+        let nodes = members.iter().map(|&rank| self.nodes[rank as usize]).collect();
+        let spec = setup::group_spec(self.scenario, &self.topology, nodes, first.workload.timeout, limit);
+        let skewed = workloads().any(|workload| workload.skew != Skew::Wait);
+        // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
+        let lanes = if skewed { spec.lanes } else { 1 };
+        let spec = GroupSpec {
+            akey: group.tenant,
+            lanes: jobs.iter().map(|&job| self.job_set.jobs[job].depth() + 1).fold(lanes, u32::max),
+            skewed,
+            encapsulate: group.encapsulate,
+            first_collective: group.first_collective,
+            ..spec
+        };
+        (!members.is_empty()).then_some(JobGroup { members, jobs, spec })
+    }
+}
+
+fn flows(scenario: &Scenario, topology: &Topology) -> Result<Vec<ip::Flow>> {
+    genz_fabric::limits::FLOWS.check(scenario.flows.len() as u64).map_err(Error::input)?;
+    let endpoint = |name: &str| match topology.require(name) {
+        Ok(node) if topology.kind(node) == NodeKind::Endpoint => Ok(node),
+        Ok(_) => Err(Error::input(format_args!("flow: {name} is not an endpoint"))),
+        Err(error) => Err(Error::input(format_args!("flow: {error}"))),
+    };
+    let resolve = |flow: &genz_scenario::Flow| match (endpoint(&flow.from)?, endpoint(&flow.to)?) {
+        (from, to) if from == to => Err(Error::input(format_args!("flow: {} is at both ends", flow.from))),
+        (from, to) => Ok(ip::Flow { from, to, bytes: flow.bytes, start: flow.start }),
+    };
+    scenario.flows.iter().map(resolve).collect()
+}

@@ -1,0 +1,21 @@
+//! A running node or fabric. [`node`] is what a driver runs, and a [`Runner`] joins the driver to the fabric's manager.
+//!
+//! An endpoint's host is the [`workload`] driver, or the server that programs [`attach`] to. The [`daemon`] keeps a
+//! fabric up. This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
+
+pub mod attach;
+mod checked;
+pub mod daemon;
+mod faults;
+pub mod ip;
+pub mod node;
+mod partition;
+pub mod process;
+mod runner;
+pub mod setup;
+pub mod workload;
+
+pub use checked::{CheckedScenario, JobGroup, RunOptions};
+pub use faults::FaultSchedule;
+pub use partition::{Partition, linger};
+pub use runner::Runner;

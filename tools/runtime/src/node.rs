@@ -1,0 +1,312 @@
+//! The one kind of node that a driver runs: an endpoint with its host, or an accelerator.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use genz_accelerator::{Accelerator, Defect};
+use genz_collective::{Counters, GroupPlan};
+use genz_endpoint::{Command, Endpoint};
+use genz_fabric::time::earliest;
+use genz_fabric::topology::{NodeKind, Topology};
+use genz_fabric::{Node, NodeId, Time};
+use genz_linux::{LinuxNode, Watcher};
+use genz_manager::{JoinError, Request};
+use genz_scenario::Scenario;
+use genz_wire::train::Train;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::ip::{self, Ip};
+use crate::{process, setup};
+
+/// An endpoint with its host, or an accelerator.
+pub struct NodeRuntime<H: Host> {
+    id: NodeId,
+    role: Role<H>,
+    /// An endpoint's IP side, if it has one.
+    ip: Option<Box<Ip>>,
+    has_own_process: bool,
+    events: VecDeque<Event<H::Event>>,
+}
+
+/// What lives in an endpoint's loop and posts its commands: a built-in workload, or the way in for programs.
+///
+/// Whatever a method makes the endpoint report comes back through [`Host::handle_event`] before the loop goes on.
+pub trait Host {
+    /// What the supervisor tells it.
+    type Control;
+    /// What it tells the supervisor.
+    type Event;
+
+    /// Takes a message from the supervisor.
+    fn handle_control(&mut self, now: Time, control: Self::Control, endpoint: &mut Endpoint);
+
+    /// Takes the manager's answer to a [`Request::Join`].
+    fn handle_answer(&mut self, _ticket: u64, _result: Result<u32, JoinError>) {}
+
+    /// Takes what the endpoint reports of the host's commands.
+    fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut Endpoint);
+
+    /// Does whatever was due by `now`.
+    fn handle_timeout(&mut self, now: Time, endpoint: &mut Endpoint);
+
+    /// The next thing to tell the supervisor.
+    fn poll_event(&mut self) -> Option<Event<Self::Event>>;
+
+    /// When [`Host::handle_timeout`] is next needed.
+    fn poll_deadline(&self) -> Option<Time>;
+
+    /// On namespaces, called once in the node's own process.
+    fn start(&mut self, _watcher: Watcher) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// On namespaces, called when a watched descriptor is ready.
+    fn handle_ready(&mut self, _now: Time, _token: u32, _endpoint: &mut Endpoint) {}
+}
+
+/// What a node is told.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control<C> {
+    /// Be the vertex with this number in a group. Answered by [`Event::Confirmed`].
+    Join(Arc<GroupPlan>, u32),
+    /// Forget this group. Answered by [`Event::Confirmed`].
+    Leave(u32),
+    /// For the host: the manager's answer to the request with this ticket.
+    Answer(u64, Result<u32, JoinError>),
+    /// Answer with [`Event::Inspected`].
+    Inspect,
+    /// Start the background flows' clock then, or with `None` stop them.
+    Flows(Option<Time>),
+    /// For the host.
+    Host(C),
+}
+
+/// What a node reports.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event<E> {
+    /// It has joined or left this group.
+    Confirmed(u32),
+    /// From the host to the manager.
+    Request(Request),
+    /// The answer to [`Control::Inspect`].
+    Inspected(Box<Inspection>),
+    /// From the host.
+    Host(E),
+}
+
+/// A node's state at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inspection {
+    /// What it has done so far.
+    pub counters: Counters,
+    /// Whether it holds no part of any collective.
+    pub idle: bool,
+    /// Whom each of its open collectives waits for, in words.
+    pub waits: Vec<String>,
+    /// The most memory that its process has held, if it has one of its own.
+    pub peak_bytes: Option<u64>,
+    /// What the background flows that end here have brought.
+    pub flows: Vec<ip::Progress>,
+}
+
+enum Role<H> {
+    Endpoint(Box<EndNode<H>>),
+    Accelerator(Box<Accelerator>),
+}
+
+struct EndNode<H> {
+    endpoint: Endpoint,
+    host: H,
+}
+
+impl<H: Host> NodeRuntime<H> {
+    /// What the scenario has at a node. Only an endpoint keeps the host.
+    pub fn new(scenario: &Scenario, topology: &Arc<Topology>, id: NodeId, host: H) -> Self {
+        process::name_nodes(topology);
+        let role = match topology.kind(id) {
+            NodeKind::Endpoint => {
+                Role::Endpoint(Box::new(EndNode { endpoint: Endpoint::new(setup::endpoint_config(scenario)), host }))
+            }
+            _ => Role::Accelerator(Box::default()),
+        };
+        Self { id, role, ip: None, has_own_process: false, events: VecDeque::new() }
+    }
+
+    /// Plants a bug in it, if it is an accelerator.
+    #[must_use]
+    pub fn with_defect(mut self, defect: Option<Defect>) -> Self {
+        if let Role::Accelerator(accelerator) = &mut self.role {
+            **accelerator = Accelerator::with_defect(defect);
+        }
+        self
+    }
+
+    /// Gives it an IP side, which shares its port.
+    #[must_use]
+    pub fn with_ip(self, ip: Option<Box<Ip>>) -> Self {
+        Self { ip, ..self }
+    }
+
+    /// Gives the host what the endpoint has to report, and says whether there was anything.
+    #[inline]
+    fn serve(&mut self, now: Time) -> bool {
+        let Role::Endpoint(end) = &mut self.role else { return false };
+        let EndNode { endpoint, host } = &mut **end;
+        let mut served = false;
+        while let Some(event) = endpoint.poll_event() {
+            served = true;
+            match event {
+                genz_endpoint::Event::Joined { group } | genz_endpoint::Event::Left { group } => {
+                    self.events.push_back(Event::Confirmed(group));
+                }
+                other => host.handle_event(now, other, endpoint),
+            }
+        }
+        served
+    }
+
+    fn inspect(&self) -> Inspection {
+        let (counters, idle, waits) = match &self.role {
+            Role::Endpoint(end) => (end.endpoint.counters(), end.endpoint.is_idle(), end.endpoint.waits()),
+            Role::Accelerator(accelerator) => (accelerator.counters(), accelerator.is_idle(), accelerator.waits()),
+        };
+        let peak_bytes = self.has_own_process.then(process::peak_bytes).flatten();
+        let flows = self.ip.as_ref().map(|ip| ip.progress()).unwrap_or_default();
+        Inspection { counters, idle, waits, peak_bytes, flows }
+    }
+}
+
+impl<H: Host> Node for NodeRuntime<H> {
+    type Control = Control<H::Control>;
+    type Event = Event<H::Event>;
+
+    #[inline]
+    fn handle_packet(&mut self, now: Time, packet: &[u8]) {
+        process::stamp(now, Some(self.id));
+        if self.ip.as_mut().is_some_and(|ip| ip.handle_packet(now, packet)) {
+            return;
+        }
+        match &mut self.role {
+            Role::Endpoint(end) => end.endpoint.handle_packet(now, packet),
+            Role::Accelerator(accelerator) => accelerator.handle_packet(now, packet),
+        }
+        self.serve(now);
+    }
+
+    #[inline]
+    fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        if train.run().count() == 1 {
+            return self.handle_packet(now, train.run().bytes());
+        }
+        process::stamp(now, Some(self.id));
+        match &mut self.role {
+            Role::Endpoint(end) => end.endpoint.handle_train(now, train),
+            Role::Accelerator(accelerator) => accelerator.handle_train(now, train),
+        }
+        self.serve(now);
+    }
+
+    fn handle_control(&mut self, now: Time, control: Self::Control) {
+        process::stamp(now, Some(self.id));
+        match (control, &mut self.role) {
+            (Control::Inspect, _) => self.events.push_back(Event::Inspected(Box::new(self.inspect()))),
+            (Control::Flows(origin), _) => self.ip.iter_mut().for_each(|ip| ip.run_flows(origin)),
+            (Control::Join(plan, rank), Role::Endpoint(end)) => {
+                end.endpoint.handle_control(now, Command::Join { plan, rank })
+            }
+            (Control::Leave(group), Role::Endpoint(end)) => end.endpoint.handle_control(now, Command::Leave { group }),
+            (Control::Answer(ticket, result), Role::Endpoint(end)) => end.host.handle_answer(ticket, result),
+            (Control::Host(control), Role::Endpoint(end)) => end.host.handle_control(now, control, &mut end.endpoint),
+            (Control::Join(plan, vertex), Role::Accelerator(accelerator)) => {
+                accelerator.handle_control(now, genz_accelerator::Control::Join { plan, vertex });
+            }
+            (Control::Leave(group), Role::Accelerator(accelerator)) => {
+                accelerator.handle_control(now, genz_accelerator::Control::Leave { group });
+            }
+            (Control::Answer(..) | Control::Host(_), Role::Accelerator(_)) => debug_assert!(false, "it has no host"),
+        }
+        self.serve(now);
+    }
+
+    fn handle_timeout(&mut self, now: Time) {
+        process::stamp(now, Some(self.id));
+        match &mut self.role {
+            Role::Endpoint(end) => {
+                self.ip.iter_mut().for_each(|ip| ip.handle_timeout(now));
+                end.endpoint.handle_timeout(now);
+                end.host.handle_timeout(now, &mut end.endpoint);
+            }
+            Role::Accelerator(accelerator) => accelerator.handle_timeout(now),
+        }
+        self.serve(now);
+    }
+
+    #[inline]
+    fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        loop {
+            let len = match &mut self.role {
+                Role::Endpoint(end) => match &mut self.ip {
+                    Some(ip) => ip.poll_transmit(now, space, |space| end.endpoint.poll_transmit(now, space)),
+                    None => end.endpoint.poll_transmit(now, space),
+                },
+                Role::Accelerator(accelerator) => return accelerator.poll_transmit(now, space),
+            };
+            // A host that hears of a completion here may post the next collective, which has packets to send.
+            if !self.serve(now) || len.is_some() {
+                return len;
+            }
+        }
+    }
+
+    fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
+        match &mut self.role {
+            Role::Accelerator(accelerator) => accelerator.poll_readdress(train),
+            Role::Endpoint(_) => false,
+        }
+    }
+
+    #[inline]
+    fn poll_event(&mut self) -> Option<Self::Event> {
+        self.events.pop_front().or_else(|| match &mut self.role {
+            Role::Endpoint(end) => end.host.poll_event(),
+            Role::Accelerator(accelerator) => accelerator.poll_event().map(|event| {
+                let (genz_accelerator::Event::Joined { group } | genz_accelerator::Event::Left { group }) = event;
+                Event::Confirmed(group)
+            }),
+        })
+    }
+
+    #[inline]
+    fn poll_deadline(&self) -> Option<Time> {
+        match &self.role {
+            Role::Endpoint(end) => {
+                let flows = self.ip.as_ref().and_then(|ip| ip.poll_deadline());
+                earliest(earliest(end.endpoint.poll_deadline(), end.host.poll_deadline()), flows)
+            }
+            Role::Accelerator(accelerator) => accelerator.poll_deadline(),
+        }
+    }
+}
+
+impl<H: Host<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned>> LinuxNode for NodeRuntime<H> {
+    fn start(&mut self, watcher: Watcher) -> io::Result<()> {
+        self.has_own_process = true;
+        self.ip.iter_mut().try_for_each(|ip| ip.start(&watcher))?;
+        match &mut self.role {
+            Role::Endpoint(end) => end.host.start(watcher),
+            Role::Accelerator(_) => Ok(()),
+        }
+    }
+
+    fn handle_ready(&mut self, now: Time, token: u32) {
+        process::stamp(now, Some(self.id));
+        if let Some(ip) = self.ip.as_mut().filter(|_| token == ip::TOKEN) {
+            ip.handle_ready();
+        } else if let Role::Endpoint(end) = &mut self.role {
+            end.host.handle_ready(now, token, &mut end.endpoint);
+        }
+        self.serve(now);
+    }
+}

@@ -1,0 +1,201 @@
+//! From a scenario's settings to those of the topology, the driver and the nodes.
+
+use std::sync::Arc;
+
+use genz_collective::{MAX_WINDOW, Timers};
+use genz_fabric::driver::{Config, Costs};
+use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
+use genz_fabric::units::{Duration, Rate, Size};
+use genz_fabric::{NodeId, Span, text};
+use genz_linux::{LinkKind, Linux, LinuxNode, Options};
+use genz_manager::GroupSpec;
+use genz_scenario::{Driver, Error, Execute, Result, Scenario, Workload};
+
+/// Full packets in a frame of the Linux driver's own MTU.
+const FRAME_PACKETS: usize = 219;
+/// Frames in flight from all of a group's members, on namespaces. More only spill out of the caches.
+const GROUP_FRAMES: usize = 16;
+
+/// Builds the scenario's topology, with its link settings. Every fabric starts here, whatever is to run on it.
+pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
+    Error::refuse_first([
+        (scenario.window == Some(0), "the window must be at least 1"),
+        (scenario.packets_per_frame == Some(0), "packets-per-frame must be at least 1"),
+        (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
+    ])?;
+    let mut spec = spec(scenario)?;
+    spec.rate = scenario.rate.map(Rate::from_bps).or(spec.rate);
+    spec.delay = scenario.delay.map(Duration).or(spec.delay);
+    spec.buffer = scenario.buffer.map(Size).or(spec.buffer);
+    if let Some(which) = &scenario.accelerators {
+        spec.accelerators = which.parse().map_err(Error::input)?;
+    }
+    if let Some(machine) = scenario.loggp {
+        if scenario.rate.is_some() || scenario.delay.is_some() {
+            return Err(Error::input("loggp sets the links' rate and delay; leave out `rate` and `delay`"));
+        }
+        spec.delay = Some(Duration(machine.latency / 2));
+        spec.rate = Some(Rate::from_bps(8_000_000_000_000 / machine.gap_per_byte.as_ps().max(1)));
+    }
+    let topology = spec.build().map_err(Error::input)?;
+    if scenario.loggp.is_some() && topology.switches().len() != 1 {
+        return Err(Error::input(format_args!("loggp needs a star, such as star:16, and {topology} is not one")));
+    }
+    Ok(Arc::new(topology))
+}
+
+/// The endpoint of each rank.
+pub fn placement(scenario: &Scenario, topology: &Topology) -> Result<Vec<NodeId>> {
+    let placement: Placement = scenario.placement.parse().map_err(Error::input)?;
+    topology.place(scenario.ranks.map(|ranks| ranks as usize), &placement, scenario.seed).map_err(Error::input)
+}
+
+/// How to run the topology. Faults are left out, since they have their times.
+pub fn driver_config(scenario: &Scenario) -> Config {
+    Config {
+        seed: scenario.seed,
+        costs: Costs {
+            switch_latency: scenario.switch_latency,
+            accelerator_latency: scenario.accelerator_latency,
+            accelerator_rate: scenario.accelerator_rate.map(Rate::from_bps),
+            cut_through: scenario.loggp.is_some(),
+            payload_only: scenario.loggp.is_some(),
+        },
+        capture: scenario.capture.clone(),
+        mtu: scenario.mtu,
+        packets_per_frame: scenario.packets_per_frame,
+        replicate: scenario.replicate,
+        ..Config::default()
+    }
+}
+
+/// The Linux driver's own settings.
+pub fn linux_options(scenario: &Scenario) -> Options {
+    Options { link: if scenario.driver == Driver::Tap { LinkKind::Tap } else { LinkKind::Veth }, ..Options::default() }
+}
+
+/// Starts the topology on namespaces.
+pub fn linux<N: LinuxNode>(
+    scenario: &Scenario,
+    topology: &Arc<Topology>,
+    options: Options,
+    make: impl FnMut(NodeId) -> N,
+) -> Result<Linux<N>> {
+    Linux::new(Arc::clone(topology), driver_config(scenario), options, make).map_err(|error| match error {
+        _ if error.is_forbidden() => Error::Host(error.to_string()),
+        _ if error.is_bad_input() => Error::input(error),
+        _ => Error::run(error),
+    })
+}
+
+/// What an endpoint's work costs.
+pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
+    let mut costs = match scenario.loggp {
+        Some(machine) => genz_endpoint::Costs::loggp(machine.overhead, machine.gap, machine.gap_per_byte),
+        None => genz_endpoint::Costs { overhead: scenario.overhead, ..Default::default() },
+    };
+    costs.matching = scenario.match_time;
+    costs.reduce_rate = scenario.host_reduce_rate.map(Rate::from_bps);
+    let is_on_host = execute(scenario) == Execute::Host;
+    costs.execute = if is_on_host { genz_endpoint::Execute::Host } else { genz_endpoint::Execute::Offload };
+    genz_endpoint::Config { costs, timing_only: scenario.timing_only }
+}
+
+/// A group of these endpoints, with a window and timers that suit the fabric. `window_limit` is the driver's.
+pub fn group_spec(
+    scenario: &Scenario,
+    topology: &Topology,
+    members: Vec<NodeId>,
+    timeout: Span,
+    window_limit: Option<u32>,
+) -> GroupSpec {
+    let round_trip = round_trip(scenario, topology);
+    let fastest = members.iter().map(|&member| topology.link(topology.uplink(member).link).rate).max();
+    let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip)) / genz_wire::MAX_PAYLOAD as u64;
+    let (window, poll) = match scenario.driver {
+        Driver::Sim => (in_flight.clamp(64, 1 << 20) as u32, round_trip * 4),
+        _ => {
+            // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open
+            // collectives. Each poll timer wakes a process, so they are slower still unless packets are meant to be lost.
+            let scheduling = Span::from_us(1000 + 50 * topology.len() as u64 + 4 * open_at_once(scenario, topology));
+            let is_lossy = !scenario.faults.is_empty() || scenario.buffer.is_some();
+            let shaped = topology.links().iter().any(|link| link.delay_given);
+            let window = if shaped {
+                MAX_WINDOW
+            } else {
+                (FRAME_PACKETS * (GROUP_FRAMES / members.len().max(1)).clamp(1, 4)) as u32
+            };
+            let longest = scheduling * if is_lossy { 1 } else { 16 };
+            (window, round_trip * 4 + (timeout / 1024).clamp(scheduling, longest))
+        }
+    };
+    let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));
+    // An endpoint in a pipeline pays for a receive and a send.
+    let message_cost = overhead(scenario) * 2 + scenario.match_time;
+    let message_cost_bytes = fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32;
+    let timers = Timers::new(scenario.retry.unwrap_or(poll), timeout);
+    GroupSpec { window, message_cost_bytes, ..GroupSpec::new(members, timers) }
+}
+
+/// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.
+pub fn execute(scenario: &Scenario) -> Execute {
+    scenario.execute.unwrap_or(if scenario.loggp.is_some() { Execute::Host } else { Execute::Offload })
+}
+
+/// The most collectives that are open at one time, added up over their members.
+fn open_at_once(scenario: &Scenario, topology: &Topology) -> u64 {
+    let members = |name: &str| {
+        let group =
+            scenario.groups.iter().find(|group| group.name.eq_ignore_ascii_case(name) && !group.ranks.is_empty());
+        group.map_or(topology.endpoints().len(), |group| group.ranks.len()) as u64
+    };
+    let stages = scenario.workloads.chunk_by(|_, next| next.concurrent);
+    let open = |stage: &[Workload]| stage.iter().map(|work| u64::from(work.outstanding) * members(&work.group)).sum();
+    stages.map(open).max().unwrap_or(0)
+}
+
+fn overhead(scenario: &Scenario) -> Span {
+    scenario.loggp.map_or(scenario.overhead, |machine| machine.overhead)
+}
+
+/// An upper bound on a request's way to the top of an idle tree and its answer's way back.
+fn round_trip(scenario: &Scenario, topology: &Topology) -> Span {
+    let combining = scenario.accelerator_rate.map(|rate| Rate::from_bps(rate).time_for(genz_wire::MAX_PACKET as u64));
+    let hop = scenario.switch_latency + scenario.accelerator_latency + combining.unwrap_or_default();
+    let ends = overhead(scenario) + scenario.match_time;
+    (topology.diameter_time() + hop * topology.diameter_hops().into() + ends) * 2
+}
+
+fn spec(scenario: &Scenario) -> Result<Spec> {
+    if let Some(path) = scenario.topology_file() {
+        let spec = Spec::from_toml(&genz_scenario::read_text(path)?);
+        return spec.map_err(|error| Error::input(format_args!("{}: {error}", path.display())));
+    }
+    if !scenario.topology.contains('\n') {
+        return scenario.topology.parse().map_err(Error::input);
+    }
+    // The table was written out afresh, so its line numbers would mislead.
+    let spec = genz_fabric::text::from_toml(&scenario.topology);
+    spec.map_err(|error| Error::input(format_args!("in [topology]: {}", error.message)))
+}
+
+/// The link with this name, whichever end comes first. Users have no say over those inside a switch.
+pub(crate) fn link(topology: &Topology, name: &str) -> Result<LinkId> {
+    match topology.find_link(name) {
+        Some(link) if topology.link(link).internal => {
+            Err(Error::input(format_args!("the link {name:?} is inside a switch; name the accelerator instead")))
+        }
+        Some(link) => Ok(link),
+        None => {
+            let names: Vec<_> = (0..topology.links().len() as u32).map(|id| topology.link_name(LinkId(id))).collect();
+            let (example, hint) = (&names[0], text::suggestion(name, names.iter().map(String::as_str)));
+            Err(Error::input(format_args!("the topology has no link {name:?} (links are named as {example}){hint}")))
+        }
+    }
+}
+
+/// Refuses the chances of a link's faults unless each is one.
+pub(crate) fn chances(all: [f64; 4]) -> Result<()> {
+    let is_wrong = !all.iter().all(|chance| (0.0..=1.0).contains(chance));
+    Error::refuse_first([(is_wrong, "a fault's chance must be from 0 to 1")])
+}

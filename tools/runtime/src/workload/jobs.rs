@@ -1,0 +1,147 @@
+//! A scenario's workloads, checked and ready to run.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use genz_collective::CollectiveParams;
+use genz_endpoint::Buffer;
+use genz_fabric::Span;
+use genz_fabric::rng::{Rng, mix};
+use genz_model::Problem;
+use genz_scenario::{Driver, Group, Workload, draw_lateness, quorum_size};
+use genz_schedule::Schedule;
+use genz_wire::collective::Skew;
+
+use super::arrivals::Arrivals;
+
+/// The longest result that is checked in every iteration on namespaces, where checking takes the endpoint's own time.
+const SMALL_BYTES: u64 = 4096;
+
+/// How many different inputs a short vector takes in turn, so that data from another iteration shows as wrong.
+const VARIANTS: u64 = 3;
+
+/// A scenario's workloads, checked, with their files read. Every endpoint shares it.
+#[allow(missing_docs, reason = "the other fields are the scenario's")]
+pub struct JobSet {
+    pub jobs: Vec<Job>,
+    /// With their ranks spelled out. The first is `all`.
+    pub groups: Vec<Group>,
+    pub ranks: u32,
+    pub rounds: u64,
+    pub seed: u64,
+    pub driver: Driver,
+    pub verify: bool,
+    pub timing_only: bool,
+    /// Every end of a collective is reported whole, even where it repeats an earlier one.
+    pub report_all: bool,
+}
+
+/// One workload, ready to run.
+pub struct Job {
+    /// With `name`, `root` and `warmup` filled in.
+    pub workload: Workload,
+    /// An index into [`JobSet::groups`].
+    pub group: usize,
+    /// Jobs of one stage run at once.
+    pub stage: u32,
+    /// For the whole group, with the root as a place in it.
+    pub params: CollectiveParams,
+    /// The parameters of the ranks that disagree.
+    pub dissent: BTreeMap<u32, CollectiveParams>,
+    /// The longest input or result of a rank.
+    pub bytes: u64,
+    /// A GOAL file's schedules, by place in the group.
+    pub schedules: Vec<Arc<Schedule>>,
+    /// What was read from the input folder, by rank.
+    pub(super) inputs: Option<BTreeMap<u32, Vec<u8>>>,
+    pub(super) arrivals: Option<Arrivals>,
+}
+
+impl JobSet {
+    /// What `rank` gives to a job in the iterations that have this variant.
+    pub fn input(&self, job: usize, rank: u32, variant: u64, len: usize) -> Buffer {
+        let Job { inputs, params, .. } = &self.jobs[job];
+        let mut buffer = Buffer::zeroed(len, self.timing_only);
+        match (buffer.bytes_mut(), inputs.as_ref().and_then(|inputs| inputs.get(&rank))) {
+            (None, _) => {}
+            (Some(bytes), Some(given)) => bytes.iter_mut().zip(given).for_each(|(to, from)| *to = *from),
+            (Some(bytes), None) => {
+                let seed = self.seed ^ mix(job as u64 * VARIANTS + variant);
+                genz_reduce::fill_seeded(params.data_type, seed, rank, bytes);
+            }
+        }
+        buffer
+    }
+
+    /// How long `rank` computes before it enters an iteration.
+    pub fn delay(&self, job: usize, rank: u32, iteration: u64) -> Span {
+        let Job { workload, arrivals, .. } = &self.jobs[job];
+        let measured = arrivals.as_ref().map_or(Span::ZERO, |arrivals| arrivals.lateness(rank, iteration));
+        // A draw depends on nothing that the run does, so every algorithm and skew mode meets the same arrivals.
+        let mut rng = Rng::stream(mix(self.seed ^ mix(iteration)), (job as u64) << 32 | u64::from(rank));
+        let applies =
+            workload.late.iter().filter(|late| late.ranks.is_empty() || late.ranks.binary_search(&rank).is_ok());
+        applies.fold(workload.compute + measured, |sum, late| sum + draw_lateness(late.by, &mut rng))
+    }
+
+    /// Where a job's results go. Jobs that name the same folder each get their own inside it.
+    pub fn output_folder(&self, job: usize) -> Option<PathBuf> {
+        let Workload { output, name, .. } = &self.jobs[job].workload;
+        let folder = output.as_ref()?;
+        if self.jobs.iter().filter(|other| other.workload.output == *output).count() == 1 {
+            return Some(folder.clone());
+        }
+        let plain = name.chars().all(|c| c.is_alphanumeric() || "-_ ".contains(c));
+        Some(folder.join(if plain { name.clone() } else { format!("workload.{}", job + 1) }))
+    }
+
+    /// The longest that a rank may stay in any one collective.
+    pub fn longest_timeout(&self) -> Span {
+        self.jobs.iter().map(|job| job.workload.timeout).max().unwrap_or_default()
+    }
+
+    /// Whether a job's results are looked at in every iteration, and not only in its last.
+    pub fn checks_each(&self, job: usize) -> bool {
+        self.report_all || (self.verify && (self.driver == Driver::Sim || self.jobs[job].bytes <= SMALL_BYTES))
+    }
+}
+
+impl Job {
+    /// Untimed iterations. Serial numbers count these first, and then the timed ones.
+    pub fn warmup(&self) -> u64 {
+        self.workload.warmup.unwrap_or(0)
+    }
+
+    /// The most iterations that a rank has posted at once.
+    pub fn depth(&self) -> u32 {
+        let Workload { outstanding, ahead, skew, .. } = self.workload;
+        if skew == Skew::Solo { outstanding.max(ahead) } else { outstanding }
+    }
+
+    /// Which input the iteration with this serial number has.
+    pub fn variant(&self, serial: u64) -> u64 {
+        serial % self.variants()
+    }
+
+    pub(super) fn variants(&self) -> u64 {
+        if self.inputs.is_none() && self.bytes <= SMALL_BYTES { VARIANTS } else { 1 }
+    }
+
+    /// The parameters among these members, which may be fewer than the group began with. A root that is gone is replaced
+    /// by the first member.
+    pub fn params_among(&self, members: &[u32]) -> CollectiveParams {
+        with_members(self.params, &self.workload, members)
+    }
+}
+
+/// What the model is to compute for these parameters.
+pub fn problem(params: &CollectiveParams) -> Problem {
+    let CollectiveParams { kind, data_type, op, filter, root, count, .. } = *params;
+    Problem { kind, data_type, op, filter, root, count: count as usize }
+}
+
+pub(super) fn with_members(params: CollectiveParams, workload: &Workload, members: &[u32]) -> CollectiveParams {
+    let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
+    CollectiveParams { root, quorum: quorum_size(workload.quorum, members.len() as u32), ..params }.normalised()
+}

@@ -1,0 +1,20 @@
+//! Scenarios: what to run, the tables that make flags and files of it, and errors that point at a file's line.
+//!
+//! This crate is internal to genz and may change in any release; `genz-lab` re-exports what programs may use.
+
+mod error;
+mod file;
+mod files;
+mod origin;
+mod scenario;
+pub mod settings;
+mod skew;
+#[cfg(test)]
+mod stored;
+mod values;
+
+pub use error::{Error, Result};
+pub use files::read_text;
+pub use scenario::*;
+pub use skew::{draw_lateness, quorum_size};
+pub use values::{plain_key, rank_list, unknown};
