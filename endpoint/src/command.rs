@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use genz_collective::{AbortReason, CollectiveParams, GroupPlan, RankSet};
 use genz_fabric::Time;
+use genz_fabric::topology::Topology;
 use genz_schedule::Schedule;
 use genz_wire::collective::{Algorithm, Transfer};
 use serde::{Deserialize, Serialize};
@@ -160,8 +161,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn ended(plan: &GroupPlan, verdict: AbortReason) -> Self {
-        let node = plan.topology.node_at(verdict.cause.node).map_or("another member", |node| plan.topology.name(node));
+    pub(crate) fn ended(topology: &Topology, verdict: AbortReason) -> Self {
+        let node = topology.node_at(verdict.cause.node).map_or("another member", |node| topology.name(node));
         Self::Ended { message: verdict.describe(node), node: node.to_owned(), verdict }
     }
 }

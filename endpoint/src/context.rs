@@ -380,11 +380,11 @@ impl Context {
             _ if self.failure.is_some() => {}
             Directive::Stop(_) => {}
             Directive::End(collective, verdict) => {
-                let error = Error::ended(&self.plan, verdict);
+                let error = Error::ended(&shared.topology, verdict);
                 self.change(now, collective, shared, |operation, scene| operation.end(scene, error));
             }
             Directive::Fail(verdict) => {
-                self.fail(now, Error::ended(&self.plan, verdict), shared);
+                self.fail(now, Error::ended(&shared.topology, verdict), shared);
                 // Otherwise the engine would poll the dead for ever.
                 shared.offload.leave(self.id());
             }
@@ -417,7 +417,7 @@ impl Context {
             // Not knowing how this collective ended, the member cannot safely reuse its lane.
             Appeal::GiveUp => {
                 let verdict = AbortReason { all: true, cause: timeout, missing: RankSet::new() };
-                self.fail(now, Error::ended(&self.plan, verdict), shared);
+                self.fail(now, Error::ended(&shared.topology, verdict), shared);
             }
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan, destination_context};
 use genz_fabric::time::earliest;
+use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Collective};
@@ -41,6 +42,7 @@ pub struct Config {
 
 /// What all of an endpoint's contexts use.
 pub(crate) struct Shared {
+    pub topology: Arc<Topology>,
     pub config: Config,
     pub offload: Offload,
     pub registry: Registry,
@@ -54,9 +56,10 @@ pub(crate) struct Shared {
 }
 
 impl Endpoint {
-    /// An endpoint that is in no group yet.
-    pub fn new(config: Config) -> Self {
+    /// An endpoint of `topology` that is in no group yet.
+    pub fn new(topology: Arc<Topology>, config: Config) -> Self {
         let shared = Shared {
+            topology,
             config,
             offload: Offload::new(config.costs),
             registry: Registry::default(),

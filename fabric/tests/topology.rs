@@ -137,7 +137,7 @@ fn a_file_gives_each_link_its_settings_however_it_was_saved() {
     assert_eq!((link("bob-right-1").rate, link("bob-right-1").buffer), (Rate::from_gbps(25), Some(65_536)));
     assert_eq!((link("left-right-1").rate, link("left-right-1").delay), (Rate::from_gbps(20), Span::from_us(2)));
     assert_eq!(Topology::from_toml(&format!("\u{feff}{}", GRAPH.replace('\n', "\r\n"))).unwrap(), topology);
-    assert_eq!(serde_json::from_value::<Topology>(serde_json::json!(topology)).unwrap(), topology);
+    assert_eq!(serde_json::from_value::<Spec>(serde_json::json!(topology.spec())).unwrap().build().unwrap(), topology);
     assert_eq!(serde_json::from_str::<Spec>("\"star:2\"").unwrap(), "star:2".parse().unwrap());
     assert!(serde_json::from_str::<Spec>("[]").unwrap_err().to_string().contains("expected a shape"));
 }

@@ -36,7 +36,7 @@ struct Star {
 
 impl Star {
     fn new(ranks: u32, costs: Costs) -> Self {
-        let topology = Arc::new(Topology::parse(&format!("star:{ranks}")).unwrap());
+        let topology = Topology::parse(&format!("star:{ranks}")).unwrap();
         let member =
             |&node| Vertex { node, address: topology.address(node), context: CONTEXT, parent: None, children: vec![] };
         let plan = Arc::new(GroupPlan {
@@ -45,7 +45,7 @@ impl Star {
             akey: 5,
             multicast: GlobalId(1),
             members: topology.endpoints().iter().map(member).collect(),
-            topology,
+            names: vec![],
             accelerators: vec![],
             window: WINDOW,
             lanes: 1,

@@ -316,7 +316,8 @@ impl Operation {
         let Some((Posted { post, .. }, (_, mut result))) = self.posted.take().zip(self.result.take()) else { return };
         if let Some(cause) = dissent.filter(|_| result.is_ok()) {
             // The others finished without this member, and with other parameters.
-            result = Err(Error::ended(scene.plan, AbortReason { all: false, cause, missing: RankSet::new() }));
+            result =
+                Err(Error::ended(&scene.shared.topology, AbortReason { all: false, cause, missing: RankSet::new() }));
         }
         let Post { group, token, input, output, .. } = *post;
         tracing::debug!(group, collective = scene.collective, ok = result.is_ok(), "completed");

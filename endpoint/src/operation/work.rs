@@ -210,8 +210,15 @@ impl Summary {
 pub(super) fn generated(scene: &Scene<'_>, agreed: &Agreed, phase: Option<&Phase>) -> Run {
     let (params, algorithm) = (&agreed.params, agreed.path.algorithm);
     let element_size = carried_size(params, agreed.sizes.reduction);
-    let schedule =
-        algorithms::generate(&Job { plan: scene.plan, params, algorithm, element_size, rank: scene.rank, phase });
+    let schedule = algorithms::generate(&Job {
+        topology: &scene.shared.topology,
+        plan: scene.plan,
+        params,
+        algorithm,
+        element_size,
+        rank: scene.rank,
+        phase,
+    });
     run_of(scene, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
 }
 

@@ -6,7 +6,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use genz_fabric::NodeId;
-use genz_fabric::topology::Topology;
 use genz_wire::collective::{Acked, Head};
 use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
@@ -27,12 +26,12 @@ pub struct GroupPlan {
     pub akey: u8,
     /// Its multicast address.
     pub multicast: GlobalId,
-    /// The fabric that it lives on.
-    pub topology: Arc<Topology>,
     /// By rank.
     pub members: Vec<Vertex>,
     /// The top one first.
     pub accelerators: Vec<Vertex>,
+    /// The name of each vertex's node, for reports and logs.
+    pub names: Vec<String>,
     /// Segments of one collective that may be unanswered at once.
     pub window: u32,
     /// Collectives that run at once, which is also how far a member may fall behind a skewed collective.
@@ -101,6 +100,11 @@ impl GroupPlan {
         self.members.get(index).unwrap_or_else(|| &self.accelerators[index - self.members.len()])
     }
 
+    /// The name of the node that plays `vertex`.
+    pub fn name(&self, vertex: u32) -> &str {
+        &self.names[vertex as usize]
+    }
+
     /// Each member's rank by its address. It is made on first use, and shared by the members in one process.
     pub fn ranks_by_address(&self) -> Arc<BTreeMap<GlobalId, u32>> {
         self.shared.get((), || self.members.iter().map(|member| member.address).zip(0..).collect())
@@ -146,7 +150,7 @@ impl GroupPlan {
     /// One line of a status report: for which vertices `collective` waits.
     pub fn describe_wait(&self, collective: u64, vertices: impl IntoIterator<Item = u32>) -> String {
         const NAMED: usize = 8;
-        let name = |vertex: u32| match self.topology.name(self.vertex(vertex).node) {
+        let name = |vertex: u32| match self.name(vertex) {
             name if vertex < self.size() => format!("rank {vertex} ({name})"),
             name => name.to_owned(),
         };

@@ -194,9 +194,9 @@ impl Planner {
             epoch: self.epoch,
             akey: spec.akey,
             multicast: GlobalId(id),
-            topology: Arc::clone(&self.topology),
             members: spec.members.iter().map(|&node| self.vertex(node, id)).collect(),
             accelerators: Vec::new(),
+            names: Vec::new(),
             window: spec.window.clamp(1, MAX_WINDOW),
             lanes: spec.lanes.clamp(1, MAX_LANES),
             skewed: spec.skewed,
@@ -216,7 +216,8 @@ impl Planner {
         }
         adopt_children(&mut plan);
         plan.shortfall = self.fit_slots(&mut plan, spec, &switches);
-        let multicast = multicast_tree(&plan, &paths, &switches);
+        plan.names = plan.vertices().map(|(_, vertex)| self.topology.name(vertex.node).to_owned()).collect();
+        let multicast = multicast_tree(&self.topology, &plan, &paths, &switches);
         Ok((plan, multicast))
     }
 
@@ -375,8 +376,12 @@ struct MulticastEntry {
     first: Vec<(GlobalId, NodeId)>,
 }
 
-fn multicast_tree(plan: &GroupPlan, paths: &Paths, switches: &[NodeId]) -> Vec<(NodeId, SwitchControl)> {
-    let topology = &*plan.topology;
+fn multicast_tree(
+    topology: &Topology,
+    plan: &GroupPlan,
+    paths: &Paths,
+    switches: &[NodeId],
+) -> Vec<(NodeId, SwitchControl)> {
     let mut tables: BTreeMap<NodeId, MulticastEntry> = BTreeMap::new();
     for (switch, parent) in switches.iter().filter_map(|&switch| Some((switch, paths.parent(switch)?))) {
         tables.entry(switch).or_default().ports.push(parent);
@@ -417,10 +422,9 @@ mod tests {
 
     /// Each accelerator with its children, from the tree root.
     fn outline(plan: &GroupPlan) -> String {
-        let name = |vertex: &Vertex| plan.topology.name(vertex.node).to_owned();
-        let children =
-            |vertex: &Vertex| vertex.children.iter().map(|&child| name(plan.vertex(child))).collect::<Vec<_>>();
-        plan.accelerators.iter().map(|vertex| format!("{}({})", name(vertex), children(vertex).join(" "))).collect()
+        let children = |vertex: &Vertex| vertex.children.iter().map(|&child| plan.name(child)).collect::<Vec<_>>();
+        let accelerators = plan.vertices().skip(plan.members.len());
+        accelerators.map(|(number, vertex)| format!("{}({})", plan.name(number), children(vertex).join(" "))).collect()
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use genz_wire::GlobalId;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use super::{
     Accelerators, DEFAULT_DELAY, DEFAULT_RATE, Error, Link, LinkId, LinkSpec, NodeEntry, NodeKind, Port, Shape, Spec,
@@ -57,17 +57,6 @@ impl Topology {
     /// Builds what the text of a topology file describes.
     pub fn from_toml(text: &str) -> Result<Self, Error> {
         Spec::from_toml(text)?.build()
-    }
-}
-
-impl<'de> Deserialize<'de> for Topology {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let spec = if deserializer.is_human_readable() {
-            Spec::deserialize(deserializer)?
-        } else {
-            serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)?
-        };
-        spec.build().map_err(serde::de::Error::custom)
     }
 }
 

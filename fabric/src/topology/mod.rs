@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use genz_wire::{GlobalId, MAX_PACKET};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 pub use self::placement::Placement;
 pub(crate) use self::shape::NextHop;
@@ -31,7 +31,7 @@ pub const DEFAULT_DELAY: Span = Span::from_ns(500);
 /// The distance of a switch that no path leads to.
 pub(crate) const UNREACHABLE: u32 = u32::MAX;
 
-/// A checked, connected fabric. It is stored as its [`Spec`], and built again when read.
+/// A checked, connected fabric.
 pub struct Topology {
     spec: Spec,
     shape: Option<Shape>,
@@ -358,16 +358,6 @@ impl fmt::Display for Topology {
 impl fmt::Debug for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Topology({self})")
-    }
-}
-
-impl Serialize for Topology {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            return self.spec.serialize(serializer);
-        }
-        // A `Spec` can only be read from a format that describes itself, which compact ones do not.
-        serializer.serialize_str(&serde_json::to_string(&self.spec).map_err(serde::ser::Error::custom)?)
     }
 }
 

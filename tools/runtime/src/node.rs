@@ -127,7 +127,8 @@ impl<H: Host> NodeRuntime<H> {
         process::name_nodes(topology);
         let role = match topology.kind(id) {
             NodeKind::Endpoint => {
-                Role::Endpoint(Box::new(EndNode { endpoint: Endpoint::new(setup::endpoint_config(scenario)), host }))
+                let endpoint = Endpoint::new(Arc::clone(topology), setup::endpoint_config(scenario));
+                Role::Endpoint(Box::new(EndNode { endpoint, host }))
             }
             _ => Role::Accelerator(Box::default()),
         };

@@ -10,7 +10,7 @@ use super::{Call, Pattern, output};
 const LEAD_BYTES: usize = 256 << 10;
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, call.members);
+    let ring = call.ring();
     let (size, mut message_bytes) = (ring.len() as u32, call.bytes());
     match call.pattern {
         Pattern::AllToAll => all_to_all(call, builder, &ring),

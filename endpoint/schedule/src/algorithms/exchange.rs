@@ -1,12 +1,11 @@
 //! Algorithms in which every rank exchanges a message in each of log₂ n rounds.
 
 use super::builder::{Builder, Tag};
-use super::lineup::Lineup;
 use super::{Call, output};
 
 /// In round `r` a rank signals the one 2^r places on, having heard in all the rounds before.
 pub(super) fn dissemination(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, None);
+    let ring = call.ring();
     let (nothing, mut heard) = (output(0..0), call.input.part(0..0));
     for (round, places) in (0..).map(|round| 1 << round).take_while(|&places| places < ring.len()).enumerate() {
         builder.send(ring.after(call.me, places), Tag::up(round), heard);
@@ -18,7 +17,7 @@ pub(super) fn dissemination(call: &Call, builder: &mut Builder) {
 /// Partners swap whole vectors, at distances that double. To leave a power of two, the first few ranks pair up
 /// beforehand, and one of each pair stands for both.
 pub(super) fn recursive_doubling(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, call.members);
+    let ring = call.ring();
     let (position, rounds) = (ring.position(call.me), ring.len().ilog2() as usize);
     let pairs = ring.len() - (1 << rounds);
     let (result, own) = (output(0..call.bytes()), call.input.part(0..call.bytes()));

@@ -23,13 +23,13 @@ impl Lineup {
     }
 
     /// `members`, or the whole group, with those on one switch together and each switch near the next.
-    pub fn ring(plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
+    pub fn ring(topology: &Topology, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
         plan.shared.get(members.cloned(), || {
             let mut sites: BTreeMap<NodeId, Vec<u32>> = BTreeMap::new();
             for rank in (0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))) {
-                sites.entry(plan.topology.switch_of(plan.members[rank as usize].node)).or_default().push(rank);
+                sites.entry(topology.switch_of(plan.members[rank as usize].node)).or_default().push(rank);
             }
-            let tour = Tour::through(&plan.topology, sites.keys().copied());
+            let tour = Tour::through(topology, sites.keys().copied());
             Self::new(tour.iter().flat_map(|switch| &sites[switch]).copied().collect())
         })
     }

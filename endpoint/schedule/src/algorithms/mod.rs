@@ -19,18 +19,23 @@ mod tests;
 mod trees;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use builder::Tag;
 use builder::{Builder, Data};
 use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet};
 use genz_fabric::limits::{self, Exceeded};
+use genz_fabric::topology::Topology;
 use genz_wire::collective::{Algorithm, Kind};
 
+use self::lineup::Lineup;
 use crate::{Area, Region, Schedule};
 
 /// Everything that a schedule is made from.
 #[derive(Clone, Copy, Debug)]
 pub struct Job<'a> {
+    /// The fabric.
+    pub topology: &'a Arc<Topology>,
     /// The group.
     pub plan: &'a GroupPlan,
     /// The collective.
@@ -126,7 +131,7 @@ pub fn fallback(kind: Kind, bytes: usize, ranks: u32) -> Algorithm {
 
 /// One rank's schedule. An algorithm that does not offer the collective is replaced by the [`fallback`].
 pub fn generate(job: &Job<'_>) -> Schedule {
-    let Job { plan, params, element_size, rank, .. } = *job;
+    let Job { topology, plan, params, element_size, rank, .. } = *job;
     let Some(pattern) = Pattern::of(params.kind) else { return Schedule::default() };
     let count = if params.kind == Kind::Barrier { 0 } else { params.count as usize };
     let algorithm = match job.algorithm {
@@ -134,6 +139,7 @@ pub fn generate(job: &Job<'_>) -> Schedule {
         _ => fallback(params.kind, count * element_size, plan.size()),
     };
     let mut call = Call {
+        topology,
         plan,
         algorithm,
         pattern,
@@ -193,6 +199,7 @@ impl Pattern {
 /// One ordinary collective, as one rank sees it.
 #[derive(Clone, Copy)]
 struct Call<'a> {
+    topology: &'a Arc<Topology>,
     plan: &'a GroupPlan,
     algorithm: Algorithm,
     pattern: Pattern,
@@ -222,6 +229,10 @@ impl Call<'_> {
             Algorithm::MultiTree => multitree::run(self, builder),
             _ => direct::run(self, builder),
         }
+    }
+
+    fn ring(&self) -> Arc<Lineup> {
+        Lineup::ring(self.topology, self.plan, self.members)
     }
 
     fn gives(&self, rank: u32) -> bool {

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use genz_collective::{GroupPlan, RankSet};
+use genz_fabric::topology::Topology;
 use serde::Serialize;
 
 use super::builder::{Builder, Hop, Links};
@@ -58,10 +59,11 @@ pub enum Operation {
 
 impl Forest {
     /// The trees of `members`, or of the whole group. They are built once for each plan and set.
-    pub fn of(plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
+    pub fn of(topology: &Arc<Topology>, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
         plan.shared.get(members.cloned(), || {
             // Serving the trees with more height left first suits uneven graphs, but is no sure gain. Try both.
-            let [in_turn, by_height] = [false, true].map(|by_height| Self::grow(Network::of(plan, members), by_height));
+            let [in_turn, by_height] =
+                [false, true].map(|by_height| Self::grow(Network::of(topology, plan, members), by_height));
             if in_turn.steps < by_height.steps { in_turn } else { by_height }
         })
     }
@@ -162,7 +164,7 @@ impl Row {
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
     if matches!(call.pattern, Pattern::Broadcast | Pattern::Reduce) {
-        let packing = Packing::of(call.plan, None, Source::Root(call.root));
+        let packing = Packing::of(call.topology, call.plan, None, Source::Root(call.root));
         let trees = packing.links(call.me);
         for (id, tile) in call.tiles(packing.depth, trees.len()).enumerate() {
             let (_, links) = &trees[id % trees.len()];
@@ -170,7 +172,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
         }
         return;
     }
-    let forest = Forest::of(call.plan, call.members);
+    let forest = Forest::of(call.topology, call.plan, call.members);
     if matches!(call.pattern, Pattern::Scatter | Pattern::Gather) {
         return pass_blocks(call, builder, &forest);
     }

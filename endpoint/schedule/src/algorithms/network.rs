@@ -31,9 +31,8 @@ pub(super) struct Edge {
 impl Network {
     /// Two members are neighbours when some path between them passes no other member's switch. So all the members of
     /// a tree are neighbours, and on a torus only those next door, or across a rank that is left out.
-    pub fn of(plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
+    pub fn of(topology: &Arc<Topology>, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
         plan.shared.get(members.cloned(), || {
-            let topology = &plan.topology;
             let ranks: Vec<u32> = members.map_or_else(|| (0..plan.size()).collect(), |set| set.iter().collect());
             let nodes: Vec<NodeId> = ranks.iter().map(|&rank| plan.members[rank as usize].node).collect();
             let mut sites: BTreeMap<NodeId, Vec<usize>> = BTreeMap::new();

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use genz_collective::{GroupPlan, RankSet};
 use genz_fabric::rng::Rng;
+use genz_fabric::topology::Topology;
 
 use super::builder::Links;
 use super::network::Network;
@@ -46,8 +47,9 @@ struct Tree {
 }
 
 impl Packing {
-    pub fn of(plan: &GroupPlan, members: Option<&RankSet>, source: Source) -> Arc<Self> {
-        plan.shared.get((members.cloned(), source.clone()), || Self::search(&Network::of(plan, members), &source))
+    pub fn of(topology: &Arc<Topology>, plan: &GroupPlan, members: Option<&RankSet>, source: Source) -> Arc<Self> {
+        plan.shared
+            .get((members.cloned(), source.clone()), || Self::search(&Network::of(topology, plan, members), &source))
     }
 
     /// For each tree, its top and the place of `rank` in it.

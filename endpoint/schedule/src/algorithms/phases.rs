@@ -35,7 +35,7 @@ pub(super) fn run(call: Call, phase: &Phase, builder: &mut Builder) {
     }
     if call.algorithm == Algorithm::MultiTree && !adders.is_empty() {
         let source = Source::Several { senders: contributors.clone(), tops: adders };
-        let packing = Packing::of(call.plan, Some(members), source);
+        let packing = Packing::of(call.topology, call.plan, Some(members), source);
         if packing.beats_all_reduce() {
             return pipeline(&call, builder, contributors, &packing.links(call.me), packing.depth + 1);
         }
@@ -78,7 +78,7 @@ fn all_reduce(mut call: Call, builder: &mut Builder, phase: &Phase, holder: Opti
 fn along_chains(call: &Call, builder: &mut Builder, phase: &Phase, adders: &RankSet) {
     let others = phase.members.without(adders);
     let chain = call.plan.shared.get((phase.members.clone(), adders.clone()), || {
-        let ring = Lineup::ring(call.plan, Some(&phase.members));
+        let ring = Lineup::ring(call.topology, call.plan, Some(&phase.members));
         let cut_at = others.first().unwrap_or(ring.ranks[0]);
         let ranks = (0..ring.len()).map(|places| ring.after(cut_at, places));
         Lineup::new(ranks.filter(|&rank| adders.contains(rank)).collect())

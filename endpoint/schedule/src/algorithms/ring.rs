@@ -6,7 +6,7 @@ use super::{Call, Pattern, output};
 use crate::{Action, Step};
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, call.members);
+    let ring = call.ring();
     let links = |top| (chain_to(call, &ring, top), chain_from(&ring, top, call.me));
     match call.pattern {
         Pattern::Broadcast | Pattern::Reduce => {
@@ -30,7 +30,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
 /// Without loss all the hand-overs run at once, so the time does not grow with the group. With loss, a rank waits
 /// only for the nearest one before it that was luckier.
 pub(super) fn multicast_chain(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, None);
+    let ring = call.ring();
     let chain = chain_from(&ring, call.root, call.me);
     // Tiles are cut as for a short chain, since a tile is what one lost packet costs.
     for (id, tile) in call.tiles(ring.len().min(8), 1).enumerate() {

@@ -10,7 +10,7 @@ use super::{Call, Pattern, output};
 use crate::Region;
 
 pub(super) fn binomial(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, call.members);
+    let ring = call.ring();
     let rooted = !matches!(call.pattern, Pattern::AllReduce | Pattern::AllGather | Pattern::ReduceScatter);
     let root = if rooted { call.root } else { ring.ranks[0] };
     let tree = Binomial { call, ring: &ring, root, place: ring.distance(root, call.me) };
@@ -35,7 +35,7 @@ pub(super) fn binomial(call: &Call, builder: &mut Builder) {
 /// Two binary trees carry alternate tiles. The inner ranks of one are leaves of the other, so no rank sends or
 /// receives more than the vector's length each way.
 pub(super) fn double(call: &Call, builder: &mut Builder) {
-    let ring = Lineup::ring(call.plan, call.members);
+    let ring = call.ring();
     // A root stands outside the trees and feeds them both.
     let root = (call.pattern != Pattern::AllReduce).then_some(call.root);
     let size = ring.len() - usize::from(root.is_some());

@@ -232,11 +232,7 @@ impl Coordinator {
         self.dead.extend(dead.iter().map(|&(peer, _)| peer));
         for (peer, unanswered) in dead {
             let vertex = self.plan.peer(self.vertex, peer);
-            tracing::warn!(
-                group = self.plan.id,
-                node = self.plan.topology.name(self.plan.vertex(vertex).node),
-                "no answer"
-            );
+            tracing::warn!(group = self.plan.id, node = self.plan.name(vertex), "no answer");
             if peer == Peer::Parent {
                 // What is left of the tree on this side needs a top to tell it so.
                 self.top = Some(Box::default());

@@ -30,17 +30,18 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Status, Failure> {
     let mut scenario = single::scenario(&args.what, &args.flags)?;
     scenario.driver = args.link.map_or(Driver::Sim, Driver::from);
-    let groups: Vec<_> =
-        CheckedScenario::new(&scenario)?.plans()?.iter().map(|(name, plan)| group(name, plan)).collect();
+    let checked = CheckedScenario::new(&scenario)?;
+    let groups: Vec<_> = checked.plans()?.iter().map(|(name, plan)| group(&checked.topology, name, plan)).collect();
     let (mtu, packets_per_frame) = (scenario.mtu, scenario.packets_per_frame);
     let plans = json!({ "version": 1, "mtu": mtu, "packets_per_frame": packets_per_frame, "groups": groups });
     print(|out| writeln!(out, "{plans:#}")).map(|()| Status::Success)
 }
 
 /// A plan in the form that is promised, which the internal one is not.
-fn group(name: &str, plan: &GroupPlan) -> Value {
-    let members = (0..).zip(&plan.members).map(|(rank, member)| vertex(plan, member, ("rank", rank)));
-    let accelerators = plan.accelerators.iter().map(|accelerator| vertex(plan, accelerator, ("slots", plan.slots())));
+fn group(topology: &Topology, name: &str, plan: &GroupPlan) -> Value {
+    let members = (0..).zip(&plan.members).map(|(rank, member)| vertex(topology, plan, member, ("rank", rank)));
+    let accelerators =
+        plan.accelerators.iter().map(|accelerator| vertex(topology, plan, accelerator, ("slots", plan.slots())));
     json!({
         "name": name,
         "id": plan.id,
@@ -62,9 +63,8 @@ fn group(name: &str, plan: &GroupPlan) -> Value {
 }
 
 /// Children are in the order in which their data is combined.
-fn vertex(plan: &GroupPlan, vertex: &Vertex, (key, value): (&str, u32)) -> Value {
-    let topology = &*plan.topology;
-    let name = |number: u32| topology.name(plan.vertex(number).node);
+fn vertex(topology: &Topology, plan: &GroupPlan, vertex: &Vertex, (key, value): (&str, u32)) -> Value {
+    let name = |number: u32| plan.name(number);
     let switch = topology.switch_of(vertex.node);
     json!({
         "node": topology.name(vertex.node),

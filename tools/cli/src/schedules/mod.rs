@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use clap::Arg;
 use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet, Timers};
+use genz_fabric::topology::Topology;
 use genz_fabric::{Span, limits};
 use genz_lab::scenario::{Lateness, Workload};
 use genz_lab::{Algorithm, Kind, Scenario, Skew, Trigger};
@@ -95,6 +96,7 @@ pub fn run(Command::Schedule(args): Command) -> Result<Status, Failure> {
 
 /// One collective in one group.
 struct Subject {
+    topology: Arc<Topology>,
     plan: Arc<GroupPlan>,
     params: CollectiveParams,
     element_size: usize,
@@ -105,7 +107,7 @@ impl Subject {
         let Workload { collective, data_type, op, algorithm, root, count, tiles, skew, .. } = scenario.workloads[0];
         let topology = setup::topology(scenario)?;
         let spec = GroupSpec::new(setup::placement(scenario, &topology)?, Timers::new(Span::ZERO, Span::ZERO));
-        let plan = Planner::new(topology, None).create(&spec).map_err(Failure::usage)?.plan;
+        let plan = Planner::new(Arc::clone(&topology), None).create(&spec).map_err(Failure::usage)?.plan;
 
         let count = u32::try_from(count).map_err(|_| Failure::usage("--count is over the limit of 4294967295"))?;
         let (root, tiles) = (root.unwrap_or(0), tiles.unwrap_or(0));
@@ -131,7 +133,7 @@ impl Subject {
         if params.is_phased() {
             algorithms::check(params.algorithm, Kind::AllReduce, plan.size(), count).map_err(Failure::usage)?;
         }
-        let subject = Self { plan, params: params.normalised(), element_size };
+        let subject = Self { topology, plan, params: params.normalised(), element_size };
         subject.require_rank("--root", root)?;
         Ok(subject)
     }
@@ -143,8 +145,9 @@ impl Subject {
     }
 
     fn schedules<'a>(&'a self, phase: Option<&'a Phase>) -> impl Iterator<Item = (u32, Schedule)> {
-        let Self { plan, params, element_size } = self;
-        let job = Job { plan, params, algorithm: params.algorithm, element_size: *element_size, rank: 0, phase };
+        let Self { topology, plan, params, element_size } = self;
+        let job =
+            Job { topology, plan, params, algorithm: params.algorithm, element_size: *element_size, rank: 0, phase };
         (0..plan.size()).map(move |rank| (rank, algorithms::generate(&Job { rank, ..job })))
     }
 }

@@ -96,7 +96,7 @@ fn accelerator_tree(subject: &Subject, members: &RankSet) -> Vec<(String, String
     }
     let name = |vertex: u32| match vertex < plan.size() {
         true => vertex.to_string(),
-        false => plan.topology.name(plan.vertex(vertex).node).to_owned(),
+        false => plan.name(vertex).to_owned(),
     };
     links.into_iter().map(|(parent, child)| (name(parent), name(child))).collect()
 }
@@ -108,7 +108,7 @@ fn multitree(subject: &Subject, phase: Option<&Phase>) -> Option<MultiTree> {
     if params.algorithm != Algorithm::MultiTree || !stepped {
         return None;
     }
-    let forest = Forest::of(&subject.plan, phase.map(|phase| &phase.members));
+    let forest = Forest::of(&subject.topology, &subject.plan, phase.map(|phase| &phase.members));
     let blocks = if params.kind == Kind::ReduceScatter { subject.plan.size() as usize } else { 1 };
     let all_reduce = phase.is_some() || !matches!(params.kind, Kind::AllGather | Kind::ReduceScatter);
     let table = |&rank: &u32| forest.table(rank, params.count as usize * blocks, subject.element_size);

@@ -223,7 +223,7 @@ fn describe_path(report: &mut report::Workload, plan: &GroupPlan, params: &Colle
         (why, shortfall) => shortfall.or(why.map(str::to_owned)),
     };
     if path.algorithm == Algorithm::Accelerator {
-        let name = |vertex| plan.topology.name(plan.vertex(vertex).node).to_owned();
+        let name = |vertex| plan.name(vertex).to_owned();
         let edges = plan.vertices().filter_map(|(number, vertex)| Some((name(number), name(vertex.parent?))));
         report.tree = edges.collect();
     }

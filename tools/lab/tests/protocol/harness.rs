@@ -53,7 +53,7 @@ impl Bench {
     pub fn with(topology: Topology, config: Config, adjust: impl FnOnce(&mut GroupSpec)) -> Self {
         let topology = Arc::new(topology);
         let make = |node| match topology.kind(node) {
-            NodeKind::Endpoint => Part::Endpoint(Box::new(Endpoint::new(Default::default()))),
+            NodeKind::Endpoint => Part::Endpoint(Box::new(Endpoint::new(topology.clone(), Default::default()))),
             _ => Part::Accelerator(Box::default()),
         };
         let mut sim = Sim::new(topology.clone(), config, make).unwrap();
@@ -73,7 +73,7 @@ impl Bench {
     }
 
     pub fn node(&self, name: &str) -> NodeId {
-        self.plan.topology.find(name).unwrap()
+        self.sim.topology().find(name).unwrap()
     }
 
     pub fn tell(&mut self, rank: u32, command: Command) {
@@ -123,7 +123,11 @@ impl Bench {
                 Part::Endpoint(endpoint) => (endpoint.is_idle(), endpoint.waits()),
                 Part::Accelerator(accelerator) => (accelerator.is_idle(), accelerator.waits()),
             };
-            assert!(idle && part.poll_deadline().is_none(), "{} is not idle: {waits:?}", self.plan.topology.name(node));
+            assert!(
+                idle && part.poll_deadline().is_none(),
+                "{} is not idle: {waits:?}",
+                self.sim.topology().name(node)
+            );
         }
     }
 
@@ -181,7 +185,7 @@ impl Bench {
     }
 
     pub fn tap(&mut self) -> Tap {
-        let (tap, topology) = (Tap::default(), self.plan.topology.clone());
+        let (tap, topology) = (Tap::default(), self.sim.topology().clone());
         let seen = tap.clone();
         self.sim.intercept(move |crossing| {
             seen.lock().unwrap().push((topology.name(crossing.to).to_owned(), crossing.packet.to_vec()));
@@ -191,7 +195,7 @@ impl Bench {
     }
 
     fn parts(&self) -> impl Iterator<Item = (NodeId, &Part)> {
-        let topology = &self.plan.topology;
+        let topology = self.sim.topology();
         topology.endpoints().iter().chain(topology.accelerators()).map(|&node| (node, self.sim.node(node)))
     }
 }

@@ -3,6 +3,7 @@
 mod executor;
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use executor::{Rank, execute};
@@ -22,18 +23,32 @@ use crate::{Action, goal};
 
 const ELEMENT: usize = 4;
 
-fn placed(shape: &str, ranks: Option<usize>, placement: &Placement) -> Arc<GroupPlan> {
-    let topology = Arc::new(Topology::parse(shape).unwrap());
-    let spec = GroupSpec::new(topology.place(ranks, placement, 7).unwrap(), Timers::new(Span::ZERO, Span::ZERO));
-    Planner::new(topology, None).create(&spec).unwrap().plan
+/// A group on its fabric.
+struct Placed {
+    topology: Arc<Topology>,
+    plan: Arc<GroupPlan>,
 }
 
-fn group(shape: &str) -> Arc<GroupPlan> {
+impl Deref for Placed {
+    type Target = GroupPlan;
+
+    fn deref(&self) -> &GroupPlan {
+        &self.plan
+    }
+}
+
+fn placed(shape: &str, ranks: Option<usize>, placement: &Placement) -> Placed {
+    let topology = Arc::new(Topology::parse(shape).unwrap());
+    let spec = GroupSpec::new(topology.place(ranks, placement, 7).unwrap(), Timers::new(Span::ZERO, Span::ZERO));
+    Placed { plan: Planner::new(Arc::clone(&topology), None).create(&spec).unwrap().plan, topology }
+}
+
+fn group(shape: &str) -> Placed {
     placed(shape, None, &Placement::Packed)
 }
 
 /// Every size from 1 to 13, and each kind of graph with ranks scattered over it.
-fn groups() -> impl Iterator<Item = Arc<GroupPlan>> {
+fn groups() -> impl Iterator<Item = Placed> {
     let scattered = [("tree:3x4", 11), ("fat-tree:4", 16), ("mesh:3x3", 9), ("torus:4x4", 14), ("ring:7", 4)];
     let stars = (1..=13).map(|size| placed("star:13", Some(size), &Placement::Packed));
     stars.chain(scattered.map(|(shape, ranks)| placed(shape, Some(ranks), &Placement::Random)))
@@ -43,8 +58,16 @@ fn host_algorithms(kind: Kind) -> impl Iterator<Item = Algorithm> {
     offering(kind).into_iter().filter(|&algorithm| algorithm != Algorithm::Accelerator)
 }
 
-fn schedules(plan: &GroupPlan, params: &CollectiveParams, phase: Option<&Phase>) -> Vec<Schedule> {
-    let job = |rank| Job { plan, params, algorithm: params.algorithm, element_size: ELEMENT, rank, phase };
+fn schedules(plan: &Placed, params: &CollectiveParams, phase: Option<&Phase>) -> Vec<Schedule> {
+    let job = |rank| Job {
+        topology: &plan.topology,
+        plan,
+        params,
+        algorithm: params.algorithm,
+        element_size: ELEMENT,
+        rank,
+        phase,
+    };
     (0..plan.size()).map(|rank| generate(&job(rank))).collect()
 }
 
@@ -63,7 +86,7 @@ fn sum<'a>(vectors: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
 }
 
 /// Gives the inputs and the outputs.
-fn run(plan: &GroupPlan, params: &CollectiveParams, rng: &mut Rng) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
+fn run(plan: &Placed, params: &CollectiveParams, rng: &mut Rng) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
     let elements = |blocks: u32| (blocks * params.count) as usize;
     let rank = |(rank, schedule)| {
         let (given, taken) = params.blocks(rank, plan.size());
@@ -90,7 +113,7 @@ fn expected(params: &CollectiveParams, inputs: &[Vec<u8>], rank: usize) -> Vec<u
 }
 
 /// The share of a vector of `bytes` that the busiest link carries, a wide link counting as several.
-fn busiest_link(plan: &GroupPlan, schedules: &[Schedule], bytes: usize) -> f64 {
+fn busiest_link(plan: &Placed, schedules: &[Schedule], bytes: usize) -> f64 {
     let (routes, mut loads) = (Routes::new(Arc::clone(&plan.topology)), BTreeMap::new());
     for (sender, schedule) in plan.members.iter().zip(schedules) {
         for step in &schedule.steps {
@@ -206,7 +229,7 @@ fn any_algorithm_runs_any_phase() {
     }
 }
 
-fn check_phase(plan: &GroupPlan, params: &CollectiveParams, phase: &Phase, rng: &mut Rng) {
+fn check_phase(plan: &Placed, params: &CollectiveParams, phase: &Phase, rng: &mut Rng) {
     let elements = (params.count * params.blocks(0, plan.size()).0) as usize;
     let vector = |seed: u32, has: bool| if has { seeded(DataType::U32, seed, elements) } else { Vec::new() };
     let rank = |(rank, schedule)| Rank {
@@ -252,7 +275,7 @@ fn a_first_phase_with_everyone_in_it_is_the_ordinary_all_reduce() {
 
 #[test]
 fn a_late_phase_spreads_its_load_over_every_link() {
-    let load = |plan: &GroupPlan, algorithm, late: &[u32]| {
+    let load = |plan: &Placed, algorithm, late: &[u32]| {
         let (members, contributors) = (RankSet::all(plan.size()), late.iter().copied().collect());
         let phase = Phase { index: 1, holders: members.without(&contributors), members, contributors, last: true };
         let params = CollectiveParams { algorithm, ..CollectiveParams::new(Kind::AllReduce, 1 << 20) };
@@ -278,7 +301,7 @@ fn a_late_phase_spreads_its_load_over_every_link() {
 fn a_ring_uses_no_link_twice_wherever_the_ranks_are() {
     for shape in ["tree:4x4", "tree:2x3x2", "ring:9", "mesh:4x4", "mesh:5x6", "torus:3x3", "torus:8x8", "mesh:16x16"] {
         let plan = placed(shape, None, &Placement::Random);
-        let (ring, routes) = (Lineup::ring(&plan, None), Routes::new(Arc::clone(&plan.topology)));
+        let (ring, routes) = (Lineup::ring(&plan.topology, &plan, None), Routes::new(Arc::clone(&plan.topology)));
         let node = |rank: u32| plan.members[rank as usize].node;
         let hops = ring.ranks.iter().flat_map(|&rank| routes.path(node(rank), node(ring.after(rank, 1))).unwrap());
         let mut lanes: Vec<_> = hops.map(|port| (port.link, port.side)).collect();
@@ -291,7 +314,7 @@ fn a_ring_uses_no_link_twice_wherever_the_ranks_are() {
 fn multitree_needs_few_steps_and_shares_no_link_within_one() {
     for (shape, most) in [("mesh:2x2", 2), ("mesh:4x4", 8), ("torus:4x4", 5), ("torus:8x8", 17), ("tree:2x4", 20)] {
         let plan = group(shape);
-        let (forest, routes) = (Forest::of(&plan, None), Routes::new(Arc::clone(&plan.topology)));
+        let (forest, routes) = (Forest::of(&plan.topology, &plan, None), Routes::new(Arc::clone(&plan.topology)));
         assert!(forest.steps() <= most, "{shape} takes {} steps", forest.steps());
         let mut uses = BTreeMap::new();
         for (step, parent, child) in forest.ranks().iter().flat_map(|&root| forest.tree(root)) {
@@ -310,7 +333,7 @@ fn a_multitree_table_lists_what_the_schedule_sends() {
     let params = CollectiveParams { algorithm: Algorithm::MultiTree, ..CollectiveParams::new(Kind::AllReduce, 100) };
     for (rank, schedule) in (0..).zip(schedules(&plan, &params, None)) {
         let mut listed = Vec::new();
-        for row in Forest::of(&plan, None).table(rank, 100, ELEMENT) {
+        for row in Forest::of(&plan.topology, &plan, None).table(rank, 100, ELEMENT) {
             let peers = if row.operation == Operation::Reduce { Vec::from_iter(row.parent) } else { row.children };
             listed.extend(peers.into_iter().map(|to| (to, row.offset, row.size)));
         }

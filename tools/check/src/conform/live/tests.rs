@@ -6,6 +6,7 @@ use std::sync::Arc;
 use genz_accelerator::{Accelerator, Control, Defect};
 use genz_collective::{CollectiveParams, GroupPlan};
 use genz_endpoint::{Command, Config, Endpoint, Post};
+use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
 use genz_lab::Scenario;
 use genz_lab::scenario::Workload;
@@ -80,15 +81,17 @@ impl<N: Node> Port for Bench<N> {
     }
 }
 
+const SHAPE: &str = "tree:3x3";
+
 fn group() -> GroupPlan {
-    let scenario = Scenario::new("tree:3x3").with(Workload::new(Kind::AllReduce));
-    let plan =
-        Arc::into_inner(genz_runtime::CheckedScenario::new(&scenario).unwrap().plans().unwrap().remove(0).1).unwrap();
+    let scenario = Scenario::new(SHAPE).with(Workload::new(Kind::AllReduce));
+    let mut plans = genz_runtime::CheckedScenario::new(&scenario).unwrap().plans().unwrap();
+    let plan = Arc::into_inner(plans.remove(0).1).unwrap();
     GroupPlan { window: 8, first_collective: u64::from(u32::MAX), ..plan }
 }
 
 fn exported(plan: &GroupPlan) -> Plans {
-    let name = |vertex: u32| plan.topology.name(plan.vertex(vertex).node);
+    let name = |vertex: u32| plan.name(vertex);
     let vertices: Vec<Value> = (plan.vertices())
         .map(|(number, vertex)| {
             json!({
@@ -109,7 +112,7 @@ fn exported(plan: &GroupPlan) -> Plans {
 
 fn accelerator(node: &str, defect: Option<Defect>, fault: Fault) -> Result<Report, Error> {
     let plan = Arc::new(group());
-    let (plans, vertex) = (exported(&plan), plan.vertices().find(|v| plan.topology.name(v.1.node) == node).unwrap().0);
+    let (plans, vertex) = (exported(&plan), plan.vertices().find(|v| plan.name(v.0) == node).unwrap().0);
     let mut bench = Bench::new(Accelerator::with_defect(defect), [Control::Join { plan, vertex }], fault);
     check(&mut bench, &plans, node, Duration::from_millis(1))
 }
@@ -128,8 +131,8 @@ fn member(change: fn(&mut GroupPlan), fault: Fault) -> Report {
         )))
     };
     let commands = [Command::Join { plan: Arc::new(plan), rank: 1 }, post(0), post(1), post(2)];
-    check(&mut Bench::new(Endpoint::new(Config::default()), commands, fault), &plans, "e1", Duration::from_millis(1))
-        .unwrap()
+    let endpoint = Endpoint::new(Arc::new(Topology::parse(SHAPE).unwrap()), Config::default());
+    check(&mut Bench::new(endpoint, commands, fault), &plans, "e1", Duration::from_millis(1)).unwrap()
 }
 
 #[test]
