@@ -3,9 +3,6 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::process::ExitCode;
-
-use crate::output::note;
 
 /// The end of a command that has already said all it has to say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,16 +70,4 @@ impl From<genz_lab::Error> for Failure {
 /// The message for a file that could not be written.
 pub fn cannot_write(path: &Path, error: &io::Error) -> String {
     format!("cannot write {}: {error}", path.display())
-}
-
-/// Prints a failure's message and gives the exit status.
-pub fn exit_code(outcome: Result<Status, Failure>) -> ExitCode {
-    let (code, message) = match outcome {
-        Ok(Status::Success) | Err(Failure::ClosedPipe) => return ExitCode::SUCCESS,
-        Ok(Status::Failed) => return ExitCode::from(1),
-        Err(Failure::Run(message)) => (1, message),
-        Err(Failure::Usage(message)) => (2, message),
-    };
-    note(format_args!("error: {message}"));
-    ExitCode::from(code)
 }

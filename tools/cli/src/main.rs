@@ -31,10 +31,9 @@ enum Command {
     Runs(runs::Command),
     #[command(flatten)]
     Packets(packets::Command),
-    #[command(flatten)]
-    Analysis(analysis::Command),
-    #[command(flatten)]
-    Checks(checks::Command),
+    Explain(analysis::explain::ExplainArgs),
+    Campaign(checks::campaign::Campaign),
+    Conform(checks::conform::Conform),
     #[command(flatten)]
     Schedules(schedules::Command),
     #[command(flatten)]
@@ -51,13 +50,21 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Runs(command) => runs::run(command),
         Command::Packets(command) => packets::run(command),
-        Command::Analysis(command) => analysis::run(command),
-        Command::Checks(command) => checks::run(command),
+        Command::Explain(args) => args.run(),
+        Command::Campaign(args) => args.run(),
+        Command::Conform(args) => args.run(),
         Command::Schedules(command) => schedules::run(command),
         Command::Live(command) => live::run(command),
         Command::Completions { shell } => completions(shell),
     };
-    failure::exit_code(outcome)
+    let (code, message) = match outcome {
+        Ok(Status::Success) | Err(Failure::ClosedPipe) => return ExitCode::SUCCESS,
+        Ok(Status::Failed) => return ExitCode::from(1),
+        Err(Failure::Run(message)) => (1, message),
+        Err(Failure::Usage(message)) => (2, message),
+    };
+    output::note(format_args!("error: {message}"));
+    ExitCode::from(code)
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<Status, Failure> {

@@ -1,9 +1,12 @@
-//! What the commands share for writing to standard output and standard error.
+//! What the commands share for writing to standard output, standard error and files.
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
-use crate::failure::Failure;
+use genz_capture::AtomicFile;
+
+use crate::failure::{Failure, cannot_write};
 
 /// Writes to standard output through a buffer, which is empty again before any process is forked.
 pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
@@ -21,7 +24,12 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Aligns columns: the first `left` to the left, and the rest, which are figures, to the right.
+/// Starts a file that appears whole or not at all. Call it before the work, so that none is wasted on a bad path.
+pub fn create(path: &Path) -> Result<AtomicFile, Failure> {
+    AtomicFile::create(path).map_err(|error| Failure::Usage(cannot_write(path, &error)))
+}
+
+/// Prints rows under a header. The first `left` columns go to the left, and the rest, which are figures, to the right.
 pub fn table(
     out: &mut dyn Write,
     left: usize,
@@ -29,17 +37,25 @@ pub fn table(
     rows: impl Iterator<Item = Vec<String>>,
 ) -> io::Result<()> {
     let header = header.iter().map(|&cell| cell.to_owned()).collect();
-    let rows: Vec<Vec<_>> = [header].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    for row in &rows {
-        let cell = |(column, (cell, &width)): (usize, (&String, &usize))| match column < left {
-            true => format!("  {:<width$}", plain(cell)),
-            false => format!("  {:>width$}", plain(cell)),
-        };
-        writeln!(out, "{}", row.iter().zip(&widths).enumerate().map(cell).collect::<String>().trim_end())?;
-    }
-    Ok(())
+    aligned(left, usize::MAX, [header].into_iter().chain(rows))
+        .try_for_each(|line| writeln!(out, "{}", plain(&line).trim_end()))
+}
+
+/// Rows as lines, in columns of up to `widest` characters, of which the first `left` go to the left.
+pub fn aligned<R: AsRef<[String]>>(
+    left: usize,
+    widest: usize,
+    rows: impl Iterator<Item = R>,
+) -> impl Iterator<Item = String> {
+    let rows: Vec<_> = rows.collect();
+    let width = |column: usize| rows.iter().map(|row| row.as_ref()[column].chars().count().min(widest)).max();
+    let widths: Vec<_> = (0..rows.first().map_or(0, |row| row.as_ref().len())).filter_map(width).collect();
+    let cell = move |(column, cell): (usize, &String)| match widths[column] {
+        width if column < left => format!("  {cell:<width$}"),
+        width => format!("  {cell:>width$}"),
+    };
+    rows.into_iter()
+        .map(move |row| row.as_ref().iter().enumerate().map(&cell).collect::<String>().trim_end().to_owned())
 }
 
 /// `1 rank`, `2 ranks`.

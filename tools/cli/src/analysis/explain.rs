@@ -4,17 +4,22 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use genz_capture::{ReadError, Reader};
-use genz_check::explain::{Account, Explainer, Explanation, LinkLoad, Outcome};
-use genz_wire::collective::{Algorithm, Skew};
+use genz_check::explain::{Explainer, Explanation};
 
 use super::PictureFlags;
 use super::pictures::{size, time};
+use super::wording::{COLUMNS, FEW, headline, link_name, notable, row, troubles};
 use crate::failure::{Failure, Status};
-use crate::output::{counted, print, print_json};
+use crate::output::{aligned, counted, print, print_json};
 use crate::packets::read_failure;
 
+/// Say what happened in a capture: who was late, what was retried, what was never answered
 #[derive(clap::Args)]
-pub struct Explain {
+#[command(after_help = "Examples:
+  genz sim all-reduce --topology tree:3x4 --late 11=2ms --capture run.pcapng
+  genz explain run.pcapng
+  genz explain run.pcapng --report run.html --trace run.json")]
+pub struct ExplainArgs {
     /// A pcapng or pcap file from any capture tool, gzipped or not; `-` is standard input
     file: PathBuf,
     /// List every collective; otherwise a long capture shows only those that stand out
@@ -30,15 +35,12 @@ pub struct Explain {
     pictures: PictureFlags,
 }
 
-/// The columns of [`row`].
-pub const COLUMNS: [&str; 9] =
-    ["Group", "Id", "Collective", "Members", "Start", "Duration", "Came last", "Retries", "End"];
-
-/// How many collectives are listed without `--all`, and how many items of any other list.
+/// How many collectives are listed without `--all`.
 const LISTED: usize = 30;
-const FEW: usize = 5;
+/// A longer name from a capture does not widen its column.
+const WIDEST: usize = 80;
 
-impl Explain {
+impl ExplainArgs {
     pub fn run(self) -> Result<Status, Failure> {
         self.pictures.check()?;
         self.pictures.spare(&self.file, "input")?;
@@ -66,97 +68,12 @@ impl Explain {
     }
 }
 
-/// The one or two sentences that a reader came for.
-pub fn headline(explanation: &Explanation) -> String {
-    let all = explanation.collectives.len();
-    let ended = |outcome| explanation.collectives.iter().filter(|account| account.outcome == outcome).count();
-    let ends = [Outcome::Completed, Outcome::Aborted, Outcome::Failed, Outcome::Unfinished]
-        .map(|outcome| (ended(outcome), outcome));
-    let ends: Vec<_> =
-        ends.iter().filter(|end| end.0 > 0).map(|(count, outcome)| format!("{count} {}", outcome.name())).collect();
-    let summary = match all {
-        0 => return format!("No collective is among the {}.", counted(explanation.packets, "Gen-Z packet")),
-        _ => format!(
-            "{} in {}: {}.",
-            counted(all as u64, "collective"),
-            time(explanation.duration_ns as f64),
-            ends.join(", ")
-        ),
-    };
-    match explanation.stragglers.iter().max_by_key(|straggler| straggler.total_ns) {
-        None => summary,
-        Some(worst) if all == 1 => {
-            format!("{summary} The last to come was {}, {} late.", worst.member, time(worst.total_ns as f64))
-        }
-        Some(worst) => {
-            let mean = time(worst.total_ns as f64 / worst.times as f64);
-            format!(
-                "{summary} The longest wait was for {}: last in {} of them, {mean} late on average.",
-                worst.member, worst.times
-            )
-        }
-    }
-}
-
-/// At most `most` collectives, in their own order: those that went wrong, then the slowest.
-pub fn notable(explanation: &Explanation, most: usize) -> Vec<&Account> {
-    let mut accounts: Vec<_> = explanation.collectives.iter().enumerate().collect();
-    accounts
-        .sort_by_key(|(_, account)| std::cmp::Reverse((account.outcome != Outcome::Completed, account.duration_ns)));
-    accounts.truncate(most);
-    accounts.sort_by_key(|&(place, _)| place);
-    accounts.into_iter().map(|(_, account)| account).collect()
-}
-
-pub fn row(account: &Account) -> [String; 9] {
-    let mut what = vec![account.kind.map_or("unknown", |kind| kind.name()).to_owned()];
-    what.extend(account.op.map(|op| op.to_string()));
-    what.extend(account.count.zip(account.data_type).map(|(count, data_type)| format!("{count}×{data_type}")));
-    what.extend(
-        account
-            .algorithm
-            .filter(|&algorithm| algorithm != Algorithm::Accelerator)
-            .map(|algorithm| algorithm.to_string()),
-    );
-    what.extend(account.skew.filter(|&skew| skew != Skew::Wait).map(|skew| skew.to_string()));
-    [
-        account.group.to_string(),
-        account.collective.to_string(),
-        what.join(" "),
-        account.members.to_string(),
-        time(account.start_ns as f64),
-        time(account.duration_ns as f64),
-        account.last.as_ref().map_or("–".into(), |last| format!("{} by {}", last.member, time(last.by_ns as f64))),
-        account.retries.to_string(),
-        account.outcome.name().into(),
-    ]
-}
-
-/// What went wrong in a collective, a sentence for each thing.
-pub fn troubles(account: &Account) -> Vec<String> {
-    let too_late = if account.outcome == Outcome::Completed { ", too late to stop it" } else { "" };
-    let mut troubles: Vec<_> = account.abort.iter().map(|abort| format!("{abort}{too_late}")).collect();
-    if !account.absent.is_empty() {
-        troubles.push(format!("never seen to enter: {}", few(account.absent.iter().map(ToString::to_string))));
-    }
-    if !account.unanswered.is_empty() {
-        let owed = account.unanswered.iter().map(|owed| format!("{} from {} to {}", owed.requests, owed.from, owed.to));
-        troubles.push(format!("requests never answered: {}", few(owed)));
-    }
-    troubles
-}
-
-pub fn link_name(load: &LinkLoad) -> String {
-    load.from.as_ref().zip(load.to.as_ref()).map_or(load.link.clone(), |(from, to)| format!("{from} → {to}"))
-}
-
 fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result<()> {
     let mut lines = vec![headline(explanation)];
     let listed = notable(explanation, if all { usize::MAX } else { LISTED });
     if !listed.is_empty() {
-        let mut table =
-            aligned([COLUMNS.map(String::from)].into_iter().chain(listed.iter().map(|account| row(account))))
-                .into_iter();
+        let rows = listed.iter().map(|account| row(account));
+        let mut table = aligned(usize::MAX, WIDEST, [COLUMNS.map(String::from)].into_iter().chain(rows));
         lines.extend([String::new()].into_iter().chain(table.next()));
         for (account, line) in listed.iter().zip(table) {
             lines.push(line);
@@ -168,18 +85,20 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
     }
     if explanation.collectives.len() > 1 && !explanation.stragglers.is_empty() {
         lines.extend(["".into(), "Habitual stragglers".into()]);
-        lines.extend(aligned(explanation.stragglers.iter().take(FEW).map(|straggler| {
-            let (times, total) = (counted(straggler.times, "time"), time(straggler.total_ns as f64));
-            [straggler.member.to_string(), format!("last {times}"), format!("{total} late in all")]
-        })));
+        lines.extend(aligned(
+            usize::MAX,
+            WIDEST,
+            explanation.stragglers.iter().take(FEW).map(|straggler| {
+                let (times, total) = (counted(straggler.times, "time"), time(straggler.total_ns as f64));
+                [straggler.member.to_string(), format!("last {times}"), format!("{total} late in all")]
+            }),
+        ));
     }
     if !explanation.links.is_empty() {
         let (packets, damaged) = (counted(explanation.packets, "packet"), explanation.damaged);
         lines.extend(["".into(), format!("Busiest links, of {packets} in all, {damaged} damaged")]);
-        let loads = explanation.links.iter().take(FEW);
-        lines.extend(aligned(
-            loads.map(|load| [link_name(load), size(load.bytes as f64), counted(load.packets, "packet")]),
-        ));
+        let row = |load| [link_name(load), size(load.bytes as f64), counted(load.packets, "packet")];
+        lines.extend(aligned(usize::MAX, WIDEST, explanation.links.iter().take(FEW).map(row)));
     }
     if !explanation.caveats.is_empty() {
         lines.extend(["".into(), "What this capture cannot show".into()]);
@@ -187,19 +106,4 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
     }
     // Names come from the file, and must not drive the terminal.
     lines.iter().try_for_each(|line| writeln!(out, "{}", line.replace(char::is_control, "\u{fffd}")))
-}
-
-fn aligned<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
-    let rows: Vec<_> = rows.collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80));
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
-}
-
-fn few(items: impl ExactSizeIterator<Item = String>) -> String {
-    let more = items.len().saturating_sub(FEW);
-    let more = (more > 0).then(|| format!("and {more} more"));
-    items.take(FEW).chain(more).collect::<Vec<_>>().join(", ")
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use genz_capture::{AtomicFile, ReadError, Reader};
+use genz_capture::{ReadError, Reader};
 use genz_check::conform::capture::{Checker, MOST_REQUESTS, Options};
 use genz_check::conform::codec::{Program, Translator, own_decoder, own_encoder};
 use genz_check::conform::plan::Plans;
@@ -13,7 +13,7 @@ use genz_check::conform::{Report, Rule, cases, codec, live};
 use genz_fabric::units;
 
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::print;
+use crate::output::{create, print};
 use crate::packets::read_failure;
 
 /// Check a codec, a capture or a live node against the rules of the format and the protocol
@@ -88,12 +88,7 @@ impl Conform {
             let listed = print(|out| Rule::ALL.iter().try_for_each(|rule| writeln!(out, "{rule:<4} {}", rule.text())));
             return Status::Success.after(listed);
         }
-        let unwritable = |path: &Path, error| Failure::Usage(cannot_write(path, &error));
-        let junit = self
-            .junit
-            .as_deref()
-            .map(|path| AtomicFile::create(path).map(|file| (path, file)).map_err(|e| unwritable(path, e)));
-        let junit = junit.transpose()?;
+        let junit = self.junit.as_deref().map(create).transpose()?;
         let (report, stopped) =
             match (self.file.as_ref().or(self.capture.as_ref()), self.interface.as_ref().zip(self.node.as_ref())) {
                 (Some(path), _) => self.check_capture(path)?,
@@ -103,8 +98,9 @@ impl Conform {
                 }
                 (None, None) => (self.check_codec()?, None),
             };
-        if let Some((path, mut file)) = junit {
-            file.write_all(report.junit().as_bytes()).and_then(|()| file.commit()).map_err(|e| unwritable(path, e))?;
+        if let Some((path, mut file)) = self.junit.as_deref().zip(junit) {
+            let written = file.write_all(report.junit().as_bytes()).and_then(|()| file.commit());
+            written.map_err(|error| Failure::Usage(cannot_write(path, &error)))?;
         }
         let status = Status::of(report.broken().is_empty()).after(print(|out| write!(out, "{report}")))?;
         stopped.map_or(Ok(status), Err)
@@ -142,24 +138,19 @@ impl Conform {
         let options = Options { faults: self.faults, partial: self.partial, size: self.size, sizes };
         let mut checker = Checker::new(&path.to_string_lossy(), options);
         let mut reader = Reader::open(path).map_err(|error| read_failure(path, &error))?;
+        let too_long = format!("the capture has over {MOST_REQUESTS} requests; check a shorter run");
         let stopped = loop {
             match reader.next_frame() {
                 Ok(Some(frame)) if checker.add(&frame) => {}
-                Ok(Some(_)) => {
-                    return Err(Failure::usage(format!(
-                        "the capture has over {MOST_REQUESTS} requests; check a shorter run"
-                    )));
-                }
+                Ok(Some(_)) => return Err(Failure::Usage(too_long)),
                 Ok(None) => break None,
                 Err(error) if error.broke_off() => break Some(read_failure(path, &error)),
                 Err(error) => return Err(read_failure(path, &error)),
             }
         };
-        match (checker.finish(stopped.is_some()), stopped) {
-            (Some(report), stopped) => Ok((report, stopped)),
-            (None, stopped) => {
-                Err(stopped.unwrap_or_else(|| Failure::usage(format!("{} has no Gen-Z packets", path.display()))))
-            }
+        match checker.finish(stopped.is_some()) {
+            Some(report) => Ok((report, stopped)),
+            None => Err(stopped.unwrap_or_else(|| Failure::usage(format!("{} has no Gen-Z packets", path.display())))),
         }
     }
 

@@ -3,20 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use genz_capture::{Counts, Found, Frame, Interface, Pairing, ReadError, Reader, Relation};
+use genz_capture::{Counts, Found, Frame, Interface, Pairing, ReadError, Reader};
 use genz_fabric::units;
-use genz_wire::collective::{Collective, DataType};
-use genz_wire::format::{Dissection, Origin};
-use genz_wire::multicast::Encap;
-use genz_wire::{Error, Packet};
+use genz_wire::collective::DataType;
 
-use super::filter::Filter;
-use super::{Output, read_failure, records, text};
+use super::decoded::Decoded;
+use super::filter::PacketFilter;
+use super::pipe::{LazyStdout, read_failure};
+use super::{records, text};
 use crate::failure::{Failure, Status};
 use crate::output::note;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct DecodeArgs {
     /// A capture, hex or a trace; `-` is standard input
     #[arg(required_unless_present = "interface", conflicts_with = "interface")]
     file: Option<PathBuf>,
@@ -48,47 +47,34 @@ pub struct Arguments {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
-    filter: Filter,
-}
-
-/// One packet, with all that the output formats say about it.
-pub struct Item<'a> {
-    pub frame: &'a Frame<'a>,
-    /// The packet, if its length is sound.
-    pub packet: Option<Packet<'a>>,
-    pub dissection: Dissection<'a>,
-    pub error: Option<Error>,
-    pub collective: Option<Collective<'a>>,
-    pub relation: Option<Relation>,
-    /// The type to assume where the packet names none.
-    pub data_type: Option<DataType>,
+    filter: PacketFilter,
 }
 
 struct Decoder<'a> {
-    arguments: &'a Arguments,
-    output: &'a Output,
+    args: &'a DecodeArgs,
+    output: &'a LazyStdout,
     pairing: Pairing,
-    clock: text::Clock,
+    clock: text::TimeOrigin,
     packets: u64,
     shown: u64,
     damaged: u64,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
-    let output = Output::default();
-    let path = arguments.file.as_deref().or(arguments.interface.as_deref().map(Path::new)).unwrap_or(Path::new("-"));
-    let mut reader = match &arguments.interface {
-        Some(name) => listen(name, arguments.duration)?,
-        None => Reader::new(output.prompted_by(path)?).map_err(|error| read_failure(path, &error))?,
+pub fn run(args: &DecodeArgs) -> Result<Status, Failure> {
+    let output = LazyStdout::default();
+    let path = args.file.as_deref().or(args.interface.as_deref().map(Path::new)).unwrap_or(Path::new("-"));
+    let mut reader = match &args.interface {
+        Some(name) => listen(name, args.duration)?,
+        None => Reader::new(output.open_input(path)?).map_err(|error| read_failure(path, &error))?,
     };
-    if arguments.project_layout {
+    if args.project_layout {
         reader.assume_own_bodies();
     }
-    if arguments.csv {
+    if args.csv {
         output.append(records::csv_header)?;
     }
     let (pairing, clock) = Default::default();
-    let mut decoder = Decoder { arguments, output: &output, pairing, clock, packets: 0, shown: 0, damaged: 0 };
+    let mut decoder = Decoder { args, output: &output, pairing, clock, packets: 0, shown: 0, damaged: 0 };
     let stopped = decoder.read(&mut reader)?;
     output.flush()?;
     if stopped.is_none() || decoder.packets > 0 {
@@ -96,34 +82,7 @@ pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
     }
     match stopped {
         Some(error) => Err(read_failure(path, &error)),
-        None => Ok(Status::of(!arguments.strict || decoder.damaged == 0)),
-    }
-}
-
-impl<'a> Item<'a> {
-    fn new(frame: &'a Frame<'a>, found: &Found<'a>, data_type: Option<DataType>) -> Self {
-        let dissection = found.dissect();
-        let is_ours = dissection.format().origin() == Origin::Project;
-        let collective = found.packet.ok().filter(|_| is_ours).and_then(|packet| Collective::parse(packet).ok());
-        let (packet, error) = (found.packet.ok(), found.error(&dissection));
-        Self { frame, packet, dissection, error, collective, relation: None, data_type }
-    }
-
-    /// The packet that this one encapsulates.
-    pub fn inner(&self) -> Option<Self> {
-        let is_ours = self.dissection.format().origin() == Origin::Project;
-        let inner = Encap::parse(self.packet.filter(|_| is_ours)?).ok()?.inner;
-        (!inner.is_empty()).then(|| Self::new(self.frame, &Found::new(inner), self.data_type))
-    }
-
-    /// The error in words, which start with its kind.
-    pub fn error_text(&self) -> Option<String> {
-        Some(match self.error? {
-            error @ Error::Truncated { .. } if self.frame.cut > 0 => {
-                format!("{error}, cut by the capture's snap length")
-            }
-            error => error.to_string(),
-        })
+        None => Ok(Status::of(!args.strict || decoder.damaged == 0)),
     }
 }
 
@@ -138,18 +97,18 @@ impl Decoder<'_> {
             };
             for found in frame.packets() {
                 self.show(&frame, &found)?;
-                if Some(self.shown) == self.arguments.count {
+                if Some(self.shown) == self.args.count {
                     return Ok(None);
                 }
             }
-            if self.arguments.interface.is_some() {
+            if self.args.interface.is_some() {
                 self.output.flush()?;
             }
         }
     }
 
     fn show(&mut self, frame: &Frame<'_>, found: &Found<'_>) -> Result<(), Failure> {
-        let mut item = Item::new(frame, found, self.arguments.data_type);
+        let mut item = Decoded::new(frame, found, self.args.data_type);
         self.packets += 1;
         self.damaged += u64::from(item.error.is_some());
         // Packets that are filtered out are paired too, so that a filter changes no line that it lets through.
@@ -157,14 +116,14 @@ impl Decoder<'_> {
             item.relation = self.pairing.relate(frame, packet);
         }
         let time_ns = self.clock.read(frame.time_ns);
-        if !self.arguments.filter.passes(&item) {
+        if !self.args.filter.passes(&item) {
             return Ok(());
         }
         self.shown += 1;
-        self.output.append(|out| match self.arguments {
-            Arguments { json: true, .. } => records::json(out, &item),
-            Arguments { csv: true, .. } => records::csv(out, &item),
-            Arguments { tree: true, .. } => text::tree(out, &item, time_ns),
+        self.output.append(|out| match self.args {
+            DecodeArgs { json: true, .. } => records::json(out, &item),
+            DecodeArgs { csv: true, .. } => records::csv(out, &item),
+            DecodeArgs { tree: true, .. } => text::tree(out, &item, time_ns),
             _ => text::line(out, &item, time_ns),
         })
     }

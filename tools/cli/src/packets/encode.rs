@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use genz_capture::{AtomicFile, Lines, ReadError, Writer, json, push_hex};
+use genz_capture::{Lines, ReadError, Writer, json, push_hex};
 use genz_wire::{Packet, frame};
 use serde_json::{Map, Value};
 
-use super::{Output, input_name, is_dash, read_failure};
+use super::pipe::{LazyStdout, input_name, is_dash, read_failure};
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::note;
+use crate::output::{create, note};
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct EncodeArgs {
     /// JSON objects, one for each packet; `-` is standard input
     #[arg(default_value = "-")]
     file: PathBuf,
@@ -31,23 +31,23 @@ type Object = Map<String, Value>;
 struct Framer<W: Write> {
     writer: Writer<W>,
     links: BTreeMap<String, u32>,
-    place: Place,
+    place: FramePlace,
     frame: Vec<u8>,
 }
 
 /// Where a packet was captured.
 #[derive(Default, PartialEq, Eq)]
-struct Place {
+struct FramePlace {
     frame: Option<u64>,
     time_ns: u64,
     link: String,
     outbound: Option<bool>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
-    let output = Output::default();
-    let done = match &arguments.capture {
-        None => each_packet(arguments, &output, |_, bytes| {
+pub fn run(args: &EncodeArgs) -> Result<Status, Failure> {
+    let output = LazyStdout::default();
+    let done = match &args.capture {
+        None => each_packet(args, &output, |_, bytes| {
             output.append(|out| {
                 push_hex(out, bytes);
                 out.push(b'\n');
@@ -56,42 +56,42 @@ pub fn run(arguments: &Arguments) -> Result<Status, Failure> {
         Some(path) if is_dash(path) && io::stdout().is_terminal() => {
             Err(Failure::usage("a capture is not text; name a file for --capture, or pipe it on"))
         }
-        Some(path) if is_dash(path) => capture(arguments, io::BufWriter::new(io::stdout()), Failure::output).map(drop),
+        Some(path) if is_dash(path) => capture(args, io::BufWriter::new(io::stdout()), Failure::output).map(drop),
         Some(path) => {
             let failed = |error: io::Error| Failure::Usage(cannot_write(path, &error));
-            capture(arguments, AtomicFile::create(path).map_err(failed)?, failed)?.commit().map_err(failed)
+            capture(args, create(path)?, failed)?.commit().map_err(failed)
         }
     };
     output.flush().and(done).map(|()| Status::Success)
 }
 
-fn capture<W: Write>(arguments: &Arguments, out: W, failed: impl Fn(io::Error) -> Failure) -> Result<W, Failure> {
+fn capture<W: Write>(args: &EncodeArgs, out: W, failed: impl Fn(io::Error) -> Failure) -> Result<W, Failure> {
     let mut framer =
-        Framer { writer: Writer::new(out), links: BTreeMap::new(), place: Place::default(), frame: Vec::new() };
-    each_packet(arguments, &Output::default(), |place, bytes| framer.add(place, bytes).map_err(&failed))?;
+        Framer { writer: Writer::new(out), links: BTreeMap::new(), place: FramePlace::default(), frame: Vec::new() };
+    each_packet(args, &LazyStdout::default(), |place, bytes| framer.add(place, bytes).map_err(&failed))?;
     framer.finish().map_err(failed)
 }
 
 fn each_packet(
-    arguments: &Arguments,
-    output: &Output,
-    mut take: impl FnMut(Place, &[u8]) -> Result<(), Failure>,
+    args: &EncodeArgs,
+    output: &LazyStdout,
+    mut take: impl FnMut(FramePlace, &[u8]) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let path: &Path = &arguments.file;
+    let path: &Path = &args.file;
     let unreadable = |error: ReadError| read_failure(path, &error);
-    let mut lines = Lines::new(output.prompted_by(path)?);
+    let mut lines = Lines::new(output.open_input(path)?);
     while let Some((line, objects)) = next_objects(&mut lines).map_err(unreadable)? {
         let at = || format!("{}, line {line}", input_name(path));
         let refuse = |problem| Failure::usage(format!("{}: {problem}", at()));
         for object in &objects {
-            let encoded = json::encode(object, arguments.recompute).map_err(refuse)?;
+            let encoded = json::encode(object, args.recompute).map_err(refuse)?;
             for wrong in &encoded.wrong {
                 note(format!("warning: {}: {wrong}; it is kept, and --recompute would mend it", at()));
             }
-            if arguments.recompute && object.contains_key("raw") {
+            if args.recompute && object.contains_key("raw") {
                 note(format!("warning: {}: the bytes in \"raw\" are kept as they are", at()));
             }
-            take(Place::of(object).map_err(refuse)?, &encoded.bytes)?;
+            take(FramePlace::of(object).map_err(refuse)?, &encoded.bytes)?;
         }
     }
     Ok(())
@@ -142,7 +142,7 @@ fn not_json(line: u64, why: &str) -> ReadError {
     ReadError::Text { line, problem: format!("expected a JSON object as `genz decode --json` writes ({why})") }
 }
 
-impl Place {
+impl FramePlace {
     fn of(object: &Object) -> Result<Self, String> {
         let given = |key| object.get(key).filter(|value| !value.is_null());
         let number = |key| given(key).map(|n| n.as_u64().ok_or(format!("{key} must be a whole number from 0 up")));
@@ -155,7 +155,7 @@ impl Place {
 }
 
 impl<W: Write> Framer<W> {
-    fn add(&mut self, place: Place, packet: &[u8]) -> io::Result<()> {
+    fn add(&mut self, place: FramePlace, packet: &[u8]) -> io::Result<()> {
         const LONGEST_FRAME: usize = 262_144;
         if place.frame.is_none() || place != self.place || self.frame.len() + packet.len() > LONGEST_FRAME {
             self.end_frame()?;
@@ -182,7 +182,7 @@ impl<W: Write> Framer<W> {
         if self.frame.is_empty() {
             return Ok(());
         }
-        let Place { time_ns, ref link, outbound, .. } = self.place;
+        let FramePlace { time_ns, ref link, outbound, .. } = self.place;
         let link = *self.links.entry(link.clone()).or_insert_with(|| self.writer.add_link(link));
         self.writer.write_ns(link, time_ns, outbound, &std::mem::take(&mut self.frame))
     }

@@ -1,15 +1,14 @@
 //! Which packets `genz decode` shows.
 
 use genz_wire::GlobalId;
-use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Kind};
 
-use super::decode::Item;
+use super::decoded::Decoded;
 
 /// Each flag takes a list, of which one must match. A packet must pass all the flags that are given.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters (each takes a list, such as 1,2)")]
-pub struct Filter {
+pub struct PacketFilter {
     /// Only packets of this collective group, and their acknowledgments
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = number)]
     group: Vec<u32>,
@@ -27,29 +26,18 @@ pub struct Filter {
     link: Vec<String>,
 }
 
-impl Filter {
-    pub fn passes(&self, item: &Item<'_>) -> bool {
+impl PacketFilter {
+    pub fn passes(&self, item: &Decoded<'_>) -> bool {
         any(&self.link, |wanted| item.frame.link.is_some_and(|link| is_link(wanted, link)))
             && any(&self.component, |&wanted| has_component(item, wanted))
             && (self.group.is_empty() && self.collective.is_empty() && self.kind.is_empty()
-                || subject(item).is_some_and(|subject| self.passes_subject(subject)))
+                || item.subject().is_some_and(|subject| self.passes_subject(subject)))
     }
 
     fn passes_subject(&self, subject: Acked) -> bool {
         any(&self.group, |&group| group == subject.group)
             && any(&self.collective, |&collective| collective == subject.collective)
             && any(&self.kind, |&kind| kind == subject.kind)
-    }
-}
-
-/// The collective request that a packet is, answers or carries.
-pub fn subject(item: &Item<'_>) -> Option<Acked> {
-    if let Some(collective) = item.collective {
-        return Acked::from_next(&collective.head.ack_next());
-    }
-    match Ack::parse(item.packet?) {
-        Ok(ack) if !item.frame.hardware => Acked::from_next(&ack.next?),
-        _ => subject(&item.inner()?),
     }
 }
 
@@ -68,7 +56,7 @@ fn is_link(wanted: &str, link: &str) -> bool {
 }
 
 /// By the fields, so that a packet that was cut short is found too.
-fn has_component(item: &Item<'_>, wanted: GlobalId) -> bool {
+fn has_component(item: &Decoded<'_>, wanted: GlobalId) -> bool {
     let number = |name| item.dissection.number(name);
     [("scid", "ssid"), ("dcid", "dsid"), ("mgid", "gmcp")].into_iter().any(|(cid, sid)| {
         number(cid) == Some(wanted.cid().into()) && number(sid).unwrap_or(0) == u64::from(wanted.sid())

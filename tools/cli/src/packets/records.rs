@@ -5,14 +5,13 @@ use std::io::Write;
 use genz_capture::Relation;
 use genz_capture::json::{format_name, push_decimal, push_packet, push_value};
 
-use super::decode::Item;
-use super::filter::subject;
-use super::values::{Values, payload};
+use super::decoded::Decoded;
+use super::values::Values;
 
 /// Columns that are fields of the same name. `responders` also shows a request's `contributors`.
 const FIELD_COLUMNS: [&str; 6] = ["tag", "type", "op", "responders", "reason", "addr"];
 
-pub fn json(out: &mut Vec<u8>, item: &Item<'_>) {
+pub fn json(out: &mut Vec<u8>, item: &Decoded<'_>) {
     let frame = item.frame;
     number(out, "{\"frame\":", Some(frame.number));
     number(out, ",\"time_ns\":", frame.time_ns);
@@ -49,9 +48,9 @@ pub fn csv_header(out: &mut Vec<u8>) {
     );
 }
 
-pub fn csv(out: &mut Vec<u8>, item: &Item<'_>) {
+pub fn csv(out: &mut Vec<u8>, item: &Decoded<'_>) {
     let (frame, dissection) = (item.frame, &item.dissection);
-    let (header, subject) = (item.packet.map(|packet| packet.header()), subject(item));
+    let (header, subject) = (item.packet.map(|packet| packet.header()), item.subject());
     number_cells(out, [Some(frame.number), frame.time_ns]);
     text_cells(out, [frame.link, frame.ends().map(|ends| ends.0)]);
     text_cells(out, [Some(dissection.format().origin().name()), Some(format_name(dissection))]);
@@ -68,17 +67,15 @@ pub fn csv(out: &mut Vec<u8>, item: &Item<'_>) {
         }
         out.push(b',');
     }
-    number_cells(out, [Some(payload(item).len() as u64)]);
+    number_cells(out, [Some(item.payload().len() as u64)]);
     let values = Values::of(item).map(|values| format!("[{}]", values.iter().collect::<Vec<_>>().join(" ")));
     text_cells(out, [values.as_deref()]);
-    number_cells(
-        out,
-        match item.relation {
-            Some(Relation::Answers { frame, delay_ns }) => [Some(frame), delay_ns, None],
-            Some(Relation::Repeats { frame }) => [None, None, Some(frame)],
-            None => [None; 3],
-        },
-    );
+    let related = match item.relation {
+        Some(Relation::Answers { frame, delay_ns }) => [Some(frame), delay_ns, None],
+        Some(Relation::Repeats { frame }) => [None, None, Some(frame)],
+        None => [None; 3],
+    };
+    number_cells(out, related);
     number_cells(out, [Some(frame.echo.into())]);
     text_cells(out, [item.error_text().as_deref()]);
     out.pop();

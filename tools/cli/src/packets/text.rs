@@ -11,17 +11,16 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{CauseCode, Collective};
 use genz_wire::format::{Field, Origin, Style, Value};
 
-use super::decode::Item;
-use super::filter::subject;
-use super::values::{Values, payload};
+use super::decoded::Decoded;
+use super::values::Values;
 
 /// Shows the fabric's time as it is, and times of day from the first packet's.
 #[derive(Default)]
-pub struct Clock {
+pub struct TimeOrigin {
     zero_ns: Option<u64>,
 }
 
-impl Clock {
+impl TimeOrigin {
     /// The time to show. It is negative for a packet that a capture has out of order, before its first.
     pub fn read(&mut self, time_ns: Option<u64>) -> Option<i128> {
         const YEAR_NS: u64 = 365 * 86_400 * 1_000_000_000;
@@ -31,9 +30,9 @@ impl Clock {
     }
 }
 
-pub fn line(out: &mut Vec<u8>, item: &Item<'_>, time_ns: Option<i128>) {
+pub fn line(out: &mut Vec<u8>, item: &Decoded<'_>, time_ns: Option<i128>) {
     let frame = item.frame;
-    let mut line = Line(out);
+    let mut line = LineWriter(out);
     line.padded(frame.number, 6, b' ');
     if let Some(time_ns) = time_ns {
         let size = time_ns.unsigned_abs() as u64;
@@ -58,7 +57,7 @@ pub fn line(out: &mut Vec<u8>, item: &Item<'_>, time_ns: Option<i128>) {
     line.text("\n");
 }
 
-pub fn tree(out: &mut Vec<u8>, item: &Item<'_>, time_ns: Option<i128>) {
+pub fn tree(out: &mut Vec<u8>, item: &Decoded<'_>, time_ns: Option<i128>) {
     line(out, item, time_ns);
     fields(out, item, "       ");
     if let Some(inner) = item.inner() {
@@ -67,13 +66,13 @@ pub fn tree(out: &mut Vec<u8>, item: &Item<'_>, time_ns: Option<i128>) {
     }
     for (row, bytes) in item.dissection.bytes().chunks(16).enumerate() {
         let _ = write!(out, "       {:04x} ", 16 * row);
-        bytes.chunks(4).for_each(|word| push_hex(Line(out).text(" ").0, word));
+        bytes.chunks(4).for_each(|word| push_hex(LineWriter(out).text(" ").0, word));
         out.push(b'\n');
     }
     out.push(b'\n');
 }
 
-fn fields(out: &mut Vec<u8>, item: &Item<'_>, indent: &str) {
+fn fields(out: &mut Vec<u8>, item: &Decoded<'_>, indent: &str) {
     for (field, value) in item.dissection.fields().filter(|(_, value)| *value != Value::Bytes(&[])) {
         let places = item.dissection.positions(field).map(|(at, width)| match width {
             1 => at.to_string(),
@@ -91,25 +90,25 @@ fn fields(out: &mut Vec<u8>, item: &Item<'_>, indent: &str) {
     }
 }
 
-/// Adds a number's hex, and its meaning or verdict if it has one.
-fn annotate(out: &mut Vec<u8>, item: &Item<'_>, field: &Field, number: u128) {
+/// Adds a number's hex, and its meaning or outcome if it has one.
+fn annotate(out: &mut Vec<u8>, item: &Decoded<'_>, field: &Field, number: u128) {
     if matches!(field.style, Style::Words(_)) || field.style != Style::Wide && number > 9 {
         let _ = write!(out, " ({number:#x})");
     }
-    let verdict = |check| if item.error.is_some_and(|error| error.kind() == check) { "wrong" } else { "right" };
+    let outcome = |check| if item.error.is_some_and(|error| error.kind() == check) { "wrong" } else { "right" };
     let remark = match field.name.as_str() {
         "reason" => reason::name(number as u8),
-        "pcrc" => Some(verdict("pcrc")),
-        "ecrc" => Some(verdict("ecrc")),
+        "pcrc" => Some(outcome("pcrc")),
+        "ecrc" => Some(outcome("ecrc")),
         _ => None,
     };
-    remark.inspect(|remark| _ = Line(out).word(remark));
+    remark.inspect(|remark| _ = LineWriter(out).word(remark));
 }
 
-struct Line<'a>(&'a mut Vec<u8>);
+struct LineWriter<'a>(&'a mut Vec<u8>);
 
-impl Line<'_> {
-    fn packet(&mut self, item: &Item<'_>) {
+impl LineWriter<'_> {
+    fn packet(&mut self, item: &Decoded<'_>) {
         if let Some(header) = item.packet.map(|packet| packet.header()) {
             self.text(" ").id(header.src).text(">").id(header.dst);
             if header.ecn {
@@ -161,7 +160,7 @@ impl Line<'_> {
     }
 
     /// The fields after the common header that say something: those that are not 0, and not just lengths or flags.
-    fn body(&mut self, item: &Item<'_>) {
+    fn body(&mut self, item: &Decoded<'_>) {
         const UNSAID: [&str; 9] = ["ecrc", "padcnt", "dsid", "ssid", "gmcp", "rk", "rt", "payload", "nexthdr"];
         let is_said = |field: &&Field| field.slices[0].0 > 0 && !UNSAID.contains(&field.name.as_str());
         for field in item.dissection.format().fields().iter().filter(is_said) {
@@ -175,7 +174,7 @@ impl Line<'_> {
                 _ => {}
             }
         }
-        if let Some(acked) = subject(item) {
+        if let Some(acked) = item.subject() {
             self.word("to").word(acked.kind.name()).place(acked.group, acked.collective, acked.phase, acked.segment);
         }
     }
@@ -188,9 +187,9 @@ impl Line<'_> {
         self.named("seg", segment);
     }
 
-    fn payload(&mut self, item: &Item<'_>) {
+    fn payload(&mut self, item: &Decoded<'_>) {
         const SHOWN: usize = 3;
-        let Some(values) = Values::of(item) else { return self.bytes(payload(item)) };
+        let Some(values) = Values::of(item) else { return self.bytes(item.payload()) };
         let values = values.iter();
         let count = values.len();
         for (n, value) in values.take(if count > SHOWN + 1 { SHOWN } else { count }).enumerate() {

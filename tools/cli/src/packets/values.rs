@@ -2,9 +2,8 @@
 
 use genz_reduce::{Reduction, format_value};
 use genz_wire::collective::{DataType, Flow, Op};
-use genz_wire::format::Value;
 
-use super::decode::Item;
+use super::decoded::Decoded;
 
 /// The elements of a payload.
 pub struct Values<'a> {
@@ -14,20 +13,9 @@ pub struct Values<'a> {
     carried: Option<Reduction>,
 }
 
-/// A packet's payload, which is empty if it has none.
-pub fn payload<'a>(item: &Item<'a>) -> &'a [u8] {
-    match item.collective {
-        Some(collective) => collective.payload,
-        None => match item.dissection.get("payload") {
-            Some(Value::Bytes(payload)) => payload,
-            _ => &[],
-        },
-    }
-}
-
 impl<'a> Values<'a> {
     /// `None` unless the payload is a whole number of elements of a known type.
-    pub fn of(item: &Item<'a>) -> Option<Self> {
+    pub fn of(item: &Decoded<'a>) -> Option<Self> {
         let (data_type, op) = match item.collective.map(|collective| collective.head) {
             // These carry bitmaps.
             Some(head) if head.poll || head.flow == Flow::Notice || head.kind.is_control() => return None,
@@ -40,7 +28,7 @@ impl<'a> Values<'a> {
             }
             _ => None,
         };
-        let values = Self { payload: payload(item), data_type, carried };
+        let values = Self { payload: item.payload(), data_type, carried };
         (!values.payload.is_empty() && values.payload.len().is_multiple_of(values.size())).then_some(values)
     }
 

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use genz_check::explain::{Explanation, Outcome, Tree};
 
-use super::map::{Edge, Map, Place};
-use super::page::Page;
+use super::map::{Map, MapLink, MapNode};
+use super::plot;
+use super::set::Pictures;
 use super::svg::{size, time};
-use super::timeline::{Stay, Timeline};
-use super::{Pictures, plot};
-use crate::analysis::explain::{COLUMNS, headline, link_name, notable, row, troubles};
+use super::timeline::{Timeline, TimelineEntry};
+use crate::analysis::wording::{COLUMNS, headline, link_name, notable, row, troubles};
 
 pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
-    let mut pictures = Pictures::new(Page::new(title));
+    let mut pictures = Pictures::new(title);
     let accounts = &explanation.collectives;
     pictures.page.note(headline(explanation));
     pictures.page.facts(&[
@@ -33,14 +33,11 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
             let words = format!("{} times, {} in all", straggler.times, time(straggler.total_ns as f64));
             (straggler.member.to_string(), straggler.times as f64, words)
         });
-        pictures.plot("Who came last", plot::bars(&bars.collect::<Vec<_>>()));
+        pictures.plot("Who came last", plot::bars(bars));
     }
     if !listed.is_empty() {
-        pictures.page.heading(if listed.len() < accounts.len() {
-            "The collectives that stand out"
-        } else {
-            "Collectives"
-        });
+        let has_all = listed.len() == accounts.len();
+        pictures.page.heading(if has_all { "Collectives" } else { "The collectives that stand out" });
         pictures.page.table(COLUMNS, listed.into_iter().map(row));
     }
     if let Some(map) = map(explanation) {
@@ -51,12 +48,9 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
         };
         pictures.trees(&map, explanation.trees.iter().map(|tree| (tree.group.to_string(), edges(tree))));
     } else {
-        let bars = explanation
-            .links
-            .iter()
-            .take(MOST_BARS)
-            .map(|load| (link_name(load), load.bytes as f64, size(load.bytes as f64)));
-        pictures.page.figure("Busiest links", &plot::bars(&bars.collect::<Vec<_>>()));
+        let bar = |load| (link_name(load), load.bytes as f64, size(load.bytes as f64));
+        let bars = explanation.links.iter().take(MOST_BARS).map(bar);
+        pictures.page.figure("Busiest links", &plot::bars(bars));
     }
     if !explanation.caveats.is_empty() {
         pictures.page.heading("What this capture cannot show");
@@ -79,12 +73,9 @@ fn timeline(explanation: &Explanation) -> Timeline {
     let ids: Vec<_> = members.keys().collect();
     let mut timeline = Timeline { rows: members.values().map(ToString::to_string).collect(), ..Timeline::default() };
     for (collective, account) in drawn.into_iter().enumerate() {
-        timeline.collectives.push(format!(
-            "{} {}",
-            account.kind.map_or("collective", |kind| kind.name()),
-            account.collective
-        ));
-        timeline.stays.extend(account.stays.iter().map(|stay| Stay {
+        let kind = account.kind.map_or("collective", |kind| kind.name());
+        timeline.collectives.push(format!("{kind} {}", account.collective));
+        timeline.stays.extend(account.stays.iter().map(|stay| TimelineEntry {
             row: ids.partition_point(|&&id| id < stay.member.id),
             collective,
             entered_ns: stay.entered_ns,
@@ -112,12 +103,14 @@ fn map(explanation: &Explanation) -> Option<Map> {
     let mut firsts = BTreeMap::<_, u32>::new();
     links.keys().for_each(|[first, _]| *firsts.entry(*first).or_default() += 1);
     let names: Vec<_> = nodes.keys().collect();
-    let edge = |(ends, &bytes): (&[(usize, &str); 2], _)| Edge {
+    let edge = |(ends, &bytes): (&[(usize, &str); 2], _)| MapLink {
         ends: ends.map(|end| names.partition_point(|&&name| name < end)),
         bytes,
     };
     // The root of a tree is first in all of its links, but an endpoint has only one.
-    let place =
-        |(node, &second): (&(usize, &str), &bool)| Place { name: node.1.into(), is_switch: second || firsts[node] > 1 };
+    let place = |(node, &second): (&(usize, &str), &bool)| MapNode {
+        name: node.1.into(),
+        is_switch: second || firsts[node] > 1,
+    };
     Some(Map { nodes: nodes.iter().map(place).collect(), links: links.iter().map(edge).collect(), columns: None })
 }

@@ -9,22 +9,22 @@ use super::svg::{self, Anchor, FAINT, Figure, INK, MUTED, PALETTE, Point, WIDTH}
 /// Switches, what hangs from them, and the bytes that crossed each link.
 #[derive(Clone, Debug, Default)]
 pub struct Map {
-    pub nodes: Vec<Place>,
-    pub links: Vec<Edge>,
+    pub nodes: Vec<MapNode>,
+    pub links: Vec<MapLink>,
     /// If the switches form a mesh or a torus, how many are in a row.
     pub columns: Option<usize>,
 }
 
 /// A node. An accelerator inside its switch is not one of its own.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct MapNode {
     pub name: String,
     pub is_switch: bool,
 }
 
 /// A link.
 #[derive(Clone, Copy, Debug)]
-pub struct Edge {
+pub struct MapLink {
     pub ends: [usize; 2],
     /// Sent from each end.
     pub bytes: [u64; 2],
@@ -33,8 +33,8 @@ pub struct Edge {
 impl Map {
     /// Colours each link by its busier direction.
     pub fn loads(&self) -> Figure {
-        let layout = Layout::new(self);
-        let most = self.links.iter().map(Edge::load).max().unwrap_or(0).max(1) as f64;
+        let layout = MapLayout::new(self);
+        let most = self.links.iter().map(MapLink::load).max().unwrap_or(0).max(1) as f64;
         let colour = |load: u64| {
             if load == 0 { FAINT } else { HEAT[((load as f64 / most * 5.0).ceil() as usize).clamp(1, 5) - 1] }
         };
@@ -47,21 +47,14 @@ impl Map {
             layout.join(&mut figure, link.ends, width, colour(link.load()), &self.describe(link));
         }
         for (&switch, leaves) in &layout.bundles {
-            let busiest = leaves
-                .iter()
-                .map(|&(_, link)| &self.links[link])
-                .max_by_key(|link| link.load())
-                .expect("a bundle has a link");
+            let links = leaves.iter().map(|&(_, link)| &self.links[link]);
+            let busiest = links.max_by_key(|link| link.load()).expect("a bundle has a link");
             let tip = format!("{} endpoints; the busiest is {}", leaves.len(), self.describe(busiest));
             layout.wedge(&mut figure, switch, colour(busiest.load()), &tip);
         }
         layout.draw_nodes(&mut figure, self, |_| true);
-        let steps =
-            (1..=5).map(|step| format!("up to {}", svg::size(most * f64::from(step) / 5.0))).collect::<Vec<_>>();
-        figure.legend(
-            MARGIN,
-            [(FAINT, "idle")].into_iter().chain(HEAT.into_iter().zip(steps.iter().map(String::as_str))),
-        );
+        let steps = (1..=5).map(|step| format!("up to {}", svg::size(most * f64::from(step) / 5.0)));
+        figure.legend(MARGIN, [(FAINT, "idle".to_owned())].into_iter().chain(HEAT.into_iter().zip(steps)));
         figure.note(MARGIN, "A link has the colour of its busier direction. Squares are switches.");
         if !layout.bundles.is_empty() {
             figure.note(MARGIN, "A wedge stands for all the endpoints of a switch, and has the colour of the busiest.");
@@ -74,7 +67,7 @@ impl Map {
 
     /// Draws a tree, given as pairs of child and parent, over the bare topology.
     pub fn tree(&self, edges: &[[usize; 2]]) -> Figure {
-        let layout = Layout::new(self);
+        let layout = MapLayout::new(self);
         let mut figure = Figure::default();
         let links: Vec<_> = self.links.iter().filter(|link| !layout.is_bundled(self, link.ends)).collect();
         if links.len() <= MOST_LINKS {
@@ -83,49 +76,44 @@ impl Map {
         let on_tree: BTreeSet<_> = edges.iter().flatten().copied().collect();
         for (&switch, leaves) in &layout.bundles {
             let members = leaves.iter().filter(|(leaf, _)| on_tree.contains(leaf)).count();
-            layout.wedge(
-                &mut figure,
-                switch,
-                if members > 0 { PALETTE[5] } else { FAINT },
-                &format!("{members} members"),
-            );
+            let colour = if members > 0 { PALETTE[5] } else { FAINT };
+            layout.wedge(&mut figure, switch, colour, &format!("{members} members"));
         }
         for &ends in edges.iter().filter(|&&ends| !layout.is_bundled(self, ends)) {
             let [child, parent] = ends.map(|node| &self.nodes[node].name);
             layout.join(&mut figure, ends, (layout.stroke * 2.0).max(1.0), PALETTE[0], &format!("{child} → {parent}"));
         }
         let children: BTreeSet<_> = edges.iter().map(|&[child, _]| child).collect();
-        for &top in on_tree.difference(&children) {
-            figure.dot(layout.points[top], layout.radii[top] * 1.5 + 4.0, PALETTE[1], "the top of the tree");
+        for &root in on_tree.difference(&children) {
+            figure.dot(layout.points[root], layout.radii[root] * 1.5 + 4.0, PALETTE[1], "the tree root");
         }
         layout.draw_nodes(&mut figure, self, |node| on_tree.contains(&node));
-        figure
-            .legend(MARGIN, [(PALETTE[0], "the tree"), (PALETTE[1], "its top"), (PALE, "not on it, or only relaying")]);
+        figure.legend(
+            MARGIN,
+            [(PALETTE[0], "the tree"), (PALETTE[1], "its root"), (PALE, "not on it, or only relaying")],
+        );
         figure
     }
 
     /// The directions that carried most.
     pub fn busiest(&self) -> Figure {
-        let directions = self
-            .links
-            .iter()
-            .flat_map(|link| [0, 1].map(|side| (link.bytes[side], link.ends[side], link.ends[1 - side])));
-        let mut directions: Vec<_> = directions.filter(|&(bytes, ..)| bytes > 0).collect();
+        let both = |&MapLink { ends: [a, b], bytes }: &MapLink| [(bytes[0], a, b), (bytes[1], b, a)];
+        let mut directions: Vec<_> = self.links.iter().flat_map(both).filter(|&(bytes, ..)| bytes > 0).collect();
         directions.sort_by_key(|&(bytes, ..)| std::cmp::Reverse(bytes));
         let bar = |&(bytes, from, to): &(u64, usize, usize)| -> Bar {
             (format!("{} → {}", self.nodes[from].name, self.nodes[to].name), bytes as f64, svg::size(bytes as f64))
         };
-        plot::bars(&directions.iter().take(8).map(bar).collect::<Vec<_>>())
+        plot::bars(directions.iter().take(8).map(bar))
     }
 
-    fn describe(&self, link: &Edge) -> String {
+    fn describe(&self, link: &MapLink) -> String {
         let ([a, b], [there, back]) =
             (link.ends.map(|node| &self.nodes[node].name), link.bytes.map(|bytes| svg::size(bytes as f64)));
         format!("{a} → {b}: {there}, and {back} back")
     }
 }
 
-impl Edge {
+impl MapLink {
     fn load(&self) -> u64 {
         self.bytes[0].max(self.bytes[1])
     }
@@ -140,7 +128,7 @@ const MOST_LINKS: usize = 4000;
 const MOST_LEAVES: usize = 128;
 
 /// Where everything goes.
-struct Layout {
+struct MapLayout {
     points: Vec<Point>,
     radii: Vec<f64>,
     height: f64,
@@ -154,7 +142,7 @@ struct Layout {
 /// For each switch, the nodes that hang from it and their links.
 type Leaves = BTreeMap<usize, Vec<(usize, usize)>>;
 
-impl Layout {
+impl MapLayout {
     fn new(map: &Map) -> Self {
         let mut leaves = Leaves::new();
         for (index, link) in map.links.iter().enumerate() {
@@ -201,11 +189,8 @@ impl Layout {
             self.put(*switch, at(nth as f64 * share, outer - 55.0), (outer - 55.0) * TAU * share * 0.3);
             let each = share / leaves[switch].len() as f64;
             for (place, &(leaf, _)) in leaves[switch].iter().enumerate() {
-                self.put(
-                    leaf,
-                    at((nth as f64 - 0.5) * share + (place as f64 + 0.5) * each, outer),
-                    outer * TAU * each * 0.4,
-                );
+                let turns = (nth as f64 - 0.5) * share + (place as f64 + 0.5) * each;
+                self.put(leaf, at(turns, outer), outer * TAU * each * 0.4);
             }
         }
         self.height = 2.0 * (outer + MARGIN);
@@ -218,7 +203,7 @@ impl Layout {
             leaves.keys().copied().collect(),
         ];
         let mut neighbours = vec![Vec::new(); map.nodes.len()];
-        for &Edge { ends: [a, b], .. } in &map.links {
+        for &MapLink { ends: [a, b], .. } in &map.links {
             neighbours[a].push(b);
             neighbours[b].push(a);
         }
@@ -280,12 +265,8 @@ impl Layout {
         {
             let ((x, y), radius) = (self.points[node], self.radii[node]);
             if place.is_switch {
-                figure.rect(
-                    (x - radius, y - radius),
-                    (2.0 * radius, 2.0 * radius),
-                    if strong(node) { INK } else { PALE },
-                    &place.name,
-                );
+                let colour = if strong(node) { INK } else { PALE };
+                figure.rect((x - radius, y - radius), (2.0 * radius, 2.0 * radius), colour, &place.name);
             } else {
                 figure.dot((x, y), radius, if strong(node) { MUTED } else { PALE }, &place.name);
             }

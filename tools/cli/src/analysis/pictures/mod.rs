@@ -5,6 +5,7 @@ mod map;
 mod page;
 mod plot;
 mod runs;
+mod set;
 mod svg;
 mod timeline;
 mod trace;
@@ -13,18 +14,16 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use genz_capture::AtomicFile;
 use genz_check::explain::Explanation;
 use genz_fabric::topology::Topology;
 use genz_lab::Report;
 
-use self::map::Map;
-use self::page::Page;
 pub use self::plot::SweepPoint;
+use self::set::Pictures;
 use self::svg::Figure;
 pub(super) use self::svg::{size, time};
-use self::timeline::Timeline;
 use crate::failure::{Failure, cannot_write};
+use crate::output::create;
 
 /// Where to write pictures.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -51,10 +50,8 @@ impl PictureFlags {
     pub fn check(&self) -> Result<(), Failure> {
         for (nth, path) in self.paths().enumerate() {
             if self.paths().take(nth).any(|earlier| earlier == path) {
-                return Err(Failure::usage(format_args!(
-                    "{} is named for two pictures: give each its own file",
-                    path.display()
-                )));
+                let path = path.display();
+                return Err(Failure::usage(format_args!("{path} is named for two pictures: give each its own file")));
             }
             // Opening a pipe and closing it again would tell its reader that all has been written.
             if !path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
@@ -82,12 +79,9 @@ impl PictureFlags {
     /// Refuses to write a picture over a file that the command has another use for, which is `what`.
     pub fn spare(&self, file: &Path, what: &str) -> Result<(), Failure> {
         let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        match self.paths().find(|path| resolved(path).is_some_and(|path| Some(path) == resolved(file))) {
-            Some(path) => {
-                Err(Failure::usage(format_args!("{} is the {what}: name another file for the picture", path.display())))
-            }
-            None => Ok(()),
-        }
+        let refuse = |path: &Path| format!("{} is the {what}: name another file for the picture", path.display());
+        let same = self.paths().find(|path| resolved(path).is_some_and(|path| Some(path) == resolved(file)));
+        same.map_or(Ok(()), |path| Err(Failure::Usage(refuse(path))))
     }
 
     fn write(&self, draw: impl FnOnce() -> Pictures) -> Result<(), Failure> {
@@ -107,52 +101,15 @@ impl PictureFlags {
     }
 }
 
-/// What goes into each of the three files.
-struct Pictures {
-    page: Page,
-    plots: Vec<(String, Figure)>,
-    timelines: Vec<(String, Timeline)>,
-}
-
-impl Pictures {
-    fn new(page: Page) -> Self {
-        Self { page, plots: Vec::new(), timelines: Vec::new() }
-    }
-
-    /// Adds a figure to both the page and the SVG file.
-    fn plot(&mut self, heading: &str, figure: Figure) {
-        self.page.figure(heading, &figure);
-        self.plots.push((heading.into(), figure));
-    }
-
-    fn timeline(&mut self, heading: &str, timeline: Timeline) {
-        if !timeline.stays.is_empty() {
-            self.plot(heading, timeline.figure());
-            self.timelines.push((heading.into(), timeline));
-        }
-    }
-
-    /// Takes each group's name, and its tree as pairs of child and parent.
-    fn trees(&mut self, map: &Map, mut trees: impl ExactSizeIterator<Item = (String, Vec<[usize; 2]>)>) {
-        const MOST_TREES: usize = 4;
-        for (group, edges) in trees.by_ref().take(MOST_TREES) {
-            self.page.figure(format_args!("Aggregation tree of group {group}"), &map.tree(&edges));
-        }
-        if trees.len() > 0 {
-            self.page.note(format_args!("The trees of {} more groups are left out.", trees.len()));
-        }
-    }
-
-    fn loads(&mut self, map: &Map) {
-        if map.links.iter().any(|link| link.bytes != [0, 0]) {
-            self.page.figure("Load on each link", &map.loads());
-            self.page.figure("Busiest links", &map.busiest());
-        }
-    }
+fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let Some(path) = path else { return Ok(()) };
+    let mut file = create(path)?;
+    let written = fill(&mut file).and_then(|()| file.commit());
+    written.map_err(|error| Failure::Run(cannot_write(path, &error)))
 }
 
 fn sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictures {
-    let mut pictures = Pictures::new(Page::new(title));
+    let mut pictures = Pictures::new(title);
     notes.iter().for_each(|note| pictures.page.note(format_args!("Note: {note}")));
     pictures.plot(&format!("Time: {title}"), plot::time_curves(points));
     pictures.plot(&format!("Bus bandwidth: {title}"), plot::bandwidth_curves(points));
@@ -162,15 +119,4 @@ fn sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictu
     });
     pictures.page.details("Figures", ["Curve", "Size", "Median", "99th percentile", "Bus GB/s"], rows);
     pictures
-}
-
-fn create(path: &Path) -> Result<AtomicFile, Failure> {
-    AtomicFile::create(path).map_err(|error| Failure::Usage(cannot_write(path, &error)))
-}
-
-fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
-    let Some(path) = path else { return Ok(()) };
-    let mut file = create(path)?;
-    let written = fill(&mut file).and_then(|()| file.commit());
-    written.map_err(|error| Failure::Run(cannot_write(path, &error)))
 }

@@ -93,11 +93,8 @@ impl Page {
 impl Display for Page {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let version = env!("CARGO_PKG_VERSION");
-        writeln!(
-            f,
-            "{}<p class=\"note\"><br>Made by genz {version}. Collective packet bodies are its own, not Gen-Z's.</p>\n</html>",
-            self.0
-        )
+        let credit = format_args!("Made by genz {version}. Collective packet bodies are its own, not Gen-Z's.");
+        writeln!(f, "{}<p class=\"note\"><br>{credit}</p>\n</html>", self.0)
     }
 }
 

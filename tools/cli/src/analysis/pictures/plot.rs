@@ -20,11 +20,12 @@ pub struct SweepPoint {
 /// A bar's name, its length, and that length in words.
 pub type Bar = (String, f64, String);
 
-pub fn bars(bars: &[Bar]) -> Figure {
+pub fn bars(bars: impl Iterator<Item = Bar>) -> Figure {
+    let bars: Vec<_> = bars.collect();
     let left = 16.0 + 6.6 * bars.iter().map(|(name, ..)| name.chars().count().min(50)).max().unwrap_or(0) as f64;
     let longest = bars.iter().map(|bar| bar.1).fold(f64::MIN_POSITIVE, f64::max);
     let mut figure = Figure::default();
-    for (name, value, words) in bars {
+    for (name, value, words) in &bars {
         let (y, length) = (figure.height, (value / longest * (WIDTH - left - 220.0)).max(1.0));
         figure.text((left - 8.0, y + 11.0), Anchor::End, INK, svg::clipped(name, 50));
         figure.rect((left, y + 3.0), (length, 16.0), PALETTE[0], name);
@@ -87,13 +88,9 @@ fn curves(
         let (dashes, style) = [("none", ""), ("7 4", " (dashed)"), ("2 3", " (dotted)")][lap % 3];
         let mut own: Vec<_> = points.iter().filter(|point| point.series == name).collect();
         own.sort_by_key(|point| point.bytes);
-        let data: String =
-            own.iter().map(|point| format!(" {:.1},{:.1}", x(point.bytes), y(heights(point).0))).collect();
-        figure.path(
-            &format!("M{data}"),
-            format_args!(r#"stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}""#),
-            name,
-        );
+        let curve: Vec<_> = own.iter().map(|point| (x(point.bytes), y(heights(point).0))).collect();
+        let stroke = format_args!(r#"stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}""#);
+        figure.path(&format!("M {}", svg::coordinates(&curve)), stroke, name);
         for point in own {
             let (x, (middle, whisker)) = (x(point.bytes), heights(point));
             let (size, time, rate) =
@@ -103,7 +100,7 @@ fn curves(
         }
         keys.push((colour, format!("{name}{style}")));
     }
-    figure.legend(LEFT, keys.iter().map(|(colour, name)| (*colour, &**name)));
+    figure.legend(LEFT, keys);
     figure
 }
 

@@ -8,18 +8,19 @@ use genz_lab::Report;
 use genz_lab::report::Status;
 use genz_lab::scenario::Driver;
 
-use super::map::{Edge, Map, Place};
+use super::map::{Map, MapLink, MapNode};
 use super::page::Page;
+use super::plot;
+use super::set::Pictures;
 use super::svg::{self, Figure};
-use super::timeline::{Stay, Timeline};
-use super::{Pictures, plot};
+use super::timeline::{Timeline, TimelineEntry};
 
 /// Draws runs on one topology. Several are first compared.
 pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
     let mut names: Vec<_> =
         runs.iter().flat_map(|(_, report)| &report.workloads).map(|workload| &*workload.name).collect();
     names.dedup();
-    let mut pictures = Pictures::new(Page::new(format_args!("{} on {topology}", svg::clipped(&names.join(", "), 60))));
+    let mut pictures = Pictures::new(format_args!("{} on {topology}", svg::clipped(&names.join(", "), 60)));
     if runs.len() > 1 {
         pictures.plot("Time from the first entry to the last completion", comparison(runs));
     }
@@ -31,10 +32,8 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
         let heading = if runs.len() > 1 { format!("Timeline: {label}") } else { "Timeline".into() };
         pictures.timeline(&format!("{heading} ({})", report.driver), timeline(report));
         draw_fabric(&mut pictures, topology, report);
-        let settings = report
-            .settings
-            .iter()
-            .map(|(key, value)| [key.clone(), value.as_str().map_or(value.to_string(), Into::into)]);
+        let text = |value: &serde_json::Value| value.as_str().map_or(value.to_string(), Into::into);
+        let settings = report.settings.iter().map(|(key, value)| [key.clone(), text(value)]);
         pictures.page.details("Settings", ["Setting", "Value"], settings);
     }
     pictures
@@ -49,7 +48,7 @@ fn comparison(runs: &[(&str, &Report)]) -> Figure {
             partial.map_or(String::new(), |time| format!("; partial result at {}", svg::time(time.mean_ns as f64)));
         (format!("{label} ({})", report.driver), report.time_ns as f64, svg::time(report.time_ns as f64) + &partial)
     };
-    plot::bars(&runs.iter().map(bar).collect::<Vec<_>>())
+    plot::bars(runs.iter().map(bar))
 }
 
 fn summarise(page: &mut Page, report: &Report) {
@@ -110,7 +109,7 @@ fn timeline(report: &Report) -> Timeline {
             timeline.collectives.push(format!("{} {}", workload.name, visit.iteration));
             timeline.collectives.len() - 1
         });
-        timeline.stays.push(Stay {
+        timeline.stays.push(TimelineEntry {
             row,
             collective,
             entered_ns: visit.entered_ns,
@@ -150,14 +149,15 @@ fn map(topology: &Topology, report: &Report) -> (Map, Vec<usize>) {
             places.push(places[topology.switch_of(node).0 as usize]);
         } else {
             places.push(map.nodes.len());
-            map.nodes.push(Place { name: topology.name(node).into(), is_switch: kind == NodeKind::Switch });
+            map.nodes.push(MapNode { name: topology.name(node).into(), is_switch: kind == NodeKind::Switch });
         }
     }
     let sent: BTreeMap<_, _> = report.links.iter().map(|load| ((&*load.from, &*load.to), load.bytes)).collect();
     let bytes = |from: NodeId, to: NodeId| sent.get(&(topology.name(from), topology.name(to))).copied().unwrap_or(0);
     for link in topology.links().iter().filter(|link| !link.internal) {
         let [a, b] = link.ends;
-        map.links.push(Edge { ends: link.ends.map(|node| places[node.0 as usize]), bytes: [bytes(a, b), bytes(b, a)] });
+        map.links
+            .push(MapLink { ends: link.ends.map(|node| places[node.0 as usize]), bytes: [bytes(a, b), bytes(b, a)] });
     }
     (map, places)
 }

@@ -49,11 +49,8 @@ impl Figure {
 
     pub fn text(&mut self, (x, y): Point, anchor: Anchor, colour: &str, text: impl Display) {
         let anchor = ["start", "middle", "end"][anchor as usize];
-        self.element(
-            "text",
-            format_args!(r#"x="{x:.1}" y="{:.1}" text-anchor="{anchor}" fill="{colour}""#, y + 4.0),
-            text,
-        );
+        let place = format_args!(r#"x="{x:.1}" y="{:.1}" text-anchor="{anchor}" fill="{colour}""#, y + 4.0);
+        self.element("text", place, text);
     }
 
     /// A filled rectangle. Like the other shapes, it shows its `tip` under the pointer.
@@ -67,11 +64,8 @@ impl Figure {
     }
 
     pub fn line(&mut self, points: &[Point], width: f64, colour: &str, tip: impl Display) {
-        self.path(
-            &format!("M{}", coordinates(points)),
-            format_args!(r#"stroke="{colour}" stroke-width="{width:.1}""#),
-            tip,
-        );
+        let stroke = format_args!(r#"stroke="{colour}" stroke-width="{width:.1}""#);
+        self.path(&format!("M{}", coordinates(points)), stroke, tip);
     }
 
     /// An unfilled path, with its stroke's attributes.
@@ -84,15 +78,15 @@ impl Figure {
     }
 
     /// Adds rows of colour keys at the bottom.
-    pub fn legend<'a>(&mut self, left: f64, keys: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    pub fn legend<'a>(&mut self, left: f64, keys: impl IntoIterator<Item = (&'a str, impl AsRef<str>)>) {
         let mut x = left;
         for (colour, name) in keys {
-            let width = 34.0 + 6.4 * name.chars().count() as f64;
+            let width = 34.0 + 6.4 * name.as_ref().chars().count() as f64;
             if x > left && x + width > WIDTH {
                 (x, self.height) = (left, self.height + 18.0);
             }
             self.rect((x, self.height + 4.0), (12.0, 12.0), colour, "");
-            self.text((x + 17.0, self.height + 10.0), Anchor::Start, INK, name);
+            self.text((x + 17.0, self.height + 10.0), Anchor::Start, INK, name.as_ref());
             x += width;
         }
         self.height += 22.0;
@@ -171,7 +165,7 @@ fn scaled(value: f64, base: f64, units: &[&str]) -> String {
     format!("{} {}", number(value / base.powi(power as i32)), units[power])
 }
 
-fn coordinates(points: &[Point]) -> String {
+pub fn coordinates(points: &[Point]) -> String {
     points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect::<Vec<_>>().join(" ")
 }
 

@@ -12,12 +12,12 @@ pub struct Timeline {
     pub rows: Vec<String>,
     /// The name of each collective.
     pub collectives: Vec<String>,
-    pub stays: Vec<Stay>,
+    pub stays: Vec<TimelineEntry>,
 }
 
 /// One row's time in one collective.
 #[derive(Clone, Copy, Debug)]
-pub struct Stay {
+pub struct TimelineEntry {
     pub row: usize,
     pub collective: usize,
     pub entered_ns: u64,
@@ -28,9 +28,9 @@ pub struct Stay {
     pub succeeded: bool,
 }
 
-/// Part of a stay.
+/// What a rank is doing during part of a stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
+pub enum Activity {
     Waiting,
     /// All the work of a collective that has no phases.
     Running,
@@ -41,9 +41,9 @@ pub enum Phase {
 }
 
 /// A phase, from one time to another.
-pub type Part = (Phase, u64, u64);
+pub type Interval = (Activity, u64, u64);
 
-impl Phase {
+impl Activity {
     pub fn name(self) -> &'static str {
         ["waiting", "running", "first phase", "waiting, with the partial result", "second phase", "no result"]
             [self as usize]
@@ -61,7 +61,7 @@ impl Phase {
 impl Timeline {
     /// Cuts each stay into phases. Nobody records when a phase starts, so it is taken to be at the last entry before
     /// the phase's first result.
-    pub fn parts(&self) -> Vec<Vec<Part>> {
+    pub fn parts(&self) -> Vec<Vec<Interval>> {
         let mut first_result = vec![u64::MAX; self.collectives.len()];
         let mut phased = vec![false; self.collectives.len()];
         for stay in &self.stays {
@@ -84,7 +84,7 @@ impl Timeline {
             self.stays.iter().zip(self.parts()).filter(|(stay, _)| shown.contains(&stay.collective)).collect();
         let rows = self.shown_rows(&stays);
         let row_height = if rows.len() <= 16 { 20.0 } else { 13.0 };
-        let scale = Scale::new(
+        let scale = TimeAxis::new(
             stays.iter().flat_map(|(stay, _)| [Some(stay.entered_ns), stay.partial_ns, Some(stay.done_ns)]).flatten(),
             stays.iter().flat_map(|(_, parts)| parts).filter(|part| part.0.is_work()).map(|&(_, from, to)| (from, to)),
         );
@@ -101,13 +101,8 @@ impl Timeline {
         }
         for (stay, parts) in &stays {
             if let Some(&place) = rows.get(&stay.row) {
-                self.draw_stay(
-                    &mut figure,
-                    &scale,
-                    (top + place as f64 * row_height + 1.5, row_height - 3.0),
-                    stay,
-                    parts,
-                );
+                let band = (top + place as f64 * row_height + 1.5, row_height - 3.0);
+                self.draw_stay(&mut figure, &scale, band, stay, parts);
             }
         }
         scale.mark_folds(&mut figure, bottom);
@@ -116,12 +111,8 @@ impl Timeline {
         figure.legend(LEFT, phases.iter().map(|phase| (phase.colour(), phase.name())).chain(retried));
         if rows.len() < self.rows.len() {
             let (shown, all) = (rows.len(), self.rows.len());
-            figure.note(
-                LEFT,
-                format_args!(
-                    "The top counts all {all} ranks. The {shown} rows are those that stand out, and an even sample."
-                ),
-            );
+            let chosen = "those that stand out, and an even sample";
+            figure.note(LEFT, format_args!("The top counts all {all} ranks. The {shown} rows are {chosen}."));
         }
         if shown.len() < self.collectives.len() {
             figure.note(LEFT, format_args!("Only the first {} collectives are drawn; --trace has more.", shown.len()));
@@ -142,7 +133,7 @@ impl Timeline {
     }
 
     /// The place of each row that is drawn.
-    fn shown_rows(&self, stays: &[(&Stay, Vec<Part>)]) -> BTreeMap<usize, usize> {
+    fn shown_rows(&self, stays: &[(&TimelineEntry, Vec<Interval>)]) -> BTreeMap<usize, usize> {
         let mut rows: BTreeSet<_> = (0..self.rows.len()).collect();
         if rows.len() > MOST_ROWS {
             // A rank that never entered has no stay, and is the latest of all.
@@ -163,16 +154,19 @@ impl Timeline {
         rows.into_iter().zip(0..).collect()
     }
 
-    fn draw_stay(&self, figure: &mut Figure, scale: &Scale, (y, height): (f64, f64), stay: &Stay, parts: &[Part]) {
+    fn draw_stay(
+        &self,
+        figure: &mut Figure,
+        scale: &TimeAxis,
+        (y, height): (f64, f64),
+        stay: &TimelineEntry,
+        parts: &[Interval],
+    ) {
         let who = format!("{}, {}", self.rows[stay.row], self.collectives[stay.collective]);
         for &(phase, from, to) in parts {
             let tip = format!("{who}: {} for {}", phase.name(), svg::time((to - from) as f64));
-            figure.rect(
-                (scale.x(from), y),
-                ((scale.x(to) - scale.x(from) - 0.5).max(1.5), height),
-                phase.colour(),
-                tip,
-            );
+            let width = (scale.x(to) - scale.x(from) - 0.5).max(1.5);
+            figure.rect((scale.x(from), y), (width, height), phase.colour(), tip);
         }
         if stay.retries > 0 {
             let at = (scale.x(stay.done_ns) - 5.0, y + height / 2.0);
@@ -181,8 +175,8 @@ impl Timeline {
     }
 
     /// Stacks up how many stays are in each phase, pixel by pixel.
-    fn draw_census(&self, figure: &mut Figure, scale: &Scale, stays: &[(&Stay, Vec<Part>)]) {
-        let mut counts: BTreeMap<Phase, Vec<i64>> = BTreeMap::new();
+    fn draw_census(&self, figure: &mut Figure, scale: &TimeAxis, stays: &[(&TimelineEntry, Vec<Interval>)]) {
+        let mut counts: BTreeMap<Activity, Vec<i64>> = BTreeMap::new();
         for &(phase, from, to) in stays.iter().flat_map(|(_, parts)| parts) {
             let changes = counts.entry(phase).or_insert_with(|| vec![0; WIDTH as usize]);
             changes[scale.x(from) as usize] += 1;
@@ -217,21 +211,24 @@ const MOST_COLLECTIVES: usize = 12;
 const MOST_ROWS: usize = 40;
 const SAMPLED_ROWS: usize = 16;
 
-impl Stay {
-    fn parts(&self, (first_start, second_start): (u64, u64), phased: bool) -> Vec<Part> {
+impl TimelineEntry {
+    fn parts(&self, (first_start, second_start): (u64, u64), phased: bool) -> Vec<Interval> {
         let ends = match self.partial_ns {
-            _ if !self.succeeded => vec![(Phase::Failed, self.done_ns)],
+            _ if !self.succeeded => vec![(Activity::Failed, self.done_ns)],
             _ if phased && self.entered_ns > first_start => {
-                vec![(Phase::Waiting, second_start), (Phase::Second, self.done_ns)]
+                vec![(Activity::Waiting, second_start), (Activity::Second, self.done_ns)]
             }
             Some(partial) => vec![
-                (Phase::Waiting, first_start),
-                (Phase::First, partial),
-                (Phase::WaitingWithPartial, second_start),
-                (Phase::Second, self.done_ns),
+                (Activity::Waiting, first_start),
+                (Activity::First, partial),
+                (Activity::WaitingWithPartial, second_start),
+                (Activity::Second, self.done_ns),
             ],
             None => {
-                vec![(Phase::Waiting, first_start), (if phased { Phase::First } else { Phase::Running }, self.done_ns)]
+                vec![
+                    (Activity::Waiting, first_start),
+                    (if phased { Activity::First } else { Activity::Running }, self.done_ns),
+                ]
             }
         };
         let (mut from, mut parts) = (self.entered_ns, Vec::new());
@@ -248,7 +245,7 @@ impl Stay {
 
 /// A time axis that folds away long stretches in which everyone waits. Without that, a rank that is
 /// milliseconds late would leave the collective itself less than a pixel.
-struct Scale {
+struct TimeAxis {
     /// The stretches that are drawn to scale: their first and last times, and where they start.
     pieces: Vec<(u64, u64, f64)>,
     pixels_per_ns: f64,
@@ -257,7 +254,7 @@ struct Scale {
 const FOLD_WIDTH: f64 = 72.0;
 const MOST_FOLDS: usize = 5;
 
-impl Scale {
+impl TimeAxis {
     fn new(times: impl Iterator<Item = u64>, work: impl Iterator<Item = (u64, u64)>) -> Self {
         let times: Vec<_> = times.collect::<BTreeSet<_>>().into_iter().collect();
         let (first, last) = (times.first().map_or(0, |&t| t), times.last().map_or(0, |&t| t));
@@ -317,23 +314,19 @@ impl Scale {
                 .collect();
             figure.line(&tear, 9.0, MUTED, "");
             figure.line(&tear, 7.0, "white", "");
-            figure.text(
-                (middle, bottom + 27.0),
-                Anchor::Middle,
-                INK,
-                format_args!("{} folded", svg::time((to - from) as f64)),
-            );
+            let folded = svg::time((to - from) as f64);
+            figure.text((middle, bottom + 27.0), Anchor::Middle, INK, format_args!("{folded} folded"));
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Phase::*;
+    use super::Activity::*;
     use super::*;
 
     fn timeline(times: impl IntoIterator<Item = (u64, Option<u64>, u64)>) -> Timeline {
-        let stay = |(row, (entered_ns, partial_ns, done_ns))| Stay {
+        let stay = |(row, (entered_ns, partial_ns, done_ns))| TimelineEntry {
             row,
             collective: 0,
             entered_ns,

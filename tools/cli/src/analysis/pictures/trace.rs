@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::timeline::{Stay, Timeline};
+use super::timeline::{Timeline, TimelineEntry};
 
 /// Writes each timeline as a process, with a thread for each rank. A collective is a slice, and its phases nest in it.
 pub fn write(out: &mut dyn Write, timelines: &[(&str, &Timeline)]) -> io::Result<()> {
@@ -20,21 +20,19 @@ pub fn write(out: &mut dyn Write, timelines: &[(&str, &Timeline)]) -> io::Result
             // Slices on one thread must nest, so collectives that are open at once get a thread each.
             let mut busy_until: Vec<u64> = Vec::new();
             for (stay, parts) in stays {
-                let lane = busy_until.iter().position(|&until| until <= stay.entered_ns).unwrap_or(busy_until.len());
-                let thread = threads + lane + 1;
-                if lane == busy_until.len() {
+                let track = busy_until.iter().position(|&until| until <= stay.entered_ns).unwrap_or(busy_until.len());
+                let thread = threads + track + 1;
+                if track == busy_until.len() {
                     busy_until.push(0);
-                    let name = &timeline.rows[stay.row];
-                    emit(
-                        json!({"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": {"name": name}}),
-                    )?;
+                    let args = json!({"name": timeline.rows[stay.row]});
+                    emit(json!({"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": args}))?;
                 }
-                busy_until[lane] = stay.done_ns;
+                busy_until[track] = stay.done_ns;
                 let slice = |name: &str, from: u64, to: u64| {
                     let (start_us, length_us) = (from as f64 / 1e3, to.saturating_sub(from) as f64 / 1e3);
                     json!({"ph": "X", "name": name, "pid": process, "tid": thread, "ts": start_us, "dur": length_us})
                 };
-                let Stay { collective, entered_ns, done_ns, retries, .. } = **stay;
+                let TimelineEntry { collective, entered_ns, done_ns, retries, .. } = **stay;
                 let mut whole = slice(&timeline.collectives[collective], entered_ns, done_ns);
                 whole["args"] = json!({"retries": retries});
                 emit(whole)?;
