@@ -1,4 +1,4 @@
-/* Runs each collective through MPI_ and through PMPI_, which the shim does not see, and compares the results. */
+/* Runs each collective, and writes a digest of each result to this rank's file, to compare with a run off the fabric. */
 #include <complex.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -9,8 +9,9 @@
 #include <unistd.h>
 
 enum { COUNT = 70, BYTES = 1 << 15 };
-static _Alignas(16) unsigned char input[BYTES], ours[BYTES], theirs[BYTES];
+static _Alignas(16) unsigned char input[BYTES], out[BYTES];
 static int rank, size;
+static FILE *results;
 
 static void require(bool holds, const char *what, int line) {
     if (holds) return;
@@ -18,26 +19,30 @@ static void require(bool holds, const char *what, int line) {
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-/* Both runs start with the input in `out` too, for the operations that are in place. */
-#define RUN(buffer, call) { void *out = memcpy(buffer, input, BYTES); call; }
-#define SAME(call) { RUN(ours, call) RUN(theirs, P##call) require(!memcmp(ours, theirs, BYTES), #call, __LINE__); }
+static void record(const char *what, size_t len) {
+    unsigned long digest = 0;
+    for (size_t i = 0; i < len; i++) digest = digest * 1000003 + out[i];
+    fprintf(results, "%s: %lx\n", what, digest);
+}
+
+/* A call starts with the input in `out` too, for the operations that are in place. */
+#define RUN(call) memcpy(out, input, BYTES), call;
+#define RECORD(call) RUN(call) record(#call, BYTES);
 
 /* Small whole numbers, whose sums and products are exact in any order. */
 #define FILL(T) for (int i = 0; i < COUNT * size; i++) ((T *)input)[i] = (T)((i * 7 + rank * (i % 5)) % 4 - ((T)-1 < 0))
 #define NUMBERS(T, type, ops)                                                          \
     FILL(T);                                                                           \
     for (int op = 0; op < ops; op++) {                                                 \
-        RUN(ours, MPI_Allreduce(input, out, COUNT, type, OPS[op], comm))               \
-        RUN(theirs, PMPI_Allreduce(input, out, COUNT, type, OPS[op], comm))            \
-        for (int i = 0; i < COUNT; i++) require(((T *)ours)[i] == ((T *)theirs)[i], #type, op); \
+        RUN(MPI_Allreduce(input, out, COUNT, type, OPS[op], comm))                     \
+        for (int i = 0; i < COUNT; i++) fprintf(results, #type " %d: %Lg\n", op, ((T *)out)[i] + 0.0L); \
     }
 #define PAIRS(T, type)                                                                 \
     for (int op = 0; op < 2; op++) {                                                   \
-        struct { T value; int index; } in[COUNT], a[COUNT], b[COUNT];                  \
+        struct { T value; int index; } in[COUNT], a[COUNT];                            \
         for (int i = 0; i < COUNT; i++) in[i].value = (T)((i + rank * (i % 3)) % 3 - 1) * (i % 2 - rank % 2), in[i].index = (i * rank) % 7 - 3; \
         MPI_Allreduce(in, a, COUNT, type, op ? MPI_MINLOC : MPI_MAXLOC, comm);         \
-        PMPI_Allreduce(in, b, COUNT, type, op ? MPI_MINLOC : MPI_MAXLOC, comm);        \
-        for (int i = 0; i < COUNT; i++) require(a[i].value == b[i].value && a[i].index == b[i].index, #type, op); \
+        for (int i = 0; i < COUNT; i++) fprintf(results, #type " %d: %g at %d\n", op, a[i].value + 0.0, a[i].index); \
     }
 
 static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
@@ -60,13 +65,13 @@ static void operators(MPI_Comm comm) {
     PAIRS(int, MPI_2INT)
     PAIRS(long, MPI_LONG_INT)
     for (int i = 0; i < COUNT; i++) ((double complex *)input)[i] = rank + 1 + (i + 1) * I;
-    SAME(MPI_Allreduce(input, out, COUNT, MPI_C_DOUBLE_COMPLEX, MPI_SUM, comm))
-    SAME(MPI_Allreduce(input, out, 1, MPI_C_DOUBLE_COMPLEX, MPI_PROD, comm))
+    RECORD(MPI_Allreduce(input, out, COUNT, MPI_C_DOUBLE_COMPLEX, MPI_SUM, comm))
+    RECORD(MPI_Allreduce(input, out, 1, MPI_C_DOUBLE_COMPLEX, MPI_PROD, comm))
     MPI_Op own;
     MPI_Op_create(add, true, &own);
     FILL(int);
-    SAME(MPI_Allreduce(input, out, COUNT, MPI_INT, own, comm))
-    SAME(MPI_Scan(input, out, COUNT, MPI_INT, MPI_SUM, comm))
+    RECORD(MPI_Allreduce(input, out, COUNT, MPI_INT, own, comm))
+    RECORD(MPI_Scan(input, out, COUNT, MPI_INT, MPI_SUM, comm))
 }
 
 static void collectives(MPI_Comm comm) {
@@ -83,23 +88,23 @@ static void collectives(MPI_Comm comm) {
     int count = me % 2 ? 1 : COUNT;
 
     MPI_Barrier(comm);
-    SAME(MPI_Bcast(out, count, type, root, comm))
-    SAME(MPI_Bcast(out, 0, type, 0, comm))
-    SAME(MPI_Scatter(input, count, type, out, COUNT, MPI_INT, root, comm))
-    SAME(MPI_Scatter(input, COUNT, MPI_INT, me == root ? MPI_IN_PLACE : out, count, type, root, comm))
-    SAME(MPI_Gather(input, COUNT, MPI_INT, out, count, type, root, comm))
-    SAME(MPI_Gather(me == root ? MPI_IN_PLACE : input, count, type, out, count, type, root, comm))
-    SAME(MPI_Allgather(input, COUNT, MPI_INT, out, count, type, comm))
-    SAME(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, count, type, comm))
-    SAME(MPI_Alltoall(input, count, type, out, COUNT, MPI_INT, comm))
-    SAME(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, COUNT, MPI_INT, comm))
-    SAME(MPI_Reduce(input, out, COUNT, MPI_INT, MPI_MAX, root, comm))
-    SAME(MPI_Reduce(me == 0 ? MPI_IN_PLACE : input, out, COUNT, MPI_INT, MPI_SUM, 0, comm))
-    SAME(MPI_Allreduce(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
-    SAME(MPI_Reduce_scatter_block(input, out, COUNT, MPI_INT, MPI_SUM, comm))
+    RECORD(MPI_Bcast(out, count, type, root, comm))
+    RECORD(MPI_Bcast(out, 0, type, 0, comm))
+    RECORD(MPI_Scatter(input, count, type, out, COUNT, MPI_INT, root, comm))
+    RECORD(MPI_Scatter(input, COUNT, MPI_INT, me == root ? MPI_IN_PLACE : out, count, type, root, comm))
+    RECORD(MPI_Gather(input, COUNT, MPI_INT, out, count, type, root, comm))
+    RECORD(MPI_Gather(me == root ? MPI_IN_PLACE : input, count, type, out, count, type, root, comm))
+    RECORD(MPI_Allgather(input, COUNT, MPI_INT, out, count, type, comm))
+    RECORD(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, count, type, comm))
+    RECORD(MPI_Alltoall(input, count, type, out, COUNT, MPI_INT, comm))
+    RECORD(MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, COUNT, MPI_INT, comm))
+    RECORD(MPI_Reduce(input, out, COUNT, MPI_INT, MPI_MAX, root, comm))
+    RECORD(MPI_Reduce(me == 0 ? MPI_IN_PLACE : input, out, COUNT, MPI_INT, MPI_SUM, 0, comm))
+    RECORD(MPI_Allreduce(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
+    RECORD(MPI_Reduce_scatter_block(input, out, COUNT, MPI_INT, MPI_SUM, comm))
     /* In place, only the first block is defined afterwards. */
-    RUN(ours, MPI_Reduce_scatter_block(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
-    require(!memcmp(ours, theirs, COUNT * sizeof(int)), "MPI_Reduce_scatter_block in place", __LINE__);
+    RUN(MPI_Reduce_scatter_block(MPI_IN_PLACE, out, COUNT, MPI_INT, MPI_SUM, comm))
+    record("MPI_Reduce_scatter_block in place", COUNT * sizeof(int));
     MPI_Type_free(&spaced);
 }
 
@@ -141,6 +146,9 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    char name[32];
+    snprintf(name, sizeof name, "rank-%d", rank);
+    results = fopen(name, "w");
     MPI_Comm half, across, copies[2];
     MPI_Comm_split(MPI_COMM_WORLD, rank % 2, -rank, &half);
     collectives(MPI_COMM_WORLD);
@@ -161,6 +169,6 @@ int main(int argc, char **argv) {
         sums(&copies[1]);
         pthread_join(thread, NULL);
     }
-    if (rank == 0) puts("all agree");
+    fclose(results);
     return MPI_Finalize();
 }

@@ -1,16 +1,18 @@
-//! `genz mpirun` under Open MPI and MPICH, with C, mpi4py and HPC Challenge.
+//! `genz mpirun` under Open MPI and MPICH, with C, Fortran, mpi4py and HPC Challenge.
 
 #[path = "../common/mod.rs"]
 mod common;
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use common::{expect, genz, have, namespaces, skip};
+use tempfile::TempDir;
 
-/// What Open MPI needs to run four ranks as any user on any machine.
-const OPEN_MPI: [&str; 7] = ["--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1", "-np", "4"];
+/// What Open MPI needs to run many ranks as any user on any machine.
+const OPEN_MPI: [&str; 5] = ["--allow-run-as-root", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1"];
 
 fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/mpi").join(name)
@@ -19,22 +21,66 @@ fn source(name: &str) -> PathBuf {
 /// `genz mpirun` on `tree:2x2`, up to its `--`.
 fn mpirun(launcher: &str, flags: &[&str]) -> Command {
     let mut command = genz();
-    command.args(["mpirun", "--topology", "tree:2x2", "--timeout", "60s", "--mpirun", launcher]).args(flags).arg("--");
+    command.args(["mpirun", "--topology", "tree:2x2", "--mpirun", launcher]).args(flags);
+    command.args(if flags.contains(&"--timeout") { &["--"][..] } else { &["--timeout", "60s", "--"] });
     command.env("XDG_CACHE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("a cache"));
     command
 }
 
-fn compare(mpi: &str, flags: &[&str], arguments: &[&str]) {
-    let (mpicc, launcher) = (format!("mpicc.{mpi}"), format!("mpirun.{mpi}"));
-    if !(have(&mpicc) && have(&launcher) && namespaces()) {
-        return;
+/// A test program, built for one MPI in the folder that it also runs in.
+struct Program {
+    mpi: &'static str,
+    folder: TempDir,
+}
+
+impl Program {
+    /// Builds `./program`, or skips the test.
+    fn build(mpi: &'static str, sources: &[&str]) -> Option<Self> {
+        let has_fortran = sources.iter().any(|name| name.ends_with(".f90"));
+        let compiler = format!("{}.{mpi}", if has_fortran { "mpif90" } else { "mpicc" });
+        if !(have(&compiler) && (!has_fortran || have("gfortran")) && have(&format!("mpirun.{mpi}")) && namespaces()) {
+            return None;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = Command::new(compiler);
+        command.args(sources.iter().map(|name| source(name))).args(["-pthread", "-o", "program"]);
+        expect(command.current_dir(folder.path()), 0);
+        Some(Self { mpi, folder })
     }
-    let folder = tempfile::tempdir().unwrap();
-    let program = folder.path().join("compare");
-    expect(Command::new(mpicc).arg(source("compare.c")).args(["-pthread", "-o"]).arg(&program), 0);
-    let (out, err) = expect(mpirun(&launcher, flags).args(arguments).arg(&program), 0);
-    assert_eq!(out, "all agree\n");
-    let lines: Vec<_> = err.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+
+    fn for_each_mpi(sources: &[&str]) -> impl Iterator<Item = Self> {
+        ["openmpi", "mpich"].into_iter().filter_map(|mpi| Self::build(mpi, sources))
+    }
+
+    fn launcher(&self) -> String {
+        format!("mpirun.{}", self.mpi)
+    }
+
+    /// Gives standard error, with single spaces between its words.
+    #[track_caller]
+    fn launch(&self, mut launcher: Command, job: &str, status: i32) -> String {
+        launcher.args(if self.mpi == "openmpi" { &OPEN_MPI[..] } else { &[] }).args(job.split(' '));
+        let (_, err) = expect(launcher.current_dir(self.folder.path()), status);
+        err.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
+    }
+
+    #[track_caller]
+    fn says(&self, flags: &[&str], job: &str, status: i32, wanted: &str) {
+        let err = self.launch(mpirun(&self.launcher(), flags), job, status);
+        assert!(err.contains(wanted) && !err.contains("wrong result"), "{}: no {wanted:?} in:\n{err}", self.mpi);
+    }
+}
+
+fn compare(mpi: &'static str, flags: &[&str]) {
+    let Some(program) = Program::build(mpi, &["compare.c"]) else { return };
+    let [(off, _), (on, err)] =
+        [Command::new(program.launcher()), mpirun(&program.launcher(), flags)].map(|launcher| {
+            let err = program.launch(launcher, "-n 4 ./program", 0);
+            let results = |rank| fs::read_to_string(program.folder.path().join(format!("rank-{rank}"))).unwrap();
+            ((0..4).map(results).collect::<String>(), err)
+        });
+    assert!(on.contains("MPI_Alltoall") && on.lines().count() == off.lines().count());
+    on.lines().zip(off.lines()).for_each(|(on, off)| assert_eq!(on, off));
     for wanted in [
         "MPI_Alltoall 24 offloaded",
         "MPI_Allreduce 4 not offloaded: a user-defined operator",
@@ -42,7 +88,7 @@ fn compare(mpi: &str, flags: &[&str], arguments: &[&str]) {
         "MPI_Barrier 4 not offloaded: an inter-communicator",
         "MPI_Scan 4 not offloaded: not a collective that the fabric takes",
     ] {
-        assert!(lines.iter().any(|line| line == wanted), "no {wanted:?} in:\n{err}");
+        assert!(err.lines().any(|line| line == wanted), "no {wanted:?} in:\n{err}");
     }
     assert!(err.contains("offloaded and 16 not"), "{err}");
 }
@@ -53,7 +99,8 @@ fn agrees(program: &[&str], prepare: impl Fn(&Path), verdict: impl Fn(&Path, Str
         [Command::new("mpirun.openmpi"), mpirun("mpirun.openmpi", &["--capture", "mpi.pcapng"])].map(|mut command| {
             let folder = tempfile::tempdir().unwrap();
             prepare(folder.path());
-            let (out, err) = expect(command.args(OPEN_MPI).args(program).current_dir(folder.path()), 0);
+            let (out, err) =
+                expect(command.args(OPEN_MPI).args(["-np", "4"]).args(program).current_dir(folder.path()), 0);
             (verdict(folder.path(), out), err, folder)
         });
     assert!(on.0 == off.0 && !on.0.is_empty(), "on the fabric:\n{}\noff it:\n{}", on.0, off.0);
@@ -64,12 +111,98 @@ fn agrees(program: &[&str], prepare: impl Fn(&Path), verdict: impl Fn(&Path, Str
 
 #[test]
 fn open_mpi_gets_the_same_results_on_the_fabric() {
-    compare("openmpi", &[], &OPEN_MPI);
+    compare("openmpi", &[]);
 }
 
 #[test]
 fn mpich_gets_the_same_results_on_the_fabric() {
-    compare("mpich", &["--algorithm", "ring"], &["-n", "4"]);
+    compare("mpich", &["--algorithm", "ring"]);
+}
+
+#[test]
+fn a_spawned_job_keeps_off_its_parents_endpoints() {
+    // Debian's MPICH is built on UCX, and cannot spawn.
+    let Some(program) = Program::build("openmpi", &["jobs.c"]) else { return };
+    program.says(&[], "-n 2 ./program steps 1 spawn", 0, "120 not offloaded: a communicator that comes of spawning");
+}
+
+#[test]
+fn communicators_that_come_of_connecting_stay_with_the_real_mpi() {
+    let Some(program) = Program::build("openmpi", &["paths.c"]) else { return };
+    program.says(&[], "-n 4 ./program connect", 0, "MPI_Allreduce 8 not offloaded: a communicator that comes of");
+}
+
+#[test]
+fn jobs_that_a_script_starts_have_groups_of_their_own() {
+    for program in Program::for_each_mpi(&["jobs.c"]) {
+        let (script, job) = (program.folder.path().join("script"), format!("{} \"$@\"", program.launcher()));
+        // Two of Open MPI's launchers can fail if they make the same session folder at once.
+        let pair = |steps| format!("TMPDIR=$PWD {job} {steps} 1 &\n{job} {steps} 5000\nwait $!\n");
+        fs::write(&script, format!("#!/bin/sh -e\n{}{}", pair("first"), pair("second"))).unwrap();
+        fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+        let launcher = mpirun(script.to_str().unwrap(), &["--mpicc", &format!("mpicc.{}", program.mpi)]);
+        let err = program.launch(launcher, "-n 2 ./program", 0);
+        assert!(err.contains("480 calls offloaded and 0 not"), "{err}");
+    }
+}
+
+#[test]
+fn ranks_may_reach_one_call_through_different_bindings() {
+    for program in Program::for_each_mpi(&["bindings.c", "bindings.f90"]) {
+        program.says(&[], "-n 1 ./program fortran : -n 3 ./program", 0, "32 calls offloaded and 0 not");
+    }
+}
+
+#[test]
+fn one_rank_without_the_shim_keeps_its_job_on_the_real_mpi() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        let job = "-n 3 ./program late : -n 1 env -u LD_PRELOAD ./program late";
+        program.says(&[], job, 0, "MPI_Bcast 9 not offloaded: a rank started MPI without the shim");
+    }
+}
+
+#[test]
+fn twin_communicators_are_told_apart_when_threads_race() {
+    for program in Program::for_each_mpi(&["communicators.c"]) {
+        program.says(&[], "-n 4 ./program", 0, "104 calls offloaded and 0 not");
+    }
+}
+
+#[test]
+fn a_rank_that_cannot_attach_takes_the_others_to_the_real_mpi() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        program.says(&[], "-n 4 ./program no-descriptors", 0, "MPI_Allreduce 8 not offloaded: a rank could not attach");
+    }
+}
+
+#[test]
+fn ranks_that_take_different_paths_end_with_an_error() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        for how in ["own-operator", "skips"] {
+            program.says(&[], &format!("-n 4 ./program {how}"), 1, "ranks took different paths in collective 1 ");
+        }
+    }
+}
+
+#[test]
+fn a_late_rank_is_not_taken_for_one_on_another_path() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        program.says(&["--algorithm", "ring"], "-n 4 ./program late", 0, "16 calls offloaded and 12 not");
+    }
+}
+
+#[test]
+fn the_collectives_inside_mpi_io_are_offloaded() {
+    let Some(program) = Program::build("mpich", &["paths.c"]) else { return };
+    let err = program.launch(mpirun("mpirun.mpich", &[]), "-n 4 ./program file", 0);
+    assert!(err.lines().any(|line| line.starts_with("MPI_Allreduce") && line.ends_with(" offloaded")), "{err}");
+}
+
+#[test]
+fn a_rank_absent_from_the_first_collective_is_named() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        program.says(&["--timeout", "2s"], "-n 4 ./program absent", 1, "timed out waiting for rank 3");
+    }
 }
 
 #[test]

@@ -1,5 +1,7 @@
 /* A client of the attach protocol, version 1 (docs/programs.md), with one operation open at a time. */
 
+#pragma once
+
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
@@ -21,6 +23,7 @@
 enum { VERSION = 1 };
 enum { CALL_HELLO = 0, CALL_JOIN = 1, CALL_POST = 3 };
 enum { REPLY_WELCOME = 0, REPLY_FAILED = 1, REPLY_JOINED = 2, REPLY_COMPLETED = 3 };
+enum { FAILED_TIMEOUT = 2 };
 
 /* The codes of docs/wire.md. */
 enum kind { BARRIER, BROADCAST, SCATTER, GATHER, ALL_GATHER, REDUCE, ALL_REDUCE, REDUCE_SCATTER = 9, ALL_TO_ALL, KINDS };
@@ -49,8 +52,9 @@ struct post {
 struct attachment {
     int socket;
     unsigned char *memory;
-    /* Called again and again while a reply is awaited. */
-    void (*idle)(unsigned times);
+    /* Called again and again while a reply is awaited. It gives false to stop waiting. */
+    bool (*idle)(void *context, unsigned times);
+    void *context;
     /* Whether the next reply is expected soon. */
     bool is_brief;
     uint64_t reply[MAX_RECORD_WORDS];
@@ -71,7 +75,9 @@ static bool await_reply(struct attachment *at, uint64_t expected) {
     at->is_brief = false;
     for (unsigned times = 0; len < 0 && (len = recv(at->socket, at->reply, sizeof at->reply, 0)) < 0; times++) {
         if (errno != EAGAIN && errno != EINTR) return fail(at, "hear from the endpoint");
-        at->idle(times);
+        if (at->idle(at->context, times)) continue;
+        snprintf(at->error, sizeof at->error, "another rank has given it up");
+        return false;
     }
     if (len >= 16 && at->reply[0] == expected) return true;
     /* A failure has five words, then the missing ranks, then its text. */

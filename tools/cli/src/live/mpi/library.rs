@@ -10,10 +10,18 @@ use tempfile::TempDir;
 
 use crate::failure::Failure;
 
-const SOURCES: [(&str, &str); 3] = [
+const SOURCES: [(&str, &str); 11] = [
     ("shim.c", include_str!("shim.c")),
+    ("agreement.h", include_str!("agreement.h")),
     ("attach.h", include_str!("attach.h")),
+    ("collective.h", include_str!("collective.h")),
+    ("communicator.h", include_str!("communicator.h")),
+    ("group.h", include_str!("group.h")),
+    ("interpose.h", include_str!("interpose.h")),
+    ("job.h", include_str!("job.h")),
     ("operands.h", include_str!("operands.h")),
+    ("registry.h", include_str!("registry.h")),
+    ("route.h", include_str!("route.h")),
 ];
 
 const INSTALL: &str = "on Debian or Ubuntu, install `openmpi-bin libopenmpi-dev gcc` or `mpich libmpich-dev gcc`";
@@ -79,7 +87,7 @@ impl Mpi {
                 .map_err(|cause| Failure::run(format_args!("cannot write {name}: {cause}")))?;
         }
         let mut command = Command::new(&self.mpicc);
-        command.args(["-O2", "-shared", "-fPIC", "-pthread", "shim.c", "-o", "shim.so"]).current_dir(folder);
+        command.args(["-O2", "-shared", "-fPIC", "-pthread", "shim.c", "-ldl", "-o", "shim.so"]).current_dir(folder);
         let said = match command.output() {
             Ok(output) if output.status.success() => return Ok(folder.join("shim.so")),
             Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),

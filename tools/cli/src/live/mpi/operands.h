@@ -1,7 +1,11 @@
 /* How the elements of MPI's built-in types and operators are carried on the fabric. */
 
+#pragma once
+
 #include <float.h>
 #include <mpi.h>
+
+#include "attach.h"
 
 typedef unsigned __int128 u128;
 
@@ -130,9 +134,16 @@ static void pair_of(const struct operands *is, u128 key, unsigned char *pair) {
 }
 
 static bool is_contiguous(MPI_Datatype type, size_t size) {
-    int integers, addresses, types, combiner;
+    int combiner;
     MPI_Aint lower, extent;
+#if MPI_VERSION >= 4
+    /* The plain form refuses a type from a large-count constructor. */
+    MPI_Count integers, addresses, counts, types;
+    PMPI_Type_get_envelope_c(type, &integers, &addresses, &counts, &types, &combiner);
+#else
+    int integers, addresses, types;
     PMPI_Type_get_envelope(type, &integers, &addresses, &types, &combiner);
+#endif
     PMPI_Type_get_extent(type, &lower, &extent);
     return combiner == MPI_COMBINER_NAMED && (size_t)extent == size;
 }

@@ -47,7 +47,7 @@ impl fmt::Display for Summary {
             return writeln!(
                 f,
                 "no collective calls were counted. Ranks that are killed leave no count, and the shim does not see \
-                 programs that are linked statically or that use Open MPI's Fortran bindings"
+                 programs that are linked statically"
             );
         }
         writeln!(f, "{offloaded} calls offloaded and {declined} not, over all ranks")?;
