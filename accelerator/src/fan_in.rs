@@ -1,8 +1,9 @@
 //! Fan-in: the children's requests are combined into one upward, and its response is repeated to them.
 //!
-//! Segment `s` uses slot `s % window`. A child sends a slot's next segment only when it has the result of the last, so
-//! once every child has, that result can be overwritten. Until then the slot holds both.
+//! P7: a child sends a slot's next segment only when it has the result of the last, so once every child has, that
+//! result can be overwritten. Until then the slot holds both.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use genz_collective::{Peer, PollTimer, RankSet, Segments};
@@ -11,18 +12,18 @@ use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
+use genz_wire::train::Train;
 
-use crate::cells::{CELLS_AHEAD, Cell, Cells, bytes};
-use crate::convoy::Convoy;
-use crate::lane::{Arrival, Stream};
-use crate::outbox::Audience;
-use crate::seat::Seat;
-use crate::tally::{Combiner, Tally};
-use crate::{Defect, Shared};
+use crate::combine::{Combiner, Contributions, ReorderBuffer};
+use crate::env::GroupEnv;
+use crate::payload::{BufferPool, PREFETCH_DISTANCE, Payload};
+use crate::train_slot::TrainSlot;
+use crate::tree::TreePosition;
+use crate::tx_queue::Recipients;
 
 #[derive(Default)]
 pub struct FanIn {
-    stream: Stream,
+    stream: StreamId,
     /// The children that take part, where that is not all of them.
     only: Option<Arc<RankSet>>,
     expected: u32,
@@ -30,11 +31,11 @@ pub struct FanIn {
     combiner: Option<Combiner>,
     descriptor: Option<Descriptor>,
     /// A slot's two halves are kept apart, since most requests touch only the first.
-    work: Vec<Work>,
-    memory: Vec<Memory>,
-    parked: Parked,
-    /// Its slots count as free until it is broken up.
-    convoy: Option<Box<Convoy>>,
+    slots: Vec<Slot>,
+    replay: Vec<SlotReplay>,
+    early: ReorderBuffer,
+    /// Its segments' slots count as free until they take over from it.
+    train_slot: Option<Box<TrainSlot>>,
     /// Slots that are gathering or have been sent up.
     busy: u32,
     sent_up: u32,
@@ -42,61 +43,74 @@ pub struct FanIn {
     poll_timer: PollTimer,
 }
 
-#[derive(Default)]
-struct Memory {
-    /// The first request for the segment that is being worked on.
-    first: Head,
-    result: Option<Finished>,
+/// One phase of one collective. Later streams compare greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StreamId {
+    pub collective: u64,
+    pub phase: u16,
 }
 
-/// Payloads that came ahead of their turn to be combined, by child and then by slot.
-#[derive(Default)]
-struct Parked(Vec<Vec<Option<Cell>>>);
+/// A train of one stream, from a neighbour that has been admitted.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub peer: Peer,
+    pub stream: StreamId,
+    pub first: &'a Collective<'a>,
+    pub train: Train<'a>,
+}
 
 #[derive(Default)]
-struct Work {
-    stage: Stage,
+struct Slot {
+    state: SlotState,
     segment: u32,
-    tally: Tally,
+    contributions: Contributions,
     /// The length of the children's payloads, once one has brought any.
     len: u16,
-    sum: Option<Cell>,
+    sum: Payload,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum SlotState {
     #[default]
     Free,
     Gathering,
     SentUp,
 }
 
-struct Finished {
-    stream: Stream,
+/// What a slot needs to send its request or its last result again.
+#[derive(Default)]
+struct SlotReplay {
+    /// The first request for the segment that is being worked on.
+    first: Head,
+    result: Option<CachedResult>,
+}
+
+struct CachedResult {
+    stream: StreamId,
     head: Head,
-    payload: Option<Cell>,
+    payload: Payload,
 }
 
 impl FanIn {
     /// Turns to another stream. Results stay, for children that have yet to get them.
-    pub fn begin(&mut self, seat: &Seat, stream: Stream, only: Option<Arc<RankSet>>, shared: &mut Shared) {
-        self.abandon(seat, shared);
-        let expected = only.as_ref().map_or(seat.children(), |only| only.len());
-        let Self { work, memory, parked, .. } = std::mem::take(self);
-        *self = Self { stream, only, expected, work, memory, parked, ..Self::default() };
+    pub fn begin(&mut self, stream: StreamId, only: Option<Arc<RankSet>>, env: &mut GroupEnv) {
+        self.abandon(env);
+        let expected = only.as_ref().map_or(env.tree.children(), |only| only.len());
+        let Self { slots, replay, early, .. } = take(self);
+        *self = Self { stream, only, expected, slots, replay, early, ..Self::default() };
     }
 
-    /// Frees the slots in use, and tells each child that waits on one.
-    pub fn abandon(&mut self, seat: &Seat, shared: &mut Shared) {
-        self.break_up(seat, &mut shared.outbox.cells);
+    /// Frees the slots in use, and tells each child that waits on one (P9).
+    pub fn abandon(&mut self, env: &mut GroupEnv) {
+        self.split_train_slot(env);
+        debug_assert_eq!(self.busy as usize, self.slots.iter().filter(|slot| !slot.is_free()).count(), "busy slots");
         if self.busy > 0 {
-            for (work, memory) in self.work.iter_mut().zip(&self.memory).filter(|(work, _)| work.stage != Stage::Free) {
-                for child in work.tally.seen.iter() {
-                    shared.outbox.acknowledge(seat, Peer::Child(child), &memory.first, reason::PKT_EXE_ABORT);
+            for (slot, replay) in self.slots.iter_mut().zip(&self.replay).filter(|(slot, _)| !slot.is_free()) {
+                for child in take(slot).contributions.seen.iter() {
+                    env.acknowledge(Peer::Child(child), &replay.first, reason::PKT_EXE_ABORT);
                 }
-                *work = Work::default();
             }
-            self.parked = Parked::default();
+            self.early = ReorderBuffer::default();
         }
         (self.busy, self.sent_up, self.poll_timer) = (0, 0, PollTimer::default());
     }
@@ -107,7 +121,7 @@ impl FanIn {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.busy == 0 && self.convoy.is_none()
+        self.busy == 0 && self.train_slot.is_none()
     }
 
     #[inline]
@@ -118,292 +132,295 @@ impl FanIn {
     /// Whether a slot in use waits for `peer`.
     pub fn awaits(&self, peer: Peer) -> bool {
         let Peer::Child(child) = peer else { return self.sent_up > 0 };
-        let slots = self.work.iter().filter(|work| work.stage == Stage::Gathering).map(|work| &work.tally);
-        self.only.as_ref().is_none_or(|only| only.contains(child))
-            && slots.chain(self.convoy.iter().map(|convoy| &convoy.tally)).any(|tally| !tally.seen.contains(child))
+        let slots = self.slots.iter().filter(|slot| slot.state == SlotState::Gathering).map(|slot| &slot.contributions);
+        let mut open = slots.chain(self.train_slot.iter().map(|slot| &slot.contributions));
+        self.takes_part(child) && open.any(|contributions| !contributions.seen.contains(child))
+    }
+
+    /// Whether a child's request is here and will be answered.
+    pub fn holds(&self, tree: &TreePosition, child: u32, segment: u32) -> bool {
+        self.open_slot(tree.slot_of(segment), segment).is_some_and(|slot| slot.contributions.seen.contains(child))
+            || self.train_slot.as_ref().is_some_and(|slot| slot.holds(child, segment))
     }
 
     /// Takes a child's train of requests, which may be of an earlier stream.
     #[inline]
-    pub fn requests(&mut self, arrival: Arrival<'_>, child: u32, is_current: bool, shared: &mut Shared) {
-        let Arrival { now, seat, stream, first, train, .. } = arrival;
-        let takes_part = self.only.as_ref().is_none_or(|only| only.contains(child));
+    pub fn handle_requests(&mut self, arrival: Arrival<'_>, child: u32, is_current: bool, env: &mut GroupEnv) {
+        let Arrival { stream, first, train, .. } = arrival;
         let combiner = is_current
-            .then(|| *self.combiner.get_or_insert_with(|| Combiner::of(&first.head, shared.defect)))
-            // One that does not fit the others' is left out; the first segments show the mismatch.
-            .filter(|combiner| takes_part && combiner.accepts(&first.head, first.payload));
-        if (train.run().count() > 1 || self.convoy.is_some()) && self.join_convoy(arrival, child, combiner, shared) {
+            .then(|| *self.combiner.get_or_insert_with(|| Combiner::of(&first.head)))
+            // One that does not fit the others' is left out; the first segments show the mismatch (P15).
+            .filter(|combiner| self.takes_part(child) && combiner.accepts(&first.head, first.payload));
+        if (train.run().count() > 1 || self.train_slot.is_some()) && self.add_train(arrival, child, combiner, env) {
             return;
         }
-        let (window, mut index) = (seat.plan.window as usize, (first.head.segment % seat.plan.window) as usize);
+        let (window, mut index) = (env.tree.plan.window as usize, env.tree.slot_of(first.head.segment));
         train.for_each(first, |packet| {
-            let is_open = |work: &Work| work.stage != Stage::Free && work.segment == packet.head.segment;
-            let is_awaited = combiner.is_some() && self.work.get(index).is_some_and(is_open);
-            if (is_awaited || !self.repeat(seat, (child, index), stream, &packet.head, shared))
+            let is_awaited = combiner.is_some() && self.open_slot(index, packet.head.segment).is_some();
+            if (is_awaited || !self.answer_repeat(child, index, (stream, packet.head.segment), env))
                 && let Some(combiner) = &combiner
-                && self.add(combiner, (child, index), packet, shared)
+                && self.add(combiner, child, index, packet, env)
             {
-                self.pass_on(now, seat, index, shared);
+                let sum = take(&mut self.slots[index].sum);
+                self.pass_on(index, sum, env);
             }
             index = if index + 1 == window { 0 } else { index + 1 };
         });
     }
 
-    /// Gives a train to the convoy, or starts one with it. Otherwise leaves its slots up to date, and says so.
-    fn join_convoy(
-        &mut self,
-        arrival: Arrival<'_>,
-        child: u32,
-        combiner: Option<Combiner>,
-        shared: &mut Shared,
-    ) -> bool {
-        let Arrival { now, seat, first: Collective { head, .. }, train, .. } = arrival;
-        let (window, count, cells) = (seat.plan.window, train.run().count() as u32, &mut shared.outbox.cells);
-        let segments = || (0..count).map(|ahead| head.segment + ahead);
-        let fits = match &self.convoy {
-            Some(convoy) => convoy.awaits(child, head.segment, count),
-            None => count <= window && segments().all(|segment| self.is_ready_for(segment, window)),
-        };
-        let Some(combiner) = combiner.filter(|_| fits) else {
-            if self.convoy.as_ref().is_some_and(|convoy| convoy.shares_a_slot(head.segment, count, window)) {
-                self.break_up(seat, cells);
-            }
-            return false;
-        };
-        let convoy = self.convoy.get_or_insert_with(|| Box::new(Convoy::new(*head, count)));
-        convoy.add(&combiner, self.only.as_deref(), (child, head, train), cells);
-        if convoy.tally.arrived == self.expected {
-            self.break_up(seat, cells);
-            segments().for_each(|segment| self.pass_on(now, seat, (segment % window) as usize, shared));
+    /// Takes the parent's responses, or its replies to a poll.
+    #[inline]
+    pub fn handle_responses(&mut self, Arrival { first, train, .. }: Arrival<'_>, env: &mut GroupEnv) {
+        let (head, count, tree) = (first.head, train.run().count() as u32, env.tree);
+        if count > 1 && !head.poll && (0..count).all(|ahead| self.awaited(tree, head.segment + ahead).is_some()) {
+            let results = Payload::shared(env.pool.copy_train(train.payloads()));
+            return self.take_results(head, results, env);
         }
+        train.for_each(first, |packet| {
+            if head.poll {
+                Segments::named(&packet.head, packet.payload).for_each(|segment| self.resend(segment, env));
+            } else if self.awaited(tree, packet.head.segment).is_some() {
+                self.take_results(packet.head, env.pool.copy(packet.payload), env);
+            } else {
+                env.counters.duplicates += 1;
+            }
+        });
+    }
+
+    /// P10: the timer only polls.
+    pub fn handle_timeout(&mut self, env: &mut GroupEnv) {
+        if self.poll_timer.expired(env.now, &env.tree.plan.timers) {
+            let sent = || (0..self.slots.len()).filter(|&index| self.slots[index].state == SlotState::SentUp);
+            let segments: Vec<u32> = sent().map(|index| self.slots[index].segment).collect();
+            debug_assert!(!segments.is_empty(), "the poll timer runs only while a request is unanswered");
+            if let Some((index, segments)) = sent().next().zip(Segments::of(&segments)) {
+                env.poll(Peer::Parent, &self.combined(index), &segments);
+            }
+        }
+    }
+
+    #[inline]
+    fn takes_part(&self, child: u32) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(child))
+    }
+
+    /// The slot at `index`, if it is in use for `segment`.
+    #[inline]
+    fn open_slot(&self, index: usize, segment: u32) -> Option<&Slot> {
+        self.slots.get(index).filter(|slot| !slot.is_free() && slot.segment == segment)
+    }
+
+    /// The index of a segment's slot, if that waits for the parent.
+    fn awaited(&self, tree: &TreePosition, segment: u32) -> Option<usize> {
+        let index = tree.slot_of(segment);
+        self.open_slot(index, segment).filter(|slot| slot.state == SlotState::SentUp).map(|_| index)
+    }
+
+    /// A slot's last result, if that is of this segment or a later one.
+    fn result_since(&self, index: usize, segment: (StreamId, u32)) -> Option<&CachedResult> {
+        self.replay.get(index)?.result.as_ref().filter(|result| (result.stream, result.head.segment) >= segment)
+    }
+
+    /// P5: answers a request from memory if its slot has finished it or gone past it, and says whether that was so.
+    fn answer_repeat(&self, child: u32, index: usize, segment: (StreamId, u32), env: &mut GroupEnv) -> bool {
+        let Some(CachedResult { stream, head, payload }) = self.result_since(index, segment) else { return false };
+        if (*stream, head.segment) == segment {
+            let with_data = env.tree.data_for(head).is_none_or(|peer| peer == Peer::Child(child));
+            env.send_copy(
+                Recipients::One(Peer::Child(child)),
+                *head,
+                None,
+                if with_data { payload.bytes() } else { &[] },
+            );
+        }
+        env.counters.duplicates += 1;
         true
-    }
-
-    /// Whether a segment's slot is free, and has yet to finish it.
-    fn is_ready_for(&self, segment: u32, window: u32) -> bool {
-        let index = (segment % window) as usize;
-        let result = self.memory.get(index).and_then(|memory| memory.result.as_ref());
-        self.work.get(index).is_none_or(|work| work.stage == Stage::Free)
-            && result.is_none_or(|result| (result.stream, result.head.segment) < (self.stream, segment))
-    }
-
-    /// Puts what the convoy holds into its slots.
-    fn break_up(&mut self, seat: &Seat, cells: &mut Cells) {
-        let Some(convoy) = self.convoy.take() else { return };
-        let Convoy { first, tally, flags, sums, parked } = *convoy;
-        for (ahead, flags) in flags.into_iter().enumerate() {
-            let head = Head { segment: first.segment + ahead as u32, ..first };
-            let index = (head.segment % seat.plan.window) as usize;
-            self.open(index, &head);
-            let work = &mut self.work[index];
-            (work.tally, work.len) = (tally.clone(), MAX_PAYLOAD as u16);
-            work.tally.flags |= flags;
-            work.sum = sums.as_ref().and_then(|sums| cells.copy(&sums[ahead].0));
-            for (child, row) in &parked {
-                *self.parked.place(*child, index) = cells.copy(&row[ahead].0);
-            }
-        }
-        parked.into_iter().map(|(_, row)| row).chain(sums).for_each(|row| cells.free_row(row));
-    }
-
-    /// Answers a request from memory if its slot has finished it or gone past it, and says whether that was so.
-    fn repeat(
-        &self,
-        seat: &Seat,
-        (child, index): (u32, usize),
-        stream: Stream,
-        head: &Head,
-        shared: &mut Shared,
-    ) -> bool {
-        let Some(result) = self.memory.get(index).and_then(|memory| memory.result.as_ref()) else { return false };
-        let order = (result.stream, result.head.segment).cmp(&(stream, head.segment));
-        if order.is_eq() {
-            let with_data = data_for(seat, &result.head).is_none_or(|peer| peer == Peer::Child(child));
-            let letter = shared.outbox.letter(result.head, None, if with_data { bytes(&result.payload) } else { &[] });
-            shared.outbox.send(seat, letter, Audience::One(Peer::Child(child)));
-        }
-        shared.counters.duplicates += u64::from(order.is_ge());
-        order.is_ge()
-    }
-
-    /// Whether a child's request is here and will be answered.
-    pub fn holds(&self, seat: &Seat, child: u32, segment: u32) -> bool {
-        let work = self.work.get((segment % seat.plan.window) as usize);
-        work.is_some_and(|work| work.stage != Stage::Free && work.segment == segment && work.tally.seen.contains(child))
-            || self.convoy.as_ref().is_some_and(|convoy| convoy.holds(child, segment))
     }
 
     /// Puts a child's request into its slot, and says whether it was the last to be awaited there.
     #[inline]
-    fn add(
-        &mut self,
-        combiner: &Combiner,
-        (child, index): (u32, usize),
-        packet: &Collective<'_>,
-        shared: &mut Shared,
-    ) -> bool {
-        let (head, payload, cells) = (&packet.head, packet.payload, &mut shared.outbox.cells);
-        self.work
-            .get(index + CELLS_AHEAD)
-            .filter(|later| later.tally.turn == child)
-            .and_then(|later| later.sum.as_ref())
-            .inspect(|sum| sum.prefetch());
-        if self.work.get(index).is_none_or(|work| work.stage == Stage::Free) {
+    fn add(&mut self, combiner: &Combiner, child: u32, index: usize, packet: &Collective, env: &mut GroupEnv) -> bool {
+        let (head, payload) = (&packet.head, packet.payload);
+        let later = self.slots.get(index + PREFETCH_DISTANCE);
+        later.filter(|later| later.contributions.turn == child).inspect(|later| later.sum.prefetch());
+        if self.slots.get(index).is_none_or(Slot::is_free) {
             self.open(index, head);
         }
-        let (work, len) = (&mut self.work[index], payload.len() as u16);
-        if work.segment != head.segment || !(len == 0 || work.len == 0 || work.len == len) {
+        let (slot, len) = (&mut self.slots[index], payload.len() as u16);
+        // The child has overrun its window (P3), or its vector has another length than the others'.
+        if slot.segment != head.segment || !(len == 0 || slot.len == 0 || slot.len == len) {
             return false;
         }
-        if !work.tally.add(child, head) {
-            shared.counters.duplicates += 1;
-            if shared.defect == Some(Defect::NoDuplicateCheck) && work.stage == Stage::Gathering {
-                work.fold(combiner, payload, cells);
-            }
+        if !slot.contributions.add(child, head) {
+            env.counters.duplicates += 1;
             return false;
         }
-        work.len = work.len.max(len);
+        debug_assert_eq!(slot.state, SlotState::Gathering, "a slot that was sent up has every child");
+        slot.len = slot.len.max(len);
         if head.segment == 0 && self.descriptor.is_none() {
             self.descriptor = packet.descriptor();
         }
         let only = self.only.as_deref();
-        if combiner.ordered && work.tally.is_early(only) {
-            *self.parked.place(child, index) = cells.copy(payload);
+        if combiner.ordered && slot.contributions.is_early(only) {
+            self.early.put(child, index, env.pool.copy(payload));
             return false;
         }
-        work.fold(combiner, payload, cells);
-        while let Some(due) = work.tally.next_due(only) {
-            let parked = self.parked.take(due, index);
-            work.fold(combiner, bytes(&parked), cells);
-            cells.free(parked);
+        slot.fold(combiner, payload, env.pool);
+        while let Some(due) = slot.contributions.next_due(only) {
+            let early = self.early.take(due, index);
+            slot.fold(combiner, early.bytes(), env.pool);
+            env.pool.free(early);
         }
-        work.tally.arrived == self.expected
+        slot.contributions.arrived == self.expected
     }
 
-    fn open(&mut self, index: usize, first: &Head) {
-        if index >= self.work.len() {
-            self.work.resize_with(index + 1, Work::default);
-            self.memory.resize_with(index + 1, Memory::default);
+    fn open(&mut self, index: usize, first: &Head) -> &mut Slot {
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, Slot::default);
+            self.replay.resize_with(index + 1, SlotReplay::default);
         }
-        let tally = std::mem::take(&mut self.work[index].tally).emptied();
-        self.work[index] = Work { stage: Stage::Gathering, segment: first.segment, tally, ..Work::default() };
-        self.memory[index].first = *first;
+        let slot = &mut self.slots[index];
+        debug_assert!(slot.is_free(), "P7: a slot gathers one segment at a time");
+        let contributions = take(&mut slot.contributions).emptied();
+        *slot = Slot { state: SlotState::Gathering, segment: first.segment, contributions, ..Slot::default() };
+        self.replay[index].first = *first;
         self.busy += 1;
+        slot
     }
 
-    /// Sends a segment that every child has brought upward or, at the top, back down.
-    fn pass_on(&mut self, now: Time, seat: &Seat, index: usize, shared: &mut Shared) {
-        if seat.is_top() {
-            let (head, sum) = (Head { response: true, ..self.combined(index) }, self.work[index].sum.take());
-            self.finish(seat, index, head, sum, shared);
-        } else {
-            self.work[index].stage = Stage::SentUp;
-            self.sent_up += 1;
-            self.poll_timer.arm(now, &seat.plan.timers);
-            self.send_up(seat, index, shared);
+    /// Gives a train to the train slot, or starts one with it. Otherwise leaves its slots up to date, and says so.
+    fn add_train(&mut self, arrival: Arrival<'_>, child: u32, combiner: Option<Combiner>, env: &mut GroupEnv) -> bool {
+        let (head, count, tree) = (&arrival.first.head, arrival.train.run().count() as u32, env.tree);
+        let is_ready_for = |segment| {
+            let index = tree.slot_of(segment);
+            self.slots.get(index).is_none_or(Slot::is_free)
+                && self.result_since(index, (self.stream, segment)).is_none()
+        };
+        let fits = match &self.train_slot {
+            Some(slot) => slot.awaits(child, head.segment, count),
+            None => count <= tree.plan.window && (0..count).all(|ahead| is_ready_for(head.segment + ahead)),
+        };
+        let Some(combiner) = combiner.filter(|_| fits) else {
+            if self.train_slot.as_ref().is_some_and(|slot| slot.overlaps(head.segment, count, tree.plan.window)) {
+                self.split_train_slot(env);
+            }
+            return false;
+        };
+        let slot = self.train_slot.get_or_insert_with(|| Box::new(TrainSlot::new(*head, count, combiner)));
+        slot.add(child, head, arrival.train, self.only.as_deref(), env.pool);
+        if let Some(slot) = self.train_slot.take_if(|slot| slot.contributions.arrived == self.expected) {
+            debug_assert!(slot.early.is_empty(), "P6: once every child has come, each has had its turn");
+            env.counters.trains_combined += 1;
+            (0..count).for_each(|ahead| _ = self.open_for_train(&slot, ahead, tree));
+            let (sums, mut done) = (Payload::shared(slot.sums), 0);
+            // The packets of a train have the same flags.
+            for len in slot.flags.chunk_by(Flags::eq).map(|alike| alike.len() as u32) {
+                self.pass_on(tree.slot_of(head.segment + done), env.pool.slice(&sums, done..done + len), env);
+                done += len;
+            }
+        }
+        true
+    }
+
+    /// Puts what the train slot holds, if there is one, into its segments' slots.
+    fn split_train_slot(&mut self, env: &mut GroupEnv) {
+        let Some(slot) = self.train_slot.take() else { return };
+        for ahead in 0..slot.count() as usize {
+            let index = self.open_for_train(&slot, ahead as u32, env.tree);
+            self.slots[index].sum = slot.sums.get(ahead).map_or(Payload::Empty, |sum| env.pool.copy(&sum.0));
+            for (child, blocks) in &slot.early {
+                self.early.put(*child, index, env.pool.copy(&blocks[ahead].0));
+            }
+        }
+        slot.early.into_iter().map(|(_, blocks)| blocks).chain([slot.sums]).for_each(|old| env.pool.free_train(old));
+    }
+
+    /// Opens the slot of one of a train slot's segments with its contributions, and gives its index.
+    fn open_for_train(&mut self, train_slot: &TrainSlot, ahead: u32, tree: &TreePosition) -> usize {
+        let head = Head { segment: train_slot.first.segment + ahead, ..train_slot.first };
+        let index = tree.slot_of(head.segment);
+        let slot = self.open(index, &head);
+        (slot.contributions, slot.len) = (train_slot.contributions.clone(), MAX_PAYLOAD as u16);
+        slot.contributions.flags |= train_slot.flags[ahead as usize];
+        index
+    }
+
+    /// Sends the sums of the complete slots from `index` on upward or, at the tree root, back down.
+    fn pass_on(&mut self, index: usize, sums: Payload, env: &mut GroupEnv) {
+        let head = self.combined(index);
+        if env.tree.is_root() {
+            return self.finish(Head { response: true, ..head }, sums, env);
+        }
+        for ahead in 0..sums.count() {
+            let slot = &mut self.slots[env.tree.slot_of(head.segment + ahead)];
+            (slot.state, slot.sum) = (SlotState::SentUp, env.pool.slice(&sums, ahead..ahead + 1));
+        }
+        self.sent_up += sums.count();
+        self.poll_timer.arm(env.now, &env.tree.plan.timers);
+        self.send_up(head, sums, env);
+    }
+
+    /// P10: sends a request again that the parent lacks, unless its result has come meanwhile.
+    fn resend(&mut self, segment: u32, env: &mut GroupEnv) {
+        if let Some(index) = self.awaited(env.tree, segment) {
+            env.counters.retransmissions += 1;
+            self.poll_timer.progress(env.now, &env.tree.plan.timers, true);
+            self.send_up(self.combined(index), env.pool.slice(&self.slots[index].sum, 0..1), env);
         }
     }
 
     /// The request that stands for all the children's.
     fn combined(&self, index: usize) -> Head {
-        let Tally { responders, ch, flags: Flags { overflow, invalid }, .. } = self.work[index].tally;
-        Head { responders, ch, overflow, invalid, ..self.memory[index].first }
+        let Contributions { responders, ch, flags: Flags { overflow, invalid }, .. } = self.slots[index].contributions;
+        Head { responders, ch, overflow, invalid, ..self.replay[index].first }
     }
 
-    /// Takes the parent's response, or its reply to a poll.
-    #[inline]
-    pub fn response(&mut self, now: Time, seat: &Seat, packet: &Collective<'_>, shared: &mut Shared) {
-        if packet.head.poll {
-            for segment in Segments::named(&packet.head, packet.payload) {
-                if let Some(index) = self.awaited(seat, segment) {
-                    shared.counters.retransmissions += 1;
-                    self.poll_timer.progress(now, &seat.plan.timers, true);
-                    self.send_up(seat, index, shared);
-                }
-            }
-        } else if let Some(index) = self.awaited(seat, packet.head.segment) {
-            self.sent_up -= 1;
-            self.poll_timer.progress(now, &seat.plan.timers, self.sent_up > 0);
-            shared.outbox.cells.free(self.work[index].sum.take());
-            let result = shared.outbox.cells.copy(packet.payload);
-            self.finish(seat, index, packet.head, result, shared);
-        } else {
-            shared.counters.duplicates += 1;
+    fn send_up(&self, head: Head, sums: Payload, env: &mut GroupEnv) {
+        env.send(Recipients::One(Peer::Parent), head, self.descriptor.filter(|_| head.segment == 0), sums);
+    }
+
+    /// Takes the parent's results for slots that await them.
+    fn take_results(&mut self, head: Head, results: Payload, env: &mut GroupEnv) {
+        self.sent_up -= results.count();
+        self.poll_timer.progress(env.now, &env.tree.plan.timers, self.sent_up > 0);
+        self.finish(head, results, env);
+    }
+
+    /// Sends the children results at once (P12), from the segment of `head` on. Their slots are freed, and keep them.
+    fn finish(&mut self, head: Head, results: Payload, env: &mut GroupEnv) {
+        for ahead in 0..results.count() {
+            let head = Head { segment: head.segment + ahead, ..head };
+            let index = env.tree.slot_of(head.segment);
+            let slot = &mut self.slots[index];
+            debug_assert_eq!(slot.contributions.arrived, self.expected, "a result counts every child");
+            debug_assert!(!slot.is_free() && slot.segment == head.segment, "a result has an open slot");
+            slot.state = SlotState::Free;
+            env.pool.free(take(&mut slot.sum));
+            let result =
+                CachedResult { stream: self.stream, head, payload: env.pool.slice(&results, ahead..ahead + 1) };
+            env.pool.free(self.replay[index].result.replace(result).map_or(Payload::Empty, |old| old.payload));
         }
-    }
-
-    pub fn handle_timeout(&mut self, now: Time, seat: &Seat, shared: &mut Shared) {
-        if !self.poll_timer.expired(now, &seat.plan.timers) {
-            return;
-        }
-        let sent = || (0..self.work.len()).filter(|&index| self.work[index].stage == Stage::SentUp);
-        let segments: Vec<u32> = sent().map(|index| self.work[index].segment).collect();
-        if let Some((index, segments)) = sent().next().zip(Segments::of(&segments)) {
-            shared.counters.polls += 1;
-            shared.outbox.poll(seat, Peer::Parent, &self.combined(index), &segments);
-        }
-    }
-
-    fn awaited(&self, seat: &Seat, segment: u32) -> Option<usize> {
-        let index = (segment % seat.plan.window) as usize;
-        let work = self.work.get(index)?;
-        (work.stage == Stage::SentUp && work.segment == segment).then_some(index)
-    }
-
-    fn send_up(&self, seat: &Seat, index: usize, shared: &mut Shared) {
-        let (work, head) = (&self.work[index], self.combined(index));
-        let letter = shared.outbox.letter(head, self.descriptor.filter(|_| work.segment == 0), bytes(&work.sum));
-        shared.outbox.send(seat, letter, Audience::One(Peer::Parent));
-    }
-
-    fn finish(&mut self, seat: &Seat, index: usize, head: Head, payload: Option<Cell>, shared: &mut Shared) {
-        let letter = shared.outbox.letter(head, None, bytes(&payload));
-        shared.outbox.send(
-            seat,
-            letter,
-            Audience::Children { only: self.only.clone(), data_for: data_for(seat, &head) },
-        );
-        self.work[index].stage = Stage::Free;
-        let old = self.memory[index].result.replace(Finished { stream: self.stream, head, payload });
-        shared.outbox.cells.free(old.and_then(|old| old.payload));
-        self.busy -= 1;
-        self.finished += 1;
+        self.busy -= results.count();
+        self.finished += results.count();
+        let to = Recipients::Children { only: self.only.clone(), data_for: env.tree.data_for(&head) };
+        env.send(to, head, None, results);
     }
 }
 
-/// The one neighbour that needs a result's data, if it is for a single rank.
-fn data_for(seat: &Seat, head: &Head) -> Option<Peer> {
-    head.route.map(|route| seat.towards(route.target))
-}
-
-impl Parked {
-    /// Takes a payload out, and expects the next slot's to be wanted soon.
+impl Slot {
     #[inline]
-    fn take(&mut self, child: u32, index: usize) -> Option<Cell> {
-        let row = self.0.get_mut(child as usize)?;
-        row.get(index + 1).into_iter().flatten().for_each(Cell::prefetch);
-        row.get_mut(index)?.take()
+    fn is_free(&self) -> bool {
+        self.state == SlotState::Free
     }
 
-    #[inline]
-    fn place(&mut self, child: u32, index: usize) -> &mut Option<Cell> {
-        if child as usize >= self.0.len() {
-            self.0.resize_with(child as usize + 1, Vec::new);
-        }
-        let row = &mut self.0[child as usize];
-        if index >= row.len() {
-            row.resize_with(index + 1, || None);
-        }
-        &mut row[index]
-    }
-}
-
-impl Work {
     #[inline(always)]
-    fn fold(&mut self, combiner: &Combiner, payload: &[u8], cells: &mut Cells) {
+    fn fold(&mut self, combiner: &Combiner, payload: &[u8], pool: &mut BufferPool) {
+        debug_assert!(!matches!(self.sum, Payload::Shared(..)), "only finished sums are shared");
         match &mut self.sum {
-            None => self.sum = cells.copy(payload),
-            Some(sum) => self.tally.flags |= combiner.combine(sum, payload),
+            Payload::Single(sum, len) => {
+                self.contributions.flags |= combiner.combine(&mut sum.0[..(*len).into()], payload)
+            }
+            _ => self.sum = pool.copy(payload),
         }
     }
 }

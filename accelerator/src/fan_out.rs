@@ -5,17 +5,16 @@ use genz_fabric::Time;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
 
-use crate::Shared;
-use crate::cells::{Cell, bytes};
-use crate::outbox::Audience;
-use crate::seat::Seat;
+use crate::env::GroupEnv;
+use crate::payload::Payload;
+use crate::tree::TreePosition;
+use crate::tx_queue::Recipients;
 
 #[derive(Default)]
 pub struct FanOut {
-    /// The neighbour on the root's side.
+    /// The neighbour on the root rank's side.
     source: Option<Peer>,
     descriptor: Option<Descriptor>,
-    /// Segment `s` uses slot `s % window`.
     slots: Vec<Option<Slot>>,
     /// Slots that some neighbour has yet to answer.
     open: u32,
@@ -24,7 +23,7 @@ pub struct FanOut {
 
 struct Slot {
     request: Head,
-    payload: Option<Cell>,
+    payload: Payload,
     /// By position. The source counts as having answered.
     answered: RankSet,
     waiting: u32,
@@ -32,13 +31,13 @@ struct Slot {
 }
 
 impl FanOut {
-    /// Frees every slot, and tells the source of each that is unanswered.
-    pub fn abandon(&mut self, seat: &Seat, shared: &mut Shared) {
-        let Some(source) = self.source else { return };
-        for slot in self.slots.drain(..).flatten().filter(|slot| slot.waiting > 0) {
-            shared.outbox.acknowledge(seat, source, &slot.request, reason::PKT_EXE_ABORT);
+    /// Frees every slot, and tells the source of each that is unanswered (P9).
+    pub fn abandon(&mut self, env: &mut GroupEnv) {
+        debug_assert_eq!(self.open as usize, self.open_slots().count(), "open slots");
+        if let Some(source) = self.source {
+            self.open_slots().for_each(|slot| env.acknowledge(source, &slot.request, reason::PKT_EXE_ABORT));
+            *self = Self::default();
         }
-        *self = Self::default();
     }
 
     pub fn is_idle(&self) -> bool {
@@ -52,105 +51,109 @@ impl FanOut {
 
     /// Whether the neighbour at `position` owes a response.
     pub fn awaits(&self, position: u32) -> bool {
-        self.slots.iter().flatten().any(|slot| !slot.answered.contains(position))
+        self.open_slots().any(|slot| !slot.answered.contains(position))
     }
 
     /// Whether a request is here and will be answered.
-    pub fn holds(&self, seat: &Seat, peer: Peer, segment: u32) -> bool {
-        self.source == Some(peer) && self.slot(seat, segment).is_some_and(|slot| slot.waiting > 0)
+    pub fn holds(&self, tree: &TreePosition, peer: Peer, segment: u32) -> bool {
+        self.source == Some(peer) && self.slot(tree, segment).is_some_and(|slot| slot.waiting > 0)
     }
 
-    /// Takes a request. A second source means a second root, which the first segments show to be a mismatch.
-    pub fn request(&mut self, now: Time, seat: &Seat, peer: Peer, packet: &Collective<'_>, shared: &mut Shared) {
+    /// Takes a request. A second source means a second root rank, which the first segments show to be a mismatch (P15).
+    pub fn handle_request(&mut self, peer: Peer, packet: &Collective<'_>, env: &mut GroupEnv) {
         if *self.source.get_or_insert(peer) != peer {
             return;
         }
-        let (request, index) = (packet.head, (packet.head.segment % seat.plan.window) as usize);
+        let (request, index) = (packet.head, env.tree.slot_of(packet.head.segment));
         if index >= self.slots.len() {
             self.slots.resize_with(index + 1, || None);
         }
         if let Some(slot) =
             self.slots[index].as_ref().filter(|slot| slot.request.segment >= request.segment || slot.waiting > 0)
         {
-            shared.counters.duplicates += 1;
+            // P5: a repeat is not passed on, and is answered from memory.
+            env.counters.duplicates += 1;
             if slot.request.segment == request.segment && slot.waiting == 0 {
-                slot.answer(seat, peer, shared);
+                slot.answer(peer, env);
             }
             return;
         }
         self.descriptor = self.descriptor.or(packet.descriptor());
         let mut answered = self.slots[index].take().map(|old| old.answered).unwrap_or_default();
         answered.clear();
-        answered.insert(seat.position(peer));
-        let mut slot = Slot { request, payload: None, answered, waiting: seat.neighbours() - 1, responders: 0 };
+        answered.insert(env.tree.position(peer));
+        let mut slot =
+            Slot { request, payload: Payload::Empty, answered, waiting: env.tree.neighbours() - 1, responders: 0 };
         if slot.waiting == 0 {
-            slot.answer(seat, peer, shared);
+            slot.answer(peer, env);
         } else {
-            slot.payload = shared.outbox.cells.copy(packet.payload);
-            self.repeat(seat, &slot, Audience::AllBut(peer), shared);
+            slot.payload = env.pool.copy(packet.payload);
+            self.repeat(&slot, Recipients::AllBut(peer), env);
             self.open += 1;
-            self.poll_timer.arm(now, &seat.plan.timers);
+            self.poll_timer.arm(env.now, &env.tree.plan.timers);
         }
         self.slots[index] = Some(slot);
     }
 
     /// Takes a neighbour's response, or its reply to a poll.
-    pub fn response(&mut self, now: Time, seat: &Seat, peer: Peer, packet: &Collective<'_>, shared: &mut Shared) {
-        let (head, position) = (&packet.head, seat.position(peer));
+    pub fn handle_response(&mut self, peer: Peer, packet: &Collective<'_>, env: &mut GroupEnv) {
+        let (head, tree, position) = (&packet.head, env.tree, env.tree.position(peer));
         if head.poll {
-            let lost = Segments::named(head, packet.payload).filter_map(|segment| self.slot(seat, segment));
+            let lost = Segments::named(head, packet.payload).filter_map(|segment| self.slot(tree, segment));
             for slot in lost.filter(|slot| !slot.answered.contains(position)) {
-                shared.counters.retransmissions += 1;
-                self.repeat(seat, slot, Audience::One(peer), shared);
+                env.counters.retransmissions += 1;
+                self.repeat(slot, Recipients::One(peer), env);
             }
-            return self.poll_timer.progress(now, &seat.plan.timers, self.open > 0);
+            return self.poll_timer.progress(env.now, &env.tree.plan.timers, self.open > 0);
         }
-        let slot = self.slots.get_mut((head.segment % seat.plan.window) as usize).and_then(Option::as_mut);
+        let slot = self.slots.get_mut(env.tree.slot_of(head.segment)).and_then(Option::as_mut);
         let slot = slot.filter(|slot| slot.request.segment == head.segment && !slot.answered.contains(position));
         let Some((slot, source)) = slot.zip(self.source) else {
-            shared.counters.duplicates += 1;
+            env.counters.duplicates += 1;
             return;
         };
         slot.answered.insert(position);
         slot.responders = slot.responders.saturating_add(head.responders);
         slot.waiting -= 1;
         if slot.waiting == 0 {
-            shared.outbox.cells.free(slot.payload.take());
-            slot.answer(seat, source, shared);
+            env.pool.free(std::mem::take(&mut slot.payload));
+            slot.answer(source, env);
             self.open -= 1;
         }
-        self.poll_timer.progress(now, &seat.plan.timers, self.open > 0);
+        self.poll_timer.progress(env.now, &env.tree.plan.timers, self.open > 0);
     }
 
-    pub fn handle_timeout(&mut self, now: Time, seat: &Seat, shared: &mut Shared) {
-        if !self.poll_timer.expired(now, &seat.plan.timers) {
+    /// P10: the timer only polls.
+    pub fn handle_timeout(&mut self, env: &mut GroupEnv) {
+        if !self.poll_timer.expired(env.now, &env.tree.plan.timers) {
             return;
         }
-        let open: Vec<&Slot> = self.slots.iter().flatten().filter(|slot| slot.waiting > 0).collect();
-        for position in 0..seat.neighbours() {
+        let open: Vec<&Slot> = self.open_slots().collect();
+        for position in 0..env.tree.neighbours() {
             let owed = open.iter().filter(|slot| !slot.answered.contains(position));
             if let Some(segments) = Segments::of(&owed.map(|slot| slot.request.segment).collect::<Vec<_>>()) {
-                shared.counters.polls += 1;
-                shared.outbox.poll(seat, seat.at(position), &open[0].request, &segments);
+                env.poll(env.tree.at(position), &open[0].request, &segments);
             }
         }
     }
 
-    fn slot(&self, seat: &Seat, segment: u32) -> Option<&Slot> {
-        self.slots.get((segment % seat.plan.window) as usize)?.as_ref().filter(|slot| slot.request.segment == segment)
+    fn open_slots(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().flatten().filter(|slot| slot.waiting > 0)
     }
 
-    fn repeat(&self, seat: &Seat, slot: &Slot, audience: Audience, shared: &mut Shared) {
+    fn slot(&self, tree: &TreePosition, segment: u32) -> Option<&Slot> {
+        self.slots.get(tree.slot_of(segment))?.as_ref().filter(|slot| slot.request.segment == segment)
+    }
+
+    fn repeat(&self, slot: &Slot, to: Recipients, env: &mut GroupEnv) {
         let descriptor = self.descriptor.filter(|_| slot.request.segment == 0);
-        let letter = shared.outbox.letter(slot.request, descriptor, bytes(&slot.payload));
-        shared.outbox.send(seat, letter, audience);
+        env.send_copy(to, slot.request, descriptor, slot.payload.bytes());
     }
 }
 
 impl Slot {
-    fn answer(&self, seat: &Seat, source: Peer, shared: &mut Shared) {
-        let letter =
-            shared.outbox.letter(Head { response: true, responders: self.responders, ..self.request }, None, &[]);
-        shared.outbox.send(seat, letter, Audience::One(source));
+    fn answer(&self, source: Peer, env: &mut GroupEnv) {
+        let head = Head { response: true, responders: self.responders, ..self.request };
+        env.send(Recipients::One(source), head, None, Payload::Empty);
     }
 }

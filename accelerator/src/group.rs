@@ -1,4 +1,4 @@
-//! One group on one accelerator: which lane a packet belongs to, and what the coordinator's orders mean for the lanes.
+//! One group on one accelerator: which slot bank a packet belongs to, and what the coordinator's directives mean there.
 
 use std::sync::Arc;
 
@@ -10,42 +10,38 @@ use genz_wire::collective::{Acked, Collective, Flow};
 use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET};
 
-use crate::Shared;
-use crate::lane::{Arrival, Lane, Stream};
-use crate::seat::Seat;
+use crate::env::Resources;
+use crate::fan_in::{Arrival, StreamId};
+use crate::slot_bank::SlotBank;
+use crate::tree::TreePosition;
+use crate::tx_queue::Entry;
 
-pub struct Group {
-    seat: Seat,
+pub struct GroupState {
+    pub tree: TreePosition,
     coordinator: Coordinator,
-    lanes: Lanes,
+    banks: SlotBanks,
     /// No timer here is earlier.
     deadline: Option<Time>,
 }
 
-/// A phase that leaves members out proves nothing about what those have received. So skewed collectives have lanes of
-/// their own, where they cannot overwrite a result that a waiting collective still owes.
-struct Lanes {
-    waiting: Vec<Lane>,
-    skewed: Vec<Lane>,
+/// A bank for each lane, and then a second for each if the group runs skewed collectives.
+///
+/// P20: a phase that leaves members out proves nothing about what those have received. In banks of their own, skewed
+/// collectives cannot overwrite a result that a waiting collective still owes.
+struct SlotBanks {
+    all: Vec<SlotBank>,
+    lanes: u64,
 }
 
-impl Group {
+impl GroupState {
     pub fn new(plan: Arc<GroupPlan>, vertex: u32) -> Self {
-        let bank = |wanted: bool| (0..plan.lanes).filter(|_| wanted).map(|_| Lane::default()).collect();
+        let all = (0..plan.lanes * (1 + u32::from(plan.skewed))).map(|_| SlotBank::default()).collect();
         Self {
-            lanes: Lanes { waiting: bank(true), skewed: bank(plan.skewed) },
+            banks: SlotBanks { all, lanes: plan.lanes.into() },
             coordinator: Coordinator::new(Arc::clone(&plan), vertex),
-            seat: Seat { plan, vertex },
+            tree: TreePosition { plan, vertex },
             deadline: None,
         }
-    }
-
-    pub fn plan(&self) -> &GroupPlan {
-        &self.seat.plan
-    }
-
-    pub fn vertex(&self) -> u32 {
-        self.seat.vertex
     }
 
     pub fn repeats(&self) -> u64 {
@@ -53,7 +49,7 @@ impl Group {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.coordinator.is_idle() && self.lanes.waiting.iter().chain(&self.lanes.skewed).all(Lane::is_idle)
+        self.coordinator.is_idle() && self.banks.all.iter().all(SlotBank::is_idle)
     }
 
     #[inline]
@@ -62,108 +58,96 @@ impl Group {
     }
 
     pub fn waits(&self) -> impl Iterator<Item = String> {
-        let lanes = self.lanes.waiting.iter().chain(&self.lanes.skewed);
-        lanes.filter_map(|lane| lane.wait(&self.seat)).chain(self.coordinator.waits())
+        self.banks.all.iter().filter_map(|bank| bank.wait(&self.tree)).chain(self.coordinator.waits())
     }
 
-    /// Takes the train that `packet` leads, and gives whether it is from a neighbour in this group.
+    /// Takes the train that `first` leads, and gives whether it is from a neighbour in this group (P1).
     #[inline]
-    pub fn handle_train<'a>(
-        &mut self,
-        now: Time,
-        packet: &Collective<'a>,
-        train: Train<'a>,
-        shared: &mut Shared,
-    ) -> bool {
-        let Some(peer) = self.seat.plan.admit(&packet.head, self.seat.vertex) else { return false };
-        if packet.head.flow == Flow::Notice {
-            train.for_each(packet, |packet| {
-                self.coordinator.handle_packet(now, peer, packet, &self.lanes);
-                self.obey(shared);
+    pub fn handle_train(&mut self, now: Time, first: &Collective, train: Train, resources: &mut Resources) -> bool {
+        let Some(peer) = self.tree.plan.admit(&first.head, self.tree.vertex) else { return false };
+        if first.head.flow == Flow::Notice {
+            train.for_each(first, |packet| {
+                self.coordinator.handle_packet(now, peer, packet, &self.banks);
+                self.apply_directives(now, resources);
             });
-        } else if let Some(collective) = self.coordinator.unwrap_collective(packet.head.collective) {
-            self.handle_data(now, peer, Stream { collective, phase: packet.head.phase }, packet, train, shared);
+        } else if let Some(collective) = self.coordinator.unwrap_collective(first.head.collective) {
+            // P2: collectives are told apart by their whole numbers, of which the wire has the low bits.
+            let stream = StreamId { collective, phase: first.head.phase };
+            self.handle_data(now, Arrival { peer, stream, first, train }, resources);
         }
         true
     }
 
     /// Gives whether the acknowledgment is from a neighbour in this group. It is only ever a sign of life.
-    pub fn take_ack(&mut self, now: Time, header: &Header, acked: &Acked) -> bool {
-        let peer = self.seat.plan.admit_ack(header, acked, self.seat.vertex);
+    pub fn handle_ack(&mut self, now: Time, header: &Header, acked: &Acked) -> bool {
+        let peer = self.tree.plan.admit_ack(header, acked, self.tree.vertex);
         peer.inspect(|&peer| self.coordinator.handle_ack(now, peer)).is_some()
     }
 
-    pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
+    pub fn handle_timeout(&mut self, now: Time, resources: &mut Resources) {
         if self.deadline.is_none_or(|deadline| now < deadline) {
             return;
         }
         self.deadline = None;
-        self.coordinator.handle_timeout(now, &self.lanes);
-        self.obey(shared);
-        for lane in self.lanes.waiting.iter_mut().chain(&mut self.lanes.skewed) {
-            lane.handle_timeout(now, &self.seat, shared);
-            self.deadline = earliest(self.deadline, lane.deadline());
+        self.coordinator.handle_timeout(now, &self.banks);
+        self.apply_directives(now, resources);
+        for bank in &mut self.banks.all {
+            bank.handle_timeout(&mut resources.lend(now, &self.tree));
+            self.deadline = earliest(self.deadline, bank.deadline());
         }
     }
 
     #[inline]
-    fn handle_data<'a>(
-        &mut self,
-        now: Time,
-        peer: Peer,
-        stream: Stream,
-        packet: &Collective<'a>,
-        train: Train<'a>,
-        shared: &mut Shared,
-    ) {
-        let (seat, head) = (&self.seat, &packet.head);
+    fn handle_data(&mut self, now: Time, arrival: Arrival<'_>, resources: &mut Resources) {
+        let Arrival { peer, stream, first, train } = arrival;
+        let (tree, head, env) = (&self.tree, &first.head, &mut resources.lend(now, &self.tree));
+        // P9, P13: a collective that was ended gets no more results, and its requests are refused.
         if self.coordinator.is_ended(stream.collective) {
             if !head.response {
-                train.for_each(packet, |packet| {
-                    shared.outbox.acknowledge(seat, peer, &packet.head, reason::PKT_EXE_ABORT)
-                });
+                train.for_each(first, |packet| env.acknowledge(peer, &packet.head, reason::PKT_EXE_ABORT));
             }
             return;
         }
-        let (lane, skewed) = self.lanes.of(stream.collective);
-        // Only the top's activation starts a phase; any member's first request starts a waiting stream. One from above
-        // can overtake a lost result that this lane still needs, and is then asked for again.
-        let overtakes = peer == Peer::Parent && lane.awaits_result();
-        if lane.current() < Some(stream) && !skewed && !head.response && !overtakes {
-            lane.begin(seat, stream, None, shared);
+        let (bank, skewed) = self.banks.of(stream.collective);
+        // Only the tree root's activation starts a phase; any member's first request starts a waiting stream. One from
+        // above can overtake a lost result that this bank still needs, and is then asked for again (P7).
+        let overtakes = peer == Peer::Parent && bank.awaits_result();
+        if bank.current() < Some(stream) && !skewed && !head.response && !overtakes {
+            bank.begin(stream, None, env);
             self.coordinator.note_started(stream.collective);
         }
+        // P15: every descriptor is compared with the first.
         if head.segment == 0
-            && lane.current() == Some(stream)
-            && let Some(theirs) = CollectiveParams::of(packet)
+            && bank.current() == Some(stream)
+            && let Some(theirs) = CollectiveParams::of(first)
         {
             let sender = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| route.origin);
-            let sender = sender.unwrap_or_else(|| seat.plan.peer(seat.vertex, peer));
-            let (ours, first) = lane.params.get_or_insert((theirs, sender));
-            if let Some(cause) = self.coordinator.disagreement((ours, Some(*first)), (&theirs, sender)) {
-                self.coordinator.request_abort(now, stream.collective, cause, &self.lanes);
-                return self.obey(shared);
+            let sender = sender.unwrap_or_else(|| tree.plan.peer(tree.vertex, peer));
+            let (ours, holder) = bank.params.get_or_insert((theirs, sender));
+            if let Some(cause) = self.coordinator.disagreement((ours, Some(*holder)), (&theirs, sender)) {
+                self.coordinator.request_abort(now, stream.collective, cause, &self.banks);
+                return self.apply_directives(now, resources);
             }
         }
-        lane.handle_train(Arrival { now, seat, peer, stream, first: packet, train }, shared);
-        self.deadline = earliest(self.deadline, lane.deadline());
+        bank.handle_train(arrival, env);
+        self.deadline = earliest(self.deadline, bank.deadline());
     }
 
-    fn obey(&mut self, shared: &mut Shared) {
+    fn apply_directives(&mut self, now: Time, resources: &mut Resources) {
         while let Some(directive) = self.coordinator.poll_directive() {
+            let env = &mut resources.lend(now, &self.tree);
             match directive {
                 Directive::Stop(collective) | Directive::End(collective, _) => {
-                    let (lane, _) = self.lanes.of(collective);
-                    if lane.current().is_some_and(|current| current.collective == collective) {
-                        lane.abandon(&self.seat, shared);
+                    let (bank, _) = self.banks.of(collective);
+                    if bank.serves(collective) {
+                        bank.abandon(env);
                     }
                 }
                 Directive::Fail(_) => {
-                    let lanes = self.lanes.waiting.iter_mut().chain(&mut self.lanes.skewed);
-                    lanes.for_each(|lane| lane.abandon(&self.seat, shared));
+                    self.banks.all.iter_mut().for_each(|bank| bank.abandon(env));
                 }
                 Directive::Activate(collective, phase, params, members) if params.is_phased() => {
-                    self.activate(Stream { collective, phase }, &members, shared);
+                    self.activate(now, StreamId { collective, phase }, &members, resources);
                 }
                 // A solo collective has every member, so here it is like a waiting one.
                 Directive::Activate(..) | Directive::Compare(..) => {}
@@ -171,19 +155,20 @@ impl Group {
         }
         let mut space = [0; MAX_PACKET];
         while let Some(len) = self.coordinator.poll_transmit(&mut space) {
-            shared.outbox.send_encoded(&space[..len]);
+            resources.tx_queue.push(Entry::Encoded(space[..len].into()));
         }
         self.deadline = earliest(self.deadline, self.coordinator.poll_deadline());
     }
 
-    fn activate(&mut self, stream: Stream, members: &RankSet, shared: &mut Shared) {
+    /// P18, P19: starts a phase among the children that have any of its members below them.
+    fn activate(&mut self, now: Time, stream: StreamId, members: &RankSet, resources: &mut Resources) {
         self.coordinator.note_started(stream.collective);
-        let (seat, index) = (&self.seat, self.lanes.index(stream.collective));
-        let Some(lane) = self.lanes.skewed.get_mut(index).filter(|lane| lane.current() < Some(stream)) else { return };
-        let children = 0..seat.children();
-        let only =
-            children.filter(|&child| reaches(&seat.plan, seat.plan.peer(seat.vertex, Peer::Child(child)), members));
-        lane.begin(seat, stream, Some(Arc::new(only.collect())), shared);
+        let (TreePosition { plan, vertex }, [_, index]) = (&self.tree, self.banks.indices(stream.collective));
+        // Members may ask for a phase that the plan has no bank for, and an activation may come late.
+        let Some(bank) = self.banks.all.get_mut(index).filter(|bank| bank.current() < Some(stream)) else { return };
+        let takes_part = |&child: &u32| reaches(plan, plan.peer(*vertex, Peer::Child(child)), members);
+        let only = (0..self.tree.children()).filter(takes_part).collect();
+        bank.begin(stream, Some(Arc::new(only)), &mut resources.lend(now, &self.tree));
     }
 }
 
@@ -199,29 +184,29 @@ fn reaches(plan: &GroupPlan, vertex: u32, members: &RankSet) -> bool {
     false
 }
 
-impl Lanes {
+impl SlotBanks {
+    /// P7: where a collective's banks are: the one for waiting, and the one for skew if the group has any.
     #[inline]
-    fn index(&self, collective: u64) -> usize {
-        (collective % self.waiting.len() as u64) as usize
+    fn indices(&self, collective: u64) -> [usize; 2] {
+        let lane = collective % self.lanes;
+        [lane as usize, (self.lanes + lane) as usize]
     }
 
-    /// The lane of a collective, and whether that has been activated as a skewed one.
+    /// The bank of a collective, and whether that has been activated as a skewed one.
     #[inline]
-    fn of(&mut self, collective: u64) -> (&mut Lane, bool) {
-        let index = self.index(collective);
-        let is_current = |lane: &&mut Lane| lane.current().is_some_and(|current| current.collective == collective);
-        match self.skewed.get_mut(index).filter(is_current) {
-            Some(lane) => (lane, true),
-            None => (&mut self.waiting[index], false),
-        }
+    fn of(&mut self, collective: u64) -> (&mut SlotBank, bool) {
+        let [waiting, skewed] = self.indices(collective);
+        let is_skewed = self.all.get(skewed).is_some_and(|bank| bank.serves(collective));
+        (&mut self.all[if is_skewed { skewed } else { waiting }], is_skewed)
     }
 }
 
-impl DataPlane for Lanes {
+impl DataPlane for SlotBanks {
     fn is_complete(&self, collective: u64) -> bool {
-        let index = self.index(collective);
-        self.waiting[index].is_complete(collective)
-            || self.skewed.get(index).is_some_and(|lane| lane.is_complete(collective))
+        self.indices(collective)
+            .iter()
+            .filter_map(|&index| self.all.get(index))
+            .any(|bank| bank.is_complete(collective))
     }
 
     fn member_status(&self, _: u64) -> Option<MemberStatus> {

@@ -4,15 +4,17 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
-mod cells;
-mod convoy;
+mod combine;
+mod defect;
+mod env;
 mod fan_in;
 mod fan_out;
 mod group;
-mod lane;
-mod outbox;
-mod seat;
-mod tally;
+mod payload;
+mod slot_bank;
+mod train_slot;
+mod tree;
+mod tx_queue;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -24,20 +26,24 @@ use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Collective};
 use genz_wire::multicast::Encap;
 use genz_wire::train::{self, Train};
-use genz_wire::{Class, Packet};
-use group::Group;
-use outbox::Outbox;
+use genz_wire::{Class, MAX_PACKET, Packet};
 use serde::{Deserialize, Serialize};
+
+pub use crate::defect::Defect;
+use crate::defect::Planted;
+use crate::env::Resources;
+use crate::group::GroupState;
 
 /// One accelerator, with the groups that it serves.
 #[derive(Default)]
 pub struct Accelerator {
     /// By context.
-    groups: BTreeMap<u32, Group>,
-    shared: Shared,
+    groups: BTreeMap<u32, GroupState>,
+    resources: Resources,
     events: VecDeque<Event>,
     /// No group's timer is earlier.
     deadline: Option<Time>,
+    planted: Option<Box<Planted>>,
 }
 
 /// From the manager.
@@ -60,49 +66,26 @@ pub enum Event {
     Left { group: u32 },
 }
 
-/// A bug planted on purpose, to show that the checkers catch it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Defect {
-    /// A repeated request is combined again.
-    NoDuplicateCheck,
-    /// Floats are added as they arrive, not in tree order.
-    FloatsOnArrival,
-}
-
-/// What all of an accelerator's groups use.
-#[derive(Default)]
-struct Shared {
-    outbox: Outbox,
-    counters: Counters,
-    defect: Option<Defect>,
-}
-
 impl Accelerator {
-    /// An accelerator that serves no group yet.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The same, with a planted bug.
+    /// An accelerator that serves no group yet, with a planted bug if one is given.
     pub fn with_defect(defect: Option<Defect>) -> Self {
-        Self { shared: Shared { defect, ..Shared::default() }, ..Self::default() }
+        Self { planted: defect.map(Planted::new).map(Box::new), ..Self::default() }
     }
 
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
-        let repeats: u64 = self.groups.values().map(Group::repeats).sum();
-        Counters { polls: self.shared.counters.polls + repeats, ..self.shared.counters }
+        let repeats: u64 = self.groups.values().map(GroupState::repeats).sum();
+        Counters { polls: self.resources.counters.polls + repeats, ..self.resources.counters }
     }
 
     /// Whether no slot is in use and nothing is unanswered.
     pub fn is_idle(&self) -> bool {
-        self.shared.outbox.is_empty() && self.groups.values().all(Group::is_idle)
+        self.resources.tx_queue.is_empty() && self.groups.values().all(GroupState::is_idle)
     }
 
     /// Whom each open collective waits for here, in words.
     pub fn waits(&self) -> Vec<String> {
-        self.groups.values().flat_map(Group::waits).collect()
+        self.groups.values().flat_map(GroupState::waits).collect()
     }
 
     /// Gives whether the sound train was for this accelerator's groups. Only collective packets have followers.
@@ -111,12 +94,13 @@ impl Accelerator {
         let packet = train.run().first();
         Ok(match packet.class() {
             Class::Collective => self.deliver(now, &Collective::parse(packet)?, train),
-            Class::Encap => self.unwrap(now, &Encap::parse(packet)?)?,
+            Class::Encap => self.decapsulate(now, &Encap::parse(packet)?)?,
             Class::Ack => {
                 let ack = Ack::parse(packet)?;
                 let acked = ack.next.as_ref().and_then(Acked::from_next);
-                acked
-                    .is_some_and(|acked| self.groups.values_mut().any(|group| group.take_ack(now, &ack.header, &acked)))
+                acked.is_some_and(|acked| {
+                    self.groups.values_mut().any(|group| group.handle_ack(now, &ack.header, &acked))
+                })
             }
             // A member's multicast data reaches every listener on the group's address.
             _ => packet.is_multicast(),
@@ -126,31 +110,34 @@ impl Accelerator {
     #[inline]
     fn deliver<'a>(&mut self, now: Time, packet: &Collective<'a>, train: Train<'a>) -> bool {
         let Some(group) = self.groups.get_mut(&destination_context(&packet.head)) else { return false };
-        let admitted = group.handle_train(now, packet, train, &mut self.shared);
+        let admitted = group.handle_train(now, packet, train, &mut self.resources);
         self.deadline = earliest(self.deadline, group.deadline());
+        if let Some(planted) = self.planted.as_mut().filter(|_| admitted) {
+            train.for_each(packet, |packet| planted.observe(packet));
+        }
         admitted
     }
 
-    /// Takes a request from a member that knows only its group's address. Where switches replicate, every accelerator
-    /// of the group gets it, and all but the member's own let it pass.
-    fn unwrap(&mut self, now: Time, outer: &Encap<'_>) -> genz_wire::Result<bool> {
+    /// P22: takes a request from a member that knows only its group's address. Where switches replicate, every
+    /// accelerator of the group gets it, and all but the member's own let it pass.
+    fn decapsulate(&mut self, now: Time, outer: &Encap<'_>) -> genz_wire::Result<bool> {
         let inner = Packet::new(outer.inner)?;
         inner.check_ecrc()?;
         let mut packet = Collective::parse(inner)?;
-        let Some(group) = self.groups.values().find(|group| group.plan().multicast == outer.header.dst) else {
+        let Some(group) = self.groups.values().find(|group| group.tree.plan.multicast == outer.header.dst) else {
             return Ok(false);
         };
-        if group.plan().neighbour(group.vertex(), outer.header.src).is_none() {
+        if group.tree.plan.neighbour(group.tree.vertex, outer.header.src).is_none() {
             return Ok(true);
         }
-        let here = group.plan().vertex(group.vertex());
+        let here = group.tree.plan.vertex(group.tree.vertex);
         (packet.head.header.dst, packet.head.rspctxid) = (here.address, here.context);
         Ok(inner.src() == outer.header.src && !packet.head.response && self.deliver(now, &packet, inner.into()))
     }
 
     fn leave(&mut self, id: u32) {
-        for (_, group) in self.groups.extract_if(.., |_, group| group.plan().id == id) {
-            self.shared.counters.polls += group.repeats();
+        for (_, group) in self.groups.extract_if(.., |_, group| group.tree.plan.id == id) {
+            self.resources.counters.polls += group.repeats();
         }
     }
 }
@@ -162,7 +149,7 @@ impl Node for Accelerator {
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
         match Packet::new(packet) {
             Ok(packet) => self.handle_train(now, packet.into()),
-            Err(error) => self.shared.counters.arrived(1, Err(error)),
+            Err(error) => self.resources.counters.arrived(1, Err(error)),
         }
     }
 
@@ -171,7 +158,7 @@ impl Node for Accelerator {
         train.check(|train| {
             let count = train.map_or(1, |train| train.run().count());
             let taken = train.and_then(|train| self.receive(now, train));
-            self.shared.counters.arrived(count, taken);
+            self.resources.counters.arrived(count, taken);
         });
     }
 
@@ -180,7 +167,7 @@ impl Node for Accelerator {
             Control::Join { plan, vertex } => {
                 self.leave(plan.id);
                 self.events.push_back(Event::Joined { group: plan.id });
-                self.groups.insert(plan.vertex(vertex).context, Group::new(plan, vertex));
+                self.groups.insert(plan.vertex(vertex).context, GroupState::new(plan, vertex));
             }
             Control::Leave { group } => {
                 self.leave(group);
@@ -192,21 +179,27 @@ impl Node for Accelerator {
     fn handle_timeout(&mut self, now: Time) {
         self.deadline = None;
         for group in self.groups.values_mut() {
-            group.handle_timeout(now, &mut self.shared);
+            group.handle_timeout(now, &mut self.resources);
             self.deadline = earliest(self.deadline, group.deadline());
         }
     }
 
     #[inline]
     fn poll_transmit(&mut self, _: Time, space: &mut [u8]) -> Option<usize> {
-        let len = self.shared.outbox.poll_transmit(space)?;
-        self.shared.counters.sent += train::count(&space[..len]) as u64;
+        let Resources { tx_queue, pool, counters } = &mut self.resources;
+        let len = match &mut self.planted {
+            None => tx_queue.poll_transmit(space, pool)?,
+            Some(planted) => tx_queue
+                .poll_transmit(&mut space[..MAX_PACKET], pool)
+                .inspect(|&len| _ = planted.spoil(&mut space[..len]))?,
+        };
+        counters.sent += train::count(&space[..len]) as u64;
         Some(len)
     }
 
     fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
-        let is_next = self.shared.outbox.poll_readdress(train);
-        self.shared.counters.sent += if is_next { train::count(train) as u64 } else { 0 };
+        let is_next = self.resources.tx_queue.poll_readdress(train);
+        self.resources.counters.sent += if is_next { train::count(train) as u64 } else { 0 };
         is_next
     }
 

@@ -116,6 +116,8 @@ pub struct Config {
     pub mtu: Option<u32>,
     /// The most packets that the Linux driver puts in a frame, if not as many as fit.
     pub packets_per_frame: Option<u32>,
+    /// The longest train that nodes write in the simulator. Without it they write single packets.
+    pub train_bytes: Option<u32>,
     /// Whether switches copy multicast packets.
     pub replicate: bool,
 }
@@ -209,6 +211,7 @@ impl Default for Config {
             capture: None,
             mtu: None,
             packets_per_frame: None,
+            train_bytes: None,
             replicate: true,
         }
     }

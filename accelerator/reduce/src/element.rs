@@ -44,7 +44,7 @@ macro_rules! with_element {
     };
     (@match $data_type:expr, $T:ident, $body:expr, $($variant:ident $type:ty),*) => {
         match $data_type {
-            $($crate::DataType::$variant => {
+            $(genz_wire::collective::DataType::$variant => {
                 type $T = $type;
                 $body
             })*

@@ -4,15 +4,18 @@
 
 use std::marker::PhantomData;
 
+use genz_wire::collective::{DataType, Op};
+
 use crate::element::{Bits, Element, with_element};
-use crate::{DataType, Flags, Op, repro};
+use crate::flags::Flags;
+use crate::repro;
 
 /// The widest vector instructions that kernels use on this processor: `avx512`, `avx2` or `baseline`.
 pub fn instruction_set() -> &'static str {
     #[cfg(target_arch = "x86_64")]
-    if x86::has_avx512() {
+    if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {
         return "avx512";
-    } else if x86::has_avx2() {
+    } else if is_x86_feature_detected!("avx2") {
         return "avx2";
     }
     "baseline"
@@ -70,39 +73,28 @@ fn bitwise(op: Op) -> Option<Kernel> {
 }
 
 fn fastest<O: Operator>() -> Kernel {
-    // No vector unit has lanes wider than 64 bits.
+    // No vector unit has elements wider than 64 bits.
     #[cfg(target_arch = "x86_64")]
     if const { O::Element::SIZE <= 8 } {
-        if x86::has_avx512() {
-            return Kernel(x86::avx512::<O>);
-        } else if x86::has_avx2() {
-            return Kernel(x86::avx2::<O>);
+        match instruction_set() {
+            "avx512" => return Kernel(avx512::<O>),
+            "avx2" => return Kernel(avx2::<O>),
+            _ => {}
         }
     }
     Kernel(apply::<O>)
 }
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
-    use super::{Flags, Operator, apply};
+#[target_feature(enable = "avx512bw,avx512dq")]
+fn avx512<O: Operator>(acc: &mut [u8], other: &[u8]) -> Flags {
+    apply::<O>(acc, other)
+}
 
-    pub(super) fn has_avx512() -> bool {
-        is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq")
-    }
-
-    pub(super) fn has_avx2() -> bool {
-        is_x86_feature_detected!("avx2")
-    }
-
-    #[target_feature(enable = "avx512bw,avx512dq")]
-    pub(super) fn avx512<O: Operator>(acc: &mut [u8], other: &[u8]) -> Flags {
-        apply::<O>(acc, other)
-    }
-
-    #[target_feature(enable = "avx2")]
-    pub(super) fn avx2<O: Operator>(acc: &mut [u8], other: &[u8]) -> Flags {
-        apply::<O>(acc, other)
-    }
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn avx2<O: Operator>(acc: &mut [u8], other: &[u8]) -> Flags {
+    apply::<O>(acc, other)
 }
 
 trait Operator {
@@ -177,8 +169,8 @@ fn apply_if_finite<O: Operator>(acc: &mut [u8; BLOCK], other: &[u8; BLOCK]) -> b
     let size = O::Element::SIZE;
     let mut results = [0; BLOCK];
     let mut finite = true;
-    for lane in 0..BLOCK / size {
-        let at = lane * size;
+    for nth in 0..BLOCK / size {
+        let at = nth * size;
         let result = O::of(Element::load(&acc[at..]), Element::load(&other[at..]));
         finite &= result.is_finite();
         result.store(&mut results[at..]);

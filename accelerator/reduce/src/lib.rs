@@ -5,13 +5,15 @@
 //! Everything is little-endian and needs no alignment. `docs/reductions.md` defines each operator.
 
 mod element;
+mod error;
+mod flags;
 mod kernels;
 mod repro;
 mod value;
 
-use std::ops::{BitOr, BitOrAssign};
-
 use element::{Element, with_element};
+pub use error::Error;
+pub use flags::Flags;
 pub use genz_wire::collective::{DataType, Filter, Op};
 pub use kernels::instruction_set;
 pub use value::{fill_seeded, format_value, parse_value};
@@ -26,40 +28,6 @@ pub struct Reduction {
     op: Op,
     filter: Option<(Filter, [u8; 32])>,
     kernel: kernels::Kernel,
-}
-
-/// What went wrong in floating-point arithmetic. Integers wrap and set neither.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags {
-    /// Finite operands gave an infinity.
-    pub overflow: bool,
-    /// Operands that were not NaN gave one: ∞ − ∞, or 0 × ∞.
-    pub invalid: bool,
-}
-
-/// Why a reduction or a value was refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    /// The operator has no meaning for the type.
-    #[error("`{op}` makes no sense for {data_type}: it takes {takes}")]
-    Senseless {
-        /// The type that was asked for.
-        data_type: DataType,
-        /// The operator that was asked for.
-        op: Op,
-        /// The types that the operator does take.
-        takes: &'static str,
-    },
-    /// The text is not a value of the type.
-    #[error("`{text}` is not a value of {data_type}: give {expected}")]
-    Value {
-        /// The type that was asked for.
-        data_type: DataType,
-        /// The text as given.
-        text: String,
-        /// What the type can hold.
-        expected: String,
-    },
 }
 
 impl Reduction {
@@ -180,22 +148,6 @@ impl Reduction {
             Op::And => slot.fill(0xff),
             _ => slot.fill(0),
         }
-    }
-}
-
-impl BitOr for Flags {
-    type Output = Self;
-
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self { overflow: self.overflow | other.overflow, invalid: self.invalid | other.invalid }
-    }
-}
-
-impl BitOrAssign for Flags {
-    #[inline]
-    fn bitor_assign(&mut self, other: Self) {
-        *self = *self | other;
     }
 }
 

@@ -9,8 +9,8 @@
 //! An f32 has only eight places, so its sum is exact. An f64 has sixty: when its addends touch more than eight,
 //! each loses less than 2⁻²⁴⁵ of the largest.
 
-use crate::Flags;
 use crate::element::Element;
+use crate::flags::Flags;
 
 /// Bytes in a carried element.
 pub(crate) const SIZE: usize = BINS * size_of::<u64>();

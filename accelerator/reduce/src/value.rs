@@ -1,10 +1,11 @@
 //! Single values to and from text, and seeded vectors.
 
 use ethnum::{I256, U256};
+use genz_wire::collective::DataType;
 use rustc_apfloat::ieee::{BFloat, Double, Half, Quad, Single};
 use rustc_apfloat::{Float, Round, Status};
 
-use crate::{DataType, Error};
+use crate::error::Error;
 
 /// Reads one value, zero-extended to 32 bytes.
 ///

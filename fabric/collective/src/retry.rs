@@ -46,6 +46,10 @@ pub struct Counters {
     pub damaged: u64,
     /// Packets from a stranger, or with a wrong context, epoch, access key or R-Key.
     pub rejected: u64,
+    /// Trains of several packets that were received as one.
+    pub trains_received: u64,
+    /// Trains that every child of an accelerator brought whole, and that it combined as one.
+    pub trains_combined: u64,
 }
 
 /// The poll timer of one requester.
@@ -87,6 +91,7 @@ impl Counters {
     #[inline]
     pub fn arrived(&mut self, packets: usize, taken: genz_wire::Result<bool>) {
         self.received += packets as u64;
+        self.trains_received += u64::from(packets > 1);
         match taken {
             Ok(true) => {}
             Ok(false) => self.rejected += packets as u64,

@@ -24,7 +24,7 @@ pub(crate) struct Relay {
     pub inner_sent: PortStats,
     /// Where the accelerator writes, behind room for a frame's header.
     space: Vec<u8>,
-    /// The length of what it wrote last, if that was sent from there.
+    /// The length of what it wrote last, if that was a train.
     last_train: usize,
 }
 
@@ -79,7 +79,6 @@ impl Relay {
                 debug_assert!(bytes.is_multiple_of(load.packets), "the packets of a train have one size");
                 shaper.count(port, load);
                 shaper.ports.send_in_place(port, &mut space, start..start + bytes, bytes / load.packets);
-                self.last_train = bytes;
             }
             _ => {
                 let mut packets = Packets::new(written);
@@ -88,7 +87,7 @@ impl Relay {
                 }
             }
         }
-        self.space = space;
+        (self.space, self.last_train) = (space, if load.packets > 1 { bytes } else { 0 });
         Some(bytes)
     }
 }

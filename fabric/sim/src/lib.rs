@@ -2,9 +2,10 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
-mod agenda;
-mod recorder;
-mod wires;
+mod capture;
+mod event_queue;
+mod link_layer;
+mod trains;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -15,78 +16,66 @@ use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
-use genz_wire::MAX_PACKET;
+use genz_wire::frame::Packets;
+use genz_wire::{MAX_PACKET, Packet};
 
-use crate::agenda::Due;
-use crate::recorder::Recorder;
-use crate::wires::{Wires, channel_of};
+use crate::capture::CaptureWriter;
+use crate::event_queue::EventKind;
+pub use crate::link_layer::Crossing;
+use crate::link_layer::{Channel, LinkLayer, channel_of};
+use crate::trains::TrainBuffers;
 
 /// A fabric in virtual time. It runs every node itself, even those that the topology marks as external.
 pub struct Sim<N: Node> {
     topology: Arc<Topology>,
     now: Time,
     /// The endpoints, then the accelerators.
-    stations: Vec<Station<N>>,
+    nodes: Vec<SimNode<N>>,
     switches: Vec<Switch>,
-    wires: Wires,
+    links: LinkLayer,
     reports: VecDeque<Event<N::Event>>,
-    script: Vec<Change>,
+    fault_schedule: Vec<FaultEvent>,
     /// When each node died, or `Time::NEVER`.
     died: Vec<Time>,
-    /// Whether an arrival needs more than delivering: something has failed, or someone is watching.
-    wary: bool,
-    recorder: Option<Recorder>,
+    /// Whether an arrival needs more than delivering: something has failed, someone is watching, or there are trains.
+    checks_arrivals: bool,
+    capture: Option<CaptureWriter>,
     interceptor: Option<Interceptor>,
-}
-
-/// A packet as it reaches the end of a link.
-#[derive(Clone, Copy, Debug)]
-pub struct Crossing<'a> {
-    /// When it arrives.
-    pub at: Time,
-    /// The node that put it on the link.
-    pub from: NodeId,
-    /// The node at the other end.
-    pub to: NodeId,
-    /// Its bytes, which a fault may have damaged.
-    pub packet: &'a [u8],
+    trains: Option<TrainBuffers>,
 }
 
 impl<N: Node> Sim<N> {
     /// Builds the fabric, calling `make` for each endpoint and then each accelerator.
     pub fn new(topology: Arc<Topology>, config: Config, mut make: impl FnMut(NodeId) -> N) -> Result<Self> {
         let routes = Routes::new(Arc::clone(&topology));
-        let station = |&id: &NodeId| {
+        let sim_node = |&id: &NodeId| {
             let channel = channel_of(topology.uplink(id));
-            Station { id, channel, timer: Time::NEVER, awaits_room: false, node: make(id) }
+            SimNode { id, channel, timer: Time::NEVER, is_port_busy: false, node: make(id) }
         };
         let switch = |&id: &NodeId| Switch::new(Arc::clone(&routes), id, config.replicate);
+        let nodes: Vec<_> = topology.endpoints().iter().chain(topology.accelerators()).map(sim_node).collect();
         let mut sim = Self {
             now: Time::ZERO,
-            stations: topology.endpoints().iter().chain(topology.accelerators()).map(station).collect(),
+            trains: config.train_bytes.map(|bytes| TrainBuffers::new(nodes.len(), MAX_PACKET.max(bytes as usize))),
+            nodes,
             switches: topology.switches().iter().map(switch).collect(),
-            wires: Wires::new(&topology, &config),
+            links: LinkLayer::new(&topology, &config),
             reports: VecDeque::new(),
-            script: Vec::new(),
+            fault_schedule: Vec::new(),
             died: vec![Time::NEVER; topology.len()],
-            wary: false,
-            recorder: None,
+            checks_arrivals: config.train_bytes.is_some(),
+            capture: None,
             interceptor: None,
             topology,
         };
         sim.capture(config.capture.as_deref())?;
-        (0..sim.stations.len()).for_each(|station| sim.serve(station));
+        (0..sim.nodes.len()).for_each(|index| sim.serve(index));
         Ok(sim)
     }
 
     /// The state of an endpoint or an accelerator.
     pub fn node(&self, node: NodeId) -> &N {
-        &self.stations[self.station_of(node)].node
-    }
-
-    /// The tables of a switch.
-    pub fn switch(&self, switch: NodeId) -> &Switch {
-        &self.switches[switch.0 as usize - self.topology.endpoints().len()]
+        &self.nodes[self.index_of(node)].node
     }
 
     /// Whether a node has been killed.
@@ -96,146 +85,190 @@ impl<N: Node> Sim<N> {
 
     /// How many packets are on links or in queues.
     pub fn in_flight(&self) -> usize {
-        self.wires.in_flight()
+        self.links.in_flight()
     }
 
     /// Shows `keep` every packet at the end of every link, those inside switches too. Where it says no, the packet
     /// is lost.
     pub fn intercept(&mut self, keep: impl FnMut(Crossing<'_>) -> bool + Send + 'static) {
         self.interceptor = Some(Box::new(keep));
-        self.wary = true;
+        self.checks_arrivals = true;
     }
 
     #[inline]
-    fn station_of(&self, node: NodeId) -> usize {
+    fn index_of(&self, node: NodeId) -> usize {
         let index = node.0 as usize;
         if index < self.topology.endpoints().len() { index } else { index - self.switches.len() }
     }
 
     #[inline]
-    fn step(&mut self, at: Time, due: Due) {
-        let (channel, slot) = match due {
-            Due::Arrival(channel) => (channel, self.wires.take_first(channel)),
-            Due::Stray(slot) => (self.wires.channel_of_stray(slot), slot),
-            Due::Room(station) => return self.room(at, station as usize),
-            Due::Timer(station) => return self.timer(at, station as usize),
-            Due::Change(entry) => return self.apply(at, self.script[entry as usize]),
+    fn step(&mut self, at: Time, kind: EventKind, number: u32) {
+        debug_assert!(at >= self.now, "virtual time never goes back");
+        let (channel, buffer) = match kind {
+            EventKind::Arrival => (number, self.links.take_first(number)),
+            EventKind::Reordered => (self.links.channel_of_reordered(number), number),
+            EventKind::PortReady => return self.port_ready(at, number as usize),
+            EventKind::Timer => return self.timer(at, number as usize),
+            EventKind::Fault => return self.apply(at, self.fault_schedule[number as usize]),
         };
         self.now = at;
-        if self.wary && !self.survives(channel, slot) {
-            return self.wires.release(slot);
+        if self.checks_arrivals && !self.arrives_alone(channel, buffer) {
+            return self.links.release(buffer);
         }
-        let to = self.wires.channels[channel as usize].to;
+        let to = self.links.channels[channel as usize].to;
         if self.topology.kind(to) == NodeKind::Switch {
-            self.relay(to, channel, slot);
+            self.relay(to, channel, buffer);
         } else {
-            let station = self.station_of(to);
-            self.stations[station].node.handle_packet(at, self.wires.packet(slot));
-            self.wires.release(slot);
-            self.serve(station);
+            let index = self.index_of(to);
+            self.nodes[index].node.handle_packet(at, self.links.packet(buffer));
+            self.links.release(buffer);
+            self.serve(index);
         }
     }
 
     #[inline]
-    fn relay(&mut self, node: NodeId, channel: u32, slot: u32) {
+    fn relay(&mut self, node: NodeId, channel: u32, buffer: u32) {
         let switch = &mut self.switches[node.0 as usize - self.topology.endpoints().len()];
-        let (wires, ports) = (&mut self.wires, self.topology.ports(node));
-        match switch.forward(wires.channels[channel as usize].to_port as usize, wires.packet(slot)) {
-            Decision::Relay(port) => return wires.send(self.now, channel_of(&ports[port]), slot),
+        let (links, ports) = (&mut self.links, self.topology.ports(node));
+        match switch.forward(links.channels[channel as usize].to_port as usize, links.packet(buffer)) {
+            Decision::Relay(port) => return links.send(self.now, channel_of(&ports[port]), buffer),
             Decision::Copy(copies) => {
                 for &port in copies {
-                    let copy = wires.copy(slot);
-                    wires.send(self.now, channel_of(&ports[port]), copy);
+                    let copy = links.copy(buffer);
+                    links.send(self.now, channel_of(&ports[port]), copy);
                 }
             }
-            Decision::Refuse(_) => wires.channels[channel as usize ^ 1].transmitter.counters.refused += 1,
+            Decision::Refuse(_) => links.count_refused(channel, 1),
         }
-        wires.release(slot);
+        links.release(buffer);
+    }
+
+    /// Whether a packet at the end of its link is still to be delivered: it is neither lost nor taken into a frame.
+    fn arrives_alone(&mut self, channel: u32, buffer: u32) -> bool {
+        let survives = self.survives(channel, buffer);
+        let Some(TrainBuffers { frame, .. }) = &mut self.trains else { return survives };
+        // A damaged length would lose the rest of the frame, and a fault is meant to cost one packet.
+        let packet = self.links.packet(buffer);
+        let is_framed = survives && Packet::new(packet).is_ok_and(|parsed| parsed.bytes().len() == packet.len());
+        frame.extend(if is_framed { packet } else { &[] });
+        if !frame.is_empty() && (!is_framed || self.links.next_arrival(channel) != Some(self.now)) {
+            let frame = std::mem::take(frame);
+            self.deliver_frame(channel, &frame);
+        }
+        survives && !is_framed
+    }
+
+    fn deliver_frame(&mut self, channel: u32, frame: &[u8]) {
+        let (&Channel { to, to_port, .. }, now) = (&self.links.channels[channel as usize], self.now);
+        let mut packets = Packets::new(frame);
+        let runs = std::iter::from_fn(|| Some(packets.next_run()?.expect("only whole packets are framed")));
+        if self.topology.kind(to) != NodeKind::Switch {
+            let index = self.index_of(to);
+            runs.flat_map(|run| run.trains()).for_each(|train| self.nodes[index].node.handle_train(now, train));
+            return self.serve(index);
+        }
+        let switch = &mut self.switches[to.0 as usize - self.topology.endpoints().len()];
+        for run in runs {
+            let (ports, packets) = (self.topology.ports(to), run.bytes().chunks(run.size()));
+            let mut send = |port: usize| self.links.send_train(channel_of(&ports[port]), packets.clone(), |_| now);
+            match switch.route(to_port as usize, run.first()) {
+                Decision::Relay(port) => send(port),
+                Decision::Copy(copies) => copies.iter().copied().for_each(send),
+                Decision::Refuse(_) => self.links.count_refused(channel, run.count()),
+            }
+        }
     }
 
     /// Whether a packet at the end of its link reaches a live node. If it crossed, it is captured.
-    fn survives(&mut self, channel: u32, slot: u32) -> bool {
-        let [forth, back] = [channel, channel ^ 1].map(|channel| &self.wires.channels[channel as usize]);
-        let crossing = Crossing { at: self.now, from: back.to, to: forth.to, packet: self.wires.packet(slot) };
+    fn survives(&mut self, channel: u32, buffer: u32) -> bool {
+        let [forth, back] = [channel, channel ^ 1].map(|channel| &self.links.channels[channel as usize]);
+        let crossing = Crossing { at: self.now, from: back.to, to: forth.to, packet: self.links.packet(buffer) };
         let died_in_queue = self.died[crossing.from.0 as usize] + forth.transmitter.delay() < self.now;
         if died_in_queue || forth.transmitter.is_down() || self.interceptor.as_mut().is_some_and(|keep| !keep(crossing))
         {
-            self.wires.channels[channel as usize].transmitter.counters.lost += 1;
+            self.links.channels[channel as usize].transmitter.counters.lost += 1;
             return false;
         }
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(&self.topology, LinkId(channel >> 1), crossing);
+        if let Some(capture) = &mut self.capture {
+            capture.record(&self.topology, LinkId(channel >> 1), crossing);
         }
         !self.is_dead(crossing.to)
     }
 
     #[inline]
-    fn room(&mut self, at: Time, index: usize) {
-        if !(self.wary && self.is_dead(self.stations[index].id)) {
+    fn port_ready(&mut self, at: Time, index: usize) {
+        if !(self.checks_arrivals && self.is_dead(self.nodes[index].id)) {
             self.now = at;
-            self.stations[index].awaits_room = false;
+            self.nodes[index].is_port_busy = false;
             self.serve(index);
         }
     }
 
-    /// A deadline that moves later leaves its old entry on the agenda, so a timer is only a reason to look.
+    /// A deadline that moves later leaves its old entry in the event queue, so a timer is only a reason to look.
     fn timer(&mut self, at: Time, index: usize) {
-        let station = &mut self.stations[index];
-        if station.timer != at || self.died[station.id.0 as usize] != Time::NEVER {
+        let sim_node = &mut self.nodes[index];
+        // Another entry has taken this one's place, or the node is dead.
+        if sim_node.timer != at || self.died[sim_node.id.0 as usize] != Time::NEVER {
             return;
         }
-        if station.node.poll_deadline().is_some_and(|deadline| deadline <= at) {
+        if sim_node.node.poll_deadline().is_some_and(|deadline| deadline <= at) {
             self.now = at;
-            station.node.handle_timeout(at);
+            sim_node.node.handle_timeout(at);
             self.serve(index);
         }
         // Never the same instant again, so that time moves on past a node that leaves its deadline standing.
-        self.stations[index].timer = Time::NEVER;
+        self.nodes[index].timer = Time::NEVER;
         self.arm(index, at + Span::from_ps(1));
     }
 
     /// Takes from a node whatever its port has room for, its reports and its deadline.
     #[inline]
     fn serve(&mut self, index: usize) {
-        let (station, wires, now) = (&mut self.stations[index], &mut self.wires, self.now);
-        while !station.awaits_room {
-            let Some(slot) = wires.fill(|space| station.node.poll_transmit(now, space)) else { break };
-            wires.send(now, station.channel, slot);
-            let free_at = wires.channels[station.channel as usize].transmitter.free_at();
+        let (sim_node, links, now) = (&mut self.nodes[index], &mut self.links, self.now);
+        while !sim_node.is_port_busy {
+            if let Some(trains) = &mut self.trains {
+                let Some(packets) = trains.poll(now, index, &mut sim_node.node) else { break };
+                // Only switches queue, so each packet is offered when the last has left.
+                links.send_train(sim_node.channel, packets, |free_at| free_at.max(now));
+            } else {
+                let Some(buffer) = links.fill(|space| sim_node.node.poll_transmit(now, space)) else { break };
+                links.send(now, sim_node.channel, buffer);
+            }
+            let free_at = links.channels[sim_node.channel as usize].transmitter.free_at();
             if free_at > now {
-                station.awaits_room = true;
-                wires.agenda.push(free_at, Due::Room(index as u32));
+                sim_node.is_port_busy = true;
+                links.events.push(free_at, EventKind::PortReady, index as u32);
             }
         }
-        while let Some(event) = station.node.poll_event() {
-            self.reports.push_back(Event::Node(station.id, event));
+        while let Some(event) = sim_node.node.poll_event() {
+            self.reports.push_back(Event::Node(sim_node.id, event));
         }
         self.arm(index, now);
     }
 
     #[inline]
     fn arm(&mut self, index: usize, earliest: Time) {
-        let station = &mut self.stations[index];
-        let deadline = station.node.poll_deadline().map_or(Time::NEVER, |deadline| deadline.max(earliest));
-        if deadline < station.timer {
-            station.timer = deadline;
-            self.wires.agenda.push(deadline, Due::Timer(index as u32));
+        let sim_node = &mut self.nodes[index];
+        let deadline = sim_node.node.poll_deadline().map_or(Time::NEVER, |deadline| deadline.max(earliest));
+        if deadline < sim_node.timer {
+            sim_node.timer = deadline;
+            self.links.events.push(deadline, EventKind::Timer, index as u32);
         }
     }
 
-    fn schedule(&mut self, at: Time, change: Change) {
+    fn schedule(&mut self, at: Time, fault: FaultEvent) {
         if at <= self.now {
-            return self.apply(self.now, change);
+            return self.apply(self.now, fault);
         }
-        self.wires.agenda.push(at, Due::Change(self.script.len() as u32));
-        self.script.push(change);
+        self.links.events.push(at, EventKind::Fault, self.fault_schedule.len() as u32);
+        self.fault_schedule.push(fault);
     }
 
-    fn apply(&mut self, at: Time, change: Change) {
+    fn apply(&mut self, at: Time, fault: FaultEvent) {
         self.now = at;
-        self.wary = true;
-        match change {
-            Change::Kill(node) => {
+        self.checks_arrivals = true;
+        match fault {
+            FaultEvent::Kill(node) => {
                 for node in [node].into_iter().chain(self.topology.accelerator_inside(node)) {
                     if !self.is_dead(node) {
                         self.died[node.0 as usize] = at;
@@ -243,10 +276,10 @@ impl<N: Node> Sim<N> {
                     }
                 }
             }
-            Change::Faults(link, faults) => {
+            FaultEvent::Faults(link, faults) => {
                 let mut changed = Vec::new();
                 for link in link.map_or(0..self.topology.links().len() as u32, |link| link.0..link.0 + 1) {
-                    let ends = &mut self.wires.channels[2 * link as usize..][..2];
+                    let ends = &mut self.links.channels[2 * link as usize..][..2];
                     let was_down = ends[0].transmitter.is_down();
                     ends.iter_mut().for_each(|end| end.transmitter.set_faults(faults));
                     changed.extend((ends[0].transmitter.is_down() != was_down).then_some(LinkId(link)));
@@ -275,9 +308,9 @@ impl<N: Node> Driver<N> for Sim<N> {
     fn control(&mut self, node: NodeId, control: N::Control) -> Result<()> {
         assert_ne!(self.topology.kind(node), NodeKind::Switch, "a switch is told through `configure`");
         if !self.is_dead(node) {
-            let station = self.station_of(node);
-            self.stations[station].node.handle_control(self.now, control);
-            self.serve(station);
+            let index = self.index_of(node);
+            self.nodes[index].node.handle_control(self.now, control);
+            self.serve(index);
         }
         Ok(())
     }
@@ -289,37 +322,37 @@ impl<N: Node> Driver<N> for Sim<N> {
 
     fn next_event(&mut self, until: Time) -> Result<Option<Event<N::Event>>> {
         while self.reports.is_empty() {
-            let Some((at, due)) = self.wires.agenda.pop(until) else {
+            let Some((at, kind, number)) = self.links.events.pop(until) else {
                 if until != Time::NEVER {
                     self.now = self.now.max(until);
                 }
                 break;
             };
-            self.step(at, due);
+            self.step(at, kind, number);
         }
-        self.recorder.as_ref().map(Recorder::check).transpose()?;
+        self.capture.as_ref().map(CaptureWriter::check).transpose()?;
         Ok(self.reports.pop_front())
     }
 
     fn kill(&mut self, node: NodeId, at: Time) -> Result<()> {
-        self.schedule(at, Change::Kill(node));
+        self.schedule(at, FaultEvent::Kill(node));
         Ok(())
     }
 
     fn set_faults(&mut self, link: Option<LinkId>, faults: Faults, at: Time) -> Result<()> {
-        self.schedule(at, Change::Faults(link, faults));
+        self.schedule(at, FaultEvent::Faults(link, faults));
         Ok(())
     }
 
     fn capture(&mut self, path: Option<&Path>) -> Result<()> {
-        self.recorder.take().map(Recorder::finish).transpose()?;
-        self.recorder = path.map(|path| Recorder::create(path, &self.topology)).transpose()?;
-        self.wary |= self.recorder.is_some();
+        self.capture.take().map(CaptureWriter::finish).transpose()?;
+        self.capture = path.map(|path| CaptureWriter::create(path, &self.topology)).transpose()?;
+        self.checks_arrivals |= self.capture.is_some();
         Ok(())
     }
 
     fn stats(&mut self) -> Result<Stats> {
-        Ok(self.wires.stats())
+        Ok(self.links.stats())
     }
 
     fn finish(&mut self) -> Result<Stats> {
@@ -333,18 +366,18 @@ impl<N: Node> Driver<N> for Sim<N> {
     }
 }
 
-/// An endpoint or an accelerator, and what the agenda holds for it.
-struct Station<N> {
+/// An endpoint or an accelerator, and what the event queue holds for it.
+struct SimNode<N> {
     id: NodeId,
     channel: u32,
-    /// Its earliest timer on the agenda, or `Time::NEVER`.
+    /// Its earliest timer in the event queue, or `Time::NEVER`.
     timer: Time,
-    awaits_room: bool,
+    is_port_busy: bool,
     node: N,
 }
 
 #[derive(Clone, Copy)]
-enum Change {
+enum FaultEvent {
     Kill(NodeId),
     Faults(Option<LinkId>, Faults),
 }

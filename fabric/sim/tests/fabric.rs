@@ -9,9 +9,11 @@ use genz_fabric::topology::Topology;
 use genz_fabric::units::Rate;
 use genz_fabric::{Node, NodeId, Span, Time};
 use genz_sim::Sim;
+use genz_wire::collective::Head;
 use genz_wire::memory::Write;
 use genz_wire::multicast::Encap;
-use genz_wire::{GlobalId, Header, MAX_PACKET, Packet};
+use genz_wire::train::Train;
+use genz_wire::{GlobalId, Header, MAX_PACKET, MAX_PAYLOAD, Packet};
 
 #[derive(Default)]
 struct Probe {
@@ -28,6 +30,7 @@ enum Order {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Seen {
     Tag(u16),
+    Train(usize),
     Damaged,
     Alarm,
 }
@@ -39,6 +42,10 @@ impl Node for Probe {
     fn handle_packet(&mut self, _: Time, packet: &[u8]) {
         let intact = Packet::new(packet).ok().filter(|packet| packet.check_ecrc().is_ok());
         self.events.push_back(intact.map_or(Seen::Damaged, |packet| Seen::Tag(packet.header().tag)));
+    }
+
+    fn handle_train(&mut self, _: Time, train: Train<'_>) {
+        self.events.push_back(Seen::Train(train.run().count()));
     }
 
     fn handle_control(&mut self, _: Time, order: Order) {
@@ -218,4 +225,23 @@ fn a_script_can_drop_exactly_one_packet() {
     sim.intercept(|crossing| crossing.to != NodeId(1) || Packet::new(crossing.packet).unwrap().header().tag != 1);
     send(&mut sim, "e0", "e1", 3);
     assert_eq!(run(&mut sim), [(600, 1, Seen::Tag(0)), (1000, 1, Seen::Tag(2))]);
+}
+
+#[test]
+fn a_train_arrives_with_its_last_packet_and_a_loss_splits_it() {
+    for (lost, lengths) in [(None, &[5][..]), (Some(1), &[1, 3]), (Some(4), &[4])] {
+        let mut sim = fabric("star:2", "", Config { train_bytes: Some(4096), ..Config::default() });
+        sim.intercept(move |crossing| Some(Packet::new(crossing.packet).unwrap().header().tag) != lost);
+        let packet = |tag| {
+            let header = Header { tag, ..Header::new(GlobalId(0), GlobalId(1)) };
+            let head = Head { header, segment: tag.into(), ..Head::default() };
+            encoded(|space| head.encode(None, None, &[7; MAX_PAYLOAD], space))
+        };
+        sim.control(NodeId(0), Order::Send((0..5).flat_map(packet).collect())).unwrap();
+        let (size, relayed) = (packet(0).len() as u64, lengths.iter().sum::<usize>() as u64);
+        let at = (5 * size + 100) + (relayed * size + 100);
+        assert_eq!(run(&mut sim), lengths.iter().map(|&len| (at, 1, Seen::Train(len))).collect::<Vec<_>>());
+        let total = sim.finish().unwrap().total();
+        assert_eq!((total.packets, total.bytes, total.lost), (5 + relayed, (5 + relayed) * size, 5 - relayed));
+    }
 }

@@ -18,7 +18,16 @@ fn a_few_hundred_seeds_break_no_promise_and_reach_every_path() {
     let paths = (both_ways.flat_map(|what| by(&what)))
         .chain(genz_lab::Algorithm::ALL.iter().map(|algorithm| format!("algorithm {algorithm}")))
         .chain(genz_lab::Transfer::ALL.iter().map(|transfer| format!("transfer {transfer}")))
-        .chain(["counted retransmissions", "end success after regrouping", "end abort too late"].map(String::from));
+        .chain(
+            [
+                "counted retransmissions",
+                "counted trains_received",
+                "counted trains_combined",
+                "end success after regrouping",
+                "end abort too late",
+            ]
+            .map(String::from),
+        );
     let missed: Vec<_> = paths.filter(|path| !findings.paths.contains_key(path)).collect();
     assert!(missed.is_empty(), "no seed reached {missed:?}");
 }

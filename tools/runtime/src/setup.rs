@@ -21,6 +21,10 @@ pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
     Error::refuse_first([
         (scenario.window == Some(0), "the window must be at least 1"),
         (scenario.packets_per_frame == Some(0), "packets-per-frame must be at least 1"),
+        (
+            scenario.train_size.is_some_and(|size| !(1 << 10..=1 << 20).contains(&size)),
+            "train-size must be from 1KiB to 1MiB",
+        ),
         (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
     ])?;
     let mut spec = spec(scenario)?;
@@ -64,6 +68,7 @@ pub fn driver_config(scenario: &Scenario) -> Config {
         capture: scenario.capture.clone(),
         mtu: scenario.mtu,
         packets_per_frame: scenario.packets_per_frame,
+        train_bytes: scenario.train_size.map(|size| size as u32),
         replicate: scenario.replicate,
         ..Config::default()
     }

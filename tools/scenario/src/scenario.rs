@@ -54,6 +54,8 @@ pub struct Scenario {
     pub mtu: Option<u32>,
     /// The most packets in one frame.
     pub packets_per_frame: Option<u32>,
+    /// In the simulator, the most bytes that a node sends as one packet train. `None` sends single packets.
+    pub train_size: Option<u64>,
     /// How long a requester waits before it first polls. `None` suits it to the fabric.
     pub retry: Option<Span>,
     /// Segments in flight for each collective. `None` suits it to the fabric.
@@ -351,6 +353,7 @@ impl Default for Scenario {
             loggp: None,
             mtu: None,
             packets_per_frame: None,
+            train_size: None,
             retry: None,
             window: None,
             groups: Vec::new(),

@@ -134,6 +134,7 @@ pub const COSTS: &[Setting<Scenario>] = &[
         "What runs a schedule: offload, or host, where computation delays it [default: offload]"
     ),
     field!("loggp", "L=,o=,g=,G=", loggp, "Make a star this LogGP machine, in ns: L=2500,o=1500,g=1000,G=6"),
+    field!("train-size", "SIZE", train_size as size, "Move packets in trains of up to this size [default: one by one]"),
 ];
 
 /// What goes wrong, outside any `[[fault]]` table.

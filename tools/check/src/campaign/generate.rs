@@ -12,6 +12,8 @@ use genz_reduce::Reduction;
 use genz_schedule::algorithms;
 
 const TIMEOUT: Span = Span::from_ms(40);
+/// Links number their random streams from 0.
+const TRAIN_STREAM: u64 = u64::MAX;
 
 /// The scenario of a seed.
 pub fn scenario(seed: u64) -> Scenario {
@@ -27,6 +29,7 @@ pub fn scenario(seed: u64) -> Scenario {
         workload.concurrent = nth > 0 && dice.chance(0.4);
         scenario.workloads.push(workload);
     }
+    Dice(Rng::stream(seed, TRAIN_STREAM)).maybe(0.3, |dice| dice.trains(&mut scenario));
     if dice.chance(0.8) {
         dice.link_faults(&mut scenario, &topology);
     }
@@ -177,6 +180,23 @@ impl Dice {
         }
         if self.chance(0.3) {
             workload.late.push(Late::new([], Lateness::Uniform(Span::ZERO, self.moment())));
+        }
+    }
+
+    /// Turns trains on. They need a window of several segments and long vectors, and only plain reductions form them.
+    fn trains(&mut self, scenario: &mut Scenario) {
+        scenario.train_size = Some(self.one_of(&[1024, 2048, 4096, 16_384]));
+        scenario.window = self.maybe(0.6, |dice| dice.one_of(&[2, 3, 5, 8, 16]));
+        for workload in &mut scenario.workloads {
+            let size = workload.data_type.size() as u32;
+            if self.chance(0.6) {
+                workload.collective = self.mostly_first(0.6, &[Kind::AllReduce, Kind::Reduce]);
+                workload.op = self.mostly_first(0.6, &[Op::Sum, Op::Product, Op::Max]);
+                (workload.algorithm, workload.tiles, workload.filter) = (Algorithm::Accelerator, None, None);
+                workload.count = (self.within(800, 8000) / size).into();
+            } else if workload.collective == Kind::Broadcast {
+                workload.count = (self.within(800, 8000) / size).into();
+            }
         }
     }
 

@@ -14,6 +14,7 @@ const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.corrupt = 0.0),
     |scenario| scenario.kills.clear(),
     |scenario| scenario.buffer = None,
+    |scenario| scenario.train_size = None,
     |scenario| scenario.window = None,
     |scenario| scenario.slots = None,
     |scenario| scenario.accelerators = None,

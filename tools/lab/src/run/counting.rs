@@ -49,6 +49,13 @@ pub(super) fn count(report: &mut Report, checked: &CheckedScenario, before: &Sna
     };
     let total = |counter| after.nodes.keys().map(|&node| grown(node, counter)).sum();
     report.counters.extend(NODE_COUNTERS.map(|(name, counter)| (name.to_owned(), total(counter))));
+    let trains = [
+        ("trains_received", total(|node| node.trains_received)),
+        ("trains_combined", total(|node| node.trains_combined)),
+    ];
+    report
+        .counters
+        .extend(trains.into_iter().filter(|&(_, count)| count > 0).map(|(name, count)| (name.into(), count)));
     report.retransmissions = total(|node| node.retransmissions);
     report.polls = total(|node| node.polls);
     for (rank, &node) in report.ranks.iter_mut().zip(&checked.nodes) {

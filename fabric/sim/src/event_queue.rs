@@ -5,26 +5,26 @@ use std::collections::BinaryHeap;
 
 use genz_fabric::Time;
 
-/// Something that will happen. At one instant they come in this order, and within a kind by their number.
+/// What will happen to the thing whose number comes with it. At one instant kinds come in this order, then by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Due {
-    /// An entry of the script: a kill or a change of faults.
-    Change(u32),
+pub(crate) enum EventKind {
+    /// An entry of the fault schedule takes effect.
+    Fault,
     /// The first packet in line on a channel arrives.
-    Arrival(u32),
-    /// The packet in a slot arrives out of line.
-    Stray(u32),
+    Arrival,
+    /// The packet in a buffer arrives out of line.
+    Reordered,
     /// A node's timer runs out.
-    Timer(u32),
+    Timer,
     /// A node's port has room again.
-    Room(u32),
+    PortReady,
 }
 
 /// A calendar queue. Most events are due within a packet's time or a link's delay, and go unsorted into a wheel of
 /// buckets that are about a nanosecond wide; a bucket is sorted when its turn comes. The rest go into a heap.
 ///
 /// A heap alone costs more than all else in a hop, and grows slower with the size of the fabric.
-pub(crate) struct Agenda {
+pub(crate) struct EventQueue {
     /// The bucket whose turn it is, sorted, and how much of it has been taken.
     current: Vec<Key>,
     taken: usize,
@@ -39,13 +39,15 @@ pub(crate) struct Agenda {
     others: BinaryHeap<Reverse<Key>>,
 }
 
-/// An event's time above its packed [`Due`].
+/// An event's time above its kind, above its number.
 type Key = u128;
 
+const KINDS: [EventKind; 5] =
+    [EventKind::Fault, EventKind::Arrival, EventKind::Reordered, EventKind::Timer, EventKind::PortReady];
 const BUCKETS: usize = 4096;
 const BUCKET_BITS: u32 = 10;
 
-impl Agenda {
+impl EventQueue {
     pub fn new() -> Self {
         Self {
             current: Vec::new(),
@@ -60,8 +62,8 @@ impl Agenda {
     }
 
     #[inline]
-    pub fn push(&mut self, at: Time, due: Due) {
-        let key = Key::from(at.as_ps()) << 64 | Key::from(due.pack());
+    pub fn push(&mut self, at: Time, kind: EventKind, number: u32) {
+        let key = Key::from(at.as_ps()) << 64 | Key::from((kind as u64) << 32 | u64::from(number));
         let turn = at.as_ps() >> BUCKET_BITS;
         if !(1..BUCKETS as u64).contains(&turn.wrapping_sub(self.turn)) {
             return self.others.push(Reverse(key));
@@ -77,7 +79,7 @@ impl Agenda {
 
     /// The first event, unless it comes after `until`.
     #[inline]
-    pub fn pop(&mut self, until: Time) -> Option<(Time, Due)> {
+    pub fn pop(&mut self, until: Time) -> Option<(Time, EventKind, u32)> {
         let other = self.others.peek().map_or(Key::MAX, |first| first.0);
         if self.taken == self.current.len() {
             self.advance(until.min(time_of(other)));
@@ -92,7 +94,7 @@ impl Agenda {
         } else {
             self.taken += 1;
         }
-        Some((time_of(key), Due::unpack(key as u64)))
+        Some((time_of(key), KINDS[(key >> 32) as u32 as usize], key as u32))
     }
 
     /// Turns the wheel to the next bucket that holds anything, but no further than `limit`.
@@ -135,31 +137,6 @@ fn time_of(key: Key) -> Time {
     Time::from_ps((key >> 64) as u64)
 }
 
-impl Due {
-    #[inline]
-    fn pack(self) -> u64 {
-        let (kind, number) = match self {
-            Self::Change(number) => (0, number),
-            Self::Arrival(number) => (1, number),
-            Self::Stray(number) => (2, number),
-            Self::Timer(number) => (3, number),
-            Self::Room(number) => (4, number),
-        };
-        kind << 32 | u64::from(number)
-    }
-
-    #[inline]
-    fn unpack(packed: u64) -> Self {
-        match packed >> 32 {
-            0 => Self::Change(packed as u32),
-            1 => Self::Arrival(packed as u32),
-            2 => Self::Stray(packed as u32),
-            3 => Self::Timer(packed as u32),
-            _ => Self::Room(packed as u32),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use genz_fabric::Span;
@@ -169,18 +146,19 @@ mod tests {
 
     #[test]
     fn it_agrees_with_a_plain_heap_at_every_distance() {
-        let (mut agenda, mut model, mut rng, mut now) = (Agenda::new(), BinaryHeap::new(), Rng::new(1), Time::ZERO);
+        let (mut events, mut model, mut rng, mut now) = (EventQueue::new(), BinaryHeap::new(), Rng::new(1), Time::ZERO);
         for step in 0..200_000 {
             let reach = 1 << rng.below(26);
             let at = now + Span::from_ps(rng.below(reach));
             if rng.chance(if step / 500 % 2 == 0 { 0.6 } else { 0.1 }) {
-                agenda.push(at, Due::Room(step));
+                events.push(at, EventKind::PortReady, step);
                 model.push(Reverse((at, step)));
             } else {
                 let due = model.peek().is_some_and(|first| first.0.0 <= at);
-                let expected = due.then(|| model.pop().unwrap()).map(|Reverse((at, step))| (at, Due::Room(step)));
-                assert_eq!(agenda.pop(at), expected);
-                now = expected.map_or(at, |(at, _)| at);
+                let expected =
+                    due.then(|| model.pop().unwrap()).map(|Reverse((at, step))| (at, EventKind::PortReady, step));
+                assert_eq!(events.pop(at), expected);
+                now = expected.map_or(at, |(at, ..)| at);
             }
         }
     }

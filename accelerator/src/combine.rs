@@ -4,7 +4,7 @@ use genz_collective::RankSet;
 use genz_reduce::{Flags, Reduction};
 use genz_wire::collective::{DataType, Head, Op};
 
-use crate::Defect;
+use crate::payload::Payload;
 
 /// How a stream's payloads are combined.
 #[derive(Clone, Copy)]
@@ -12,13 +12,13 @@ pub struct Combiner {
     elements: (Option<DataType>, Option<Op>),
     /// Without one, at most one child brings data, which is passed on as it is.
     reduction: Option<Reduction>,
-    /// Whether a payload must wait for those of all earlier children.
+    /// Whether a payload must wait for those of all earlier children (P6).
     pub ordered: bool,
 }
 
 /// What the children's requests for a segment add up to, but for their payloads.
 #[derive(Clone, Default)]
-pub struct Tally {
+pub struct Contributions {
     pub seen: RankSet,
     pub arrived: u32,
     pub responders: u32,
@@ -30,12 +30,15 @@ pub struct Tally {
     waiting: u32,
 }
 
+/// Payloads that came ahead of their turn to be combined, by child and then by slot.
+#[derive(Default)]
+pub struct ReorderBuffer(Vec<Vec<Payload>>);
+
 impl Combiner {
-    pub fn of(head: &Head, defect: Option<Defect>) -> Self {
+    pub fn of(head: &Head) -> Self {
         let reduction =
             head.data_type.zip(head.op).and_then(|(data_type, op)| Reduction::new(data_type, op, None).ok());
-        let ordered =
-            reduction.is_some_and(|reduction| reduction.order_matters()) && defect != Some(Defect::FloatsOnArrival);
+        let ordered = reduction.is_some_and(|reduction| reduction.order_matters());
         Self { elements: (head.data_type, head.op), reduction, ordered }
     }
 
@@ -52,14 +55,14 @@ impl Combiner {
     }
 }
 
-impl Tally {
-    /// A new tally in this one's memory, so that a slot with many children does not allocate for each segment.
+impl Contributions {
+    /// None yet, in the same memory, so that a slot with many children does not allocate for each segment.
     pub fn emptied(mut self) -> Self {
         self.seen.clear();
         Self { seen: self.seen, ..Self::default() }
     }
 
-    /// Counts a child's request, and says whether it is new.
+    /// Counts a child's request, and says whether it is new (P5).
     #[inline(always)]
     pub fn add(&mut self, child: u32, head: &Head) -> bool {
         if !self.seen.insert(child) {
@@ -67,6 +70,7 @@ impl Tally {
         }
         self.arrived += 1;
         self.responders = self.responders.saturating_add(head.responders);
+        // P8: one requester's `ch` is enough.
         self.ch |= head.ch;
         self.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
         true
@@ -93,5 +97,28 @@ impl Tally {
             (self.turn, self.waiting) = (self.turn + 1, self.waiting - 1);
             self.turn - 1
         })
+    }
+}
+
+impl ReorderBuffer {
+    #[inline]
+    pub fn put(&mut self, child: u32, index: usize, payload: Payload) {
+        if child as usize >= self.0.len() {
+            self.0.resize_with(child as usize + 1, Vec::new);
+        }
+        let row = &mut self.0[child as usize];
+        if index >= row.len() {
+            row.resize_with(index + 1, Payload::default);
+        }
+        debug_assert!(matches!(row[index], Payload::Empty), "P5: a child has one payload in a slot");
+        row[index] = payload;
+    }
+
+    /// Takes out a payload that was put in, and expects the next slot's to be wanted soon.
+    #[inline]
+    pub fn take(&mut self, child: u32, index: usize) -> Payload {
+        let row = &mut self.0[child as usize];
+        row.get(index + 1).inspect(|next| next.prefetch());
+        std::mem::take(&mut row[index])
     }
 }

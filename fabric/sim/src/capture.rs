@@ -8,19 +8,19 @@ use genz_fabric::driver::{Error, Result};
 use genz_fabric::topology::{LinkId, Topology};
 use genz_wire::frame;
 
-use crate::Crossing;
+use crate::link_layer::Crossing;
 
-pub(crate) struct Recorder {
+pub(crate) struct CaptureWriter {
     writer: Writer<AtomicFile>,
     /// The capture's interface for each link. Links inside a switch have none.
     interfaces: Vec<Option<u32>>,
     frame: Vec<u8>,
     doing: String,
-    /// Kept for [`Recorder::check`], so that the path of a packet need not carry errors.
+    /// Kept for [`CaptureWriter::check`], so that the path of a packet need not carry errors.
     failure: Option<io::Error>,
 }
 
-impl Recorder {
+impl CaptureWriter {
     pub fn create(path: &Path, topology: &Topology) -> Result<Self> {
         let doing = format!("write the capture {}", path.display());
         let mut writer = Writer::new(AtomicFile::create(path).map_err(Error::io(&doing))?);

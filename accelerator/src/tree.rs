@@ -3,27 +3,28 @@
 use std::sync::Arc;
 
 use genz_collective::{GroupPlan, Peer};
+use genz_wire::collective::Head;
 
 /// An accelerator's place in a group.
 #[derive(Clone)]
-pub struct Seat {
+pub struct TreePosition {
     pub plan: Arc<GroupPlan>,
     pub vertex: u32,
 }
 
-impl Seat {
+impl TreePosition {
     #[inline]
     pub fn children(&self) -> u32 {
         self.plan.vertex(self.vertex).children.len() as u32
     }
 
     #[inline]
-    pub fn is_top(&self) -> bool {
+    pub fn is_root(&self) -> bool {
         self.plan.vertex(self.vertex).parent.is_none()
     }
 
     pub fn neighbours(&self) -> u32 {
-        self.children() + u32::from(!self.is_top())
+        self.children() + u32::from(!self.is_root())
     }
 
     /// A neighbour's position: the children, then the parent.
@@ -40,5 +41,16 @@ impl Seat {
 
     pub fn towards(&self, rank: u32) -> Peer {
         self.plan.towards(self.vertex, rank)
+    }
+
+    /// The one neighbour that needs a result's data, if it is for a single rank.
+    pub fn data_for(&self, head: &Head) -> Option<Peer> {
+        head.route.map(|route| self.towards(route.target))
+    }
+
+    /// P7: the slot that a segment uses.
+    #[inline]
+    pub fn slot_of(&self, segment: u32) -> usize {
+        (segment % self.plan.window) as usize
     }
 }

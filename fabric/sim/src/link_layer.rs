@@ -1,0 +1,219 @@
+//! Packets in flight. Each sits in one buffer from its encoding to its last hop, and only the buffer's number moves.
+
+use genz_fabric::driver::{Config, Stats};
+use genz_fabric::link::{Delivery, Transmitter};
+use genz_fabric::topology::{Port, Topology};
+use genz_fabric::{NodeId, Time};
+use genz_wire::MAX_PACKET;
+
+use crate::event_queue::{EventKind, EventQueue};
+
+/// A packet as it reaches the end of a link.
+#[derive(Clone, Copy, Debug)]
+pub struct Crossing<'a> {
+    /// When it arrives.
+    pub at: Time,
+    /// The node that put it on the link.
+    pub from: NodeId,
+    /// The node at the other end.
+    pub to: NodeId,
+    /// Its bytes, which a fault may have damaged.
+    pub packet: &'a [u8],
+}
+
+/// Every link of a fabric, and the event queue in which their packets arrive.
+pub(crate) struct LinkLayer {
+    pub events: EventQueue,
+    /// Indexed by [`channel_of`].
+    pub channels: Vec<Channel>,
+    buffers: Vec<PacketBuffer>,
+    /// Reused last in, first out, so that the buffers in use stay in the cache.
+    free: Vec<u32>,
+}
+
+/// One direction of a link. Its packets wait in line, and only the first is in the event queue.
+pub(crate) struct Channel {
+    pub to: NodeId,
+    pub to_port: u32,
+    first: u32,
+    last: u32,
+    pub transmitter: Transmitter,
+}
+
+/// The channel on which a port sends. Flipping its lowest bit gives the one on which the port receives.
+#[inline]
+pub(crate) fn channel_of(port: &Port) -> u32 {
+    port.link.0 << 1 | u32::from(port.side)
+}
+
+impl LinkLayer {
+    pub fn new(topology: &Topology, config: &Config) -> Self {
+        let mut channels = Vec::with_capacity(2 * topology.links().len());
+        for link in topology.links() {
+            // The end that is named first has few ports, unless both are switches.
+            let near = topology.ports(link.ends[0]).iter().find(|port| port.peer == link.ends[1]);
+            let near = near.expect("a link is among the ports of its ends");
+            for port in [near, &topology.ports(near.peer)[near.peer_port as usize]] {
+                let transmitter = Transmitter::new(topology, port, config);
+                channels.push(Channel { to: port.peer, to_port: port.peer_port, first: NONE, last: NONE, transmitter });
+            }
+        }
+        Self { events: EventQueue::new(), channels, buffers: Vec::new(), free: Vec::new() }
+    }
+
+    /// Lends `encode` the space for a packet, and gives the buffer if it wrote one.
+    #[inline]
+    pub fn fill(&mut self, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> Option<u32> {
+        if self.free.is_empty() {
+            let added = self.grow();
+            self.release(added);
+        }
+        let buffer = &mut self.buffers[*self.free.last()? as usize];
+        buffer.len = encode(&mut buffer.bytes)? as u32;
+        self.free.pop()
+    }
+
+    #[inline]
+    pub fn packet(&self, buffer: u32) -> &[u8] {
+        let buffer = &self.buffers[buffer as usize];
+        &buffer.bytes[..buffer.len as usize]
+    }
+
+    #[inline]
+    pub fn release(&mut self, buffer: u32) {
+        self.free.push(buffer);
+    }
+
+    pub fn copy(&mut self, original: u32) -> u32 {
+        let copy = self.allocate();
+        let [from, to] = self.buffers.get_disjoint_mut([original as usize, copy as usize]).expect("one is free");
+        to.len = from.len;
+        to.bytes[..from.len as usize].copy_from_slice(&from.bytes[..from.len as usize]);
+        copy
+    }
+
+    /// Puts a packet on a channel, which takes over its buffer.
+    #[inline]
+    pub fn send(&mut self, now: Time, channel: u32, buffer: u32) {
+        let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
+        match self.channels[channel as usize].transmitter.send(now, &mut bytes[..*len as usize]) {
+            Some(Delivery { at, held: false, twice: false }) => self.line_up(at, channel, buffer),
+            Some(delivery) => self.schedule(delivery, channel, buffer),
+            None => self.release(buffer),
+        }
+    }
+
+    /// Puts copies of packets on a channel, to arrive with the last of them unless a fault holds one back.
+    ///
+    /// `offered_at` gives the time at which each is offered, from the time at which the channel is free.
+    pub fn send_train<'a>(
+        &mut self,
+        channel: u32,
+        train: impl Iterator<Item = &'a [u8]>,
+        offered_at: impl Fn(Time) -> Time,
+    ) {
+        let mut sent = Vec::new();
+        for packet in train {
+            let buffer = self.allocate();
+            let (PacketBuffer { bytes, len, .. }, port) =
+                (&mut self.buffers[buffer as usize], &mut self.channels[channel as usize].transmitter);
+            bytes[..packet.len()].copy_from_slice(packet);
+            *len = packet.len() as u32;
+            match port.send(offered_at(port.free_at()), &mut bytes[..packet.len()]) {
+                Some(delivery) => sent.push((delivery, buffer)),
+                None => self.release(buffer),
+            }
+        }
+        let end = sent.iter().rfind(|(delivery, _)| !delivery.held).map_or(Time::ZERO, |(last, _)| last.at);
+        for (delivery, buffer) in sent {
+            self.schedule(Delivery { at: delivery.at.max(end), ..delivery }, channel, buffer);
+        }
+    }
+
+    /// When the first packet in line on a channel arrives.
+    pub fn next_arrival(&self, channel: u32) -> Option<Time> {
+        self.buffers.get(self.channels[channel as usize].first as usize).map(|first| first.at)
+    }
+
+    /// Counts packets that came by a channel and that its switch did not relay.
+    pub fn count_refused(&mut self, channel: u32, count: usize) {
+        self.channels[channel as usize ^ 1].transmitter.counters.refused += count as u64;
+    }
+
+    /// Takes the first packet off a channel.
+    #[inline]
+    pub fn take_first(&mut self, number: u32) -> u32 {
+        let channel = &mut self.channels[number as usize];
+        let buffer = channel.first;
+        channel.first = self.buffers[buffer as usize].next;
+        if let Some(at) = self.next_arrival(number) {
+            self.events.push(at, EventKind::Arrival, number);
+        }
+        buffer
+    }
+
+    /// The channel of a packet that is out of line.
+    pub fn channel_of_reordered(&self, buffer: u32) -> u32 {
+        self.buffers[buffer as usize].next
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.buffers.len() - self.free.len()
+    }
+
+    pub fn stats(&self) -> Stats {
+        let both = |pair: &[Channel]| [pair[0].transmitter.stats(), pair[1].transmitter.stats()];
+        Stats { links: self.channels.chunks_exact(2).map(both).collect() }
+    }
+
+    #[inline]
+    fn line_up(&mut self, at: Time, number: u32, buffer: u32) {
+        let entry = &mut self.buffers[buffer as usize];
+        (entry.at, entry.next) = (at, NONE);
+        let channel = &mut self.channels[number as usize];
+        if channel.first == NONE {
+            channel.first = buffer;
+            self.events.push(at, EventKind::Arrival, number);
+        } else {
+            debug_assert!(self.buffers[channel.last as usize].at <= at, "P11: a link keeps its packets in order");
+            self.buffers[channel.last as usize].next = buffer;
+        }
+        channel.last = buffer;
+    }
+
+    #[cold]
+    fn schedule(&mut self, delivery: Delivery, channel: u32, buffer: u32) {
+        let copy = delivery.twice.then(|| self.copy(buffer));
+        for buffer in [buffer].into_iter().chain(copy) {
+            if delivery.held {
+                self.buffers[buffer as usize].next = channel;
+                self.events.push(delivery.at, EventKind::Reordered, buffer);
+            } else {
+                self.line_up(delivery.at, channel, buffer);
+            }
+        }
+    }
+
+    #[inline]
+    fn allocate(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| self.grow())
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.buffers.push(PacketBuffer { at: Time::ZERO, next: NONE, len: 0, bytes: [0; MAX_PACKET] });
+        self.buffers.len() as u32 - 1
+    }
+}
+
+const NONE: u32 = u32::MAX;
+
+/// The fields keep this order so that a packet's header shares a cache line with them.
+#[repr(C)]
+struct PacketBuffer {
+    at: Time,
+    /// The buffer behind it in line or, if it is out of line, its channel.
+    next: u32,
+    len: u32,
+    bytes: [u8; MAX_PACKET],
+}
