@@ -32,23 +32,23 @@ pub enum Access {
     Write,
 }
 
-/// An endpoint's regions, and its answers to requests for them, which leave in the order the requests came.
+/// An endpoint's regions, and its answers to requests for them, which leave in the order the requests came (P11).
 #[derive(Default)]
 pub struct Registry {
     /// By R-Key. Keys are not reused, so a straggling request finds nothing.
-    regions: BTreeMap<u32, Region>,
+    regions: BTreeMap<u32, MemoryRegion>,
     registrations: u32,
-    answers: VecDeque<Answer>,
+    answers: VecDeque<Response>,
 }
 
-struct Region {
+struct MemoryRegion {
     address: u64,
     access: Access,
     plan: Arc<GroupPlan>,
     buffer: Buffer,
 }
 
-struct Answer {
+struct Response {
     header: Header,
     next: Option<[u8; 16]>,
     body: Body,
@@ -85,11 +85,12 @@ impl Registry {
         // An odd multiplier gives every registration its own key, far from its neighbours'.
         let rkey = self.registrations.wrapping_mul(0x9e37_79b1);
         let address = u64::from(self.registrations) << REGION_SHIFT;
-        self.regions.insert(rkey, Region { address, access, plan: Arc::clone(plan), buffer });
+        self.regions.insert(rkey, MemoryRegion { address, access, plan: Arc::clone(plan), buffer });
         Reference { address, rkey }
     }
 
     pub fn deregister(&mut self, reference: Reference) -> Buffer {
+        debug_assert!(self.regions.contains_key(&reference.rkey), "a region is withdrawn twice");
         self.regions.remove(&reference.rkey).map(|region| region.buffer).unwrap_or_default()
     }
 
@@ -104,12 +105,8 @@ impl Registry {
             Class::Write => {
                 let Write { rkey, addr, payload, next, .. } = Write::parse(packet)?;
                 let found = self.find(&header, rkey, addr, payload.len(), Access::Write);
-                (
-                    next,
-                    found
-                        .map(|(region, place)| region.buffer.write(place.start, payload))
-                        .map(|()| Body::Ack(reason::NO_ERROR)),
-                )
+                let written = found.map(|(region, place)| region.buffer.write(place.start, payload));
+                (next, written.map(|()| Body::Ack(reason::NO_ERROR)))
             }
             Class::LdmRead => {
                 let LdmRead { rkey, addr, size, next, .. } = LdmRead::parse(packet)?;
@@ -118,23 +115,21 @@ impl Registry {
             }
             _ => {
                 let Read { rkey, addr, size, next, .. } = Read::parse(packet)?;
-                let found = match usize::from(size) {
-                    size @ ..=MAX_PAYLOAD => self.find(&header, rkey, addr, size, Access::Read),
-                    _ => Err(reason::MALFORMED_PKT),
-                };
+                let size = Some(usize::from(size)).filter(|&size| size <= MAX_PAYLOAD).ok_or(reason::MALFORMED_PKT);
+                let found = size.and_then(|size| self.find(&header, rkey, addr, size, Access::Read));
                 (next, found.map(|(_, left)| Body::Data { rkey: rkey.unwrap_or(0), start: None, left }))
             }
         };
         let body = body.inspect_err(|_| counters.rejected += 1).unwrap_or_else(Body::Ack);
         if self.answers.len() < MAX_ANSWERS {
-            self.answers.push_back(Answer { header: header.reply(), next, body });
+            self.answers.push_back(Response { header: header.reply(), next, body });
         }
         Ok(())
     }
 
     #[inline]
     pub fn poll_transmit(&mut self, space: &mut [u8]) -> Option<usize> {
-        let Answer { header, next, body } = self.answers.front_mut()?;
+        let Response { header, next, body } = self.answers.front_mut()?;
         let (header, next) = (*header, *next);
         let (len, more) = match body {
             Body::Ack(reason) => (Ack { header, reason: *reason, next }.encode(space), false),
@@ -159,7 +154,7 @@ impl Registry {
         Some(len)
     }
 
-    /// The bytes that a request names, or the reason for refusing it. A request for none needs no particular access.
+    /// The bytes that a request names, or the reason for refusing it (P21). A request for none needs no particular access.
     fn find(
         &mut self,
         header: &Header,
@@ -167,11 +162,11 @@ impl Registry {
         address: u64,
         len: usize,
         access: Access,
-    ) -> Result<(&mut Region, Range<usize>), u8> {
+    ) -> Result<(&mut MemoryRegion, Range<usize>), u8> {
         let region = rkey.and_then(|rkey| self.regions.get_mut(&rkey)).ok_or(reason::INV_ACC_PERM)?;
         if header.akey != region.plan.akey {
             return Err(reason::INV_ACC_KEY);
-        } else if !region.plan.ranks_by_address().contains_key(&header.src) || access != region.access && len > 0 {
+        } else if region.plan.rank_at(header.src).is_none() || access != region.access && len > 0 {
             return Err(reason::INV_ACC_PERM);
         }
         let start = address.checked_sub(region.address).and_then(|start| usize::try_from(start).ok());

@@ -1,7 +1,7 @@
 //! The requester's side of data by reference: it reads or writes blocks in other members' registered memory.
 //!
 //! Its poll is a read of no bytes. A responder answers in order, so when that answer comes, whatever was asked of the
-//! same peer before it and is still unanswered has been lost.
+//! same peer before it and is still unanswered has been lost (P10, P11).
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -73,20 +73,10 @@ impl Ticket {
         })
     }
 
-    fn next(self) -> Option<[u8; 16]> {
-        let fields: [(u32, u32); 5] = [
-            (self.collective, 0),
-            (self.index, 32),
-            (self.epoch.into(), 64),
-            (self.context, 80),
-            (self.poll.into(), 104),
-        ];
-        Some(
-            fields
-                .into_iter()
-                .fold(Self::MARK << 120, |bits, (value, at)| bits | u128::from(value) << at)
-                .to_le_bytes(),
-        )
+    fn to_next(self) -> [u8; 16] {
+        let field = |value: u32, at: u32| u128::from(value) << at;
+        let request = field(self.collective, 0) | field(self.index, 32) | field(self.poll.into(), 104);
+        (request | field(self.epoch.into(), 64) | field(self.context, 80) | Self::MARK << 120).to_le_bytes()
     }
 }
 
@@ -137,14 +127,12 @@ impl Remote {
         let index = ticket.index.saturating_add(offset / MAX_PAYLOAD as u32);
         let block = if ticket.poll == 0 { index / self.pieces.max(1) } else { ticket.index };
         let from_peer = |block: &&Block| plan.members[block.peer as usize].address == source;
+        // P1: an answer counts only if it comes from the member that was asked.
         let Some(&Block { here, .. }) = self.blocks.get(block as usize).filter(from_peer) else { return };
         if ticket.poll != 0 {
-            if self.polled.get(&block).is_some_and(|(newest, _)| *newest == ticket.poll) {
-                self.polled
-                    .remove(&block)
-                    .into_iter()
-                    .flat_map(|(_, lost)| lost)
-                    .for_each(|index| self.window.lose(index));
+            if let Some((_, (_, lost))) = self.polled.extract_if(block..=block, |_, poll| poll.0 == ticket.poll).next()
+            {
+                lost.into_iter().for_each(|index| self.window.lose(index));
                 self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
             }
             return;
@@ -175,20 +163,13 @@ impl Remote {
         if let Some(block) = self.unsent_polls.pop() {
             counters.polls += 1;
             self.polls = self.polls.checked_add(1).unwrap_or(1);
-            self.polled.insert(
-                block,
-                (self.polls, self.window.in_flight().filter(|index| index / self.pieces == block).collect()),
-            );
+            let in_flight = self.window.in_flight().filter(|index| index / self.pieces == block);
+            self.polled.insert(block, (self.polls, in_flight.collect()));
             let (header, there, next) = self.request(plan, block, block, self.polls);
             return Some(Read { header, rkey: Some(there.rkey), addr: there.address, size: 0, next }.encode(space));
         }
-        let (index, run) = match self.window.next_lost() {
-            Some(index) => {
-                counters.retransmissions += 1;
-                (index, 1)
-            }
-            None => self.next_run(width)?,
-        };
+        let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
+        let (index, run) = lost.map(|index| (index, 1)).or_else(|| self.next_run(width))?;
         self.poll_timer.arm(now, &plan.timers);
         let (block, bytes) = (index / self.pieces, self.bytes(index, run));
         let (header, there, next) = self.request(plan, block, index, 0);
@@ -220,12 +201,9 @@ impl Remote {
 
     fn request(&self, plan: &GroupPlan, block: u32, index: u32, poll: u16) -> (Header, Reference, Option<[u8; 16]>) {
         let (Block { peer, there, .. }, me) = (self.blocks[block as usize], plan.vertex(self.rank));
-        let header = Header {
-            akey: plan.akey,
-            tag: (index & 0xfff) as u16,
-            ..Header::new(me.address, plan.vertex(peer).address)
-        };
+        let (akey, tag) = (plan.akey, (index & 0xfff) as u16);
+        let header = Header { akey, tag, ..Header::new(me.address, plan.vertex(peer).address) };
         let ticket = Ticket { collective: self.collective, index, epoch: plan.epoch, context: me.context, poll };
-        (header, there, ticket.next())
+        (header, there, Some(ticket.to_next()))
     }
 }

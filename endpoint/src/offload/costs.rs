@@ -58,7 +58,7 @@ impl Gaps {
 
 /// Numbered processors, each of which does one thing at a time, in the order asked.
 #[derive(Debug, Default)]
-pub(super) struct Processors {
+pub struct Processors {
     free_at: Vec<Time>,
 }
 

@@ -36,8 +36,8 @@ enum Dependency {
 }
 
 impl Graph {
-    /// Sets the counters of a valid schedule, and triggers the steps that wait for nothing.
-    pub fn new(schedule: &Schedule, mut trigger: impl FnMut(StepId)) -> Self {
+    /// Sets the counters of a valid schedule.
+    pub fn new(schedule: &Schedule) -> Self {
         let mut edges = Vec::new();
         let mut counters = Vec::with_capacity(schedule.steps.len());
         for (to, step) in (0..).zip(&schedule.steps) {
@@ -48,9 +48,6 @@ impl Graph {
             }
             let short_by = (step.all.len() + step.started.len() + step.any.len().min(1)) as u32;
             counters.push(Counter { short_by, optional: step.optional, ..Counter::default() });
-            if short_by == 0 {
-                trigger(to);
-            }
         }
         edges.sort_unstable();
         for (index, edge) in edges.iter().enumerate().rev() {
@@ -60,6 +57,11 @@ impl Graph {
         Self { required, unfinished: counters.len(), counters, edges }
     }
 
+    /// In a new graph, the steps that wait for nothing.
+    pub fn sources(&self) -> impl Iterator<Item = StepId> {
+        (0..).zip(&self.counters).filter(|(_, counter)| counter.short_by == 0).map(|(step, _)| step)
+    }
+
     /// Raises the counters of the steps that wait for this one to start.
     pub fn start(&mut self, step: StepId, trigger: impl FnMut(StepId)) {
         self.raise(step, true, trigger);
@@ -67,6 +69,7 @@ impl Graph {
 
     /// Raises the counters of the steps that wait for this one to complete.
     pub fn complete(&mut self, step: StepId, trigger: impl FnMut(StepId)) {
+        debug_assert_eq!(self.counters[step as usize].short_by, 0, "step {step} completes untriggered");
         self.unfinished -= 1;
         self.required -= usize::from(!self.counters[step as usize].optional);
         self.raise(step, false, trigger);

@@ -1,284 +1,240 @@
 //! The offload engine: it runs schedules and carries tagged messages, with no help from the program.
 //!
-//! From the top down: [`run`] starts steps when the counters of [`graph`] trigger them and charges [`costs`];
-//! [`outbox`] and [`inbox`] turn messages into packets and back, with [`matching`]; [`channel`] makes the packets
-//! to and from one peer reliable, with [`window`]. A program's own send or receive is a run of one step.
+//! It has three parts, which share only the buffers and queues of [`run`]. A program's own send or receive is a run of
+//! one step.
+//!
+//! - The [`executor`] starts steps when the counters of [`graph`] trigger them, and charges [`costs`].
+//! - Each context's [`matcher`] pairs incoming messages with receives, through a [`match_list`].
+//! - The [`transport`] cuts messages into packets in an [`outbox`], and makes them reliable with a [`window`].
 
-mod channel;
 mod costs;
+mod executor;
 mod graph;
-mod inbox;
-mod matching;
+mod match_list;
+mod matcher;
 mod outbox;
 #[doc(hidden)]
 pub mod packet;
 mod run;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod window;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
-use std::ops::RangeInclusive;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use genz_collective::{GroupPlan, unwrap_collective};
+use genz_collective::{Counters, GroupPlan};
+use genz_fabric::Time;
 use genz_fabric::time::earliest;
-use genz_fabric::{Span, Time};
-use genz_reduce::{Flags, Reduction};
-use genz_schedule::{Action, Area, Region, Schedule};
-use genz_wire::GlobalId;
-use slab::Slab;
+use genz_schedule::{Action, Area, Region};
+use genz_wire::message::MulticastWriteMsg;
+use genz_wire::{Class, Packet};
 
-use self::channel::Channel;
-use self::costs::Processors;
 pub use self::costs::{Costs, Execute, Gaps};
-use self::inbox::{Arriving, Incoming};
-use self::matching::Matcher;
-use self::outbox::{Outgoing, Turn};
+use self::executor::{Executor, Request};
+use self::matcher::Matcher;
+use self::outbox::Outgoing;
 use self::packet::Scope;
-use self::run::{Active, Interface, Purpose, Task, Work};
-use self::window::Copies;
+pub use self::run::{Event, Run};
+use self::run::{Origin, RunState};
+use self::transport::Transport;
 use crate::Buffer;
 
-/// One phase of one collective, with the buffers that it owns until it finishes.
-///
-/// Several may be posted ahead. Each takes only the messages of its own collective and phase.
-#[derive(Debug)]
-pub struct Run {
-    pub context: u32,
-    pub collective: u64,
-    pub phase: u16,
-    /// A digest of what the members must agree on.
-    pub signature: u32,
-    pub schedule: Arc<Schedule>,
-    /// Whether a message must be as long as its receive. One that is not is then a mismatch, and otherwise cut to fit.
-    pub exact: bool,
-    pub reduction: Option<Reduction>,
-    pub input: Buffer,
-    pub output: Buffer,
-    pub partial: Buffer,
-}
-
-/// What the engine reports.
-#[derive(Debug)]
-pub enum Event {
-    /// A run is over. `flags` includes those of every message it took. It has `failed` if a step did not fit its
-    /// buffers or its group.
-    Finished { run: Run, flags: Flags, failed: bool },
-    /// `rank` sent a message of this run with another signature, or of the wrong length. The run goes on waiting.
-    Mismatch { context: u32, collective: u64, rank: u32, signature: u32 },
-    /// A peer has long left its polls unanswered. No collective need be open, so nothing else may be watching it.
-    Silence { context: u32, rank: u32, lasted: Span },
-    /// The last packet of a program's message has left.
-    Sent { context: u32, token: u64, buffer: Buffer },
-    /// A program's message has come. It was cut to fit if `len` exceeds the buffer's.
-    Received { context: u32, token: u64, from: u32, tag: u32, len: usize, buffer: Buffer },
-}
-
-/// What it took to be reliable.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    pub retransmissions: u64,
-    pub polls: u64,
-}
-
 /// An endpoint's offload engine.
-#[derive(Debug, Default)]
-pub struct Offload {
-    costs: Costs,
-    counters: Counters,
-    events: VecDeque<Event>,
-    contexts: Vec<Context>,
-
-    runs: Slab<Active>,
-    /// Work to do now, and work that waits for its time; ties go in the order of booking.
-    agenda: VecDeque<Work>,
-    booked: BinaryHeap<Reverse<(Time, u64, Work)>>,
-    bookings: u64,
-    host: Processors,
-    engine: Processors,
-    interfaces: Vec<Interface>,
-
-    incoming: Slab<Incoming>,
-    multicasts: VecDeque<(u32, Outgoing)>,
-    next_multicast: u32,
-
-    channels: Slab<Channel>,
-    /// Channels by our context and the peer's address.
-    directory: BTreeMap<(u32, GlobalId), usize>,
-    copies: Copies,
-    /// Channels that owe an acknowledgment, a report or a poll, which go before any data.
-    urgent: VecDeque<usize>,
-    turns: VecDeque<Turn>,
-    poll_timers: BinaryHeap<Reverse<(Time, usize)>>,
-}
-
-/// This endpoint's place in one group.
 #[derive(Debug)]
-struct Context {
-    id: u32,
-    plan: Arc<GroupPlan>,
-    rank: u32,
-    ranks: Option<Arc<BTreeMap<GlobalId, u32>>>,
-    /// Receives, and indices into [`Offload::incoming`].
-    matcher: Matcher<Task, usize>,
-    /// Indices into [`Offload::runs`].
-    running: BTreeMap<Scope, usize>,
-    /// The collective near which the 32-bit numbers on the wire are taken to lie.
-    latest: u64,
-    retired_below: u64,
-    cancelled: BTreeSet<u64>,
-    /// The multicast now coming from each rank.
-    arriving: BTreeMap<u32, Arriving>,
+pub struct Offload {
+    executor: Executor,
+    /// By context. Boxed, since a map makes room for eleven values and most endpoints have one.
+    matchers: BTreeMap<u32, Box<Matcher>>,
+    transport: Transport,
 }
 
 impl Offload {
     pub fn new(costs: Costs) -> Self {
-        Self { costs, ..Self::default() }
+        Self { executor: Executor::new(costs), matchers: BTreeMap::new(), transport: Transport::default() }
     }
 
     /// Takes `rank`'s place in a group, in place of any that the context had.
     pub fn join(&mut self, context: u32, plan: Arc<GroupPlan>, rank: u32) {
         self.leave(context);
-        self.contexts.reserve_exact(1);
-        self.contexts.push(Context {
-            id: context,
-            latest: plan.first_collective,
-            plan,
-            rank,
-            ranks: None,
-            matcher: Matcher::new(),
-            running: BTreeMap::new(),
-            retired_below: 0,
-            cancelled: BTreeSet::new(),
-            arriving: BTreeMap::new(),
-        });
+        self.matchers.insert(context, Box::new(Matcher::new(plan.first_collective)));
+        self.transport.groups.insert(context, (plan, rank));
     }
 
     /// Forgets a context, with its runs and its messages, delivered or not. Nothing is reported of them.
     pub fn leave(&mut self, context: u32) {
-        let runs: Vec<_> =
-            self.runs.iter().filter(|(_, active)| active.run.context == context).map(|(slot, _)| slot).collect();
-        for slot in runs {
-            self.remove_run(slot);
+        let runs = self.executor.runs.active.iter().filter(|(_, state)| state.run.context == context);
+        for run in runs.map(|(run, _)| run).collect::<Vec<_>>() {
+            self.remove(run);
         }
-        self.close_channels(context);
-        self.contexts.retain(|other| other.id != context);
+        self.matchers.remove(&context);
+        self.transport.leave(context);
     }
 
     /// Starts a run, which from then on needs nothing from its caller.
     pub fn start(&mut self, now: Time, run: Run) {
-        let scope = Scope::Run { collective: run.collective, phase: run.phase };
-        let Some(context) = self.context(run.context).filter(|context| !context.running.contains_key(&scope)) else {
-            return self.events.push_back(Event::Finished { run, flags: Flags::default(), failed: true });
-        };
-        context.latest = run.collective;
-        self.launch(now, run, Purpose::Collective);
+        self.launch(now, RunState::new(run, Origin::Collective));
     }
 
     /// Stops a collective and drops its messages, now and later. Gives back the run of its last phase.
     pub fn cancel(&mut self, context: u32, collective: u64) -> Option<Run> {
-        let scopes = phases_of(collective);
-        let state = self.context(context)?;
-        if collective >= state.retired_below {
-            state.cancelled.insert(collective);
-        }
-        let slots: Vec<_> = state.running.range(scopes.clone()).map(|(_, &slot)| slot).collect();
-        self.decline_unexpected(context, scopes);
-        slots.into_iter().fold(None, |_, slot| Some(self.remove_run(slot).run))
+        let runs = self.matchers.get_mut(&context)?.cancel(collective, &mut self.transport);
+        runs.into_iter().fold(None, |_, run| Some(self.remove(run).run))
     }
 
     /// Drops the messages, now and later, of all collectives before `below`, none of which may be running.
     pub fn retire(&mut self, context: u32, below: u64) {
-        let Some(state) = self.context(context).filter(|state| below > state.retired_below) else { return };
-        (state.retired_below, state.latest) = (below, state.latest.max(below));
-        while state.cancelled.first().is_some_and(|&collective| collective < below) {
-            state.cancelled.pop_first();
-        }
-        if !self.incoming.is_empty() {
-            let last = Scope::Run { collective: below - 1, phase: u16::MAX };
-            self.decline_unexpected(context, Scope::Run { collective: 0, phase: 0 }..=last);
+        // A group that has failed has left the engine already.
+        if let Some(matcher) = self.matchers.get_mut(&context) {
+            matcher.retire(below, &mut self.transport);
         }
     }
 
     /// Sends a program's own message. The context must be joined, and `to` a rank of its group.
     pub fn send(&mut self, now: Time, context: u32, token: u64, to: u32, tag: u32, buffer: Buffer) {
         let action = Action::Send { to, tag, from: Region::new(Area::Input, 0, buffer.len()) };
-        self.launch(now, Run { input: buffer, ..Run::single(context, action) }, Purpose::Send { token });
+        self.launch(now, RunState::new(Run { input: buffer, ..Run::single(context, action) }, Origin::Send(token)));
     }
 
     /// Receives a program's own message; `None` takes any sender or tag.
     pub fn receive(&mut self, now: Time, context: u32, token: u64, from: Option<u32>, tag: Option<u32>, into: Buffer) {
         let action = Action::Recv { from, tag, into: Region::new(Area::Output, 0, into.len()) };
-        self.launch(now, Run { output: into, ..Run::single(context, action) }, Purpose::Receive { token });
+        self.launch(now, RunState::new(Run { output: into, ..Run::single(context, action) }, Origin::Receive(token)));
     }
 
     /// The program computes until then, which delays whatever else the host's processor has to do.
     pub fn host_busy(&mut self, now: Time, until: Time) {
-        self.host.book(0, now, until - now);
+        self.executor.host.book(0, now, until - now);
+    }
+
+    /// Takes a Write MSG, a multicast one, or an acknowledgment of one, whose `ecrc` has been checked.
+    pub fn handle_packet(&mut self, now: Time, packet: Packet) {
+        match packet.class() {
+            Class::WriteMsg => self.transport.handle_write(now, packet, |transport, channel, label, write| {
+                let matcher = joined(&mut self.matchers, transport.channels[channel].addressing.context);
+                matcher.handle_write(channel, label, write, transport, &mut self.executor.runs);
+            }),
+            Class::Ack => self.transport.handle_ack(now, packet),
+            Class::MulticastWriteMsg => self.handle_multicast(packet),
+            _ => None,
+        };
+        self.execute(now);
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        self.expire_poll_timers(now);
-        self.do_booked_work(now);
+        self.transport.handle_timeout(now, &mut self.executor.runs.events);
+        // On a real clock the timer is late, and costs that follow one another should not each add that delay.
+        while let Some(at) = self.executor.expire(now) {
+            self.execute(at);
+        }
+    }
+
+    /// Encodes the next packet. Those to this endpoint itself go straight in, and use no link.
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        loop {
+            let (len, is_loopback) = self.transport.poll_transmit(now, &mut self.executor.runs, space)?;
+            self.execute(now);
+            if !is_loopback {
+                return Some(len);
+            }
+            self.handle_packet(now, Packet::new(&space[..len]).expect("the transport encodes whole packets"));
+        }
     }
 
     #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+        self.executor.runs.events.pop_front()
     }
 
     #[inline]
     pub fn poll_deadline(&self) -> Option<Time> {
-        let poll = self.poll_timers.peek().filter(|_| !self.copies.is_empty()).map(|&Reverse((at, _))| at);
-        earliest(poll, self.booked.peek().map(|&Reverse((at, ..))| at))
+        earliest(self.transport.deadline(), self.executor.deadline())
     }
 
+    /// Its polls and retransmissions.
     pub fn counters(&self) -> Counters {
-        self.counters
+        self.transport.counters
     }
 
     /// The ranks that a collective's started receives and unfinished sends wait for.
     pub fn waits_for(&self, context: u32, collective: u64) -> BTreeSet<u32> {
         let mut ranks = BTreeSet::new();
-        let Some(state) = self.contexts.iter().find(|state| state.id == context) else { return ranks };
-        for (&scope, &run) in state.running.range(phases_of(collective)) {
-            let receiving = self.incoming.iter().filter(|(_, message)| message.is_for(run));
-            ranks.extend(state.matcher.awaited(scope));
-            ranks.extend(receiving.map(|(_, message)| self.channels[message.channel].rank));
-            ranks.extend(self.channels.iter().filter(|(_, channel)| channel.outbox.holds(run)).map(|(_, to)| to.rank));
+        let Some(matcher) = self.matchers.get(&context) else { return ranks };
+        for (&scope, &run) in matcher.running.range(Scope::phases(collective, collective)) {
+            let sending = self.transport.channels.iter().filter(|(_, channel)| channel.outbox.holds(run));
+            ranks.extend(sending.map(|(_, channel)| channel.rank).chain(matcher.awaited(scope, run)));
         }
         ranks
     }
 
     /// Whether nothing is running, waiting to be received, to be sent or to be acknowledged.
     pub fn is_idle(&self) -> bool {
-        let sending = !self.urgent.is_empty() || self.channels.iter().any(|(_, channel)| !channel.outbox.is_empty());
-        self.runs.is_empty() && self.incoming.is_empty() && self.copies.is_empty() && !sending
+        let nothing_comes = self.matchers.values().all(|matcher| matcher.is_idle());
+        nothing_comes && self.executor.runs.active.is_empty() && self.transport.is_idle()
     }
 
-    fn context(&mut self, id: u32) -> Option<&mut Context> {
-        self.contexts.iter_mut().find(|context| context.id == id)
+    fn handle_multicast(&mut self, packet: Packet) -> Option<()> {
+        let write = MulticastWriteMsg::parse(packet).ok()?;
+        let (context, from) = self.transport.admit_multicast(&write)?;
+        joined(&mut self.matchers, context).handle_multicast(from, &write, &mut self.executor.runs)
+    }
+
+    fn launch(&mut self, now: Time, state: RunState) {
+        let fits =
+            self.transport.groups.get(&state.run.context).is_some_and(|(plan, _)| state.is_runnable(plan.size()));
+        let matcher = self.matchers.get_mut(&state.run.context);
+        let Some(matcher) = matcher.filter(|matcher| fits && !matcher.running.contains_key(&state.scope())) else {
+            return self.executor.runs.events.push_back(state.into_event(true));
+        };
+        let (needs_nothing, run) = (state.graph.is_finished(), self.executor.insert(state));
+        matcher.open(run, &mut self.transport, &mut self.executor.runs);
+        if needs_nothing {
+            self.finish(run);
+        }
+        self.execute(now);
+    }
+
+    /// Lets the executor go as far as it can.
+    #[inline]
+    fn execute(&mut self, now: Time) {
+        while let Some(request) = self.executor.poll_request(now) {
+            let Executor { runs, costs, .. } = &mut self.executor;
+            match request {
+                Request::Send(step) => {
+                    let message = Outgoing::new(step, costs.gaps.is_some(), runs);
+                    self.transport.send(runs.active[step.run].run.context, runs.step(step).action.peer(), message);
+                }
+                Request::Receive(step, wanted) => {
+                    let matcher = joined(&mut self.matchers, runs.active[step.run].run.context);
+                    matcher.post(step, wanted, &mut self.transport, runs);
+                }
+                Request::Finish(run) => self.finish(run),
+            }
+        }
+    }
+
+    fn finish(&mut self, run: usize) {
+        let event = self.remove(run).into_event(false);
+        self.executor.runs.events.push_back(event);
+    }
+
+    /// Takes a run out, with every reference to it.
+    fn remove(&mut self, run: usize) -> RunState {
+        let state = self.executor.runs.active.remove(run);
+        let matcher = joined(&mut self.matchers, state.run.context);
+        matcher.running.remove(&state.scope());
+        if state.graph.has_leftovers() {
+            matcher.withdraw(state.scope(), run);
+            self.executor.withdraw(run);
+            self.transport.withdraw(run);
+        }
+        state
     }
 }
 
-impl Context {
-    /// The member with this address.
-    fn rank_at(&mut self, address: GlobalId) -> Option<u32> {
-        let Self { plan, ranks, .. } = self;
-        ranks.get_or_insert_with(|| plan.ranks_by_address()).get(&address).copied()
-    }
-
-    /// Widens the scope of a message from the wire; `None` if its collective is over.
-    fn locate(&self, scope: Scope) -> Option<Scope> {
-        let Scope::Run { collective, phase } = scope else { return Some(scope) };
-        let collective = unwrap_collective(collective as u32, self.latest)?;
-        let over = collective < self.retired_below || self.cancelled.contains(&collective);
-        (!over).then_some(Scope::Run { collective, phase })
-    }
-}
-
-fn phases_of(collective: u64) -> RangeInclusive<Scope> {
-    Scope::Run { collective, phase: 0 }..=Scope::Run { collective, phase: u16::MAX }
+#[inline]
+fn joined(matchers: &mut BTreeMap<u32, Box<Matcher>>, context: u32) -> &mut Matcher {
+    matchers.get_mut(&context).expect("a context outlives its runs and channels")
 }

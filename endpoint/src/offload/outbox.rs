@@ -4,14 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use genz_schedule::{Action, Region};
-use genz_wire::message::MulticastWriteMsg;
-use genz_wire::{Header, MAX_PAYLOAD};
-use slab::Slab;
+use genz_wire::MAX_PAYLOAD;
+use genz_wire::message::WriteMsg;
 
-use super::Offload;
-use super::channel::Fragment;
 use super::packet::{Envelope, Label, MASK_24, MAX_WRITE_BYTES, Role, precedes};
-use super::run::{Active, Task, Work};
+use super::run::{Runs, StepEvent, StepRef};
 use crate::Buffer;
 
 /// The longest message that is sent whole before its receive is known to be posted.
@@ -23,18 +20,11 @@ pub const CREDIT: usize = 512 << 10;
 /// What an eager message takes of the credit besides its bytes, so that empty ones are bounded too.
 pub const CREDIT_PER_MESSAGE: usize = 64;
 
-/// Whose packet leaves next. Taking turns interleaves concurrent sends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    Channel(usize),
-    Multicast,
-}
-
 /// What a channel has yet to send.
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// The peer's messages to ask for, and how much of each.
-    gets: VecDeque<(u32, usize)>,
+    pub gets: VecDeque<(u32, usize)>,
     /// Oldest first, so that a message which is asked for goes on ahead of later ones.
     queue: VecDeque<Outgoing>,
     /// Messages that wait to be asked for.
@@ -62,12 +52,17 @@ pub struct Outgoing {
 #[derive(Debug)]
 enum Source {
     /// The send completes with its last packet.
-    Step(Task, Region),
+    Step(StepRef, Region),
     /// The send has completed already.
     Copy(Buffer),
 }
 
 impl Outbox {
+    pub fn push(&mut self, message: Outgoing) {
+        self.queue.push_back(Outgoing { id: self.next_id, ..message });
+        self.next_id = self.next_id.wrapping_add(1);
+    }
+
     #[inline]
     pub fn is_ready(&self) -> bool {
         !self.queue.is_empty() || !self.gets.is_empty()
@@ -79,7 +74,12 @@ impl Outbox {
 
     /// Whether a send of this run has yet to leave.
     pub fn holds(&self, run: usize) -> bool {
-        self.queue.iter().chain(self.parked.values()).filter_map(Outgoing::task).any(|task| task.run == run)
+        self.queue.iter().chain(self.parked.values()).any(|message| message.is_of(run))
+    }
+
+    pub fn withdraw(&mut self, run: usize) {
+        self.queue.retain(|message| !message.is_of(run));
+        self.parked.retain(|_, message| !message.is_of(run));
     }
 
     /// Notes the peer's total of returned credit, unless it is old news.
@@ -88,6 +88,41 @@ impl Outbox {
         if gained <= self.spent.wrapping_sub(self.returned) {
             self.returned = self.returned.wrapping_add(gained);
         }
+    }
+
+    /// Takes the peer's request for the first `wanted` bytes of a message. One for a withdrawn message does nothing.
+    pub fn handle_get(&mut self, msgid: u32, wanted: u64, runs: &mut Runs) {
+        let grant = |message: &mut Outgoing| message.wanted = Some(wanted.min(message.length as u64) as usize);
+        let place = self.queue.partition_point(|message| precedes(message.id, msgid));
+        if let Some(mut message) = self.parked.remove(&msgid) {
+            grant(&mut message);
+            if message.go_on(runs) {
+                self.queue.insert(place, message);
+            }
+        } else if let Some(message) = self.queue.get_mut(place)
+            && (message.id, message.wanted, message.envelope) == (msgid, None, None)
+        {
+            grant(message);
+        }
+    }
+
+    /// Gives `encode` the next packet, unnumbered and unaddressed. Its label has `ask` set if no other can follow it.
+    #[inline]
+    pub fn transmit(&mut self, runs: &mut Runs, encode: impl FnOnce(Label, WriteMsg) -> usize) -> Option<usize> {
+        if let Some((msgid, wanted)) = self.gets.pop_front() {
+            let get = WriteMsg { msgid, msgsz: 1, payload: &(wanted as u64).to_le_bytes(), ..WriteMsg::default() };
+            return Some(encode(Label { ask: !self.is_ready(), ..Label::new(Role::Get, 0) }, get));
+        }
+        let (role, is_alone) = (self.open()?, self.queue.len() == 1);
+        let message = &mut self.queue[0];
+        let ask = is_alone && message.sent + MAX_PAYLOAD >= message.write.end.max(message.wanted.unwrap_or(0));
+        let len = message.transmit(role, runs, |label, write| encode(Label { ask, ..label }, write));
+        if !message.go_on(runs)
+            && let Some(message) = self.queue.pop_front().filter(|message| message.wanted.is_none())
+        {
+            self.parked.insert(message.id, message);
+        }
+        Some(len)
     }
 
     /// Decides how the first message of the queue begins, when its first packet is about to leave.
@@ -107,194 +142,66 @@ impl Outbox {
         (message.write, message.wanted) = (0..eager, is_short.then_some(eager));
         Some(Role::Put)
     }
-
-    /// Takes the first message off the queue if it can go no further, and gives it if it is finished.
-    #[inline]
-    fn advance(&mut self) -> Option<Outgoing> {
-        if self.queue.front_mut()?.can_continue() {
-            return None;
-        }
-        let message = self.queue.pop_front()?;
-        if message.wanted.is_some() {
-            return Some(message);
-        }
-        self.parked.insert(message.id, message);
-        None
-    }
 }
 
 impl Outgoing {
-    fn new(id: u32, source: Source, envelope: Envelope) -> Self {
-        Self { id, source, envelope: Some(envelope), length: envelope.length, sent: 0, write: 0..0, wanted: None }
+    /// The message of a send or a multicast. If it is `buffered` and short, it is copied and its step completes at once.
+    pub fn new(step: StepRef, buffered: bool, runs: &mut Runs) -> Self {
+        let (Action::Send { tag, from, .. } | Action::Multicast { tag, from }) = runs.step(step).action else {
+            unreachable!("only sends are transmitted")
+        };
+        let (state, length) = (&runs.active[step.run], from.len);
+        let envelope =
+            Envelope { scope: state.scope(), signature: state.run.signature, tag, length, flags: state.flags };
+        let source = if buffered && length <= EAGER_LIMIT {
+            runs.ready.push_back(StepEvent::Complete(step));
+            let bytes = state.buffer(from.buffer).bytes().and_then(|bytes| bytes.get(from.range()));
+            Source::Copy(bytes.map_or(Buffer::Absent(length), |bytes| bytes.to_vec().into()))
+        } else {
+            Source::Step(step, from)
+        };
+        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, wanted: None }
     }
 
-    fn task(&self) -> Option<Task> {
-        match self.source {
-            Source::Step(task, _) => Some(task),
-            Source::Copy(_) => None,
-        }
+    /// As a multicast, which goes whole without being asked for.
+    pub fn unasked(self, id: u32) -> Self {
+        Self { id, write: 0..self.length.min(MAX_WRITE_BYTES), wanted: Some(self.length), ..self }
     }
 
-    /// Whether there is more to send now. Begins another Write MSG when one is used up.
+    pub fn is_of(&self, run: usize) -> bool {
+        matches!(self.source, Source::Step(step, _) if step.run == run)
+    }
+
+    /// Gives `encode` the next packet, with its index in the message as `sequence`. The first has the role `first`.
     #[inline]
-    fn can_continue(&mut self) -> bool {
-        if self.sent == self.write.end {
-            self.write = self.sent..self.wanted.unwrap_or(0).clamp(self.sent, self.sent + MAX_WRITE_BYTES);
-        }
-        self.sent < self.write.end
-    }
-
-    #[inline]
-    fn fragment<'a>(&'a self, role: Role, runs: &'a Slab<Active>) -> Fragment<'a> {
+    pub fn transmit(&mut self, first: Role, runs: &Runs, encode: impl FnOnce(Label, WriteMsg) -> usize) -> usize {
         let (buffer, start) = match &self.source {
-            Source::Step(task, region) => (runs[task.run].buffer(region.buffer), region.offset + self.sent),
+            Source::Step(step, region) => (runs.active[step.run].buffer(region.buffer), region.offset + self.sent),
             Source::Copy(buffer) => (buffer, self.sent),
         };
         let len = (self.write.end - self.sent).min(MAX_PAYLOAD);
-        Fragment {
-            role,
-            msgid: self.id,
-            place: ((self.sent - self.write.start) / MAX_PAYLOAD, self.write.len().div_ceil(MAX_PAYLOAD).max(1)),
-            envelope: self.envelope.as_ref().map(Envelope::encode),
-            payload: if len == 0 { &[] } else { buffer.read(start, len) },
-        }
+        let (word, next) = self.envelope.take().map(|envelope| envelope.encode()).unzip();
+        let label = word.map_or(Label::new(Role::Data, 0), |word| Label::new(first, word));
+        let label = Label { sequence: (self.sent / MAX_PAYLOAD) as u32, ..label };
+        let woff = ((self.sent - self.write.start) / MAX_PAYLOAD) as u16;
+        // 0 stands for 2,048.
+        let msgsz = self.write.len().div_ceil(MAX_PAYLOAD).max(1) as u16 & 0x7ff;
+        let payload = if len == 0 { &[] } else { buffer.read(start, len) };
+        self.sent += len;
+        encode(label, WriteMsg { msgid: self.id, woff, msgsz, payload, next, ..WriteMsg::default() })
     }
 
-    /// Whether the next packet is the last that may be sent now.
+    /// Says whether there is more to send now, in another Write MSG if need be. Completes the send if all has left.
     #[inline]
-    fn is_at_last_packet(&self) -> bool {
-        self.sent + MAX_PAYLOAD >= self.write.end.max(self.wanted.unwrap_or(0))
-    }
-
-    #[inline]
-    fn step_past_packet(&mut self) {
-        (self.envelope, self.sent) = (None, self.write.end.min(self.sent + MAX_PAYLOAD));
-    }
-}
-
-impl Offload {
-    /// Hands the message of a send or a multicast to the interface.
-    pub(super) fn transmit(&mut self, task: Task) {
-        let active = &self.runs[task.run];
-        let (to, tag, from) = match active.step(task.step).action {
-            Action::Send { to, tag, from } => (Some(to), tag, from),
-            Action::Multicast { tag, from } => (None, tag, from),
-            _ => return,
-        };
-        let (context, signature) = (active.run.context, active.run.signature);
-        let envelope = Envelope { scope: active.scope(), signature, tag, length: from.len, flags: active.flags };
-        let source = if self.costs.gaps.is_some() && from.len <= EAGER_LIMIT {
-            self.agenda.push_back(Work::Complete(task));
-            let bytes = active.buffer(from.buffer).bytes().and_then(|bytes| bytes.get(from.range()));
-            Source::Copy(bytes.map_or(Buffer::Absent(from.len), |bytes| bytes.to_vec().into()))
-        } else {
-            Source::Step(task, from)
-        };
-        if let Some(to) = to {
-            let index = self.channel_to(context, to);
-            let outbox = &mut self.channels[index].outbox;
-            outbox.queue.push_back(Outgoing::new(outbox.next_id, source, envelope));
-            outbox.next_id = outbox.next_id.wrapping_add(1);
-            self.wake(index);
-        } else {
-            let mut message =
-                Outgoing { wanted: Some(from.len), ..Outgoing::new(self.next_multicast, source, envelope) };
-            message.can_continue();
-            self.next_multicast = self.next_multicast.wrapping_add(1);
-            self.multicasts.push_back((context, message));
-            if !self.turns.contains(&Turn::Multicast) {
-                self.turns.push_back(Turn::Multicast);
-            }
+    pub fn go_on(&mut self, runs: &mut Runs) -> bool {
+        if self.sent == self.write.end {
+            self.write = self.sent..self.wanted.unwrap_or(0).clamp(self.sent, self.sent + MAX_WRITE_BYTES);
         }
-    }
-
-    /// Asks the peer for the first `wanted` bytes of its message, of which it may have sent some or all.
-    pub(super) fn get(&mut self, index: usize, msgid: u32, wanted: usize) {
-        self.channels[index].outbox.gets.push_back((msgid, wanted));
-        self.wake(index);
-    }
-
-    pub(super) fn handle_get(&mut self, index: usize, msgid: u32, wanted: u64) {
-        let outbox = &mut self.channels[index].outbox;
-        let grant = |message: &mut Outgoing| message.wanted = Some(wanted.min(message.length as u64) as usize);
-        let place = outbox.queue.partition_point(|message| precedes(message.id, msgid));
-        if let Some(mut message) = outbox.parked.remove(&msgid) {
-            grant(&mut message);
-            if message.can_continue() {
-                outbox.queue.insert(place, message);
-                self.wake(index);
-            } else {
-                self.agenda.extend(message.task().map(Work::Complete));
-            }
-        } else if let Some(message) = outbox.queue.get_mut(place)
-            && (message.id, message.wanted, message.envelope) == (msgid, None, None)
-        {
-            grant(message);
+        debug_assert!(self.sent <= self.write.end && self.write.end <= self.length, "a message overruns its length");
+        let more = self.sent < self.write.end;
+        if let (false, Some(_), Source::Step(step, _)) = (more, self.wanted, &self.source) {
+            runs.ready.push_back(StepEvent::Complete(*step));
         }
-    }
-
-    /// Encodes a channel's next new packet, for which its window has room.
-    #[inline]
-    pub(super) fn encode_from_outbox(&mut self, index: usize, space: &mut [u8]) -> Option<usize> {
-        let channel = &mut self.channels[index];
-        if let Some((msgid, wanted)) = channel.outbox.gets.pop_front() {
-            let ask = channel.sender.asks(!channel.outbox.is_ready());
-            let payload = &(wanted as u64).to_le_bytes();
-            let get = Fragment { role: Role::Get, msgid, place: (0, 1), envelope: None, payload };
-            return Some(channel.encode_next(&get, ask, space));
-        }
-        let role = channel.outbox.open()?;
-        let message = channel.outbox.queue.front()?;
-        let ask = channel.sender.asks(message.is_at_last_packet() && channel.outbox.queue.len() == 1);
-        let len = channel.encode_next(&message.fragment(role, &self.runs), ask, space);
-        channel.outbox.queue.front_mut()?.step_past_packet();
-        if let Some(finished) = channel.outbox.advance() {
-            self.agenda.extend(finished.task().map(Work::Complete));
-        }
-        Some(len)
-    }
-
-    pub(super) fn transmit_multicast(&mut self, space: &mut [u8]) -> Option<usize> {
-        let (context, message) = self.multicasts.front_mut()?;
-        let context = self.contexts.iter().find(|state| state.id == *context)?;
-        let (plan, role) = (&context.plan, if message.envelope.is_some() { Role::Put } else { Role::Data });
-        let fragment = message.fragment(role, &self.runs);
-        let (word, next) = fragment.envelope.unzip();
-        let sequence = (message.sent / MAX_PAYLOAD) as u32;
-        let label = Label { sequence, epoch: plan.epoch, role, ask: false, word: word.unwrap_or(0) };
-        let (woff, msgsz) = fragment.position();
-        let len = MulticastWriteMsg {
-            header: Header {
-                akey: plan.akey,
-                ..Header::new(plan.members[context.rank as usize].address, plan.multicast)
-            },
-            msgid: fragment.msgid,
-            woff,
-            msgsz,
-            rcvtag: Some(label.encode()),
-            payload: fragment.payload,
-            next,
-            ..MulticastWriteMsg::default()
-        }
-        .encode(space);
-        message.step_past_packet();
-        if !message.can_continue() {
-            self.agenda.extend(message.task().map(Work::Complete));
-            self.multicasts.pop_front();
-        }
-        if !self.multicasts.is_empty() {
-            self.turns.push_back(Turn::Multicast);
-        }
-        Some(len)
-    }
-
-    /// Stops sending from the buffers of a run.
-    pub(super) fn withdraw_outgoing(&mut self, run: usize) {
-        let stays = |message: &Outgoing| message.task().is_none_or(|task| task.run != run);
-        self.multicasts.retain(|(_, message)| stays(message));
-        for (_, channel) in &mut self.channels {
-            channel.outbox.queue.retain(stays);
-            channel.outbox.parked.retain(|_, message| stays(message));
-        }
+        more
     }
 }

@@ -1,6 +1,8 @@
 //! What the engine puts in the RCVTAG and NEXT of its packets. These layouts are the project's own, and
 //! `docs/offload.md` has their tables.
 
+use std::ops::RangeInclusive;
+
 use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
 
@@ -74,6 +76,12 @@ pub struct Receipt {
 }
 
 impl Label {
+    /// A label that the channel has yet to number.
+    #[inline]
+    pub fn new(role: Role, word: u32) -> Self {
+        Self { sequence: 0, epoch: 0, role, ask: false, word }
+    }
+
     #[inline]
     pub fn parse(rcvtag: [u8; 12]) -> Option<Self> {
         const ROLES: [Role; 7] = [Role::Put, Role::Offer, Role::Data, Role::Get, Role::Poll, Role::Report, Role::Gap];
@@ -85,6 +93,13 @@ impl Label {
     #[inline]
     pub fn encode(self) -> [u8; 12] {
         bytes(&[self.sequence, u32::from(self.epoch) | (self.role as u32) << 16 | u32::from(self.ask) << 20, self.word])
+    }
+}
+
+impl Scope {
+    /// Those of every phase of the collectives from `first` to `last`.
+    pub fn phases(first: u64, last: u64) -> RangeInclusive<Self> {
+        Self::Run { collective: first, phase: 0 }..=Self::Run { collective: last, phase: u16::MAX }
     }
 }
 

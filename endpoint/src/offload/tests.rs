@@ -4,10 +4,11 @@ use genz_collective::{Timers, Vertex};
 use genz_fabric::Span;
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
-use genz_schedule::Step;
+use genz_reduce::{Flags, Reduction};
+use genz_schedule::{Schedule, Step};
 use genz_wire::collective::{DataType, Op};
 use genz_wire::message::WriteMsg;
-use genz_wire::{MAX_PACKET, Packet};
+use genz_wire::{GlobalId, MAX_PACKET};
 
 use super::outbox::{CREDIT, EAGER_LIMIT};
 use super::packet::Label;

@@ -1,12 +1,11 @@
 //! The two ends of a reliable, ordered stream of packets.
 //!
-//! Nothing is resent on a guess. Each transmission gets a stamp, and the path keeps packets in order, so a packet is
+//! Nothing is resent on a guess (P10, P11). Each transmission gets a stamp, and the path keeps packets in order, so a packet is
 //! lost if it is missing although something with a later stamp has arrived: another packet, or a poll.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use genz_collective::MAX_WINDOW;
-use genz_wire::MAX_PAYLOAD;
+use genz_collective::{MAX_WINDOW, RankSet};
 
 use super::packet::precedes;
 
@@ -16,9 +15,9 @@ const MAX_RUN: u32 = 64;
 /// Room for a Write MSG packet with every option.
 const COPY_BYTES: usize = 320;
 
-/// Copies of the packets in flight to all peers, which free a message's buffer as soon as its last packet has left.
+/// RetransmitBuffer of the packets in flight to all peers, which free a message's buffer as soon as its last packet has left.
 #[derive(Debug, Default)]
-pub struct Copies {
+pub struct RetransmitBuffer {
     packets: Vec<[u8; COPY_BYTES]>,
     free: Vec<u32>,
 }
@@ -29,14 +28,14 @@ pub struct Sender {
     window: u32,
     /// The sequence number of the first packet in `flight`.
     base: u32,
-    flight: VecDeque<Flight>,
+    flight: VecDeque<Unacked>,
     lost: VecDeque<u32>,
     stamp: u32,
     unasked: u32,
 }
 
 #[derive(Debug)]
-struct Flight {
+struct Unacked {
     copy: u32,
     len: u16,
     queued: bool,
@@ -51,7 +50,7 @@ pub struct Receiver {
     early: BTreeMap<u32, Box<[u8]>>,
 }
 
-impl Copies {
+impl RetransmitBuffer {
     pub fn is_empty(&self) -> bool {
         self.free.len() == self.packets.len()
     }
@@ -109,13 +108,14 @@ impl Sender {
 
     /// Records the packet numbered [`Sender::next_sequence`].
     #[inline]
-    pub fn sent(&mut self, packet: &[u8], copies: &mut Copies) {
+    pub fn sent(&mut self, packet: &[u8], copies: &mut RetransmitBuffer) {
+        debug_assert!(self.has_room(), "a packet is sent beyond the window");
         let (copy, len, stamp) = (copies.keep(packet), packet.len() as u16, self.stamp());
-        self.flight.push_back(Flight { copy, len, queued: false, first_stamp: stamp, last_stamp: stamp });
+        self.flight.push_back(Unacked { copy, len, queued: false, first_stamp: stamp, last_stamp: stamp });
     }
 
     /// Forgets the packets before `expected`, and gives their number; `None` if the news is old or impossible.
-    pub fn acknowledge(&mut self, expected: u32, copies: &mut Copies) -> Option<usize> {
+    pub fn acknowledge(&mut self, expected: u32, copies: &mut RetransmitBuffer) -> Option<usize> {
         let count = expected.wrapping_sub(self.base) as usize;
         if count > self.flight.len() {
             return None;
@@ -127,10 +127,11 @@ impl Sender {
     }
 
     /// Queues what a report shows to be lost. `held` counts from the oldest packet in flight.
-    pub fn find_lost(&mut self, held: &[u8], poll_stamp: Option<u32>) {
-        let is_held = |index: usize| held.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1);
+    pub fn find_lost(&mut self, held: &RankSet, poll_stamp: Option<u32>) {
+        let is_held = |index: usize| held.contains(index as u32);
         // A packet that was sent twice may have arrived from its first sending, which therefore is all it proves.
         let newest = || (0..self.flight.len()).rfind(|&index| is_held(index)).map(|at| self.flight[at].first_stamp);
+        // A Gap that holds none of the packets in flight proves nothing.
         let Some(proof) = poll_stamp.or_else(newest) else { return };
         for (index, flight) in self.flight.iter_mut().enumerate() {
             if !is_held(index) && !flight.queued && precedes(flight.last_stamp, proof) {
@@ -141,10 +142,11 @@ impl Sender {
     }
 
     /// Writes the next lost packet again.
-    pub fn resend(&mut self, copies: &Copies, space: &mut [u8]) -> Option<usize> {
+    pub fn resend(&mut self, copies: &RetransmitBuffer, space: &mut [u8]) -> Option<usize> {
         let index = self.lost.pop_front()?.wrapping_sub(self.base) as usize;
         let stamp = self.stamp();
         let flight = &mut self.flight[index];
+        debug_assert!(flight.queued, "a packet is resent that was not found lost");
         (flight.queued, flight.last_stamp) = (false, stamp);
         let len = usize::from(flight.len);
         space[..len].copy_from_slice(&copies.packets[flight.copy as usize][..len]);
@@ -184,14 +186,9 @@ impl Receiver {
         Some(packet)
     }
 
-    /// A bit for each packet that came early, counted from the expected one.
-    pub fn held<'a>(&self, bitmap: &'a mut [u8; MAX_PAYLOAD]) -> &'a [u8] {
-        let mut len = 0;
-        for index in self.early.keys().map(|sequence| sequence.wrapping_sub(self.expected) as usize) {
-            bitmap[index / 8] |= 1 << (index % 8);
-            len = len.max(index / 8 + 1);
-        }
-        &bitmap[..len]
+    /// The packets that came early, counted from the expected one.
+    pub fn held(&self) -> RankSet {
+        self.early.keys().map(|sequence| sequence.wrapping_sub(self.expected)).collect()
     }
 }
 
@@ -199,7 +196,7 @@ impl Receiver {
 mod tests {
     use super::*;
 
-    fn resent(sender: &mut Sender, copies: &Copies) -> Vec<u8> {
+    fn resent(sender: &mut Sender, copies: &RetransmitBuffer) -> Vec<u8> {
         let mut space = [0];
         std::iter::from_fn(|| sender.resend(copies, &mut space).map(|_| space[0])).collect()
     }
@@ -207,7 +204,7 @@ mod tests {
     #[test]
     fn only_proven_losses_are_resent_as_the_numbers_wrap() {
         let first = u32::MAX - 1;
-        let mut copies = Copies::default();
+        let mut copies = RetransmitBuffer::default();
         let mut sender = Sender { base: first, stamp: first, ..Sender::new(8) };
         let mut receiver = Receiver { expected: first, ..Receiver::default() };
         (0..5).for_each(|byte| sender.sent(&[byte], &mut copies));
@@ -216,8 +213,7 @@ mod tests {
         assert_eq!(sender.acknowledge(receiver.expected(), &mut copies), Some(1));
         assert_eq!(sender.acknowledge(first, &mut copies), None);
 
-        let mut bitmap = [0; MAX_PAYLOAD];
-        let held = receiver.held(&mut bitmap);
+        let held = &receiver.held();
         let early_poll = sender.stamp();
         sender.find_lost(held, None);
         assert_eq!(resent(&mut sender, &copies), [1, 2], "packet 4 may still be on its way");

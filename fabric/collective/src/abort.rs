@@ -1,7 +1,5 @@
 //! How a collective can end without a result, and the words for it.
 
-use std::fmt;
-
 use genz_wire::GlobalId;
 use genz_wire::collective::{Algorithm, Cause, CauseCode, DataType, Field, Kind, Op, Skew, Transfer};
 use serde::{Deserialize, Serialize};
@@ -30,10 +28,10 @@ impl AbortReason {
         self.cause.code == CauseCode::Requested
     }
 
-    /// The verdict in words, with `node` as the name of its cause's node.
+    /// The reason in words, with `node` as the name of its cause's node.
     pub fn describe(&self, node: &str) -> String {
         let Cause { code, field, rank, first, second, .. } = self.cause;
-        let missing = Ranks(&self.missing);
+        let missing = format!("{} {}", if self.missing.len() == 1 { "rank" } else { "ranks" }, self.missing);
         let who = if rank == NO_RANK { format!("a member behind {node}") } else { format!("rank {rank}") };
         match code {
             CauseCode::Requested if self.all => format!("{who} aborted all of the group's collectives"),
@@ -73,12 +71,4 @@ fn spelled(field: Field, value: u64) -> Option<String> {
         _ => return None,
     };
     Some(name.to_owned())
-}
-
-struct Ranks<'a>(&'a RankSet);
-
-impl fmt::Display for Ranks<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", if self.0.len() == 1 { "rank" } else { "ranks" }, self.0)
-    }
 }

@@ -1,18 +1,19 @@
 //! What accelerators and endpoints share: a group's plan, a collective's parameters, control messages and retry.
 
 mod abort;
-mod arbiter;
+mod control;
 mod coordinator;
-mod courier;
 mod params;
+mod phases;
 mod plan;
 mod ranks;
 pub mod retry;
+mod tree_root;
 
 pub use abort::{AbortReason, NO_NODE, NO_RANK};
-pub use arbiter::COLLECTED;
 pub use coordinator::{Coordinator, DataPlane, Directive, MemberStatus};
 pub use params::{CollectiveParams, Phase};
+pub use phases::COLLECTED;
 pub use plan::{GroupPlan, Peer, PlanCache, Vertex, destination_context, unwrap_collective};
 pub use ranks::RankSet;
 pub use retry::{Counters, MAX_WINDOW, PollTimer, Segments, Timers, Window};

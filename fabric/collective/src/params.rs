@@ -139,7 +139,7 @@ impl CollectiveParams {
         head.filter = self.filter.map(|(filter, _)| filter);
     }
 
-    /// The rest of the parameters, as a first segment or a notice carries them.
+    /// The rest of the parameters, as a first segment or a control message carries them.
     pub fn descriptor(&self) -> Descriptor {
         let mut descriptor = Descriptor::default();
         descriptor.subject = self.kind;
@@ -178,7 +178,7 @@ impl CollectiveParams {
         })
     }
 
-    /// The first way in which `other`, which `rank` holds, differs from these, which `node` holds.
+    /// The first way in which `other`, which `rank` holds, differs from these, which `node` holds (P15).
     pub fn disagreement(&self, other: &Self, rank: u32, node: GlobalId) -> Option<Cause> {
         if self == other {
             return None;

@@ -2,8 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use genz_fabric::NodeId;
 use genz_wire::collective::{Acked, Head};
@@ -15,7 +14,7 @@ use crate::Timers;
 /// A group: its members, the tree that spans them, and what they have agreed to use.
 ///
 /// The tree's vertices are numbered: first the members by rank, then the accelerators. Without accelerators the
-/// members themselves form the tree, which then carries only notices.
+/// members themselves form the tree, which then carries only control messages.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GroupPlan {
     /// The Collective Group ID.
@@ -28,7 +27,7 @@ pub struct GroupPlan {
     pub multicast: GlobalId,
     /// By rank.
     pub members: Vec<Vertex>,
-    /// The top one first.
+    /// The tree root first.
     pub accelerators: Vec<Vertex>,
     /// The name of each vertex's node, for reports and logs.
     pub names: Vec<String>,
@@ -62,15 +61,18 @@ pub struct Vertex {
     pub address: GlobalId,
     /// The group's context on that node.
     pub context: u32,
-    /// None at the top.
+    /// None at the tree root.
     pub parent: Option<u32>,
     /// In the order in which their data is combined, which is also the order of their addresses.
     pub children: Vec<u32>,
 }
 
 /// A small cache of values made from a plan, keyed by value and type.
-#[derive(Default)]
-pub struct PlanCache(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
+#[derive(Debug, Default)]
+pub struct PlanCache {
+    values: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    ranks: OnceLock<BTreeMap<GlobalId, u32>>,
+}
 
 impl GroupPlan {
     /// The number of members.
@@ -105,9 +107,10 @@ impl GroupPlan {
         &self.names[vertex as usize]
     }
 
-    /// Each member's rank by its address. It is made on first use, and shared by the members in one process.
-    pub fn ranks_by_address(&self) -> Arc<BTreeMap<GlobalId, u32>> {
-        self.shared.get((), || self.members.iter().map(|member| member.address).zip(0..).collect())
+    /// The rank of the member with this address. The index is made on first use, and shared within a process.
+    pub fn rank_at(&self, address: GlobalId) -> Option<u32> {
+        let index = || self.members.iter().map(|member| member.address).zip(0..).collect();
+        self.shared.ranks.get_or_init(index).get(&address).copied()
     }
 
     /// The neighbour of `vertex` that has this address.
@@ -126,7 +129,7 @@ impl GroupPlan {
         (0..children.len() as u32).map(Peer::Child).chain(parent.map(|_| Peer::Parent))
     }
 
-    /// The number of the vertex that is `peer` to `vertex`. The top stands for its own parent.
+    /// The number of the vertex that is `peer` to `vertex`. The tree root stands for its own parent.
     #[inline]
     pub fn peer(&self, vertex: u32, peer: Peer) -> u32 {
         match peer {
@@ -164,7 +167,7 @@ impl GroupPlan {
     #[inline]
     pub fn address(&self, head: &mut Head, vertex: u32, peer: Peer) {
         let (from, to) = (self.vertex(vertex), self.vertex(self.peer(vertex, peer)));
-        // The tag is only the low bits of the packet's identity; nothing is matched on it.
+        // The tag is only the low bits of the packet's identity; nothing is matched on it (P2).
         let tag = (head.segment.wrapping_add(head.collective << 6) & 0xfff) as u16;
         head.header = Header { akey: self.akey, tag, ..Header::new(from.address, to.address) };
         (head.reqctxid, head.rspctxid) =
@@ -172,7 +175,7 @@ impl GroupPlan {
         (head.group, head.epoch) = (self.id, self.epoch);
     }
 
-    /// The neighbour that sent `head` to `vertex`, if its source, contexts, group, epoch and key are all right.
+    /// The neighbour that sent `head` to `vertex`, if its source, contexts, group, epoch and key are all right (P1).
     #[inline]
     pub fn admit(&self, head: &Head, vertex: u32) -> Option<Peer> {
         let peer = self.neighbour(vertex, head.header.src)?;
@@ -185,7 +188,7 @@ impl GroupPlan {
         right.then_some(peer)
     }
 
-    /// The neighbour that sent an acknowledgment to `vertex`, if it belongs to this group.
+    /// The neighbour that sent an acknowledgment to `vertex`, if it belongs to this group (P1).
     pub fn admit_ack(&self, header: &Header, acked: &Acked, vertex: u32) -> Option<Peer> {
         let right = (acked.group, acked.epoch, header.akey) == (self.id, self.epoch, self.akey);
         self.neighbour(vertex, header.src).filter(|_| right)
@@ -197,7 +200,7 @@ impl GroupPlan {
 pub enum Peer {
     /// By its position among the children.
     Child(u32),
-    /// The next vertex towards the top.
+    /// The next vertex towards the tree root.
     Parent,
 }
 
@@ -207,7 +210,7 @@ pub fn destination_context(head: &Head) -> u32 {
     if head.response { head.reqctxid } else { head.rspctxid }
 }
 
-/// The full number of a collective, from the 32 bits on the wire and a number known to be near it.
+/// The full number of a collective, from the 32 bits on the wire and a number known to be near it (P2).
 #[inline]
 pub fn unwrap_collective(wire: u32, near: u64) -> Option<u64> {
     near.checked_add_signed(wire.wrapping_sub(near as u32).cast_signed().into())
@@ -223,7 +226,7 @@ impl PlanCache {
         K: PartialEq + Send + Sync + 'static,
         V: Send + Sync + 'static,
     {
-        let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let entries = || self.values.lock().unwrap_or_else(PoisonError::into_inner);
         let found = entries().iter().find_map(|entry| match entry.downcast_ref::<(K, Arc<V>)>() {
             Some((known, value)) if *known == key => Some(Arc::clone(value)),
             _ => None,
@@ -238,11 +241,5 @@ impl PlanCache {
             entries.push(Arc::new((key, Arc::clone(&value))));
             value
         })
-    }
-}
-
-impl fmt::Debug for PlanCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("PlanCache")
     }
 }

@@ -1,4 +1,4 @@
-//! Retry without guessing.
+//! Retry without guessing (P10, P11).
 //!
 //! A timer cannot tell loss from queueing or lateness, so it never resends data. It sends a *poll*, a bitmap of the
 //! unanswered segments. The poll travels behind them, so the responder's reply says for certain which ones it is not
@@ -38,7 +38,7 @@ pub struct Counters {
     pub received: u64,
     /// Requests sent again because a poll showed that they, or their answers, were lost.
     pub retransmissions: u64,
-    /// Polls of a silent peer, and repeats of a notice.
+    /// Polls of a silent peer, and repeats of a control message.
     pub polls: u64,
     /// Packets that had been seen before.
     pub duplicates: u64,
@@ -52,7 +52,7 @@ pub struct Counters {
     pub trains_combined: u64,
 }
 
-/// The poll timer of one requester.
+/// The poll timer of one requester: a stream, a slot bank, a reader of memory, or a channel of either kind.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PollTimer {
     since: Time,
@@ -66,12 +66,12 @@ pub struct Window {
     /// The oldest unanswered request.
     base: u32,
     /// The state of each request from `base` on that has been sent.
-    flight: VecDeque<Flight>,
+    flight: VecDeque<RequestState>,
     again: VecDeque<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Flight {
+enum RequestState {
     Sent,
     Lost,
     Answered,
@@ -107,7 +107,7 @@ impl Timers {
         Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout }
     }
 
-    /// The pause before the next poll, after `waited` without progress.
+    /// The pause before the next poll, after `waited` without progress (P12).
     ///
     /// It grows slowly: with doubling, members that wait for each other's losses drive each other's timers up. The cap
     /// gives a peer hundreds of chances to answer before it is given up.
@@ -115,7 +115,7 @@ impl Timers {
         (waited / 16).min(self.give_up / 256).max(self.poll)
     }
 
-    /// How long a member waits in a collective before, and between, checks that everyone is alive.
+    /// How long a member waits in a collective before, and between, checks that everyone is alive (P17).
     pub fn ping_interval(&self) -> Span {
         (self.give_up / 4).max(self.poll)
     }
@@ -125,7 +125,7 @@ impl Timers {
         (self.overdue() - self.last_call_give_up() * 2).max(self.timeout / 2)
     }
 
-    /// How long a member waits before it asks for a verdict, which then has time to arrive within the timeout.
+    /// How long a member waits before it asks for an abort, which then has time to arrive within the timeout (P16).
     pub fn overdue(&self) -> Span {
         self.timeout - (self.timeout / 256).max(self.poll * 16).min(self.timeout / 4)
     }
@@ -141,15 +141,14 @@ impl PollTimer {
     #[inline]
     pub fn arm(&mut self, now: Time, timers: &Timers) {
         if self.deadline.is_none() {
-            self.restart(now, timers);
+            self.progress(now, timers, true);
         }
     }
 
     /// Notes an answer: the timer starts afresh if more are `awaited`, and stops if not.
     #[inline]
     pub fn progress(&mut self, now: Time, timers: &Timers, awaited: bool) {
-        self.restart(now, timers);
-        self.deadline = self.deadline.filter(|_| awaited);
+        *self = Self { since: now, deadline: awaited.then_some(now + timers.poll) };
     }
 
     /// Whether a poll is due. If so, the timer is set for the next one.
@@ -166,11 +165,6 @@ impl PollTimer {
     pub fn deadline(&self) -> Option<Time> {
         self.deadline
     }
-
-    #[inline]
-    fn restart(&mut self, now: Time, timers: &Timers) {
-        *self = Self { since: now, deadline: Some(now + timers.poll) };
-    }
 }
 
 impl Window {
@@ -183,19 +177,19 @@ impl Window {
     #[inline]
     pub fn next_lost(&mut self) -> Option<u32> {
         while let Some(index) = self.again.pop_front() {
-            if self.shift(index, Flight::Lost, Flight::Sent) {
+            if self.shift(index, RequestState::Lost, RequestState::Sent) {
                 return Some(index);
             }
         }
         None
     }
 
-    /// The next new request, if fewer than `width` lie between it and the oldest unanswered one.
+    /// The next new request, if fewer than `width` lie between it and the oldest unanswered one (P3).
     #[inline]
     pub fn next_new(&mut self, width: u32) -> Option<u32> {
         let index = self.base + self.flight.len() as u32;
         (index < self.total && index - self.base < width).then(|| {
-            self.flight.push_back(Flight::Sent);
+            self.flight.push_back(RequestState::Sent);
             index
         })
     }
@@ -215,13 +209,14 @@ impl Window {
     /// Takes that many new requests at once.
     #[inline]
     pub fn take_new(&mut self, count: usize) {
-        self.flight.resize(self.flight.len() + count, Flight::Sent);
+        debug_assert!(count <= self.room(u32::MAX) as usize, "more requests are sent than there are");
+        self.flight.resize(self.flight.len() + count, RequestState::Sent);
     }
 
     /// Whether `index` has been sent and not answered.
     #[inline]
     pub fn awaits(&self, index: u32) -> bool {
-        self.flight.get(index.wrapping_sub(self.base) as usize).is_some_and(|&state| state != Flight::Answered)
+        self.flight.get(index.wrapping_sub(self.base) as usize).is_some_and(|&state| state != RequestState::Answered)
     }
 
     /// Records the answer to `index`, and says whether it was awaited.
@@ -229,8 +224,8 @@ impl Window {
     pub fn answer(&mut self, index: u32) -> bool {
         let awaited = self.awaits(index);
         if awaited {
-            self.flight[(index - self.base) as usize] = Flight::Answered;
-            while self.flight.front() == Some(&Flight::Answered) {
+            self.flight[(index - self.base) as usize] = RequestState::Answered;
+            while self.flight.front() == Some(&RequestState::Answered) {
                 self.flight.pop_front();
                 self.base += 1;
             }
@@ -241,7 +236,7 @@ impl Window {
     /// Records the answers to `count` requests from `first` on, if those are the oldest and none has had one.
     #[inline]
     pub fn answer_oldest(&mut self, first: u32, count: usize) -> bool {
-        let awaited = self.flight.iter().take(count).filter(|&&state| state != Flight::Answered).count();
+        let awaited = self.flight.iter().take(count).filter(|&&state| state != RequestState::Answered).count();
         let are_oldest = first == self.base && awaited == count && count > 0;
         if are_oldest {
             self.flight.drain(..count - 1);
@@ -253,14 +248,14 @@ impl Window {
 
     /// Queues `index` to be sent again, unless it has been answered meanwhile.
     pub fn lose(&mut self, index: u32) {
-        if self.shift(index, Flight::Sent, Flight::Lost) {
+        if self.shift(index, RequestState::Sent, RequestState::Lost) {
             self.again.push_back(index);
         }
     }
 
     /// The requests that are on their way or being worked on, in rising order.
     pub fn in_flight(&self) -> impl Iterator<Item = u32> + '_ {
-        (self.base..).zip(&self.flight).filter(|&(_, &state)| state == Flight::Sent).map(|(index, _)| index)
+        (self.base..).zip(&self.flight).filter(|&(_, &state)| state == RequestState::Sent).map(|(index, _)| index)
     }
 
     /// Whether any request has been sent and not answered.
@@ -275,7 +270,7 @@ impl Window {
         self.base == self.total
     }
 
-    fn shift(&mut self, index: u32, from: Flight, to: Flight) -> bool {
+    fn shift(&mut self, index: u32, from: RequestState, to: RequestState) -> bool {
         let state = self.flight.get_mut(index.wrapping_sub(self.base) as usize);
         state.filter(|state| **state == from).map(|state| *state = to).is_some()
     }
@@ -321,6 +316,8 @@ impl AddAssign for Counters {
         self.duplicates += other.duplicates;
         self.damaged += other.damaged;
         self.rejected += other.rejected;
+        self.trains_received += other.trains_received;
+        self.trains_combined += other.trains_combined;
     }
 }
 

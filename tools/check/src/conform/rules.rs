@@ -53,7 +53,7 @@ rules! {
     P8 "ch reaches every member if a requester set it",
     P9 "Every request gets a final answer",
     P10 "A timer sends a poll, never data; the answer to the poll says what to resend",
-    P13 "An abort goes up to the top, and its verdict down to every member",
+    P13 "An abort goes up to the tree root, and its reason down to every member",
     P15 "Descriptors that differ end the collective, with the field and both values",
     P17 "A ping is answered at once",
 }

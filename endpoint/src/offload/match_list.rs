@@ -15,29 +15,25 @@ pub struct Pattern {
 }
 
 /// Receives of type `R` and messages of type `M`, whichever came first.
-#[derive(Debug)]
-pub struct Matcher<R, M> {
-    posted: BTreeMap<Key, R>,
-    unexpected: BTreeMap<Key, M>,
+#[derive(Debug, Default)]
+pub struct MatchList<R, M> {
+    posted: BTreeMap<Entry, R>,
+    unexpected: BTreeMap<Entry, M>,
     arrivals: u64,
     has_seen_wildcards: bool,
 }
 
 /// A pattern, and its place in the order of arrival.
-type Key = (Pattern, u64);
+type Entry = (Pattern, u64);
 
-impl<R, M> Matcher<R, M> {
-    pub fn new() -> Self {
-        Self { posted: BTreeMap::new(), unexpected: BTreeMap::new(), arrivals: 0, has_seen_wildcards: false }
-    }
-
+impl<R, M> MatchList<R, M> {
     /// Gives the message that the receive takes, or else posts it.
     pub fn post(&mut self, wanted: Pattern, receive: R) -> Option<M> {
         let key = if wanted.from.is_some() && wanted.tag.is_some() {
             first(&self.unexpected, wanted)
         } else {
             self.has_seen_wildcards = true;
-            let fits = |(message, _): &Key| wanted.tag.is_none_or(|tag| message.tag == Some(tag));
+            let fits = |(message, _): &Entry| wanted.tag.is_none_or(|tag| message.tag == Some(tag));
             let last = Pattern { from: wanted.from.or(Some(u32::MAX)), tag: Some(u32::MAX), ..wanted };
             let candidates = self.unexpected.range((Pattern { tag: None, ..wanted }, 0)..=(last, u64::MAX));
             candidates.map(|(&key, _)| key).filter(fits).min_by_key(|&(_, order)| order)
@@ -82,11 +78,11 @@ impl<R, M> Matcher<R, M> {
     }
 }
 
-fn first<V>(map: &BTreeMap<Key, V>, pattern: Pattern) -> Option<Key> {
+fn first<V>(map: &BTreeMap<Entry, V>, pattern: Pattern) -> Option<Entry> {
     map.range((pattern, 0)..=(pattern, u64::MAX)).next().map(|(&key, _)| key)
 }
 
-fn keys(scopes: RangeInclusive<Scope>) -> RangeInclusive<Key> {
+fn keys(scopes: RangeInclusive<Scope>) -> RangeInclusive<Entry> {
     let low = Pattern { scope: *scopes.start(), multicast: false, from: None, tag: None };
     let high = Pattern { scope: *scopes.end(), multicast: true, from: Some(u32::MAX), tag: Some(u32::MAX) };
     (low, 0)..=(high, u64::MAX)
@@ -102,23 +98,23 @@ mod tests {
 
     #[test]
     fn a_receive_takes_the_earliest_message_that_fits() {
-        let mut matcher = Matcher::new();
+        let mut list = MatchList::default();
         for (from, tag, name) in [(2, 9, 'a'), (1, 9, 'b'), (1, 3, 'c'), (0, 3, 'd')] {
-            matcher.keep(pattern(Some(from), Some(tag)), name);
+            list.keep(pattern(Some(from), Some(tag)), name);
         }
-        assert_eq!(matcher.post(pattern(None, Some(3)), ()), Some('c'));
-        assert_eq!(matcher.post(pattern(Some(1), None), ()), Some('b'));
-        assert_eq!(matcher.post(pattern(Some(2), Some(3)), ()), None);
-        assert_eq!(matcher.post(pattern(None, None), ()), Some('a'));
+        assert_eq!(list.post(pattern(None, Some(3)), ()), Some('c'));
+        assert_eq!(list.post(pattern(Some(1), None), ()), Some('b'));
+        assert_eq!(list.post(pattern(Some(2), Some(3)), ()), None);
+        assert_eq!(list.post(pattern(None, None), ()), Some('a'));
     }
 
     #[test]
     fn a_message_takes_the_earliest_receive_that_fits() {
-        let mut matcher = Matcher::<_, ()>::new();
+        let mut list = MatchList::<_, ()>::default();
         for (from, tag, name) in [(Some(2), None, 'a'), (None, None, 'b'), (Some(1), Some(3), 'c')] {
-            matcher.post(pattern(from, tag), name);
+            list.post(pattern(from, tag), name);
         }
-        let taken = [(); 3].map(|()| matcher.take_receive(pattern(Some(1), Some(3))));
+        let taken = [(); 3].map(|()| list.take_receive(pattern(Some(1), Some(3))));
         assert_eq!(taken, [Some('b'), Some('c'), None]);
     }
 }

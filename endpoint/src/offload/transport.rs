@@ -1,0 +1,428 @@
+//! The reliable transport: a channel to each peer, which delivers packets once and in order.
+//!
+//! It sends the messages that it is given, and hands on the packets that come. It does not know which receive they are for.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::sync::Arc;
+
+use genz_collective::{Counters, GroupPlan, PollTimer, RankSet, Timers};
+use genz_fabric::Time;
+use genz_wire::ack::{Ack, reason};
+use genz_wire::message::{MulticastWriteMsg, WriteMsg};
+use genz_wire::{GlobalId, Header, Packet};
+use slab::Slab;
+
+use super::outbox::{CREDIT, Outbox, Outgoing};
+use super::packet::{Label, MASK_24, Receipt, Role};
+use super::run::{Event, Runs};
+use super::window::{Receiver, RetransmitBuffer, Sender};
+
+/// How many unexpected messages a receiver holds for each peer before it says that it is not ready.
+///
+/// Credit lets in 8,192 at most. The others are offers, each of which keeps a send open at the peer.
+const MAX_UNEXPECTED: usize = 65_536;
+
+#[derive(Debug, Default)]
+pub struct Transport {
+    pub counters: Counters,
+    pub channels: Slab<Channel>,
+    /// Each context's group, and our rank in it.
+    pub groups: BTreeMap<u32, (Arc<GroupPlan>, u32)>,
+    /// Channels by our context and the peer's address.
+    directory: BTreeMap<(u32, GlobalId), usize>,
+    copies: RetransmitBuffer,
+    /// With their contexts.
+    multicasts: VecDeque<(u32, Outgoing)>,
+    next_multicast: u32,
+    /// Channels that owe an acknowledgment, a report or a poll, which go before any data.
+    urgent: VecDeque<usize>,
+    /// Whose packet leaves next: a channel's, or for `None` a multicast's. Taking turns interleaves concurrent sends.
+    turns: VecDeque<Option<usize>>,
+    deadlines: BinaryHeap<Reverse<(Time, usize)>>,
+}
+
+/// Both directions between one of this endpoint's contexts and one member of its group.
+#[derive(Debug)]
+pub struct Channel {
+    /// The peer's rank.
+    pub rank: u32,
+    pub addressing: Addressing,
+    pub outbox: Outbox,
+    pub backlog: Backlog,
+    sender: Sender,
+    receiver: Receiver,
+    owed: Owed,
+    /// Whether it stands in [`Transport::turns`].
+    has_turn: bool,
+    timers: Timers,
+    poll_timer: PollTimer,
+    /// The time of its one live entry in [`Transport::deadlines`]. Packets move the timer and leave the heap alone.
+    armed: Time,
+    /// When it last sent a packet or had an answer, if only that the peer is not ready.
+    silent_since: Time,
+}
+
+/// What every packet of a channel carries.
+#[derive(Debug)]
+pub struct Addressing {
+    pub context: u32,
+    peer_context: u32,
+    epoch: u16,
+    header: Header,
+}
+
+/// The peer's messages that no receive has taken yet.
+#[derive(Debug, Default)]
+pub struct Backlog {
+    messages: usize,
+    credit: usize,
+    /// All the credit returned so far, as the wire has it.
+    returned: u32,
+}
+
+/// The unnumbered packets that the peer is due.
+#[derive(Debug, Default, PartialEq)]
+struct Owed {
+    /// The `tag` of the latest request to acknowledge.
+    ack: Option<u16>,
+    /// The stamp of the latest poll to answer.
+    report: Option<u32>,
+    poll: bool,
+}
+
+impl Transport {
+    /// Forgets a context, with all that it had to send.
+    pub fn leave(&mut self, context: u32) {
+        self.groups.remove(&context);
+        for (_, index) in self.directory.extract_if(.., |&(owner, ..), _| owner == context) {
+            let mut channel = self.channels.remove(index);
+            channel.sender.acknowledge(channel.sender.next_sequence(), &mut self.copies);
+        }
+        let is_open = |index: usize| self.channels.contains(index);
+        self.urgent.retain(|&index| is_open(index));
+        self.turns.retain(|turn| turn.is_none_or(is_open));
+        self.deadlines.retain(|&Reverse((_, index))| is_open(index));
+        self.multicasts.retain(|&(owner, _)| owner != context);
+    }
+
+    /// Queues a message for a rank of the context's group, or for `None` a multicast.
+    pub fn send(&mut self, context: u32, to: Option<u32>, message: Outgoing) {
+        if let Some(to) = to {
+            let index = self.channel_to(context, to);
+            return self.update_outbox(index, |outbox| outbox.push(message));
+        }
+        self.multicasts.push_back((context, message.unasked(self.next_multicast)));
+        self.next_multicast = self.next_multicast.wrapping_add(1);
+        if !self.turns.contains(&None) {
+            self.turns.push_back(None);
+        }
+    }
+
+    /// Changes what a channel has to send.
+    pub fn update_outbox(&mut self, index: usize, change: impl FnOnce(&mut Outbox)) {
+        change(&mut self.channels[index].outbox);
+        self.wake(index);
+    }
+
+    /// Stops sending from the buffers of a run.
+    pub fn withdraw(&mut self, run: usize) {
+        self.multicasts.retain(|(_, message)| !message.is_of(run));
+        self.channels.iter_mut().for_each(|(_, channel)| channel.outbox.withdraw(run));
+    }
+
+    /// Takes a Write MSG packet, and gives `deliver` those of its channel whose turn has come. `None` if it is ignored.
+    #[inline]
+    pub fn handle_write(
+        &mut self,
+        now: Time,
+        packet: Packet,
+        mut deliver: impl FnMut(&mut Self, usize, Label, &WriteMsg),
+    ) -> Option<()> {
+        let (label, write) = parse(packet)?;
+        let index = self.admit(&write.header, write.rspctxid, write.reqctxid, label.epoch)?;
+        match label.role {
+            Role::Poll => self.owe(index, |owed| owed.report = Some(write.msgid)),
+            Role::Report | Role::Gap => {
+                self.acknowledge(now, index, label.sequence, label.word)?;
+                let poll_stamp = (label.role == Role::Report).then_some(write.msgid);
+                self.channels[index].sender.find_lost(&RankSet::from_bitmap(write.payload), poll_stamp);
+                self.wake(index);
+            }
+            Role::Put | Role::Offer | Role::Data | Role::Get => {
+                let channel = &mut self.channels[index];
+                let had_gap = channel.receiver.has_gap();
+                if !channel.backlog.is_full() && channel.receiver.accept(label.sequence, packet.bytes()) {
+                    deliver(self, index, label, &write);
+                    while let Some(early) = self.channels[index].receiver.next_early() {
+                        let (label, write) = Packet::new(&early).ok().and_then(parse).expect("it parsed when it came");
+                        deliver(self, index, label, &write);
+                    }
+                }
+                if label.ask || had_gap != self.channels[index].receiver.has_gap() {
+                    self.owe(index, |owed| owed.ack = Some(write.header.tag));
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// Takes an acknowledgment. `None` if it is ignored.
+    pub fn handle_ack(&mut self, now: Time, packet: Packet) -> Option<()> {
+        let ack = Ack::parse(packet).ok()?;
+        let receipt = Receipt::parse(ack.next?)?;
+        let index = self.admit(&ack.header, receipt.reqctxid, receipt.rspctxid, receipt.epoch)?;
+        self.acknowledge(now, index, receipt.expected, receipt.returned)
+    }
+
+    /// The context and the sender's rank of a multicast that has a group's address, access key and epoch (P1).
+    pub fn admit_multicast(&self, write: &MulticastWriteMsg) -> Option<(u32, u32)> {
+        let (header, epoch) = (write.header, Label::parse(write.rcvtag?)?.epoch);
+        let is_for = |plan: &GroupPlan| (plan.multicast, plan.akey, plan.epoch) == (header.dst, header.akey, epoch);
+        let (&context, (plan, _)) = self.groups.iter().find(|(_, (plan, _))| is_for(plan))?;
+        Some((context, plan.rank_at(header.src)?))
+    }
+
+    /// Polls the peers that are overdue (P10, P12), and reports those that have long been silent.
+    pub fn handle_timeout(&mut self, now: Time, events: &mut VecDeque<Event>) {
+        while let Some(&Reverse((at, index))) = self.deadlines.peek().filter(|&&Reverse((at, _))| at <= now) {
+            self.deadlines.pop();
+            let channel = &mut self.channels[index];
+            if channel.armed != at {
+                continue;
+            }
+            channel.armed = Time::NEVER;
+            if channel.sender.is_idle() {
+                continue;
+            } else if channel.poll_timer.expired(now, &channel.timers) {
+                let lasted = now - channel.silent_since;
+                if lasted >= channel.timers.ping_interval() {
+                    events.push_back(Event::Silence {
+                        context: channel.addressing.context,
+                        rank: channel.rank,
+                        lasted,
+                    });
+                }
+                self.owe(index, |owed| owed.poll = true);
+            }
+            self.arm(index);
+        }
+    }
+
+    /// Encodes the next packet. Gives its length, and whether it is for this endpoint itself.
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Time, runs: &mut Runs, space: &mut [u8]) -> Option<(usize, bool)> {
+        if let Some(index) = self.urgent.pop_front() {
+            return Some((self.transmit_owed(index, space), self.channels[index].addressing.is_loopback()));
+        }
+        // A turn comes to nothing if its message has been withdrawn, or its lost packet acknowledged.
+        loop {
+            let turn = self.turns.pop_front()?;
+            let len = match turn {
+                Some(index) => self.transmit_numbered(now, index, runs, space),
+                None => self.transmit_multicast(runs, space),
+            };
+            if let Some(len) = len {
+                return Some((len, turn.is_some_and(|index| self.channels[index].addressing.is_loopback())));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Time> {
+        self.deadlines.peek().filter(|_| !self.copies.is_empty()).map(|&Reverse((at, _))| at)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.urgent.is_empty() && self.copies.is_empty() && self.channels.iter().all(|(_, to)| to.outbox.is_empty())
+    }
+
+    /// The channel from a context to a rank of its group, made on first use.
+    fn channel_to(&mut self, context: u32, rank: u32) -> usize {
+        let (plan, own_rank) = &self.groups[&context];
+        let (ours, peer) = (&plan.members[*own_rank as usize], &plan.members[rank as usize]);
+        *self.directory.entry((context, peer.address)).or_insert_with(|| {
+            let header = Header { akey: plan.akey, ..Header::new(ours.address, peer.address) };
+            self.channels.insert(Channel {
+                rank,
+                addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, header },
+                outbox: Outbox::default(),
+                backlog: Backlog::default(),
+                sender: Sender::new(plan.window),
+                receiver: Receiver::default(),
+                owed: Owed::default(),
+                has_turn: false,
+                timers: plan.timers,
+                poll_timer: PollTimer::default(),
+                armed: Time::NEVER,
+                silent_since: Time::ZERO,
+            })
+        })
+    }
+
+    /// The channel of a packet that comes from a member, with the group's contexts, access key and epoch (P1).
+    #[inline]
+    fn admit(&mut self, header: &Header, context: u32, peer_context: u32, epoch: u16) -> Option<usize> {
+        let index = match self.directory.get(&(context, header.src)) {
+            Some(&index) => index,
+            None => self.channel_to(context, self.groups.get(&context)?.0.rank_at(header.src)?),
+        };
+        let known = &self.channels[index].addressing;
+        let known = (known.header.src, known.header.akey, known.peer_context, known.epoch);
+        ((header.dst, header.akey, peer_context, epoch) == known).then_some(index)
+    }
+
+    fn acknowledge(&mut self, now: Time, index: usize, expected: u32, returned: u32) -> Option<()> {
+        let channel = &mut self.channels[index];
+        channel.silent_since = now;
+        let count = channel.sender.acknowledge(expected, &mut self.copies)?;
+        channel.outbox.refund(returned);
+        if count > 0 {
+            self.note_progress(now, index);
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn note_progress(&mut self, now: Time, index: usize) {
+        let channel = &mut self.channels[index];
+        channel.silent_since = now;
+        channel.poll_timer.progress(now, &channel.timers, true);
+        self.arm(index);
+        self.wake(index);
+    }
+
+    #[inline]
+    fn arm(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        if let Some(deadline) = channel.poll_timer.deadline().filter(|&deadline| deadline < channel.armed) {
+            channel.armed = deadline;
+            self.deadlines.push(Reverse((deadline, index)));
+        }
+    }
+
+    /// Gives a channel a turn if it has a numbered packet to send, and may.
+    #[inline]
+    fn wake(&mut self, index: usize) {
+        let Channel { sender, outbox, has_turn, .. } = &mut self.channels[index];
+        if !*has_turn && (sender.has_lost() || sender.has_room() && outbox.is_ready()) {
+            *has_turn = true;
+            self.turns.push_back(Some(index));
+        }
+    }
+
+    fn owe(&mut self, index: usize, add: impl FnOnce(&mut Owed)) {
+        let owed = &mut self.channels[index].owed;
+        if *owed == Owed::default() {
+            self.urgent.push_back(index);
+        }
+        add(owed);
+    }
+
+    fn transmit_owed(&mut self, index: usize, space: &mut [u8]) -> usize {
+        let Channel { addressing, backlog, sender, receiver, owed, .. } = &mut self.channels[index];
+        debug_assert_ne!(*owed, Owed::default(), "an urgent channel owes nothing");
+        let (tag, stamp, expected) = (owed.ack.take(), owed.report.take(), receiver.expected());
+        let mut unnumbered = |role, msgid, payload: &[u8]| {
+            let write = WriteMsg { unreliable: true, msgid, msgsz: 1, payload, ..WriteMsg::default() };
+            addressing.encode(Label { sequence: expected, ..Label::new(role, backlog.returned) }, write, space)
+        };
+        if tag.is_none() && stamp.is_none() {
+            owed.poll = false;
+            self.counters.polls += 1;
+            return unnumbered(Role::Poll, sender.stamp(), &[]);
+        }
+        if owed.poll {
+            self.urgent.push_back(index);
+        }
+        // A report would have the peer resend what a full backlog can only refuse again.
+        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap()) {
+            let role = if stamp.is_some() { Role::Report } else { Role::Gap };
+            return unnumbered(role, stamp.unwrap_or(0), receiver.held().chunk(0));
+        }
+        let Addressing { context: rspctxid, peer_context: reqctxid, epoch, header } = *addressing;
+        let receipt = Receipt { expected, epoch, reqctxid, rspctxid, returned: backlog.returned };
+        let reason = if backlog.is_full() { reason::RESP_NOT_READY_0 } else { reason::NO_ERROR };
+        let header = Header { tag: tag.unwrap_or(expected as u16 & 0xfff), ..header };
+        Ack { header, reason, next: Some(receipt.encode()) }.encode(space)
+    }
+
+    #[inline]
+    fn transmit_numbered(&mut self, now: Time, index: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
+        let Channel { addressing, outbox, sender, has_turn, .. } = &mut self.channels[index];
+        debug_assert!(*has_turn, "a channel sends out of turn");
+        *has_turn = false;
+        let len = if let Some(len) = sender.resend(&self.copies, space) {
+            self.counters.retransmissions += 1;
+            // What has been lost once may be lost again, and a poll right behind it finds out in one round trip.
+            if !sender.has_lost() {
+                self.owe(index, |owed| owed.poll = true);
+            }
+            len
+        } else if sender.has_room() {
+            let len = outbox.transmit(runs, |label, write| {
+                let label = Label { sequence: sender.next_sequence(), ask: sender.asks(label.ask), ..label };
+                addressing.encode(label, write, space)
+            })?;
+            sender.sent(&space[..len], &mut self.copies);
+            len
+        } else {
+            return None;
+        };
+        self.note_progress(now, index);
+        Some(len)
+    }
+
+    fn transmit_multicast(&mut self, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
+        let (context, message) = self.multicasts.front_mut()?;
+        let (plan, rank) = &self.groups[context];
+        let header = Header { akey: plan.akey, ..Header::new(plan.vertex(*rank).address, plan.multicast) };
+        let len = message.transmit(Role::Put, runs, |label, WriteMsg { msgid, woff, msgsz, payload, next, .. }| {
+            let rcvtag = Some(Label { epoch: plan.epoch, ..label }.encode());
+            MulticastWriteMsg { header, msgid, woff, msgsz, rcvtag, payload, next, ..Default::default() }.encode(space)
+        });
+        if !message.go_on(runs) {
+            self.multicasts.pop_front();
+        }
+        if !self.multicasts.is_empty() {
+            self.turns.push_back(None);
+        }
+        Some(len)
+    }
+}
+
+impl Addressing {
+    fn is_loopback(&self) -> bool {
+        self.header.src == self.header.dst
+    }
+
+    #[inline]
+    fn encode(&self, label: Label, write: WriteMsg, space: &mut [u8]) -> usize {
+        let header = Header { tag: label.sequence as u16 & 0xfff, ..self.header };
+        let rcvtag = Some(Label { epoch: self.epoch, ..label }.encode());
+        WriteMsg { header, reqctxid: self.context, rspctxid: self.peer_context, rcvtag, ..write }.encode(space)
+    }
+}
+
+impl Backlog {
+    pub fn hold(&mut self, credit: usize) {
+        (self.messages, self.credit) = (self.messages + 1, self.credit + credit);
+    }
+
+    pub fn release(&mut self, credit: usize) {
+        (self.messages, self.credit) = (self.messages - 1, self.credit - credit);
+        self.returned = (self.returned + credit as u32) & MASK_24;
+    }
+
+    /// Whether the peer has sent more unexpected messages than it may.
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.messages >= MAX_UNEXPECTED || self.credit > CREDIT
+    }
+}
+
+#[inline]
+fn parse(packet: Packet<'_>) -> Option<(Label, WriteMsg<'_>)> {
+    let write = WriteMsg::parse(packet).ok()?;
+    Some((Label::parse(write.rcvtag?)?, write))
+}
