@@ -4,7 +4,7 @@
     minimal_accelerator.py INTERFACE PLAN.json NODE [DEFECT]
 
 It serves one group in subnet 0: waiting collectives, 32-bit sum, max and xor, polls, pings, requested aborts and
-mismatched counts. It has no skew, roll calls or encapsulation, sends each notice once, and forgets nothing.
+mismatched counts. It has no skew, roll calls or encapsulation, sends each control message once, and forgets nothing.
 """
 
 import json
@@ -140,7 +140,7 @@ class Accelerator:
 
     def take(self, peer: int, message: Message) -> None:
         if message.flow == NOTICE:
-            self.take_notice(peer, message)
+            self.take_control(peer, message)
         elif message.collective in self.ended:
             if not message.response:
                 self.acknowledge(peer, message, PKT_EXE_ABORT)
@@ -200,24 +200,24 @@ class Accelerator:
         elif not poll.response:
             self.acknowledge(peer, poll, RESP_NOT_READY)
 
-    def take_notice(self, peer: int, notice: Message) -> None:
-        if notice.response:
+    def take_control(self, peer: int, control: Message) -> None:
+        if control.response:
             return
-        self.send(peer, notice.answer(count=1))
-        if notice.kind == ABORT:
-            self.abort(notice, is_verdict=peer == self.parent)
+        self.send(peer, control.answer(count=1))
+        if control.kind == ABORT:
+            self.abort(control, from_parent=peer == self.parent)
 
-    def abort(self, notice: Message, is_verdict: bool) -> None:
-        if self.parent is not None and not is_verdict:
-            return self.send(self.parent, notice)
-        self.ended.add(notice.collective)
+    def abort(self, control: Message, from_parent: bool) -> None:
+        if self.parent is not None and not from_parent:
+            return self.send(self.parent, control)
+        self.ended.add(control.collective)
         for identity, slot in self.slots.items():
-            if identity[0] == notice.collective and not slot.result:
+            if identity[0] == control.collective and not slot.result:
                 slot.owing.clear()
                 for peer, request in slot.inputs.items():
                     self.acknowledge(peer, request, PKT_EXE_ABORT)
         for child in self.children:
-            self.send(child, notice)
+            self.send(child, control)
 
     def disagrees(self, request: Message, slot: Slot) -> bool:
         counts = {each.descriptor[4:8] for each in (request, *slot.inputs.values())}

@@ -37,13 +37,13 @@ fn planted_bugs_are_caught_and_shrunk() {
     for (defect, rule) in [(Defect::NoDuplicateCheck, Rule::Right), (Defect::FloatsOnArrival, Rule::TreeOrder)] {
         let caught = |seed| {
             let scenario = campaign::scenario(seed);
-            campaign::trial(&scenario, Some(defect))
+            campaign::check(&scenario, Some(defect))
                 .violation
                 .filter(|found| found.rule == rule)
                 .map(|found| (scenario, found))
         };
         let (scenario, violation) = (0..400).find_map(caught).unwrap_or_else(|| panic!("{defect:?} was not caught"));
-        assert_eq!(campaign::trial(&scenario, None).violation, None);
+        assert_eq!(campaign::check(&scenario, None).violation, None);
         let (smaller, violation) = campaign::shrink(scenario, Some(defect), violation);
         assert_eq!((smaller.workloads.len(), violation.rule), (1, rule));
     }

@@ -17,35 +17,35 @@ const TRAIN_STREAM: u64 = u64::MAX;
 
 /// The scenario of a seed.
 pub fn scenario(seed: u64) -> Scenario {
-    let mut dice = Dice(Rng::new(seed));
-    let mut scenario = Scenario::new(dice.shape());
+    let mut random = Generator(Rng::new(seed));
+    let mut scenario = Scenario::new(random.shape());
     scenario.seed = seed;
     let topology = Topology::parse(&scenario.topology).expect("the shapes are all valid");
-    let ranks = dice.fabric(&mut scenario, &topology);
-    dice.groups(&mut scenario, ranks);
-    for nth in 0..dice.one_of(&[1, 1, 2, 3, 4]) {
-        let group = dice.0.pick(&scenario.groups);
-        let mut workload = dice.workload(group);
-        workload.concurrent = nth > 0 && dice.chance(0.4);
+    let ranks = random.fabric(&mut scenario, &topology);
+    random.groups(&mut scenario, ranks);
+    for nth in 0..random.one_of(&[1, 1, 2, 3, 4]) {
+        let group = random.0.pick(&scenario.groups);
+        let mut workload = random.workload(group);
+        workload.concurrent = nth > 0 && random.chance(0.4);
         scenario.workloads.push(workload);
     }
-    Dice(Rng::stream(seed, TRAIN_STREAM)).maybe(0.3, |dice| dice.trains(&mut scenario));
-    if dice.chance(0.8) {
-        dice.link_faults(&mut scenario, &topology);
+    Generator(Rng::stream(seed, TRAIN_STREAM)).maybe(0.3, |random| random.trains(&mut scenario));
+    if random.chance(0.8) {
+        random.link_faults(&mut scenario, &topology);
     }
-    match dice.within(0, 19) {
-        0..=4 => dice.aborts(&mut scenario),
-        5..=6 => dice.mismatch(&mut scenario),
-        7..=9 => dice.death(&mut scenario, &topology),
-        10 => dice.timeout(&mut scenario),
+    match random.within(0, 19) {
+        0..=4 => random.aborts(&mut scenario),
+        5..=6 => random.mismatch(&mut scenario),
+        7..=9 => random.death(&mut scenario, &topology),
+        10 => random.timeout(&mut scenario),
         _ => {}
     }
     scenario
 }
 
-struct Dice(Rng);
+struct Generator(Rng);
 
-impl Dice {
+impl Generator {
     fn chance(&mut self, probability: f64) -> bool {
         self.0.chance(probability)
     }
@@ -90,15 +90,15 @@ impl Dice {
     /// Sets up the fabric, and gives the number of ranks.
     fn fabric(&mut self, scenario: &mut Scenario, topology: &Topology) -> u32 {
         let endpoints = topology.endpoints().len() as u32;
-        scenario.ranks = self.maybe(0.3, |dice| dice.within(1, endpoints));
+        scenario.ranks = self.maybe(0.3, |random| random.within(1, endpoints));
         scenario.placement = self.mostly_first(0.5, &["packed", "spread", "random"]).into();
-        scenario.accelerators = self.maybe(0.25, |dice| {
+        scenario.accelerators = self.maybe(0.25, |random| {
             let some: Vec<_> =
-                topology.switches().iter().filter(|_| dice.chance(0.4)).map(|&node| topology.name(node)).collect();
+                topology.switches().iter().filter(|_| random.chance(0.4)).map(|&node| topology.name(node)).collect();
             if some.is_empty() { "none".into() } else { some.join(",") }
         });
-        scenario.slots = self.maybe(0.15, |dice| dice.one_of(&[1, 2, 4, 8, 32]));
-        scenario.window = self.maybe(0.6, |dice| dice.one_of(&[1, 2, 3, 4, 8]));
+        scenario.slots = self.maybe(0.15, |random| random.one_of(&[1, 2, 4, 8, 32]));
+        scenario.window = self.maybe(0.6, |random| random.one_of(&[1, 2, 3, 4, 8]));
         scenario.replicate = self.chance(0.7);
         scenario.execute = self.maybe(0.15, |_| Execute::Host);
         if self.chance(0.2) {
@@ -122,7 +122,7 @@ impl Dice {
         }
         for group in &mut scenario.groups {
             group.encapsulate = self.chance(0.15);
-            group.first_collective = self.maybe(0.2, |dice| (1 << 32) - u64::from(dice.within(1, 4))).unwrap_or(0);
+            group.first_collective = self.maybe(0.2, |random| (1 << 32) - u64::from(random.within(1, 4))).unwrap_or(0);
         }
     }
 
@@ -135,7 +135,8 @@ impl Dice {
         workload.root = Some(self.one_of(&group.ranks));
         self.data(&mut workload, group.ranks.len() as u32);
         workload.algorithm = self.mostly_first(0.45, &algorithms::offering(kind));
-        workload.tiles = self.maybe(0.3, |dice| dice.within(1, 5)).filter(|_| workload.algorithm == Algorithm::Ring);
+        workload.tiles =
+            self.maybe(0.3, |random| random.within(1, 5)).filter(|_| workload.algorithm == Algorithm::Ring);
         workload.transfer = self.mostly_first(0.4, Transfer::ALL);
         workload.ch = self.chance(0.3);
         workload.iterations = self.one_of(&[1, 1, 2, 3, 6]);
@@ -171,7 +172,7 @@ impl Dice {
         } else {
             self.mostly_first(0.6, &[Skew::Wait, Skew::Solo])
         };
-        workload.quorum = self.maybe(0.7, |dice| Quorum::Ranks(dice.within(1, group.ranks.len() as u32)));
+        workload.quorum = self.maybe(0.7, |random| Quorum::Ranks(random.within(1, group.ranks.len() as u32)));
         workload.grace = self.maybe(0.3, Self::moment).unwrap_or_default();
         workload.late_trigger = self.one_of(Trigger::ALL);
         workload.activate = self.one_of(Activate::ALL);
@@ -186,7 +187,7 @@ impl Dice {
     /// Turns trains on. They need a window of several segments and long vectors, and only plain reductions form them.
     fn trains(&mut self, scenario: &mut Scenario) {
         scenario.train_size = Some(self.one_of(&[1024, 2048, 4096, 16_384]));
-        scenario.window = self.maybe(0.6, |dice| dice.one_of(&[2, 3, 5, 8, 16]));
+        scenario.window = self.maybe(0.6, |random| random.one_of(&[2, 3, 5, 8, 16]));
         for workload in &mut scenario.workloads {
             let size = workload.data_type.size() as u32;
             if self.chance(0.6) {
@@ -206,7 +207,7 @@ impl Dice {
         fault.duplicate = self.one_of(&[0.0, 0.0, 0.02, 0.2]);
         fault.reorder = self.one_of(&[0.0, 0.0, 0.05, 0.3]);
         fault.corrupt = self.one_of(&[0.0, 0.0, 0.01, 0.05]);
-        fault.link = self.maybe(0.15, |dice| dice.link(topology));
+        fault.link = self.maybe(0.15, |random| random.link(topology));
         if fault.loss + fault.corrupt > 0.04 || self.chance(0.3) {
             fault.until = Some(Span::from_us(self.within(20, 2500).into()));
         }
@@ -217,7 +218,7 @@ impl Dice {
             scenario.faults.push(outage);
         }
         // A queue this short drops packets when several ports feed one.
-        scenario.buffer = self.maybe(0.08, |dice| dice.one_of(&[1024, 4096]));
+        scenario.buffer = self.maybe(0.08, |random| random.one_of(&[1024, 4096]));
     }
 
     fn link(&mut self, topology: &Topology) -> String {
@@ -233,7 +234,7 @@ impl Dice {
     }
 
     /// One of the workloads, and its group's members.
-    fn victim<'a>(&mut self, scenario: &'a mut Scenario) -> (&'a mut Workload, &'a [u32]) {
+    fn any_workload<'a>(&mut self, scenario: &'a mut Scenario) -> (&'a mut Workload, &'a [u32]) {
         let nth = self.0.below(scenario.workloads.len() as u64) as usize;
         let workload = &mut scenario.workloads[nth];
         let group =
@@ -243,7 +244,7 @@ impl Dice {
 
     fn aborts(&mut self, scenario: &mut Scenario) {
         for _ in 0..self.one_of(&[1, 1, 2, 4]) {
-            let (workload, members) = self.victim(scenario);
+            let (workload, members) = self.any_workload(scenario);
             let abort = if self.chance(0.35) { Abort::all } else { Abort::one };
             workload.aborts.push(abort(self.one_of(members), self.moment()));
             // A scenario file lists them by kind, and must give the same scenario back.
@@ -252,7 +253,7 @@ impl Dice {
     }
 
     fn mismatch(&mut self, scenario: &mut Scenario) {
-        let (workload, members) = self.victim(scenario);
+        let (workload, members) = self.any_workload(scenario);
         let params = CollectiveParams::new(workload.collective, 0);
         let other_root = members.iter().find(|&&rank| Some(rank) != workload.root);
         let other_type = if workload.data_type == DataType::U32 { "i32" } else { "u32" };
@@ -290,7 +291,7 @@ impl Dice {
 
     fn timeout(&mut self, scenario: &mut Scenario) {
         scenario.workloads.truncate(1);
-        let (workload, members) = self.victim(scenario);
+        let (workload, members) = self.any_workload(scenario);
         workload.late.push(Late::fixed(self.one_of(members), TIMEOUT + TIMEOUT / 2));
         workload.iterations = 1;
     }

@@ -1,9 +1,11 @@
 //! Makes a failing scenario smaller, for as long as it breaks the same rule.
 
+use genz_accelerator::Defect;
 use genz_lab::scenario::Workload;
 use genz_lab::{Algorithm, DataType, Op, Scenario, Skew, Span, Transfer};
 
-use super::{Defect, Rule, Violation, trial};
+use super::checkers::check;
+use super::rule::{Rule, Violation};
 
 const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.faults.clear(),
@@ -58,7 +60,7 @@ pub fn shrink(mut scenario: Scenario, defect: Option<Defect>, mut violation: Vio
         |found: &Violation, known: &Violation| found.rule == known.rule && (found.rule != Rule::Runs || found == known);
     loop {
         let fails = |smaller: Scenario| {
-            let found = trial(&smaller, defect).violation.filter(|found| alike(found, &violation))?;
+            let found = check(&smaller, defect).violation.filter(|found| alike(found, &violation))?;
             Some((smaller, found))
         };
         match simpler(&scenario).into_iter().filter(|smaller| *smaller != scenario).find_map(fails) {

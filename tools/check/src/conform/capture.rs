@@ -1,7 +1,7 @@
 //! A capture against the protocol's rules.
 //!
 //! A packet appears once for each link that it crosses, perhaps again as a retry, and in no sure order. So packets are
-//! first gathered into *exchanges*, one for each request and its answers, and those are judged at the end.
+//! first gathered into *transactions*, one for each request and its answers, and those are judged at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -15,12 +15,20 @@ use genz_wire::multicast::Encap;
 use genz_wire::{Class, Error, GlobalId, Packet};
 
 use super::cases::rule_of_error;
-use super::{Report, Rule};
+use super::report::Report;
+use super::rules::Rule;
 
 /// The most requests in a capture, which take about 1 GiB.
 pub const MOST_REQUESTS: usize = 4_000_000;
 /// Payloads are kept, to check results, until they add up to this.
 const PAYLOAD_BUDGET: usize = 256 << 20;
+
+/// Records one check of what a frame holds.
+macro_rules! check {
+    ($self:ident, $rule:ident, $holds:expr, $frame:expr, $($why:tt)+) => {
+        $self.report.check(Rule::$rule, $holds, format_args!("frame {}: {}", $frame, format_args!($($why)+)))
+    };
+}
 
 /// What is known of a capture beyond its bytes.
 #[derive(Clone, Debug, Default)]
@@ -36,21 +44,21 @@ pub struct Options {
 }
 
 /// Takes a capture's frames, and then reports on them.
+#[derive(Default)]
 pub struct Checker {
     options: Options,
     report: Report,
-    exchanges: BTreeMap<(Segment, GlobalId, Option<GlobalId>), Exchange>,
+    transactions: BTreeMap<(SegmentKey, GlobalId, Option<GlobalId>), Transaction>,
     /// Reads and writes of memory that await an answer, by requester, responder and tag, with their frames.
     transfers: BTreeMap<(GlobalId, GlobalId, u16), Option<u64>>,
-    groups: BTreeMap<(u32, u16), Group>,
+    groups: BTreeMap<(u32, u16), GroupNodes>,
     kept_bytes: usize,
     packets: u64,
-    snapped: bool,
 }
 
 /// What the requests that are combined or repeated together have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Segment {
+struct SegmentKey {
     group: (u32, u16),
     collective: u32,
     phase: u16,
@@ -63,26 +71,26 @@ struct Segment {
 
 /// One request between two neighbours, and its answer. A request that was encapsulated has no known responder.
 #[derive(Default)]
-struct Exchange {
-    request: Option<Said>,
-    response: Option<Said>,
+struct Transaction {
+    request: Option<PacketRecord>,
+    response: Option<PacketRecord>,
     refused: bool,
 }
 
 /// What one packet said.
-struct Said {
+struct PacketRecord {
     frame: u64,
     tag: u16,
     contexts: (u32, u32),
     count: u32,
     elements: Option<(DataType, Op)>,
     /// The payload's length and CRC.
-    print: (u16, u32),
+    digest: (u16, u32),
     payload: Option<Box<[u8]>>,
 }
 
 #[derive(Default)]
-struct Group {
+struct GroupNodes {
     nodes: BTreeSet<GlobalId>,
     /// Nodes that send and that take fan-in requests.
     children: BTreeSet<GlobalId>,
@@ -92,23 +100,13 @@ struct Group {
     all_aborted: bool,
 }
 
-/// One segment's exchanges, each with its requester and responder.
-type Exchanges<'a> = [(GlobalId, GlobalId, &'a Exchange)];
+/// One segment's transactions, each with its requester and responder.
+type Transactions<'a> = [(GlobalId, GlobalId, &'a Transaction)];
 
 impl Checker {
     /// A checker whose report is about `subject`.
     pub fn new(subject: &str, options: Options) -> Self {
-        let (exchanges, transfers, groups) = Default::default();
-        Self {
-            options,
-            report: Report::new(subject),
-            exchanges,
-            transfers,
-            groups,
-            kept_bytes: 0,
-            packets: 0,
-            snapped: false,
-        }
+        Self { options, report: Report::new(subject), ..Self::default() }
     }
 
     /// Takes the next frame. False once the capture has more than [`MOST_REQUESTS`].
@@ -119,28 +117,28 @@ impl Checker {
                 self.take(frame.number, packet);
             }
         }
-        self.exchanges.len() + self.transfers.len() <= MOST_REQUESTS
+        self.transactions.len() + self.transfers.len() <= MOST_REQUESTS
     }
 
     /// The report, or `None` if there was no packet to judge. A capture that `broke_off` is partial.
     pub fn finish(mut self, broke_off: bool) -> Option<Report> {
-        self.options.partial |= self.snapped || broke_off;
+        self.options.partial |= broke_off;
         self.find_encapsulated_responders();
-        let exchanges = std::mem::take(&mut self.exchanges);
-        let all: Vec<_> = exchanges
+        let transactions = std::mem::take(&mut self.transactions);
+        let all: Vec<_> = transactions
             .iter()
-            .map(|((segment, from, to), exchange)| (segment, (*from, to.unwrap_or(*from), exchange)))
+            .map(|((segment, from, to), transaction)| (segment, (*from, to.unwrap_or(*from), transaction)))
             .collect();
         for same in all.chunk_by(|a, b| a.0 == b.0) {
-            let (segment, exchanges): (_, Vec<_>) = (same[0].0, same.iter().map(|entry| entry.1).collect());
-            exchanges.iter().for_each(|exchange| self.judge_exchange(segment, exchange));
+            let (segment, transactions): (_, Vec<_>) = (same[0].0, same.iter().map(|entry| entry.1).collect());
+            transactions.iter().for_each(|transaction| self.check_transaction(segment, transaction));
             match segment.flow {
-                Flow::FanIn => self.judge_fan_in(segment, &exchanges),
-                Flow::FanOut => self.judge_fan_out(segment, &exchanges),
+                Flow::FanIn => self.check_fan_in(segment, &transactions),
+                Flow::FanOut => self.check_fan_out(segment, &transactions),
                 _ => {}
             }
         }
-        self.judge_transfers();
+        self.check_transfers();
         for rule in [Rule::S1, Rule::S2, Rule::P9] {
             if self.report.finding(rule).is_none() {
                 self.report.skip(rule, "the capture has no collective packets");
@@ -152,27 +150,24 @@ impl Checker {
     /// Gives the packet if it is sound.
     fn check_format<'a>(&mut self, frame: &Frame<'_>, found: &Found<'a>) -> Option<Packet<'a>> {
         let dissection = found.dissect();
-        let describe = |what: &dyn fmt::Display| format!("frame {}: {what}", frame.number);
         let Some(error) = found.error(&dissection) else {
             for rule in [Rule::W3, Rule::W4, Rule::W5, Rule::W6, Rule::W7] {
                 self.report.record(rule, Ok(()));
             }
-            let set =
-                dissection.fields().find(|(field, _)| field.style == Style::Reserved).map(|(field, _)| &field.name);
-            self.report
-                .check(Rule::W8, set.is_none(), || describe(&format!("{} is not 0", set.map_or("", |name| name))));
+            let set = dissection.fields().map(|(field, _)| field).find(|field| field.style == Style::Reserved);
+            check!(self, W8, set.is_none(), frame.number, "{} is not 0", set.map_or("", |field| &field.name));
             return found.packet.ok();
         };
         let rule = if matches!(error, Error::Version(_)) { Rule::W12 } else { rule_of_error(error.kind())? };
         match error {
             Error::Truncated { .. } if frame.cut > 0 => {
-                self.snapped = true;
+                self.options.partial = true;
                 self.report.skip(rule, "packets that the snap length cut");
             }
             Error::Pcrc { .. } | Error::Ecrc { .. } if self.options.faults => {
                 self.report.skip(rule, "packets that links damaged")
             }
-            _ => self.report.check(rule, false, || describe(&error)),
+            _ => self.report.fail(rule, format_args!("frame {}: {error}", frame.number)),
         }
         None
     }
@@ -204,7 +199,7 @@ impl Checker {
         match ack.next.as_ref().and_then(Acked::from_next) {
             _ if ack.reason == reason::RESP_NOT_READY_0 => {}
             Some(acked) => {
-                self.exchanges.entry((Segment::of(acked), requester, Some(responder))).or_default().refused = true
+                self.transactions.entry((SegmentKey::of(acked), requester, Some(responder))).or_default().refused = true
             }
             None => _ = self.transfers.entry((requester, responder, ack.header.tag)).and_modify(|frame| *frame = None),
         }
@@ -218,69 +213,74 @@ impl Checker {
         self.groups.entry((head.group, head.epoch)).or_default().note(head, requester, responder);
         let Some(acked) = Acked::from_next(&head.ack_next()).filter(|_| !head.poll) else { return };
         let route = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| (route.origin, route.target));
-        let (segment, is_stream) = (Segment { route, ..Segment::of(acked) }, head.flow != Flow::Notice);
+        let (segment, is_stream) = (SegmentKey { route, ..SegmentKey::of(acked) }, head.flow != Flow::Notice);
 
         let keep = head.flow == Flow::FanIn && self.kept_bytes < PAYLOAD_BUDGET;
-        let exchange = self.exchanges.entry((segment, requester, responder)).or_default();
-        let slot = if head.response { &mut exchange.response } else { &mut exchange.request };
-        let said = Said::of(frame, packet, keep && slot.is_none());
+        let transaction = self.transactions.entry((segment, requester, responder)).or_default();
+        let slot = if head.response { &mut transaction.response } else { &mut transaction.request };
+        let record = PacketRecord::of(frame, packet, keep && slot.is_none());
         match slot {
-            // Notices gather more ranks between repeats.
+            // Control messages gather more ranks between repeats.
             Some(_) if !is_stream => {}
-            Some(first) => self.report.check(Rule::P5, (first.count, first.print) == (said.count, said.print), || {
-                format!("frame {frame}: {segment} has another count or payload than in frame {}", first.frame)
-            }),
+            Some(PacketRecord { frame: first, count, digest, .. }) => {
+                let same = (*count, *digest) == (record.count, record.digest);
+                check!(self, P5, same, frame, "{segment} has another count or payload than in frame {first}");
+            }
             None => {
-                self.kept_bytes += said.payload.as_ref().map_or(0, |payload| payload.len());
-                *slot = Some(said);
+                self.kept_bytes += record.payload.as_ref().map_or(0, |payload| payload.len());
+                *slot = Some(record);
                 if is_stream && !head.response && head.segment == 0 {
-                    self.report.check(Rule::S6, packet.descriptor().is_some(), || {
-                        format!("frame {frame}: {segment} has none")
-                    });
+                    check!(self, S6, packet.descriptor().is_some(), frame, "{segment} has none");
                 }
             }
         }
     }
 
-    /// Moves each encapsulated request to the exchange that holds its answer, if there is one.
+    /// Moves each encapsulated request to the transaction that holds its answer, if there is one.
     fn find_encapsulated_responders(&mut self) {
-        let unknown: Vec<_> = self.exchanges.keys().filter(|key| key.2.is_none()).copied().collect();
+        let unknown: Vec<_> = self.transactions.keys().filter(|key| key.2.is_none()).copied().collect();
         for key @ (segment, requester, _) in unknown {
             let answered = (segment, requester, Some(GlobalId(0)))..=(segment, requester, Some(GlobalId(u32::MAX)));
-            if let Some(known) = self.exchanges.range(answered).next().map(|(&known, _)| known) {
-                let request = self.exchanges.remove(&key).and_then(|exchange| exchange.request);
-                let exchange = self.exchanges.entry(known).or_default();
-                exchange.request = exchange.request.take().or(request);
+            if let Some(known) = self.transactions.range(answered).next().map(|(&known, _)| known) {
+                let request = self.transactions.remove(&key).and_then(|transaction| transaction.request);
+                let transaction = self.transactions.entry(known).or_default();
+                transaction.request = transaction.request.take().or(request);
             }
         }
     }
 
-    fn judge_exchange(&mut self, segment: &Segment, &(from, to, exchange): &(GlobalId, GlobalId, &Exchange)) {
+    fn check_transaction(
+        &mut self,
+        segment: &SegmentKey,
+        &(from, to, transaction): &(GlobalId, GlobalId, &Transaction),
+    ) {
         let group = self.groups.entry(segment.group).or_default();
         let ended = group.all_aborted || group.aborted.contains(&segment.collective);
         let told = self.options.size.or(self.options.sizes.get(&segment.group.0).copied());
         let size = told.or((!self.options.partial && group.is_whole()).then(|| group.members()));
-        for said in exchange.request.iter().chain(&exchange.response) {
+        for &PacketRecord { frame, count, .. } in transaction.request.iter().chain(&transaction.response) {
             match size {
-                Some(size) => self.report.check(Rule::S2, said.count <= size, || {
-                    format!("frame {}: {segment} counts {} members, and the group has {size}", said.frame, said.count)
-                }),
+                Some(size) => {
+                    check!(self, S2, count <= size, frame, "{segment} counts {count} members, and the group has {size}")
+                }
                 None => self.report.skip(Rule::S2, "what needs all of a group's links, or its size"),
             }
         }
-        match (&exchange.request, &exchange.response) {
+        match (&transaction.request, &transaction.response) {
             (Some(request), Some(response)) => {
                 // An encapsulated request does not know the responder's context, and has 0.
                 let contexts = request.contexts == response.contexts || request.contexts == (response.contexts.0, 0);
                 self.report.record(Rule::P9, Ok(()));
-                self.report.check(Rule::S1, contexts && request.tag == response.tag, || {
-                    format!(
-                        "frame {}: the tag or contexts differ from the request's in frame {}",
-                        response.frame, request.frame
-                    )
-                });
+                let (same, asked) = (contexts && request.tag == response.tag, request.frame);
+                check!(
+                    self,
+                    S1,
+                    same,
+                    response.frame,
+                    "the tag or contexts differ from the request's in frame {asked}"
+                );
             }
-            (Some(_), None) if exchange.refused => self.report.record(Rule::P9, Ok(())),
+            (Some(_), None) if transaction.refused => self.report.record(Rule::P9, Ok(())),
             (None, Some(_)) if self.options.partial => {
                 self.report.skip(Rule::S1, "responses whose requests are not in the capture")
             }
@@ -291,88 +291,82 @@ impl Checker {
             // Nothing waits on a ping, so a run may end with some on their way.
             (Some(_), None) if segment.kind == Kind::Ping => {}
             (Some(request), None) => {
-                self.report.check(Rule::P9, false, || {
-                    format!("frame {}: {segment} from {from} is never answered", request.frame)
-                });
+                check!(self, P9, false, request.frame, "{segment} from {from} is never answered");
             }
             (None, Some(response)) => {
-                self.report.check(Rule::S1, false, || {
-                    format!("frame {}: {to} answers {segment}, which {from} never sent", response.frame)
-                });
+                check!(self, S1, false, response.frame, "{to} answers {segment}, which {from} never sent");
             }
             (None, None) => {}
         }
     }
 
-    fn judge_fan_in(&mut self, segment: &Segment, exchanges: &Exchanges<'_>) {
-        let responses: Vec<&Said> = exchanges.iter().filter_map(|entry| entry.2.response.as_ref()).collect();
-        let with_data = responses.iter().find(|response| response.print.0 > 0);
+    fn check_fan_in(&mut self, segment: &SegmentKey, transactions: &Transactions<'_>) {
+        let responses: Vec<&PacketRecord> = transactions.iter().filter_map(|entry| entry.2.response.as_ref()).collect();
+        let with_data = responses.iter().find(|response| response.digest.0 > 0);
         for response in &responses {
-            let differs = |what, other: &Said| {
-                format!("frame {}: {segment} has {what} than in frame {}", response.frame, other.frame)
-            };
-            self.report
-                .check(Rule::S2, response.count == responses[0].count, || differs("another count", responses[0]));
-            if let Some(first) = with_data.filter(|_| response.print.0 > 0) {
-                self.report.check(Rule::P6, response.print == first.print, || differs("other bits", first));
+            let (same, first) = (response.count == responses[0].count, responses[0].frame);
+            check!(self, S2, same, response.frame, "{segment} has another count than in frame {first}");
+            if let Some(first) = with_data.filter(|_| response.digest.0 > 0) {
+                let (same, first) = (response.digest == first.digest, first.frame);
+                check!(self, P6, same, response.frame, "{segment} has other bits than in frame {first}");
             }
         }
         if self.options.partial || !self.groups[&segment.group].is_whole() {
             return self.report.skip(Rule::S3, "what needs all of a group's links");
         }
         // By address, which is the order in which children are combined.
-        let mut children: BTreeMap<GlobalId, Vec<&Said>> = BTreeMap::new();
-        let mut upward: BTreeMap<GlobalId, &Said> = BTreeMap::new();
-        for &(from, to, exchange) in exchanges.iter().filter(|entry| entry.0 != entry.1) {
-            children.entry(to).or_default().extend(&exchange.request);
-            upward.extend(exchange.request.as_ref().map(|request| (from, request)));
+        let mut children: BTreeMap<GlobalId, Vec<&PacketRecord>> = BTreeMap::new();
+        let mut upward: BTreeMap<GlobalId, &PacketRecord> = BTreeMap::new();
+        for &(from, to, transaction) in transactions.iter().filter(|entry| entry.0 != entry.1) {
+            children.entry(to).or_default().extend(&transaction.request);
+            upward.extend(transaction.request.as_ref().map(|request| (from, request)));
         }
         for (accelerator, inputs) in children {
-            let is_top = !self.groups[&segment.group].children.contains(&accelerator);
-            let result = with_data.or(responses.first()).copied().filter(|_| is_top);
+            let is_tree_root = !self.groups[&segment.group].children.contains(&accelerator);
+            let result = with_data.or(responses.first()).copied().filter(|_| is_tree_root);
             if let Some(output) = upward.get(&accelerator).copied().or(result) {
-                self.judge_sum(segment, accelerator, output, &inputs);
-                self.judge_result(segment, accelerator, output, &inputs);
+                self.check_sum(segment, accelerator, output, &inputs);
+                self.check_result(segment, accelerator, output, &inputs);
             }
         }
     }
 
-    fn judge_fan_out(&mut self, segment: &Segment, exchanges: &Exchanges<'_>) {
-        let requests: Vec<&Said> = exchanges.iter().filter_map(|entry| entry.2.request.as_ref()).collect();
+    fn check_fan_out(&mut self, segment: &SegmentKey, transactions: &Transactions<'_>) {
+        let requests: Vec<&PacketRecord> = transactions.iter().filter_map(|entry| entry.2.request.as_ref()).collect();
         for request in &requests {
-            self.report.check(Rule::S4, request.print == requests[0].print, || {
-                format!("frame {}: {segment} has another payload than in frame {}", request.frame, requests[0].frame)
-            });
+            let (same, first) = (request.digest == requests[0].digest, requests[0].frame);
+            check!(self, S4, same, request.frame, "{segment} has another payload than in frame {first}");
         }
         if self.options.partial || !self.groups[&segment.group].is_whole() {
             return;
         }
-        let mut answers: BTreeMap<GlobalId, Vec<&Said>> = BTreeMap::new();
-        exchanges.iter().for_each(|entry| answers.entry(entry.0).or_default().extend(&entry.2.response));
-        for (responder, response) in exchanges.iter().filter_map(|entry| Some((entry.1, entry.2.response.as_ref()?))) {
+        let mut answers: BTreeMap<GlobalId, Vec<&PacketRecord>> = BTreeMap::new();
+        transactions.iter().for_each(|entry| answers.entry(entry.0).or_default().extend(&entry.2.response));
+        for (responder, response) in transactions.iter().filter_map(|entry| Some((entry.1, entry.2.response.as_ref()?)))
+        {
+            let PacketRecord { frame, count, .. } = *response;
             match answers.get(&responder) {
-                Some(inputs) => self.judge_sum(segment, responder, response, inputs),
-                None => self.report.check(Rule::S2, response.count <= 1, || {
-                    format!(
-                        "frame {}: {responder} counts {} for {segment}, but asked no one",
-                        response.frame, response.count
-                    )
-                }),
+                Some(inputs) => self.check_sum(segment, responder, response, inputs),
+                None => {
+                    check!(self, S2, count <= 1, frame, "{responder} counts {count} for {segment}, but asked no one")
+                }
             }
         }
     }
 
-    fn judge_sum(&mut self, segment: &Segment, node: GlobalId, output: &Said, inputs: &[&Said]) {
+    fn check_sum(&mut self, segment: &SegmentKey, node: GlobalId, output: &PacketRecord, inputs: &[&PacketRecord]) {
         let sum: u64 = inputs.iter().map(|input| u64::from(input.count)).sum();
-        self.report.check(Rule::S2, sum == u64::from(output.count), || {
-            format!(
-                "frame {}: {node} counts {} for {segment}, and what it was sent adds up to {sum}",
-                output.frame, output.count
-            )
-        });
+        let (frame, count) = (output.frame, u64::from(output.count));
+        check!(
+            self,
+            S2,
+            sum == count,
+            frame,
+            "{node} counts {count} for {segment}, and what it was sent adds up to {sum}"
+        );
     }
 
-    fn judge_result(&mut self, segment: &Segment, node: GlobalId, output: &Said, inputs: &[&Said]) {
+    fn check_result(&mut self, segment: &SegmentKey, node: GlobalId, output: &PacketRecord, inputs: &[&PacketRecord]) {
         let payloads: Option<Vec<&[u8]>> = inputs.iter().map(|input| input.payload.as_deref()).collect();
         let Some((payloads, result)) = payloads.zip(output.payload.as_deref()) else {
             return self.report.skip(Rule::S3, "payloads after the first 256 MiB");
@@ -382,24 +376,16 @@ impl Checker {
         let Some(mut due) = parts.next().filter(|_| !result.is_empty()).map(<[u8]>::to_vec) else { return };
         let reduction = output.elements.and_then(|(data_type, op)| Reduction::new(data_type, op, None).ok());
         reduction.inspect(|reduction| parts.for_each(|part| _ = reduction.combine(&mut due, part)));
-        self.report.check(Rule::S3, due == result, || {
-            format!(
-                "frame {}: {node}'s result for {segment} is not its children's payloads combined in order",
-                output.frame
-            )
-        });
+        let why = "is not its children's payloads combined in order";
+        check!(self, S3, due == result, output.frame, "{node}'s result for {segment} {why}");
     }
 
-    fn judge_transfers(&mut self) {
+    fn check_transfers(&mut self) {
         let excused =
             self.options.partial || self.groups.values().any(|group| group.all_aborted || !group.aborted.is_empty());
         for (&(from, to, tag), frame) in self.transfers.iter().filter(|(_, frame)| frame.is_none() || !excused) {
-            self.report.check(Rule::P9, frame.is_none(), || {
-                format!(
-                    "frame {}: the memory request from {from} to {to} with tag {tag} is never answered",
-                    frame.unwrap_or(0)
-                )
-            });
+            let request = format_args!("the memory request from {from} to {to} with tag {tag}");
+            check!(self, P9, frame.is_none(), frame.unwrap_or(0), "{request} is never answered");
         }
     }
 }
@@ -409,19 +395,19 @@ fn is_memory_poll(packet: Packet<'_>) -> bool {
     genz_wire::memory::Read::parse(packet).is_ok_and(|read| read.size == 0)
 }
 
-impl Segment {
+impl SegmentKey {
     fn of(Acked { group, phase, collective, segment, epoch, kind, flow }: Acked) -> Self {
         Self { group: (group, epoch), collective, phase, flow, kind, segment, route: None }
     }
 }
 
-impl fmt::Display for Segment {
+impl fmt::Display for SegmentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} group {} #{} seg {}", self.kind, self.flow, self.group.0, self.collective, self.segment)
     }
 }
 
-impl Said {
+impl PacketRecord {
     fn of(frame: u64, packet: &Collective<'_>, keep: bool) -> Self {
         let Collective { head, payload, .. } = *packet;
         Self {
@@ -430,13 +416,13 @@ impl Said {
             contexts: (head.reqctxid, head.rspctxid),
             count: head.responders,
             elements: head.data_type.zip(head.op),
-            print: (payload.len() as u16, genz_wire::crc::ecrc(payload)),
+            digest: (payload.len() as u16, genz_wire::crc::ecrc(payload)),
             payload: keep.then(|| payload.into()),
         }
     }
 }
 
-impl Group {
+impl GroupNodes {
     fn note(&mut self, head: &Head, requester: GlobalId, responder: Option<GlobalId>) {
         self.nodes.extend([Some(requester), responder].into_iter().flatten());
         if head.flow == Flow::FanIn {

@@ -8,7 +8,7 @@ use genz_wire::format::{Format, Origin};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Rule;
+use super::rules::Rule;
 
 /// The version of a case that names none. Adding a member does not change it.
 const VERSION: u32 = 1;

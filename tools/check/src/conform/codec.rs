@@ -12,17 +12,18 @@ use nix::unistd::Pid;
 use serde_json::{Map, Value, json};
 
 use super::cases::{Case, Expected};
-use super::{Report, Rule};
+use super::report::Report;
+use super::rules::Rule;
 
 /// One direction of a codec: a line out for each line in, or why there is not.
-pub trait Translator {
+pub trait LineCodec {
     /// Translates a batch of lines.
     fn translate(&self, lines: &[String]) -> Result<Vec<String>, String>;
 }
 
 /// A shell command that reads lines on standard input and writes lines on standard output.
 #[derive(Clone, Debug)]
-pub struct Program {
+pub struct ShellCommand {
     /// For `sh -c`.
     pub command: String,
     /// The longest that one batch may take.
@@ -51,8 +52,8 @@ pub fn own_encoder(line: &str) -> String {
 pub fn check(
     subject: &str,
     cases: &[Case],
-    decoder: Option<&dyn Translator>,
-    encoder: Option<&dyn Translator>,
+    decoder: Option<&dyn LineCodec>,
+    encoder: Option<&dyn LineCodec>,
 ) -> Report {
     let mut report = Report::new(subject);
     for &rule in Rule::ALL {
@@ -79,13 +80,13 @@ pub fn check(
     report
 }
 
-impl<F: Fn(&str) -> String> Translator for F {
+impl<F: Fn(&str) -> String> LineCodec for F {
     fn translate(&self, lines: &[String]) -> Result<Vec<String>, String> {
         Ok(lines.iter().map(|line| self(line)).collect())
     }
 }
 
-impl Translator for Program {
+impl LineCodec for ShellCommand {
     fn translate(&self, lines: &[String]) -> Result<Vec<String>, String> {
         let (status, out, errors) = self.run(lines).map_err(|error| error.to_string())?;
         let text = out.trim_start_matches('\u{feff}');
@@ -94,12 +95,12 @@ impl Translator for Program {
         if answers.len() == lines.len() {
             return Ok(answers);
         }
-        let said = errors.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
-        Err(format!("the command wrote {} lines for {} ({status}){said}", answers.len(), lines.len()))
+        let stderr = errors.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
+        Err(format!("the command wrote {} lines for {} ({status}){stderr}", answers.len(), lines.len()))
     }
 }
 
-impl Program {
+impl ShellCommand {
     /// Files stand in for pipes, so that no order of reading and writing can deadlock.
     fn run(&self, lines: &[String]) -> io::Result<(ExitStatus, String, String)> {
         const MOST_OUTPUT: u64 = 64 << 20;
@@ -133,17 +134,17 @@ fn contents(mut file: File, most: u64) -> io::Result<String> {
 }
 
 /// Decodes the cases, and gives the decoder's lines.
-fn decode(report: &mut Report, rule: Rule, cases: &[&Case], decoder: &dyn Translator) -> Vec<String> {
+fn decode(report: &mut Report, rule: Rule, cases: &[&Case], decoder: &dyn LineCodec) -> Vec<String> {
     let lines: Vec<String> = cases.iter().map(|case| to_hex(&case.bytes)).collect();
-    let answers = decoder.translate(&lines).inspect_err(|why| report.record(rule, Err(format!("decoding: {why}"))));
+    let answers = decoder.translate(&lines).inspect_err(|why| report.fail(rule, format!("decoding: {why}")));
     let answers = answers.unwrap_or_default();
     for (case, answer) in cases.iter().zip(&answers) {
-        report.record(rule, judge(case, answer).map_err(|why| format!("{}: {why}", case.name)));
+        report.record(rule, check_answer(case, answer).map_err(|why| format!("{}: {why}", case.name)));
     }
     answers
 }
 
-fn judge(case: &Case, answer: &str) -> Result<(), String> {
+fn check_answer(case: &Case, answer: &str) -> Result<(), String> {
     let read: Map<String, Value> = serde_json::from_str(answer).map_err(|_| format!("not a JSON object: {answer}"))?;
     let member = |name: &str| read.get(name).unwrap_or(&Value::Null);
     let error = &member("errors")[0];
@@ -190,9 +191,9 @@ fn encoding_jobs<'a>(rule: Rule, cases: &[&'a Case], decoded: Vec<String>) -> Ve
     cases.iter().filter_map(job).collect()
 }
 
-fn encode(report: &mut Report, rule: Rule, jobs: &[(&Case, String)], encoder: &dyn Translator) {
+fn encode(report: &mut Report, rule: Rule, jobs: &[(&Case, String)], encoder: &dyn LineCodec) {
     let lines: Vec<String> = jobs.iter().map(|job| job.1.clone()).collect();
-    let answers = encoder.translate(&lines).inspect_err(|why| report.record(rule, Err(format!("encoding: {why}"))));
+    let answers = encoder.translate(&lines).inspect_err(|why| report.fail(rule, format!("encoding: {why}")));
     for ((case, _), answer) in jobs.iter().zip(answers.unwrap_or_default()) {
         let outcome =
             from_hex(&answer).map_err(|_| format!("not hex: {answer}")).and_then(|bytes| compare(&bytes, &case.bytes));
@@ -247,7 +248,7 @@ mod tests {
     #[test]
     fn a_command_that_fails_or_hangs_says_so() {
         let run = |command: &str, ms| {
-            Program { command: command.into(), timeout: Duration::from_millis(ms) }.translate(&["a".into()])
+            ShellCommand { command: command.into(), timeout: Duration::from_millis(ms) }.translate(&["a".into()])
         };
         assert_eq!(run("cat", 10_000), Ok(vec!["a".to_owned()]));
         assert_eq!(

@@ -14,13 +14,13 @@ pub struct Plans {
     #[serde(default)]
     pub packets_per_frame: Option<u32>,
     /// In the order of the scenario.
-    pub groups: Vec<Plan>,
+    pub groups: Vec<ExportedGroup>,
 }
 
 /// One group.
 #[derive(Clone, Debug, Deserialize)]
 #[allow(missing_docs, reason = "docs/protocol.md defines the plan's fields")]
-pub struct Plan {
+pub struct ExportedGroup {
     pub id: u32,
     pub epoch: u16,
     pub akey: u8,
@@ -30,14 +30,14 @@ pub struct Plan {
     pub poll_ns: u64,
     #[serde(default)]
     pub encapsulate: bool,
-    pub members: Vec<Vertex>,
-    pub accelerators: Vec<Vertex>,
+    pub members: Vec<ExportedVertex>,
+    pub accelerators: Vec<ExportedVertex>,
 }
 
 /// A member or an accelerator. Neighbours are named by node.
 #[derive(Clone, Debug, Deserialize)]
 #[allow(missing_docs, reason = "docs/protocol.md defines the plan's fields")]
-pub struct Vertex {
+pub struct ExportedVertex {
     pub node: String,
     pub sid: u16,
     pub cid: u16,
@@ -63,19 +63,19 @@ impl Plans {
     }
 }
 
-impl Plan {
+impl ExportedGroup {
     /// Members by rank, then accelerators.
-    pub fn vertices(&self) -> impl Iterator<Item = &Vertex> {
+    pub fn vertices(&self) -> impl Iterator<Item = &ExportedVertex> {
         self.members.iter().chain(&self.accelerators)
     }
 
     /// The vertex that this node plays, in any case.
-    pub fn find(&self, node: &str) -> Option<&Vertex> {
+    pub fn find(&self, node: &str) -> Option<&ExportedVertex> {
         self.vertices().find(|vertex| vertex.node.eq_ignore_ascii_case(node))
     }
 
     /// The names of `vertex` and of all below it, each once even if the plan has a cycle.
-    pub fn subtree<'a>(&'a self, vertex: &'a Vertex) -> BTreeSet<&'a str> {
+    pub fn subtree<'a>(&'a self, vertex: &'a ExportedVertex) -> BTreeSet<&'a str> {
         let (mut seen, mut pending) = (BTreeSet::new(), vec![vertex.node.as_str()]);
         while let Some(node) = pending.pop() {
             if let (true, Some(inner)) = (seen.insert(node), self.accelerators.iter().find(|inner| inner.node == node))
@@ -99,7 +99,7 @@ impl Plan {
     }
 }
 
-impl Vertex {
+impl ExportedVertex {
     /// Its id on the wire.
     pub fn address(&self) -> GlobalId {
         GlobalId::new(self.sid, self.cid)

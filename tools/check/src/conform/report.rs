@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
-use super::Rule;
+use super::rules::Rule;
 
 /// The failures of one rule that are spelled out.
 const EXAMPLES: usize = 5;
 
 /// What was found of each rule that applies to the subject.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Report {
     subject: String,
     findings: BTreeMap<Rule, Finding>,
@@ -36,15 +36,20 @@ impl Report {
 
     /// Records one check.
     pub fn record(&mut self, rule: Rule, outcome: Result<(), String>) {
-        self.check(rule, outcome.is_ok(), || outcome.err().unwrap_or_default());
+        self.check(rule, outcome.is_ok(), outcome.err().unwrap_or_default());
+    }
+
+    /// Records one check that failed.
+    pub fn fail(&mut self, rule: Rule, why: impl fmt::Display) {
+        self.check(rule, false, why);
     }
 
     /// Records one check, and describes it only if it is among the first to fail.
-    pub fn check(&mut self, rule: Rule, holds: bool, describe: impl FnOnce() -> String) {
+    pub fn check(&mut self, rule: Rule, holds: bool, why: impl fmt::Display) {
         let finding = self.findings.entry(rule).or_default();
         *if holds { &mut finding.passed } else { &mut finding.failed } += 1;
         if !holds && finding.examples.len() < EXAMPLES {
-            finding.examples.push(printable(&describe()));
+            finding.examples.push(printable(&why.to_string()));
         }
     }
 
@@ -70,14 +75,9 @@ impl Report {
         let mut xml = format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n");
         let _ = writeln!(xml, r#"  <testsuite name="genz conform: {}" {counts}>"#, escape(&printable(&self.subject)));
         for (rule, finding) in &self.findings {
+            let examples = escape(&finding.examples.join("\n"));
             let inside = match &finding.skipped {
-                _ if finding.failed > 0 => {
-                    format!(
-                        r#"<failure message="{}">{}</failure>"#,
-                        finding.tally(),
-                        escape(&finding.examples.join("\n"))
-                    )
-                }
+                _ if finding.failed > 0 => format!(r#"<failure message="{}">{examples}</failure>"#, finding.tally()),
                 Some(why) if finding.passed == 0 => format!(r#"<skipped message="{}"/>"#, escape(why)),
                 _ => String::new(),
             };
@@ -102,21 +102,18 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Conformance of {}\n", printable(&self.subject))?;
         for (rule, finding) in &self.findings {
-            let (verdict, tally) = match (finding.failed, finding.passed) {
+            let (status, tally) = match (finding.failed, finding.passed) {
                 (0, 0) => ("skip", String::new()),
                 (0, passed) => ("pass", format!(" ({passed})")),
                 _ => ("FAIL", format!(" ({})", finding.tally())),
             };
-            writeln!(f, "{verdict}  {rule:<4} {}{tally}", rule.text())?;
+            writeln!(f, "{status}  {rule:<4} {}{tally}", rule.text())?;
             finding.examples.iter().try_for_each(|example| writeln!(f, "           {example}"))?;
             finding.skipped.iter().try_for_each(|why| writeln!(f, "           not checked: {why}"))?;
         }
         let (broken, unchecked) = (self.broken().len(), self.unchecked());
-        writeln!(
-            f,
-            "\nRules kept: {}, broken: {broken}, not checked: {unchecked}",
-            self.findings.len() - broken - unchecked
-        )
+        let kept = self.findings.len() - broken - unchecked;
+        writeln!(f, "\nRules kept: {kept}, broken: {broken}, not checked: {unchecked}")
     }
 }
 

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use genz_capture::Frame;
 use genz_wire::GlobalId;
 
-use super::{LinkLoad, Tree};
+use super::explanation::{FanInTree, LinkLoad};
 
 /// One direction of one link: an index into the loads.
-pub(super) type Place = usize;
+pub(super) type LinkIndex = usize;
 
 /// The low 16 bits of a group's id, which is all that a Write MSG has, and its epoch.
 pub(super) type GroupKey = (u16, u16);
@@ -16,23 +16,23 @@ pub(super) type GroupKey = (u16, u16);
 #[derive(Default)]
 pub(super) struct Nodes {
     /// In a capture of all of a host's interfaces, several links share a frame's `place`.
-    places: HashMap<(u32, Option<bool>), BTreeMap<String, Place>>,
+    indices: HashMap<(u32, Option<bool>), BTreeMap<String, LinkIndex>>,
     loads: Vec<LinkLoad>,
     /// Names that come second in a link's name, as only a switch's does.
     switches: BTreeSet<String>,
-    /// The places where packets from one component to another have been seen, in the order that they pass them.
-    paths: HashMap<(GlobalId, GlobalId), Vec<Place>>,
+    /// The links where packets from one component to another have been seen, in the order that they pass them.
+    paths: HashMap<(GlobalId, GlobalId), Vec<LinkIndex>>,
     /// Where each component's first packet was seen.
-    homes: HashMap<GlobalId, Place>,
-    /// How many components each place is the home of.
-    residents: Vec<u32>,
+    first_links: HashMap<GlobalId, LinkIndex>,
+    /// How many components are first seen on each link.
+    sources: Vec<u32>,
     pub accelerators: BTreeSet<GlobalId>,
-    pub groups: BTreeMap<GroupKey, Group>,
+    pub groups: BTreeMap<GroupKey, ObservedGroup>,
 }
 
 /// What has been learnt of a group from all of its collectives.
 #[derive(Default)]
-pub(super) struct Group {
+pub(super) struct ObservedGroup {
     /// Every component that sent or was sent one of its packets, and whether it has acted as only a member does.
     pub seen: BTreeMap<GlobalId, bool>,
     /// The ranks that packets have given away.
@@ -45,31 +45,31 @@ pub(super) struct Group {
 
 impl Nodes {
     /// Counts a packet of `frame` on its link.
-    pub fn count(&mut self, frame: &Frame<'_>, bytes: usize) -> Place {
-        let (links, name) = (self.places.entry((frame.place, frame.outbound)).or_default(), frame.link.unwrap_or(""));
-        let place = links.get(name).copied().unwrap_or_else(|| {
+    pub fn count(&mut self, frame: &Frame<'_>, bytes: usize) -> LinkIndex {
+        let (links, name) = (self.indices.entry((frame.place, frame.outbound)).or_default(), frame.link.unwrap_or(""));
+        let index = links.get(name).copied().unwrap_or_else(|| {
             links.insert(name.to_owned(), self.loads.len());
             let (from, to) = frame.ends().map(|(from, to)| (from.to_owned(), to.to_owned())).unzip();
             self.switches.extend(if frame.outbound == Some(true) { to.clone() } else { from.clone() });
             let link = frame.link.map_or_else(|| format!("interface {}", frame.place), str::to_owned);
             self.loads.push(LinkLoad { link, from, to, packets: 0, bytes: 0 });
-            self.residents.push(0);
+            self.sources.push(0);
             self.loads.len() - 1
         });
-        self.loads[place].packets += 1;
-        self.loads[place].bytes += bytes as u64;
-        place
+        self.loads[index].packets += 1;
+        self.loads[index].bytes += bytes as u64;
+        index
     }
 
     /// How far along its path a packet is: 0 where it is first seen.
-    pub fn hop(&mut self, src: GlobalId, dst: GlobalId, place: Place) -> usize {
+    pub fn hop(&mut self, src: GlobalId, dst: GlobalId, index: LinkIndex) -> usize {
         let path = self.paths.entry((src, dst)).or_default();
-        path.iter().position(|&known| known == place).unwrap_or_else(|| {
-            self.homes.entry(src).or_insert_with(|| {
-                self.residents[place] += 1;
-                place
+        path.iter().position(|&known| known == index).unwrap_or_else(|| {
+            self.first_links.entry(src).or_insert_with(|| {
+                self.sources[index] += 1;
+                index
             });
-            path.push(place);
+            path.push(index);
             path.len() - 1
         })
     }
@@ -77,16 +77,19 @@ impl Nodes {
     /// The name of an endpoint, if its own link is in the capture.
     pub fn endpoint_name(&self, id: GlobalId) -> Option<&str> {
         let name = self
-            .homes
+            .first_links
             .get(&id)
-            .filter(|&&home| self.residents[home] == 1)
-            .and_then(|&home| self.loads[home].from.as_deref());
+            .filter(|&&first| self.sources[first] == 1)
+            .and_then(|&first| self.loads[first].from.as_deref());
         name.filter(|&name| !self.switches.contains(name) && !self.accelerators.contains(&id))
     }
 
     pub fn name(&self, id: GlobalId) -> String {
-        let switch =
-            self.homes.get(&id).and_then(|&home| self.loads[home].from.as_ref()).filter(|_| !self.is_one_link());
+        let switch = self
+            .first_links
+            .get(&id)
+            .and_then(|&first| self.loads[first].from.as_ref())
+            .filter(|_| !self.is_one_link());
         match (self.endpoint_name(id), self.accelerators.contains(&id), switch) {
             (Some(name), ..) => name.to_owned(),
             (None, true, Some(switch)) => format!("the accelerator at {switch}"),
@@ -96,14 +99,14 @@ impl Nodes {
     }
 
     /// A group's members, in the order of their ids.
-    pub fn members(&self, group: &Group) -> Vec<GlobalId> {
+    pub fn members(&self, group: &ObservedGroup) -> Vec<GlobalId> {
         let is_member = |id, acted| !self.accelerators.contains(id) && (acted || self.endpoint_name(*id).is_some());
         group.seen.iter().filter(|&(id, &acted)| is_member(id, acted)).map(|(&id, _)| id).collect()
     }
 
-    pub fn trees(&self) -> Vec<Tree> {
-        let site = |id| self.loads[*self.homes.get(id)?].from.clone();
-        let trees = self.groups.iter().filter(|_| !self.is_one_link()).map(|(&(id, _), group)| Tree {
+    pub fn trees(&self) -> Vec<FanInTree> {
+        let site = |id| self.loads[*self.first_links.get(id)?].from.clone();
+        let trees = self.groups.iter().filter(|_| !self.is_one_link()).map(|(&(id, _), group)| FanInTree {
             group: id,
             edges: group.parents.iter().filter_map(|(child, parent)| site(child).zip(site(parent))).collect(),
         });

@@ -3,7 +3,7 @@
 //! A packet may be seen on several links. A request counts where its path is first seen, and an answer where its path
 //! is last seen, which is as near to the requester as the capture gets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use genz_collective::{COLLECTED, CollectiveParams, MAX_WINDOW, Segments};
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
@@ -13,11 +13,7 @@ use genz_wire::message::WriteMsg;
 use genz_wire::multicast::Encap;
 use genz_wire::{Class, GlobalId, Packet, Result};
 
-use super::Explainer;
-use super::nodes::{GroupKey, Place};
-
-/// Collectives that are open at once. A packet of an older one would begin it again.
-const MOST_OPEN: usize = 4096;
+use super::nodes::{GroupKey, LinkIndex, Nodes};
 
 /// Messages of one channel whose collective is remembered.
 const MOST_MESSAGES: usize = 4096;
@@ -26,14 +22,26 @@ const MOST_MESSAGES: usize = 4096;
 const MOST_RANKS: u32 = 1 << 21;
 
 /// A group, and a Collective ID.
-pub(super) type Key = (GroupKey, u32);
+pub(super) type CollectiveKey = (GroupKey, u32);
 
 /// A group, a sender and a receiver of Write MSG.
-pub(super) type ChannelKey = (GroupKey, GlobalId, GlobalId);
+pub(super) type MessageFlowKey = (GroupKey, GlobalId, GlobalId);
+
+/// All that has been seen of the collectives that are not yet summed up.
+#[derive(Default)]
+pub(super) struct Observer {
+    pub nodes: Nodes,
+    pub open: HashMap<CollectiveKey, OpenCollective>,
+    /// The keys of `open`, oldest first.
+    pub order: VecDeque<CollectiveKey>,
+    pub channels: HashMap<MessageFlowKey, MessageFlow>,
+    /// The shortest time from a request to its answer: the scale on which a delay is judged.
+    pub round_trip_ns: Option<u64>,
+}
 
 /// All that has been seen of one collective.
 #[derive(Default)]
-pub(super) struct Open {
+pub(super) struct OpenCollective {
     pub group: u32,
     pub kind: Option<Kind>,
     pub params: Option<CollectiveParams>,
@@ -42,14 +50,14 @@ pub(super) struct Open {
     /// Whether a host algorithm runs it. Some members then send only after they have received.
     pub has_followers: bool,
     pub nodes: BTreeMap<GlobalId, Activity>,
-    pub exchanges: BTreeMap<Topic, Exchange>,
+    pub exchanges: BTreeMap<ExchangeKey, Exchange>,
     /// The packets of its messages, by sender and receiver.
-    pub messages: BTreeMap<(GlobalId, GlobalId), Numbers>,
+    pub messages: BTreeMap<(GlobalId, GlobalId), SparseSet>,
     /// When each rank said that it had entered a skewed collective.
     pub announced: BTreeMap<u32, u64>,
     /// When each rank said that its program had the result of one.
     pub collected: BTreeMap<u32, u64>,
-    pub abort: Option<Abort>,
+    pub abort: Option<ObservedAbort>,
 }
 
 /// What one component did in one collective.
@@ -69,11 +77,11 @@ pub(super) struct Activity {
 
 /// Requests that differ only in their segment.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Topic {
+pub(super) struct ExchangeKey {
     pub requester: GlobalId,
     pub responder: GlobalId,
-    /// A notice's kind, or `None` for data.
-    pub notice: Option<u8>,
+    /// A control message's kind, or `None` for data.
+    pub control: Option<u8>,
     flow: u8,
     phase: u16,
     /// An addressed request's origin and target.
@@ -82,24 +90,25 @@ pub(super) struct Topic {
 
 #[derive(Default)]
 pub(super) struct Exchange {
-    pub asked: Numbers,
-    pub answered: Numbers,
+    pub asked: SparseSet,
+    pub answered: SparseSet,
     first_asked_ns: Option<u64>,
     /// The furthest hop at which an answer has been seen.
     answer_hop: usize,
 }
 
-pub(super) struct Abort {
+#[derive(Default)]
+pub(super) struct ObservedAbort {
     pub all: bool,
     pub cause: Cause,
-    pub missing: Numbers,
+    pub missing: SparseSet,
     /// Who sent or was sent it.
     pub reached: BTreeSet<GlobalId>,
 }
 
 /// Write MSG packets from one member to another, which are numbered across collectives.
 #[derive(Default)]
-pub(super) struct Channel {
+pub(super) struct MessageFlow {
     /// The first packet that has not been acknowledged.
     pub expected: Option<u32>,
     /// Each recent message's collective and phase, by its id.
@@ -110,11 +119,11 @@ pub(super) struct Channel {
 
 /// A set that is cheap whether its numbers are dense or scattered.
 #[derive(Default)]
-pub(super) struct Numbers(BTreeMap<u32, u64>);
+pub(super) struct SparseSet(BTreeMap<u32, u64>);
 
-impl Explainer {
-    pub(super) fn observe(&mut self, now_ns: u64, place: Place, packet: Packet<'_>) -> Result<()> {
-        let hop = self.nodes.hop(packet.src(), packet.dst(), place);
+impl Observer {
+    pub fn observe(&mut self, now_ns: u64, index: LinkIndex, packet: Packet<'_>) -> Result<()> {
+        let hop = self.nodes.hop(packet.src(), packet.dst(), index);
         match packet.class() {
             Class::Collective => self.collective(now_ns, hop, &Collective::parse(packet)?),
             Class::Ack => self.acknowledgment(now_ns, hop, &Ack::parse(packet)?),
@@ -130,14 +139,11 @@ impl Explainer {
         Ok(())
     }
 
-    fn open(&mut self, key: Key) -> &mut Open {
-        if !self.open.contains_key(&key) {
-            if self.order.len() == MOST_OPEN {
-                self.close_oldest();
-            }
+    fn open(&mut self, key: CollectiveKey) -> &mut OpenCollective {
+        self.open.entry(key).or_insert_with(|| {
             self.order.push_back(key);
-        }
-        self.open.entry(key).or_insert_with(|| Open { group: key.0.0.into(), ..Open::default() })
+            OpenCollective { group: key.0.0.into(), ..OpenCollective::default() }
+        })
     }
 
     fn collective(&mut self, now_ns: u64, hop: usize, packet: &Collective<'_>) {
@@ -152,7 +158,7 @@ impl Explainer {
         if head.poll {
             open.polls += u64::from(hop == 0 && !head.response);
         } else if head.response {
-            let answer_ns = open.answer(now_ns, hop, Topic::of(head), head.segment);
+            let answer_ns = open.answer(now_ns, hop, ExchangeKey::of(head), head.segment);
             self.note_round_trip(answer_ns);
         } else {
             open.request(now_ns, hop, packet);
@@ -196,8 +202,8 @@ impl Explainer {
         if let Some(Acked { group, epoch, collective, segment, kind, flow, phase, .. }) = Acked::from_next(&next) {
             let open = self.open.get_mut(&((group as u16, epoch), collective));
             if let Some(open) = open.filter(|_| ack.reason != reason::RESP_NOT_READY_0) {
-                let topic = Topic::of(&Head { header, response: true, kind, flow, phase, ..Head::default() });
-                let exchange = open.exchanges.entry(topic).or_default();
+                let key = ExchangeKey::of(&Head { header, response: true, kind, flow, phase, ..Head::default() });
+                let exchange = open.exchanges.entry(key).or_default();
                 exchange.answer_hop = exchange.answer_hop.max(hop);
                 exchange.answered.insert(segment);
             }
@@ -206,7 +212,7 @@ impl Explainer {
         }
     }
 
-    fn receipt(&mut self, now_ns: u64, key: ChannelKey, expected: u32) {
+    fn receipt(&mut self, now_ns: u64, key: MessageFlowKey, expected: u32) {
         let Some(channel) = self.channels.get_mut(&key) else { return };
         if channel.expected.is_none_or(|known| expected.wrapping_sub(known).cast_signed() > 0) {
             channel.expected = Some(expected);
@@ -223,7 +229,7 @@ impl Explainer {
         let Some(label) = message.rcvtag.and_then(Label::parse) else { return };
         let (group, src, dst) = ((message.reqctxid as u16, label.epoch), message.header.src, message.header.dst);
         let envelope = message.next.and_then(|next| Envelope::parse(label.word, next));
-        let fresh = || Channel { first_sent_ns: Some(now_ns), ..Channel::default() };
+        let fresh = || MessageFlow { first_sent_ns: Some(now_ns), ..MessageFlow::default() };
         let messages = match label.role {
             Role::Report | Role::Gap => return self.receipt(now_ns, (group, dst, src), label.sequence),
             Role::Get => {
@@ -245,11 +251,8 @@ impl Explainer {
         let known = if label.role == Role::Poll { messages.values().next_back() } else { messages.get(&message.msgid) };
         let Some(&(collective, phase)) = known else { return };
         if label.role == Role::Poll {
-            return self
-                .open
-                .get_mut(&(group, collective))
-                .into_iter()
-                .for_each(|open| open.polls += u64::from(hop == 0));
+            let open = self.open.get_mut(&(group, collective));
+            return open.into_iter().for_each(|open| open.polls += u64::from(hop == 0));
         }
         self.nodes.groups.entry(group).or_default().seen.extend([(src, true), (dst, true)]);
         let open = self.open((group, collective));
@@ -264,20 +267,20 @@ impl Explainer {
     }
 }
 
-impl Open {
+impl OpenCollective {
     fn request(&mut self, now_ns: u64, hop: usize, packet: &Collective<'_>) {
         let head = &packet.head;
         if head.flow == Flow::Notice {
-            self.notice(now_ns, packet);
+            self.control(now_ns, packet);
         }
         if hop > 0 {
             return;
         }
-        let exchange = self.exchanges.entry(Topic::of(head)).or_default();
+        let exchange = self.exchanges.entry(ExchangeKey::of(head)).or_default();
         exchange.first_asked_ns.get_or_insert(now_ns);
         let new = exchange.asked.insert(head.segment);
         if head.flow == Flow::Notice {
-            // A notice is its own poll, and one from a subtree is sent again as more ranks join it.
+            // A control message is its own poll, and one from a subtree is sent again as more ranks join it.
             self.polls +=
                 u64::from(head.kind == Kind::Ping || (!new && !matches!(head.kind, Kind::Probe | Kind::Done)));
         } else {
@@ -288,7 +291,7 @@ impl Open {
         }
     }
 
-    fn notice(&mut self, now_ns: u64, packet: &Collective<'_>) {
+    fn control(&mut self, now_ns: u64, packet: &Collective<'_>) {
         let Head { kind, header, .. } = packet.head;
         match (kind, packet.cause()) {
             (Kind::Probe, _) => {
@@ -299,12 +302,7 @@ impl Open {
                 ranks(packet).for_each(|rank| _ = self.collected.entry(rank).or_insert(now_ns));
             }
             (Kind::Abort | Kind::AllAbort, Some(cause)) => {
-                let fresh = || Abort {
-                    all: kind == Kind::AllAbort,
-                    cause,
-                    missing: Numbers::default(),
-                    reached: BTreeSet::new(),
-                };
+                let fresh = || ObservedAbort { all: kind == Kind::AllAbort, cause, ..Default::default() };
                 let abort = self.abort.get_or_insert_with(fresh);
                 // A death ends the whole group, whatever else was asked for before.
                 if cause.code == CauseCode::Unreachable && abort.cause.code != CauseCode::Unreachable {
@@ -319,14 +317,14 @@ impl Open {
     }
 
     /// Files a response. If it is the first of its exchange, gives how long it took.
-    fn answer(&mut self, now_ns: u64, hop: usize, topic: Topic, segment: u32) -> Option<u64> {
-        let exchange = self.exchanges.entry(topic).or_default();
+    fn answer(&mut self, now_ns: u64, hop: usize, key: ExchangeKey, segment: u32) -> Option<u64> {
+        let exchange = self.exchanges.entry(key).or_default();
         let further = hop > exchange.answer_hop;
         exchange.answer_hop = exchange.answer_hop.max(hop);
         let news = hop == exchange.answer_hop && (exchange.answered.insert(segment) || further);
         let took_ns = exchange.first_asked_ns.take().map(|asked_ns| now_ns.saturating_sub(asked_ns));
-        if news && topic.notice.is_none() {
-            self.hear(now_ns, topic.requester, topic.phase);
+        if news && key.control.is_none() {
+            self.hear(now_ns, key.requester, key.phase);
         }
         took_ns
     }
@@ -346,17 +344,17 @@ impl Open {
     }
 }
 
-impl Topic {
+impl ExchangeKey {
     fn of(head: &Head) -> Self {
         let (src, dst) = (head.header.src, head.header.dst);
         let (requester, responder) = if head.response { (dst, src) } else { (src, dst) };
         let route = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| (route.origin, route.target));
-        let notice = (head.flow == Flow::Notice).then_some(head.kind.code());
-        Self { requester, responder, notice, flow: head.flow.code(), phase: head.phase, route }
+        let control = (head.flow == Flow::Notice).then_some(head.kind.code());
+        Self { requester, responder, control, flow: head.flow.code(), phase: head.phase, route }
     }
 }
 
-impl Numbers {
+impl SparseSet {
     /// Says whether the number is new.
     fn insert(&mut self, number: u32) -> bool {
         let (word, bit) = (self.0.entry(number / 64).or_default(), 1 << (number % 64));
@@ -371,15 +369,13 @@ impl Numbers {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        self.0
-            .iter()
-            .flat_map(|(at, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| at * 64 + bit))
+        self.0.iter().flat_map(|(at, word)| (at * 64..=at * 64 + 63).filter(move |n| word >> (n % 64) & 1 == 1))
     }
 }
 
-/// The ranks in a notice's bitmap.
+/// The ranks in a control message's bitmap.
 fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
-    // A notice's `segment` counts whole bitmaps, where a poll's counts bits.
+    // A control message's `segment` counts whole bitmaps, where a poll's counts bits.
     let first = Head { segment: packet.head.segment.saturating_mul(MAX_WINDOW), ..packet.head };
     Segments::named(&first, packet.payload).filter(|&rank| rank < MOST_RANKS)
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use genz_check::explain::{Account, Explanation, LinkLoad, Outcome};
+use genz_check::explain::{CollectiveSummary, Explanation, LinkLoad, Outcome};
 use genz_wire::collective::{Algorithm, Skew};
 
 use super::pictures::time;
@@ -36,7 +36,7 @@ pub fn headline(explanation: &Explanation) -> String {
 }
 
 /// At most `most` collectives, in their own order: those that went wrong, then the slowest.
-pub fn notable(explanation: &Explanation, most: usize) -> Vec<&Account> {
+pub fn notable(explanation: &Explanation, most: usize) -> Vec<&CollectiveSummary> {
     let mut accounts: Vec<_> = explanation.collectives.iter().enumerate().collect();
     accounts.sort_by_key(|(_, account)| Reverse((account.outcome != Outcome::Completed, account.duration_ns)));
     accounts.truncate(most);
@@ -44,7 +44,7 @@ pub fn notable(explanation: &Explanation, most: usize) -> Vec<&Account> {
     accounts.into_iter().map(|(_, account)| account).collect()
 }
 
-pub fn row(account: &Account) -> [String; 9] {
+pub fn row(account: &CollectiveSummary) -> [String; 9] {
     let mut what = vec![account.kind.map_or("unknown", |kind| kind.name()).to_owned()];
     what.extend(account.op.map(|op| op.to_string()));
     what.extend(account.count.zip(account.data_type).map(|(count, data_type)| format!("{count}×{data_type}")));
@@ -64,7 +64,7 @@ pub fn row(account: &Account) -> [String; 9] {
 }
 
 /// What went wrong in a collective, a sentence for each thing.
-pub fn troubles(account: &Account) -> Vec<String> {
+pub fn troubles(account: &CollectiveSummary) -> Vec<String> {
     let too_late = if account.outcome == Outcome::Completed { ", too late to stop it" } else { "" };
     let mut troubles: Vec<_> = account.abort.iter().map(|abort| format!("{abort}{too_late}")).collect();
     if !account.absent.is_empty() {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::num::NonZero;
 
-use genz_check::campaign::{self, Defect, Findings, Trial};
+use genz_check::campaign::{self, CheckResult, Defect, Findings};
 use indicatif::ProgressBar;
 
 use crate::failure::{Failure, Status};
@@ -64,9 +64,9 @@ impl Campaign {
         let end = end.ok_or_else(|| Failure::usage("--seeds must be at least 1, and the last seed below 2^64"))?;
         let jobs = self.jobs.and_then(|jobs| NonZero::new(jobs.into())).or(std::thread::available_parallelism().ok());
         let (bar, mut failures) = (ProgressBar::new(self.seeds), 0);
-        let progress = |seed, trial: &Trial| {
+        let progress = |seed, result: &CheckResult| {
             bar.inc(1);
-            let Some(violation) = trial.violation.as_ref().filter(|_| failures < SHOWN && !self.json) else { return };
+            let Some(violation) = result.violation.as_ref().filter(|_| failures < SHOWN && !self.json) else { return };
             failures += 1;
             // An error here shows again when the summary is written.
             _ = bar
@@ -99,7 +99,7 @@ impl Campaign {
 
     fn print_scenario(&self) -> Result<Status, Failure> {
         let (mut scenario, mut comment) = (campaign::scenario(self.seed), String::new());
-        if let Some(violation) = campaign::trial(&scenario, self.defect()).violation {
+        if let Some(violation) = campaign::check(&scenario, self.defect()).violation {
             let (smaller, violation) = campaign::shrink(scenario, self.defect(), violation);
             (scenario, comment) = (smaller, format!("# Breaks {}\n", violation.to_string().replace('\n', " ")));
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use genz_capture::{ReadError, Reader};
 use genz_check::conform::capture::{Checker, MOST_REQUESTS, Options};
-use genz_check::conform::codec::{Program, Translator, own_decoder, own_encoder};
+use genz_check::conform::codec::{LineCodec, ShellCommand, own_decoder, own_encoder};
 use genz_check::conform::plan::Plans;
 use genz_check::conform::{Report, Rule, cases, codec, live};
 use genz_fabric::units;
@@ -119,12 +119,12 @@ impl Conform {
         let Codecs { codec, decoder, encoder } = &self.codecs;
         let program = |own: &Option<String>, verb: &str| {
             let command = own.clone().or(codec.as_ref().map(|codec| format!("{codec} {verb}")))?;
-            Some(Program { command, timeout: self.timeout_or(30) })
+            Some(ShellCommand { command, timeout: self.timeout_or(30) })
         };
         let programs = [program(decoder, "decode - --json"), program(encoder, "encode")];
         let commands: Vec<String> = programs.iter().flatten().map(|program| format!("`{}`", program.command)).collect();
         let [decoder, encoder] =
-            programs.each_ref().map(|program| program.as_ref().map(|program| program as &dyn Translator));
+            programs.each_ref().map(|program| program.as_ref().map(|program| program as &dyn LineCodec));
         Ok(match commands.is_empty() {
             true => codec::check("this program's codec", &all, Some(&own_decoder), Some(&own_encoder)),
             false => codec::check(&commands.join(" and "), &all, decoder, encoder),
@@ -156,7 +156,7 @@ impl Conform {
 
     fn check_node(&self, interface: &str, node: &str) -> Result<Report, Failure> {
         let plans = self.plans()?.ok_or_else(|| Failure::usage("--interface needs --plan"))?;
-        let mut wire = live::Wire::open(interface).map_err(Failure::usage)?;
+        let mut wire = live::InterfacePort::open(interface).map_err(Failure::usage)?;
         live::check(&mut wire, &plans, node, self.timeout_or(2)).map_err(|error| match error {
             live::Error::Plan(why) => Failure::Usage(why),
             live::Error::Link(why) => Failure::Run(why),

@@ -6,12 +6,12 @@
 use genz_wire::ack::reason;
 use genz_wire::collective::{Cause, CauseCode, DataType, Descriptor, Field, Flow, Head, Kind, Op, Route};
 
-use super::tester::{FORGERIES, Message, Outcome, Tester, same};
+use super::tester::{FORGERIES, Pdu, TestResult, Tester, same};
 use crate::conform::Rule;
 
 const POISON: [u8; 4] = 0x0bad_0000_u32.to_le_bytes();
 
-type Check = fn(&mut Tester<'_>, u32) -> Outcome;
+type Check = fn(&mut Tester<'_>, u32) -> TestResult;
 
 /// `bundles` says that the node takes several packets in a frame.
 pub fn check(tester: &mut Tester<'_>, bundles: bool) {
@@ -47,18 +47,15 @@ pub fn check(tester: &mut Tester<'_>, bundles: bool) {
     }
 }
 
-fn counts_a_barrier(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn counts_a_barrier(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = empty_fan_in(tester, collective, Kind::Barrier);
     let (combined, results) = fan_in(tester, &requests)?;
-    same(
-        "the children's count",
-        combined.head.responders,
-        requests.iter().map(|request| request.head.responders).sum(),
-    )?;
+    let sum = requests.iter().map(|request| request.head.responders).sum();
+    same("the children's count", combined.head.responders, sum)?;
     results.iter().try_for_each(|result| same("responders", result.head.responders, tester.plan.members.len() as u32))
 }
 
-fn combines_payloads(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn combines_payloads(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     type Combine = fn(u32, u32) -> u32;
     let cases: [(DataType, Op, Combine); 3] = [
         (DataType::U32, Op::Sum, u32::wrapping_add),
@@ -78,7 +75,7 @@ fn combines_payloads(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     Ok(())
 }
 
-fn passes_on_ch(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn passes_on_ch(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     for (n, ch) in [(0, true), (1, false)] {
         let mut requests = empty_fan_in(tester, collective.wrapping_add(n), Kind::Barrier);
         requests[tester.children / 2].head.ch = ch;
@@ -87,21 +84,18 @@ fn passes_on_ch(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     Ok(())
 }
 
-fn counts_a_child_once(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn counts_a_child_once(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = ones(tester, collective);
     tester.send(&requests[0]);
     let (combined, results) = fan_in(tester, &requests)?;
     is_sum_of_ones(tester, &combined, "with one request sent twice")?;
     tester.send(&requests[0]);
-    let again = tester.expect("the answer to a repeated request", |message| message.answers(&requests[0]))?;
-    same(
-        "the repeated answer",
-        (again.head.responders, &again.payload),
-        (results[0].head.responders, &results[0].payload),
-    )
+    let again = tester.expect("the answer to a repeated request", |pdu| pdu.answers(&requests[0]))?;
+    let first = &results[0];
+    same("the repeated answer", (again.head.responders, &again.payload), (first.head.responders, &first.payload))
 }
 
-fn adds_floats_in_order(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn adds_floats_in_order(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     // In the children's order these add up to 1. In reverse the 1 is rounded away.
     let value = |child: usize| [1e9_f32, -1e9, 1.0].get(child).unwrap_or(&0.0).to_le_bytes().to_vec();
     let mut requests = reduction(tester, collective, DataType::F32, Op::Sum, value);
@@ -110,11 +104,11 @@ fn adds_floats_in_order(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     same("1e9 + -1e9 + 1, sent last to first,", sum.unwrap_or(f32::NAN), 1.0)
 }
 
-fn ignores_strangers(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn ignores_strangers(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let mut requests = ones(tester, collective);
     set_segments(&mut requests, FORGERIES.len() as u32);
     for (what, forge) in FORGERIES {
-        tester.send_altered(&poisoned(&requests[0]), forge);
+        tester.send_frame(&tester.encode(&poisoned(&requests[0]), forge));
         let combined = fan_in(tester, &requests)?.0;
         is_sum_of_ones(tester, &combined, &format!("after a request with a wrong {what}"))?;
         next_segment(&mut requests);
@@ -122,7 +116,7 @@ fn ignores_strangers(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     Ok(())
 }
 
-fn ignores_an_earlier_collective(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn ignores_an_earlier_collective(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let earlier = ones(tester, collective);
     fan_in(tester, &earlier)?;
     let later = collective.wrapping_add(tester.plan.lanes);
@@ -132,25 +126,27 @@ fn ignores_an_earlier_collective(tester: &mut Tester<'_>, collective: u32) -> Ou
     if tester.children > 1 {
         tester.send(&requests[0]);
     }
-    tester.send_altered(&poisoned(&earlier[0]), |head| head.header.tag = (later << 6) as u16 & 0xfff);
+    tester.send_frame(&tester.encode(&poisoned(&earlier[0]), |head| head.header.tag = (later << 6) as u16 & 0xfff));
     requests[usize::from(tester.children > 1)..].iter().for_each(|request| tester.send(request));
     let combined = results(tester, &requests)?.0;
     is_sum_of_ones(tester, &combined, "after a straggler of an earlier collective")
 }
 
-fn ignores_damage(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn ignores_damage(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = ones(tester, collective);
-    let damaged = damaged(tester, &requests[0]);
+    let mut damaged = tester.encode(&requests[0], |_| {});
+    // The last byte of the payload.
+    let at = damaged.len() - 5;
+    damaged[at] ^= 0x40;
     tester.send_frame(&damaged);
     let combined = fan_in(tester, &requests)?.0;
     is_sum_of_ones(tester, &combined, "after a request with a wrong ecrc")
 }
 
-fn reads_a_bundle(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn reads_a_bundle(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = ones(tester, collective);
-    let mut broken = tester.encode(&requests[0], |head| head.group ^= 1);
-    broken[9] ^= 1;
-    let mut frame = broken;
+    let mut frame = tester.encode(&requests[0], |head| head.group ^= 1);
+    frame[9] ^= 1;
     requests.iter().take(2).for_each(|request| frame.extend(tester.encode(request, |_| {})));
     tester.send_frame(&[frame, vec![0; 20]].concat());
     requests.iter().skip(2).for_each(|request| tester.send(request));
@@ -159,7 +155,7 @@ fn reads_a_bundle(tester: &mut Tester<'_>, collective: u32) -> Outcome {
         .map_err(|why| format!("with a damaged packet and good ones in one frame, {why}"))
 }
 
-fn outlasts_its_window(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn outlasts_its_window(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let (mut requests, segments) = (ones(tester, collective), tester.plan.window + 2);
     set_segments(&mut requests, segments);
     for segment in 0..segments {
@@ -170,28 +166,26 @@ fn outlasts_its_window(tester: &mut Tester<'_>, collective: u32) -> Outcome {
     Ok(())
 }
 
-fn answers_polls(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn answers_polls(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = ones(tester, collective);
     let (held, lost) = (requests[0].poll(1), requests[1].poll(1));
-    [&requests[0], &held, &lost].into_iter().for_each(|message| tester.send(message));
-    let answer =
-        tester.expect("the answer to a poll", |message| message.peer == held.peer && message.is_like(&held))?;
+    [&requests[0], &held, &lost].into_iter().for_each(|pdu| tester.send(pdu));
+    let answer = tester.expect("the answer to a poll", |pdu| pdu.peer == held.peer && pdu.is_like(&held))?;
     same("the reason given to a poll for a segment that is held", answer.reason, Some(reason::RESP_NOT_READY_0))?;
-    let reply = tester.expect("the response to a poll for a segment never sent", |message| message.answers(&lost))?;
+    let reply = tester.expect("the response to a poll for a segment never sent", |pdu| pdu.answers(&lost))?;
     same("the bitmap of lost segments", reply.payload.first(), Some(&1))?;
     requests[1..].iter().for_each(|request| tester.send(request));
     results(tester, &requests).map(drop)
 }
 
-fn polls_a_silent_neighbour(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn polls_a_silent_neighbour(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let request = broadcast(tester, collective);
     tester.send(&request);
     let copies = copies(tester, &request)?;
     let (silent, others) = (&copies[0], &copies[1..]);
     others.iter().for_each(|copy| tester.send(&copy.response(1, Vec::new())));
-    let is_copy = |message: &Message| message.peer == silent.peer && message.is_request() && message.is_like(silent);
-    let poll =
-        tester.expect("a poll of the silent neighbour", |message| message.asks_about(silent) || is_copy(message))?;
+    let is_copy = |pdu: &Pdu| pdu.peer == silent.peer && pdu.is_request() && pdu.is_like(silent);
+    let poll = tester.expect("a poll of the silent neighbour", |pdu| pdu.asks_about(silent) || is_copy(pdu))?;
     if !poll.head.poll {
         return Err("the timer sent the data again, and not a poll".to_owned());
     }
@@ -201,7 +195,7 @@ fn polls_a_silent_neighbour(tester: &mut Tester<'_>, collective: u32) -> Outcome
     same("the payload that was sent again", &again.payload, &request.payload)
 }
 
-fn repeats_a_fan_out(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn repeats_a_fan_out(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let request = broadcast(tester, collective);
     tester.send(&request);
     for copy in copies(tester, &request)? {
@@ -209,54 +203,52 @@ fn repeats_a_fan_out(tester: &mut Tester<'_>, collective: u32) -> Outcome {
         tester.report.record(Rule::S6, same("a copy's descriptor", copy.descriptor, request.descriptor));
         tester.send(&copy.response(tester.neighbours[copy.peer].members, Vec::new()));
     }
-    let response = tester.expect("the response to the fan-out", |message| message.answers(&request))?;
+    let response = tester.expect("the response to the fan-out", |pdu| pdu.answers(&request))?;
     let due = tester.neighbours[1..].iter().map(|neighbour| neighbour.members).sum();
     tester.report.record(Rule::S2, same("a fan-out's responders", response.head.responders, due));
-    if !tester.take_all(|message| message.peer == 0 && message.is_request() && message.is_like(&request)).is_empty() {
+    if !tester.take_all(|pdu| pdu.peer == 0 && pdu.is_request() && pdu.is_like(&request)).is_empty() {
         return Err("the request was sent back to its source".to_owned());
     }
     close(tester, &request);
     Ok(())
 }
 
-fn relays_an_addressed_request(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn relays_an_addressed_request(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let mut request = broadcast(tester, collective);
     let route = Some(Route { origin: tester.neighbours[0].rank, target: tester.neighbours[1].rank });
     request.head = Head { kind: Kind::Scatter, flow: Flow::Addressed, route, ..request.head };
     request.descriptor.iter_mut().for_each(|descriptor| descriptor.subject = Kind::Scatter);
     tester.send(&request);
-    let relayed = tester.expect("the relayed request", |message| message.is_request() && message.is_like(&request))?;
+    let relayed = tester.expect("the relayed request", |pdu| pdu.is_request() && pdu.is_like(&request))?;
     same("the neighbour that got it", tester.name(relayed.peer), tester.name(1))?;
     same("its route and payload", (relayed.head.route, &relayed.payload), (route, &request.payload))?;
     tester.send(&relayed.response(1, Vec::new()));
-    let response = tester.expect("the relayed response", |message| message.answers(&request))?;
+    let response = tester.expect("the relayed response", |pdu| pdu.answers(&request))?;
     close(tester, &request);
     same("its responders", response.head.responders, 1)
 }
 
-fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn carries_an_abort(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let waiting = ones(tester, collective).pop().filter(|_| tester.children > 1);
     waiting.iter().for_each(|request| tester.send(request));
     let abort = tester.abort(collective);
     tester.send(&abort);
-    tester.expect("the response to an abort", |message| message.answers(&abort))?;
-    same("the verdict's cause", verdict(tester, collective)?, abort.cause.unwrap_or_default())?;
+    tester.expect("the response to an abort", |pdu| pdu.answers(&abort))?;
+    same("the abort's cause", abort_cause(tester, collective)?, abort.cause.unwrap_or_default())?;
     if let Some(request) = waiting {
-        let is_answer = |message: &Message| message.peer == request.peer && message.is_like(&request);
-        let answer = tester.expect("the answer to a request that an abort ended", is_answer);
-        tester
-            .report
-            .record(Rule::P9, answer.and_then(|answer| same("its reason", answer.reason, Some(reason::PKT_EXE_ABORT))));
+        let is_answer = |pdu: &Pdu| pdu.peer == request.peer && pdu.is_like(&request);
+        let given = tester.expect("the answer to a request that an abort ended", is_answer).map(|answer| answer.reason);
+        tester.report.record(Rule::P9, given.and_then(|given| same("its reason", given, Some(reason::PKT_EXE_ABORT))));
     }
     Ok(())
 }
 
-fn reports_a_mismatch(tester: &mut Tester<'_>, collective: u32) -> Outcome {
+fn reports_a_mismatch(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let mut requests = ones(tester, collective);
     requests[1].descriptor.iter_mut().for_each(|descriptor| descriptor.count = 2);
     requests[1].payload.extend(POISON);
     requests[..2].iter().for_each(|request| tester.send(request));
-    let Cause { code, field, first, second, .. } = verdict(tester, collective)?;
+    let Cause { code, field, first, second, .. } = abort_cause(tester, collective)?;
     same("the cause", (code, field, first.min(second), first.max(second)), (CauseCode::Mismatch, Field::Count, 1, 2))
 }
 
@@ -267,7 +259,7 @@ fn reduction(
     data_type: DataType,
     op: Op,
     vector: impl Fn(usize) -> Vec<u8>,
-) -> Vec<Message> {
+) -> Vec<Pdu> {
     let mut requests = empty_fan_in(tester, collective, Kind::AllReduce);
     for request in &mut requests {
         request.payload = vector(request.peer);
@@ -278,10 +270,10 @@ fn reduction(
     requests
 }
 
-fn empty_fan_in(tester: &Tester<'_>, collective: u32, kind: Kind) -> Vec<Message> {
+fn empty_fan_in(tester: &Tester<'_>, collective: u32, kind: Kind) -> Vec<Pdu> {
     let descriptor = Some(one_segment(kind));
     let head = |peer: usize| Head { kind, collective, responders: tester.neighbours[peer].members, ..Head::default() };
-    (0..tester.children).map(|peer| Message { peer, head: head(peer), descriptor, ..Message::default() }).collect()
+    (0..tester.children).map(|peer| Pdu { peer, head: head(peer), descriptor, ..Pdu::default() }).collect()
 }
 
 fn one_segment(subject: Kind) -> Descriptor {
@@ -290,12 +282,12 @@ fn one_segment(subject: Kind) -> Descriptor {
     descriptor
 }
 
-fn ones(tester: &Tester<'_>, collective: u32) -> Vec<Message> {
+fn ones(tester: &Tester<'_>, collective: u32) -> Vec<Pdu> {
     reduction(tester, collective, DataType::U32, Op::Sum, |_| 1_u32.to_le_bytes().to_vec())
 }
 
 /// Makes a sum of ones as long as `segments` full segments.
-fn set_segments(requests: &mut [Message], segments: u32) {
+fn set_segments(requests: &mut [Pdu], segments: u32) {
     for request in requests {
         request.payload = request.payload.repeat(64);
         if let Some(descriptor) = &mut request.descriptor {
@@ -304,76 +296,66 @@ fn set_segments(requests: &mut [Message], segments: u32) {
     }
 }
 
-fn next_segment(requests: &mut [Message]) {
+fn next_segment(requests: &mut [Pdu]) {
     for request in requests {
         (request.head.segment, request.descriptor) = (request.head.segment + 1, None);
     }
 }
 
-fn is_sum_of_ones(tester: &Tester<'_>, combined: &Message, when: &str) -> Outcome {
+fn is_sum_of_ones(tester: &Tester<'_>, combined: &Pdu, when: &str) -> TestResult {
     let first = combined.payload.first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes));
     same(&format!("{when}, the sum"), first, tester.children as u32)
 }
 
-fn poisoned(request: &Message) -> Message {
-    Message { payload: POISON.repeat(request.payload.len() / 4), ..request.clone() }
+fn poisoned(request: &Pdu) -> Pdu {
+    Pdu { payload: POISON.repeat(request.payload.len() / 4), ..request.clone() }
 }
 
-/// The request with its last payload byte changed after the `ecrc` was worked out.
-fn damaged(tester: &Tester<'_>, request: &Message) -> Vec<u8> {
-    let mut packet = tester.encode(request, |_| {});
-    let at = packet.len() - 5;
-    packet[at] ^= 0x40;
-    packet
-}
-
-fn fan_in(tester: &mut Tester<'_>, requests: &[Message]) -> Outcome<(Message, Vec<Message>)> {
+fn fan_in(tester: &mut Tester<'_>, requests: &[Pdu]) -> TestResult<(Pdu, Vec<Pdu>)> {
     requests.iter().for_each(|request| tester.send(request));
     results(tester, requests)
 }
 
 /// What the node made of its children's requests, and the response that each then got. A parent just echoes it.
-fn results(tester: &mut Tester<'_>, requests: &[Message]) -> Outcome<(Message, Vec<Message>)> {
+fn results(tester: &mut Tester<'_>, requests: &[Pdu]) -> TestResult<(Pdu, Vec<Pdu>)> {
     let mut combined = None;
     if let Some(parent) = tester.parent() {
-        let is_upward =
-            |message: &Message| message.peer == parent && message.is_request() && message.is_like(&requests[0]);
+        let is_upward = |pdu: &Pdu| pdu.peer == parent && pdu.is_request() && pdu.is_like(&requests[0]);
         let upward = tester.expect(&format!("the combined request to {}", tester.name(parent)), is_upward)?;
         tester.send(&upward.response(tester.plan.members.len() as u32, upward.payload.clone()));
         combined = Some(upward);
     }
-    let wait = |request: &Message| {
+    let wait = |request: &Pdu| {
         tester.expect(&format!("the response to {}", tester.name(request.peer)), |m| m.answers(request))
     };
-    let results = requests.iter().map(wait).collect::<Outcome<Vec<_>>>()?;
+    let results = requests.iter().map(wait).collect::<TestResult<Vec<_>>>()?;
     let combined = combined.unwrap_or_else(|| results[0].clone());
-    let agree = results.iter().all(|result| result.payload == combined.payload);
-    if !agree {
-        tester.report.record(Rule::P6, Err("the children did not all get the result's bits".to_owned()));
+    if results.iter().any(|result| result.payload != combined.payload) {
+        tester.report.fail(Rule::P6, "the children did not all get the result's bits");
     }
     Ok((combined, results))
 }
 
 /// A broadcast of one segment, from the first child's side.
-fn broadcast(tester: &Tester<'_>, collective: u32) -> Message {
+fn broadcast(tester: &Tester<'_>, collective: u32) -> Pdu {
     let (kind, root) = (Kind::Broadcast, tester.neighbours[0].rank);
     let head = Head { kind, flow: Flow::FanOut, collective, data_type: Some(DataType::U8), ..Head::default() };
     let mut descriptor = one_segment(kind);
     (descriptor.root, descriptor.count) = (root, 5);
-    Message { head, descriptor: Some(descriptor), payload: b"hello".to_vec(), ..Message::default() }
+    Pdu { head, descriptor: Some(descriptor), payload: b"hello".to_vec(), ..Pdu::default() }
 }
 
-fn copies(tester: &mut Tester<'_>, request: &Message) -> Outcome<Vec<Message>> {
+fn copies(tester: &mut Tester<'_>, request: &Pdu) -> TestResult<Vec<Pdu>> {
     let peers = 1..tester.neighbours.len();
     let wait = |peer| {
-        let is_copy = |message: &Message| message.peer == peer && message.is_request() && message.is_like(request);
+        let is_copy = |pdu: &Pdu| pdu.peer == peer && pdu.is_request() && pdu.is_like(request);
         tester.expect(&format!("the copy for {}", tester.name(peer)), is_copy)
     };
     peers.map(wait).collect()
 }
 
 /// Ends the collective of `request` with its empty fan-in.
-fn close(tester: &mut Tester<'_>, request: &Message) {
+fn close(tester: &mut Tester<'_>, request: &Pdu) {
     let mut requests = empty_fan_in(tester, request.head.collective, request.head.kind);
     for closing in &mut requests {
         (closing.head.data_type, closing.descriptor) = (request.head.data_type, request.descriptor);
@@ -382,22 +364,18 @@ fn close(tester: &mut Tester<'_>, request: &Message) {
     tester.report.record(Rule::P4, outcome);
 }
 
-/// Waits for an abort to reach every child, playing the top if the node is not, and gives its cause.
-fn verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome<Cause> {
-    let is_abort = |message: &Message, peer: usize| {
-        message.peer == peer
-            && message.is_request()
-            && (message.head.kind, message.head.collective) == (Kind::Abort, collective)
+/// Waits for an abort to reach every child, playing the tree root if the node is not, and gives its cause.
+fn abort_cause(tester: &mut Tester<'_>, collective: u32) -> TestResult<Cause> {
+    let is_abort = |pdu: &Pdu, peer: usize| {
+        pdu.peer == peer && pdu.is_request() && (pdu.head.kind, pdu.head.collective) == (Kind::Abort, collective)
     };
     if let Some(parent) = tester.parent() {
-        let upward = tester.expect("the abort for the parent", |message| is_abort(message, parent))?;
+        let upward = tester.expect("the abort for the parent", |pdu| is_abort(pdu, parent))?;
         tester.send(&upward);
     }
     let mut cause = None;
     for child in 0..tester.children {
-        cause = tester
-            .expect(&format!("the verdict for {}", tester.name(child)), |message| is_abort(message, child))?
-            .cause;
+        cause = tester.expect(&format!("the abort for {}", tester.name(child)), |pdu| is_abort(pdu, child))?.cause;
     }
-    cause.ok_or_else(|| "the verdict has no cause".to_owned())
+    cause.ok_or_else(|| "the abort has no cause".to_owned())
 }

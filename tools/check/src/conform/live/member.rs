@@ -6,7 +6,7 @@
 use genz_wire::ack::reason;
 use genz_wire::collective::{Flow, Head};
 
-use super::tester::{FORGERIES, Message, Outcome, Tester, same};
+use super::tester::{FORGERIES, Pdu, TestResult, Tester, same};
 use crate::conform::Rule;
 
 pub fn check(tester: &mut Tester<'_>) {
@@ -44,27 +44,26 @@ pub fn check(tester: &mut Tester<'_>) {
     must_ignore(tester, Rule::W4, "a response with a wrong ecrc", damaged);
 
     tester.run(Rule::P2, |tester| goes_on_to_the_next(tester, first, &result));
-    tester.run(Rule::P13, |tester| answers_a_verdict(tester, collective.wrapping_add(1)));
+    tester.run(Rule::P13, |tester| answers_an_abort(tester, collective.wrapping_add(1)));
 }
 
 /// Waits for one request. The member may have sent it before the tester listened, and then it polls instead.
-fn request(tester: &mut Tester<'_>, collective: u32, segment: u32) -> Outcome<Message> {
-    let about = Message { head: Head { collective, segment, ..Head::default() }, ..Message::default() };
-    let is_it = |message: &Message| {
-        message.is_request()
-            && (message.head.flow, message.head.collective, message.head.segment) == (Flow::FanIn, collective, segment)
+fn request(tester: &mut Tester<'_>, collective: u32, segment: u32) -> TestResult<Pdu> {
+    let about = Pdu { head: Head { collective, segment, ..Head::default() }, ..Pdu::default() };
+    let is_it = |pdu: &Pdu| {
+        pdu.is_request() && (pdu.head.flow, pdu.head.collective, pdu.head.segment) == (Flow::FanIn, collective, segment)
     };
     let what = format!("the fan-in request for segment {segment} of collective {collective}");
-    let message = tester.expect(&what, |message| is_it(message) || message.asks_about(&about))?;
-    if !message.head.poll {
-        return Ok(message);
+    let pdu = tester.expect(&what, |pdu| is_it(pdu) || pdu.asks_about(&about))?;
+    if !pdu.head.poll {
+        return Ok(pdu);
     }
-    tester.send(&lost(&message, segment));
+    tester.send(&lost(&pdu, segment));
     tester.expect(&what, is_it)
 }
 
 /// The reply to a poll that says that one segment was lost.
-fn lost(poll: &Message, segment: u32) -> Message {
+fn lost(poll: &Pdu, segment: u32) -> Pdu {
     let bit = segment.wrapping_sub(poll.head.segment) as usize;
     let mut bitmap = vec![0; bit / 8 + 1];
     bitmap[bit / 8] = 1 << (bit % 8);
@@ -72,16 +71,16 @@ fn lost(poll: &Message, segment: u32) -> Message {
 }
 
 /// Waits for a poll about `request` that the member made after all that it has been sent.
-fn still_waits(tester: &mut Tester<'_>, request: &Message) -> Outcome<Message> {
+fn still_waits(tester: &mut Tester<'_>, request: &Pdu) -> TestResult<Pdu> {
     tester.ping(request.head.collective)?;
-    tester.take_all(|message| message.head.poll);
+    tester.take_all(|pdu| pdu.head.poll);
     // The first poll may have been queued before the ping came.
-    let mut poll = || tester.expect("a further poll for the unanswered segment", |message| message.asks_about(request));
+    let mut poll = || tester.expect("a further poll for the unanswered segment", |pdu| pdu.asks_about(request));
     poll().and_then(|_| poll())
 }
 
-fn resends_only_what_is_lost(tester: &mut Tester<'_>, first: &Message) -> Outcome {
-    let is_copy = |message: &Message| message.is_request() && message.is_like(first);
+fn resends_only_what_is_lost(tester: &mut Tester<'_>, first: &Pdu) -> TestResult {
+    let is_copy = |pdu: &Pdu| pdu.is_request() && pdu.is_like(first);
     let poll = still_waits(tester, first)?;
     tester.send(&poll.acknowledgment(reason::RESP_NOT_READY_0));
     let poll = still_waits(tester, first)?;
@@ -93,14 +92,14 @@ fn resends_only_what_is_lost(tester: &mut Tester<'_>, first: &Message) -> Outcom
     same("the payload that was sent again", &again.payload, &first.payload)
 }
 
-fn keeps_within_its_window(tester: &mut Tester<'_>, first: &Message) -> Outcome {
+fn keeps_within_its_window(tester: &mut Tester<'_>, first: &Pdu) -> TestResult {
     let (window, lanes) = (tester.plan.window, tester.plan.lanes);
-    let is_beyond = |message: &Message| {
-        let ahead = message.head.collective.wrapping_sub(first.head.collective);
-        message.is_request() && message.head.flow == Flow::FanIn && (message.head.segment >= window || ahead >= lanes)
+    let is_beyond = |pdu: &Pdu| {
+        let ahead = pdu.head.collective.wrapping_sub(first.head.collective);
+        pdu.is_request() && pdu.head.flow == Flow::FanIn && (pdu.head.segment >= window || ahead >= lanes)
     };
     match tester.take_all(is_beyond).first() {
-        Some(Message { head, .. }) => Err(format!(
+        Some(Pdu { head, .. }) => Err(format!(
             "segment {} of collective {} came while the very first was unanswered, with a window of {window} and {lanes} lanes",
             head.segment, head.collective
         )),
@@ -108,7 +107,7 @@ fn keeps_within_its_window(tester: &mut Tester<'_>, first: &Message) -> Outcome 
     }
 }
 
-fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Message, result: &Message) -> Outcome {
+fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Pdu, result: &Pdu) -> TestResult {
     const MOST_SEGMENTS: u32 = 1 << 16;
     let (collective, segments) = (first.head.collective, first.descriptor.map_or(1, |descriptor| descriptor.segments));
     if segments > MOST_SEGMENTS {
@@ -116,7 +115,7 @@ fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Message, result: &Messag
     }
     tester.send(result);
     for segment in 1..segments {
-        tester.take_all(|message| message.head.poll);
+        tester.take_all(|pdu| pdu.head.poll);
         let request = request(tester, collective, segment)?;
         tester.send(&request.response(result.head.responders, request.payload.clone()));
     }
@@ -125,9 +124,9 @@ fn goes_on_to_the_next(tester: &mut Tester<'_>, first: &Message, result: &Messag
         .map_err(|why| format!("{why}; the member must post two collectives"))
 }
 
-fn answers_a_verdict(tester: &mut Tester<'_>, collective: u32) -> Outcome {
-    let verdict = tester.abort(collective);
-    tester.send(&verdict);
-    let response = tester.expect("the response to a verdict", |message| message.answers(&verdict))?;
+fn answers_an_abort(tester: &mut Tester<'_>, collective: u32) -> TestResult {
+    let abort = tester.abort(collective);
+    tester.send(&abort);
+    let response = tester.expect("the response to an abort", |pdu| pdu.answers(&abort))?;
     same("its responders", response.head.responders, 1)
 }

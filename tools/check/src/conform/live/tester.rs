@@ -9,39 +9,39 @@ use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Cause, Collective, Descriptor, Flow, Head, Kind};
 use genz_wire::{Class, GlobalId, Header, MAX_PACKET, Packet, frame};
 
-use super::Port;
+use super::port::TestPort;
 use crate::conform::cases::rule_of_error;
-use crate::conform::plan::{Plan, Vertex};
+use crate::conform::plan::{ExportedGroup, ExportedVertex};
 use crate::conform::{Report, Rule};
 
 /// A check passes, or says what went wrong.
-pub type Outcome<T = ()> = Result<T, String>;
+pub type TestResult<T = ()> = Result<T, String>;
 
 pub struct Tester<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a ExportedGroup,
     /// The node's children in order, then its parent if it has one.
     pub neighbours: Vec<Neighbour<'a>>,
     pub children: usize,
     pub report: Report,
-    node: &'a Vertex,
-    port: &'a mut dyn Port,
-    patience: Duration,
-    inbox: VecDeque<Message>,
+    node: &'a ExportedVertex,
+    port: &'a mut dyn TestPort,
+    timeout: Duration,
+    inbox: VecDeque<Pdu>,
     heard: bool,
     /// The link's own failure, which ends the run.
     broken: Option<String>,
 }
 
 pub struct Neighbour<'a> {
-    pub vertex: &'a Vertex,
+    pub vertex: &'a ExportedVertex,
     /// The members on its side of the link, and the lowest of their ranks.
     pub members: u32,
     pub rank: u32,
 }
 
-/// A collective packet, or the acknowledgment of one, between the node and a neighbour.
+/// A protocol data unit: a collective packet, or the acknowledgment of one, to or from the node.
 #[derive(Clone, Debug, Default)]
-pub struct Message {
+pub struct Pdu {
     pub peer: usize,
     pub head: Head,
     pub descriptor: Option<Descriptor>,
@@ -65,27 +65,21 @@ pub const FORGERIES: [Forgery; 6] = [
 
 impl<'a> Tester<'a> {
     pub fn new(
-        port: &'a mut dyn Port,
-        plan: &'a Plan,
-        node: &'a Vertex,
+        port: &'a mut dyn TestPort,
+        plan: &'a ExportedGroup,
+        node: &'a ExportedVertex,
         is_member: bool,
-        patience: Duration,
-    ) -> Outcome<Self> {
+        timeout: Duration,
+    ) -> TestResult<Self> {
         let side = |name: &String, below: bool| {
             let vertex = plan.find(name)?;
             let subtree = plan.subtree(if below { vertex } else { node });
             let mut ranks = (0..).zip(&plan.members).filter(|(_, member)| subtree.contains(&*member.node) == below);
-            let rank = ranks.next().map(|(rank, _)| rank);
-            Some(Neighbour {
-                vertex,
-                members: ranks.count() as u32 + u32::from(rank.is_some()),
-                rank: rank.unwrap_or(0),
-            })
+            let members = ranks.clone().count() as u32;
+            Some(Neighbour { vertex, members, rank: ranks.next().map_or(0, |(rank, _)| rank) })
         };
-        if plan.accelerators.is_empty()
-            || plan.encapsulate
-            || if is_member { node.parent.is_none() } else { node.children.is_empty() }
-        {
+        let is_alone = if is_member { node.parent.is_none() } else { node.children.is_empty() };
+        if plan.accelerators.is_empty() || plan.encapsulate || is_alone {
             return Err("a live test needs a group that has accelerators and does not encapsulate".to_owned());
         }
         let children = node.children.iter().map(|child| side(child, true));
@@ -100,7 +94,7 @@ impl<'a> Tester<'a> {
             node,
             port,
             // A wait for a poll must outlast the node's own timer.
-            patience: patience + Duration::from_nanos(plan.poll_ns.saturating_mul(2)),
+            timeout: timeout + Duration::from_nanos(plan.poll_ns.saturating_mul(2)),
             inbox: VecDeque::new(),
             heard: false,
             broken: None,
@@ -117,7 +111,7 @@ impl<'a> Tester<'a> {
     }
 
     /// Runs one check and records it. Once the node has shown that it is not there, the rest are not waited for.
-    pub fn run(&mut self, rule: Rule, check: impl FnOnce(&mut Self) -> Outcome) {
+    pub fn run(&mut self, rule: Rule, check: impl FnOnce(&mut Self) -> TestResult) {
         if self.broken.is_some() {
             return;
         }
@@ -132,27 +126,22 @@ impl<'a> Tester<'a> {
         self.report.record(rule, outcome);
     }
 
-    pub fn finish(self) -> Outcome<Report> {
+    pub fn finish(self) -> TestResult<Report> {
         self.broken.map_or(Ok(self.report), Err)
     }
 
-    pub fn send(&mut self, message: &Message) {
-        self.send_altered(message, |_| {});
+    pub fn send(&mut self, pdu: &Pdu) {
+        self.send_frame(&self.encode(pdu, |_| {}));
     }
 
-    pub fn send_altered(&mut self, message: &Message, alter: impl FnOnce(&mut Head)) {
-        let packet = self.encode(message, alter);
-        self.send_frame(&packet);
-    }
-
-    /// Addresses a message from its peer to the node, lets `alter` spoil that, and encodes it.
-    pub fn encode(&self, message: &Message, alter: impl FnOnce(&mut Head)) -> Vec<u8> {
-        let mut head = self.addressed(message.head, self.neighbours[message.peer].vertex, self.node);
+    /// Addresses a PDU from its peer to the node, lets `alter` spoil that, and encodes it.
+    pub fn encode(&self, pdu: &Pdu, alter: impl FnOnce(&mut Head)) -> Vec<u8> {
+        let mut head = self.addressed(pdu.head, self.neighbours[pdu.peer].vertex, self.node);
         alter(&mut head);
         let mut space = [0; MAX_PACKET];
-        let length = match message.reason {
+        let length = match pdu.reason {
             Some(reason) => Ack { header: head.header, reason, next: Some(head.ack_next()) }.encode(&mut space),
-            None => head.encode(message.descriptor.as_ref(), message.cause.as_ref(), &message.payload, &mut space),
+            None => head.encode(pdu.descriptor.as_ref(), pdu.cause.as_ref(), &pdu.payload, &mut space),
         };
         space[..length].to_vec()
     }
@@ -166,9 +155,9 @@ impl<'a> Tester<'a> {
         }
     }
 
-    /// Takes the first message that fits, waiting for it if need be. `what` names it for the failure.
-    pub fn expect(&mut self, what: &str, fits: impl Fn(&Message) -> bool) -> Outcome<Message> {
-        let (until, mut looked) = (self.port.now() + self.patience, 0);
+    /// Takes the first PDU that fits, waiting for it if need be. `what` names it for the failure.
+    pub fn expect(&mut self, what: &str, fits: impl Fn(&Pdu) -> bool) -> TestResult<Pdu> {
+        let (until, mut looked) = (self.port.now() + self.timeout, 0);
         loop {
             if let Some(at) = self.inbox.range(looked..).position(&fits) {
                 return Ok(self.inbox.remove(looked + at).unwrap_or_default());
@@ -181,29 +170,29 @@ impl<'a> Tester<'a> {
         }
     }
 
-    /// Takes every message that has come and fits.
-    pub fn take_all(&mut self, fits: impl Fn(&Message) -> bool) -> Vec<Message> {
+    /// Takes every PDU that has come and fits.
+    pub fn take_all(&mut self, fits: impl Fn(&Pdu) -> bool) -> Vec<Pdu> {
         let (taken, left): (Vec<_>, Vec<_>) = self.inbox.drain(..).partition(fits);
         self.inbox = left.into();
         taken
     }
 
     /// Pings the node. It answers in order, so whatever earlier packets made it send has come when this returns.
-    pub fn ping(&mut self, collective: u32) -> Outcome {
+    pub fn ping(&mut self, collective: u32) -> TestResult {
         let head = Head { kind: Kind::Ping, flow: Flow::Notice, collective, ..Head::default() };
-        let ping = Message { head, ..Message::default() };
+        let ping = Pdu { head, ..Pdu::default() };
         self.send(&ping);
-        self.expect("the response to a ping", |message| message.answers(&ping)).map(drop)
+        self.expect("the response to a ping", |pdu| pdu.answers(&ping)).map(drop)
     }
 
-    /// The first neighbour's notice that it asks for a collective to be aborted.
-    pub fn abort(&self, collective: u32) -> Message {
+    /// The first neighbour's request for a collective to be aborted.
+    pub fn abort(&self, collective: u32) -> Pdu {
         let Neighbour { vertex, rank, .. } = self.neighbours[0];
         let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
-        Message { head, cause: Some(Cause { rank, node: vertex.address(), ..Cause::default() }), ..Message::default() }
+        Pdu { head, cause: Some(Cause { rank, node: vertex.address(), ..Cause::default() }), ..Pdu::default() }
     }
 
-    fn addressed(&self, head: Head, from: &Vertex, to: &Vertex) -> Head {
+    fn addressed(&self, head: Head, from: &ExportedVertex, to: &ExportedVertex) -> Head {
         let tag = (head.segment.wrapping_add(head.collective << 6) & 0xfff) as u16;
         let (reqctxid, rspctxid) = if head.response { (to.context, from.context) } else { (from.context, to.context) };
         let header = Header { akey: self.plan.akey, tag, ..Header::new(from.address(), to.address()) };
@@ -212,8 +201,8 @@ impl<'a> Tester<'a> {
 
     /// A node that floods the link must not fill the tester's memory.
     fn trim_inbox(&mut self) {
-        const MOST_MESSAGES: usize = 1 << 16;
-        self.inbox.drain(..self.inbox.len().saturating_sub(MOST_MESSAGES));
+        const MOST_PDUS: usize = 1 << 16;
+        self.inbox.drain(..self.inbox.len().saturating_sub(MOST_PDUS));
     }
 
     /// Takes one frame. False if none came in time.
@@ -222,7 +211,7 @@ impl<'a> Tester<'a> {
         let Ok(Some(bytes)) = received else { return false };
         match frame::packets(&bytes) {
             Ok(packets) => packets.into_iter().flatten().for_each(|packet| self.take(packet)),
-            Err(error) => self.report.record(Rule::W12, Err(format!("the node sent a frame that is {error}"))),
+            Err(error) => self.report.fail(Rule::W12, format!("the node sent a frame that is {error}")),
         }
         self.port.now() <= until
     }
@@ -232,52 +221,49 @@ impl<'a> Tester<'a> {
             return;
         }
         self.heard = true;
-        let mut message = match packet.and_then(Message::parse) {
-            Ok(Some(message)) => message,
+        let mut pdu = match packet.and_then(Pdu::parse) {
+            Ok(Some(pdu)) => pdu,
             Ok(None) => return,
             Err(error) => {
                 let rule = rule_of_error(error.kind()).unwrap_or(Rule::W12);
-                return self.report.record(rule, Err(format!("the node sent a packet with {error}")));
+                return self.report.fail(rule, format!("the node sent a packet with {error}"));
             }
         };
-        let to = message.head.header.dst;
+        let to = pdu.head.header.dst;
         let Some(peer) = self.neighbours.iter().position(|neighbour| neighbour.vertex.address() == to) else {
-            return self
-                .report
-                .record(Rule::P1, Err(format!("the node sent a packet to {to}, which is not its neighbour")));
+            return self.report.fail(Rule::P1, format!("the node sent a packet to {to}, which is not its neighbour"));
         };
-        message.peer = peer;
-        self.check_address(&message);
-        // A notice that goes unanswered makes the node give its neighbour up for dead.
-        if message.head.flow == Flow::Notice && !message.head.response {
-            let is_upward = Some(peer) == self.parent() || message.head.kind == Kind::Ping;
+        pdu.peer = peer;
+        self.check_address(&pdu);
+        // A control message that goes unanswered makes the node give its neighbour up for dead.
+        if pdu.head.flow == Flow::Notice && !pdu.head.response {
+            let is_upward = Some(peer) == self.parent() || pdu.head.kind == Kind::Ping;
             let responders = if is_upward { 1 } else { self.neighbours[peer].members };
-            let payload = if is_upward { message.payload.clone() } else { Vec::new() };
-            self.send(&Message { cause: message.cause, ..message.response(responders, payload) });
+            let payload = if is_upward { pdu.payload.clone() } else { Vec::new() };
+            self.send(&Pdu { cause: pdu.cause, ..pdu.response(responders, payload) });
         }
-        self.inbox.push_back(message);
+        self.inbox.push_back(pdu);
     }
 
-    fn check_address(&mut self, message: &Message) {
-        let (head, due) =
-            (&message.head, self.addressed(message.head, self.node, self.neighbours[message.peer].vertex));
-        let has_contexts = message.reason.is_none();
+    fn check_address(&mut self, pdu: &Pdu) {
+        let (head, due) = (&pdu.head, self.addressed(pdu.head, self.node, self.neighbours[pdu.peer].vertex));
+        let has_contexts = pdu.reason.is_none();
         let wrong = [
             ("access key", head.header.akey != due.header.akey),
             ("group or epoch", (head.group, head.epoch) != (due.group, due.epoch)),
             ("contexts", has_contexts && (head.reqctxid, head.rspctxid) != (due.reqctxid, due.rspctxid)),
             ("tag", head.response && head.header.tag != due.header.tag),
         ];
-        let (rule, name) = (if head.response { Rule::S1 } else { Rule::P1 }, self.name(message.peer));
-        let wrong = wrong.into_iter().find(|wrong| wrong.1).map(|wrong| wrong.0);
-        if wrong.is_some() || head.response {
-            self.report
-                .record(rule, wrong.map_or(Ok(()), |what| Err(format!("a packet to {name} has the wrong {what}"))));
+        let (rule, name) = (if head.response { Rule::S1 } else { Rule::P1 }, self.name(pdu.peer));
+        match wrong.into_iter().find(|wrong| wrong.1) {
+            Some((what, _)) => self.report.fail(rule, format!("a packet to {name} has the wrong {what}")),
+            None if head.response => self.report.record(rule, Ok(())),
+            None => {}
         }
     }
 }
 
-impl Message {
+impl Pdu {
     /// The response to this request.
     pub fn response(&self, responders: u32, payload: Vec<u8>) -> Self {
         Self { peer: self.peer, head: Head { response: true, responders, ..self.head }, payload, ..Self::default() }
@@ -290,12 +276,8 @@ impl Message {
 
     /// A poll for the segments in `bitmap`, counted from this request's.
     pub fn poll(&self, bitmap: u8) -> Self {
-        Self {
-            peer: self.peer,
-            head: Head { poll: true, responders: 0, ..self.head },
-            payload: vec![bitmap],
-            ..Self::default()
-        }
+        let head = Head { poll: true, responders: 0, ..self.head };
+        Self { peer: self.peer, head, payload: vec![bitmap], ..Self::default() }
     }
 
     /// Whether it belongs to the same segment of the same movement as `other`, on any link.
@@ -336,23 +318,10 @@ impl Message {
             }
             Class::Ack => {
                 let Ack { header, reason, next } = Ack::parse(packet)?;
-                next.as_ref().and_then(Acked::from_next).map(
-                    |Acked { group, phase, collective, segment, epoch, kind, flow }| {
-                        let head = Head {
-                            header,
-                            response: true,
-                            group,
-                            phase,
-                            collective,
-                            segment,
-                            epoch,
-                            kind,
-                            flow,
-                            ..Head::default()
-                        };
-                        Self { head, reason: Some(reason), ..Self::default() }
-                    },
-                )
+                let Some(acked) = next.as_ref().and_then(Acked::from_next) else { return Ok(None) };
+                let Acked { group, phase, collective, segment, epoch, kind, flow } = acked;
+                let named = Head { group, phase, collective, segment, epoch, kind, flow, ..Head::default() };
+                Some(Self { head: Head { header, response: true, ..named }, reason: Some(reason), ..Self::default() })
             }
             _ => None,
         })
@@ -360,6 +329,6 @@ impl Message {
 }
 
 /// Passes if the two are equal.
-pub fn same<T: PartialEq + std::fmt::Debug>(what: &str, found: T, due: T) -> Outcome {
+pub fn same<T: PartialEq + std::fmt::Debug>(what: &str, found: T, due: T) -> TestResult {
     if found == due { Ok(()) } else { Err(format!("{what} is {found:?}, and {due:?} was due")) }
 }

@@ -1,6 +1,7 @@
 //! This project's own nodes against the live checks, in virtual time: whole, and with faults planted around them.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 
 use genz_accelerator::{Accelerator, Control, Defect};
@@ -20,19 +21,19 @@ use crate::conform::Rule;
 /// Changes the head of a collective packet on its way into or out of the node. False drops the packet.
 type Fault = fn(&mut Head, bool) -> bool;
 
-struct Bench<N> {
+struct SimulatedPort<N> {
     node: N,
     now: Time,
     sent: VecDeque<Vec<u8>>,
     fault: Fault,
 }
 
-impl<N: Node> Bench<N> {
+impl<N: Node> SimulatedPort<N> {
     fn new(mut node: N, controls: impl IntoIterator<Item = N::Control>, fault: Fault) -> Self {
         controls.into_iter().for_each(|control| node.handle_control(Time::ZERO, control));
-        let mut bench = Self { node, now: Time::ZERO, sent: VecDeque::new(), fault };
-        bench.drain();
-        bench
+        let mut port = Self { node, now: Time::ZERO, sent: VecDeque::new(), fault };
+        port.drain();
+        port
     }
 
     fn drain(&mut self) {
@@ -55,7 +56,7 @@ impl<N: Node> Bench<N> {
     }
 }
 
-impl<N: Node> Port for Bench<N> {
+impl<N: Node> TestPort for SimulatedPort<N> {
     fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         for packet in frame::packets(bytes).unwrap().unwrap() {
             if let Some(packet) = self.spoil(packet.unwrap().bytes(), true) {
@@ -113,8 +114,8 @@ fn exported(plan: &GroupPlan) -> Plans {
 fn accelerator(node: &str, defect: Option<Defect>, fault: Fault) -> Result<Report, Error> {
     let plan = Arc::new(group());
     let (plans, vertex) = (exported(&plan), plan.vertices().find(|v| plan.name(v.0) == node).unwrap().0);
-    let mut bench = Bench::new(Accelerator::with_defect(defect), [Control::Join { plan, vertex }], fault);
-    check(&mut bench, &plans, node, Duration::from_millis(1))
+    let mut port = SimulatedPort::new(Accelerator::with_defect(defect), [Control::Join { plan, vertex }], fault);
+    check(&mut port, &plans, node, Duration::from_millis(1))
 }
 
 /// `change` makes the member's plan differ from the one that the tester has.
@@ -122,17 +123,11 @@ fn member(change: fn(&mut GroupPlan), fault: Fault) -> Report {
     let mut plan = group();
     let (plans, id) = (exported(&plan), plan.id);
     change(&mut plan);
-    let post = |token| {
-        Command::Post(Box::new(Post::new(
-            id,
-            token,
-            CollectiveParams::new(Kind::AllReduce, 1000),
-            vec![1; 4000].into(),
-        )))
-    };
+    let params = CollectiveParams::new(Kind::AllReduce, 1000);
+    let post = |token| Command::Post(Box::new(Post::new(id, token, params, vec![1; 4000].into())));
     let commands = [Command::Join { plan: Arc::new(plan), rank: 1 }, post(0), post(1), post(2)];
     let endpoint = Endpoint::new(Arc::new(Topology::parse(SHAPE).unwrap()), Config::default());
-    check(&mut Bench::new(endpoint, commands, fault), &plans, "e1", Duration::from_millis(1)).unwrap()
+    check(&mut SimulatedPort::new(endpoint, commands, fault), &plans, "e1", Duration::from_millis(1)).unwrap()
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use genz_check::explain::{Explanation, Outcome, Tree};
+use genz_check::explain::{Explanation, FanInTree, Outcome};
 
 use super::map::{Map, MapLink, MapNode};
 use super::plot;
@@ -43,7 +43,7 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
     if let Some(map) = map(explanation) {
         pictures.loads(&map);
         let places: BTreeMap<_, _> = map.nodes.iter().map(|place| &place.name).zip(0..).collect();
-        let edges = |tree: &Tree| {
+        let edges = |tree: &FanInTree| {
             tree.edges.iter().filter_map(|(child, parent)| Some([*places.get(child)?, *places.get(parent)?])).collect()
         };
         pictures.trees(&map, explanation.trees.iter().map(|tree| (tree.group.to_string(), edges(tree))));
@@ -63,9 +63,10 @@ const MOST_LISTED: usize = 40;
 const MOST_BARS: usize = 8;
 
 fn timeline(explanation: &Explanation) -> Timeline {
-    let drawn: Vec<_> = explanation.collectives.iter().filter(|account| !account.stays.is_empty()).collect();
+    let drawn: Vec<_> = explanation.collectives.iter().filter(|account| !account.member_times.is_empty()).collect();
     let mut members = BTreeMap::new();
-    for member in drawn.iter().flat_map(|account| account.stays.iter().map(|stay| &stay.member).chain(&account.absent))
+    for member in
+        drawn.iter().flat_map(|account| account.member_times.iter().map(|stay| &stay.member).chain(&account.absent))
     {
         let known = members.entry(member.id).or_insert_with(|| member.clone());
         known.rank = known.rank.filter(|_| known.rank == member.rank);
@@ -75,7 +76,7 @@ fn timeline(explanation: &Explanation) -> Timeline {
     for (collective, account) in drawn.into_iter().enumerate() {
         let kind = account.kind.map_or("collective", |kind| kind.name());
         timeline.collectives.push(format!("{kind} {}", account.collective));
-        timeline.stays.extend(account.stays.iter().map(|stay| TimelineEntry {
+        timeline.stays.extend(account.member_times.iter().map(|stay| TimelineEntry {
             row: ids.partition_point(|&&id| id < stay.member.id),
             collective,
             entered_ns: stay.entered_ns,

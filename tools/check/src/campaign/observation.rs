@@ -1,0 +1,97 @@
+//! All that came out of one scenario.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use genz_accelerator::Defect;
+use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
+use genz_endpoint::Error;
+use genz_lab::scenario::Workload;
+use genz_lab::{Algorithm, Report, Scenario};
+use genz_runtime::RunOptions;
+use genz_runtime::workload::log::Observed;
+
+/// A scenario's report, and every member's end of every collective.
+pub struct Observation<'a> {
+    /// What was run.
+    pub scenario: &'a Scenario,
+    /// What it reported.
+    pub report: Report,
+    /// By workload and iteration.
+    pub collectives: BTreeMap<(usize, u64), ObservedCollective<'a>>,
+}
+
+/// One iteration of one workload.
+pub struct ObservedCollective<'a> {
+    /// Each member's result or error.
+    pub ends: Vec<MemberEnd>,
+    pub(super) partials: Vec<MemberEnd>,
+    pub(super) name: String,
+    pub(super) workload: &'a Workload,
+    /// The scenario's ranks, by their place in the group.
+    pub(super) members: Vec<u32>,
+    pub(super) plan: Arc<GroupPlan>,
+    pub(super) params: CollectiveParams,
+    pub(super) inputs: Vec<Vec<u8>>,
+}
+
+/// How a collective, or its first phase, ended at one member.
+#[derive(PartialEq)]
+pub struct MemberEnd {
+    /// The member's place in the group.
+    pub place: u32,
+    /// What its program got.
+    pub result: Result<Vec<u8>, Error>,
+    pub(super) contributors: Option<Vec<u32>>,
+    pub(super) responders: u32,
+}
+
+impl<'a> Observation<'a> {
+    /// Runs the scenario.
+    pub fn new(scenario: &'a Scenario, defect: Option<Defect>) -> genz_lab::Result<Self> {
+        let mut collectives = BTreeMap::new();
+        let mut observe = |seen: Observed| {
+            let collective = collectives.entry((seen.workload, seen.serial)).or_insert_with(|| ObservedCollective {
+                name: format!("workload {} ({}), iteration {}", seen.workload, seen.params.kind, seen.serial),
+                workload: &scenario.workloads[seen.workload],
+                members: seen.members.to_vec(),
+                plan: Arc::clone(seen.plan),
+                params: *seen.params,
+                inputs: seen.inputs.to_vec(),
+                ends: Vec::new(),
+                partials: Vec::new(),
+            });
+            let contributors = seen.contributors.map(<[u32]>::to_vec);
+            let result = seen.result.map(<[u8]>::to_vec).map_err(Clone::clone);
+            let ends = if seen.partial { &mut collective.partials } else { &mut collective.ends };
+            ends.push(MemberEnd { place: seen.place, contributors, responders: seen.responders, result });
+        };
+        let report =
+            genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), partition: None })?;
+        Ok(Self { scenario, report, collectives })
+    }
+
+    /// Whether any member got an error in one of the first `workloads`.
+    pub(super) fn has_errors(&self, workloads: usize) -> bool {
+        self.collectives.range(..(workloads, 0)).any(|(_, collective)| collective.abort_reasons().next().is_some())
+    }
+
+    pub(super) fn is_accelerated(&self, workload: usize) -> bool {
+        self.report.workloads[workload].path == Algorithm::Accelerator.name()
+    }
+}
+
+impl ObservedCollective<'_> {
+    /// Each member that got one, by its place.
+    pub(super) fn abort_reasons(&self) -> impl Iterator<Item = (u32, &AbortReason)> {
+        self.ends.iter().filter_map(|end| match &end.result {
+            Err(Error::Ended { verdict, .. }) => Some((end.place, verdict)),
+            _ => None,
+        })
+    }
+
+    /// The members that got a result, each with its rank in the scenario.
+    pub(super) fn successes(&self) -> impl Iterator<Item = (u32, &MemberEnd)> {
+        self.ends.iter().filter(|end| end.result.is_ok()).map(|end| (self.members[end.place as usize], end))
+    }
+}
