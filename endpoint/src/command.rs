@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Buffer;
 
-/// From a program, or from the planner. A `token` is the program's own name for an operation, and comes back with it.
+/// From a program, or from the manager. A `token` is the program's own name for an operation, and comes back with it.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Command {
@@ -65,7 +65,7 @@ pub struct Post {
     pub schedule: Option<Arc<Schedule>>,
 }
 
-/// To a program, or to the planner.
+/// To a program, or to the manager.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Event {
@@ -146,7 +146,7 @@ pub enum Error {
     #[error("{message}")]
     Ended {
         /// The cause and the missing ranks.
-        verdict: AbortReason,
+        reason: AbortReason,
         /// The name of the node that the cause concerns.
         node: String,
         /// All of it in words.
@@ -161,9 +161,9 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn ended(topology: &Topology, verdict: AbortReason) -> Self {
-        let node = topology.node_at(verdict.cause.node).map_or("another member", |node| topology.name(node));
-        Self::Ended { message: verdict.describe(node), node: node.to_owned(), verdict }
+    pub(crate) fn ended(topology: &Topology, reason: AbortReason) -> Self {
+        let node = topology.node_at(reason.cause.node).map_or("another member", |node| topology.name(node));
+        Self::Ended { message: reason.describe(node), node: node.to_owned(), reason }
     }
 }
 

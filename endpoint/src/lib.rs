@@ -8,20 +8,22 @@
 mod buffer;
 mod command;
 mod context;
-mod contexts;
+mod context_table;
 mod endpoint;
 mod layout;
-mod ledger;
 mod memory;
 mod messages;
 mod offload;
 mod operation;
+mod queue;
+mod resources;
 mod stream;
 
 pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
-pub use endpoint::{Config, Endpoint};
+pub use endpoint::Endpoint;
 pub use layout::Sizes;
 #[doc(hidden)]
 pub use offload::packet as write_msg;
 pub use offload::{Costs, Execute, Gaps};
+pub use resources::Config;

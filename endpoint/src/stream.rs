@@ -25,7 +25,7 @@ const MAX_REPLIES: usize = 1 << 20;
 const CACHED_PIECES: u32 = 1024;
 
 /// What a stream is to do.
-pub struct Task {
+pub struct StreamSpec {
     pub params: CollectiveParams,
     pub collective: u64,
     pub phase: u16,
@@ -36,22 +36,22 @@ pub struct Task {
     pub pattern: Kind,
     /// Units in a block: elements in a reduction, otherwise bytes.
     pub block: usize,
-    pub part: Option<Part>,
+    pub part: Option<ReductionPart>,
     pub source: Buffer,
     pub sink: Buffer,
 }
 
 /// A member's part in a reduction.
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct ReductionPart {
     pub reduction: Reduction,
-    pub gives: Gives,
+    pub contribution: Contribution,
     /// Whether the result stays in carried form, for a later phase to go on from.
     pub keeps_carried: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Gives {
+pub enum Contribution {
     Input,
     /// The result of earlier phases, which stands for this many members and comes with their flags.
     Partial(u32, Flags),
@@ -59,7 +59,7 @@ pub enum Gives {
 }
 
 pub struct Stream {
-    pub task: Task,
+    pub spec: StreamSpec,
     /// From the responses.
     pub responders: u32,
     pub flags: Flags,
@@ -80,25 +80,25 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(plan: &GroupPlan, rank: u32, mut task: Task) -> Self {
-        let stride = task.part.map_or(MAX_PAYLOAD, |part| MAX_PAYLOAD / part.reduction.carried_size());
-        let (pieces, size, is_root) = (task.block.div_ceil(stride) as u32, plan.size(), rank == task.params.root);
-        let (flow, requests) = match task.pattern {
+    pub fn new(plan: &GroupPlan, rank: u32, mut spec: StreamSpec) -> Self {
+        let stride = spec.part.map_or(MAX_PAYLOAD, |part| MAX_PAYLOAD / part.reduction.carried_size());
+        let (pieces, size, is_root) = (spec.block.div_ceil(stride) as u32, plan.size(), rank == spec.params.root);
+        let (flow, requests) = match spec.pattern {
             Kind::Broadcast if is_root => (Flow::FanOut, pieces),
             Kind::Scatter | Kind::Gather if is_root => (Flow::Addressed, pieces * (size - 1)),
             Kind::AllToAll => (Flow::Addressed, pieces * (size - 1)),
             _ => (Flow::Addressed, 0),
         };
-        if let Some((from, to)) = block_places(task.pattern, task.params.root, rank, rank) {
-            task.sink.copy_from(to * task.block, &task.source, from * task.block, task.block);
+        if let Some((from, to)) = block_places(spec.pattern, spec.params.root, rank, rank) {
+            spec.sink.copy_from(to * spec.block, &spec.source, from * spec.block, spec.block);
         }
         let mut template =
-            Head { kind: task.params.kind, collective: task.collective as u32, phase: task.phase, ..Head::default() };
-        task.params.stamp(&mut template);
-        // Where the data has one source, only that member's CH counts.
-        template.ch = task.ch && (is_root || !matches!(task.params.kind, Kind::Broadcast | Kind::Scatter));
+            Head { kind: spec.params.kind, collective: spec.collective as u32, phase: spec.phase, ..Head::default() };
+        spec.params.stamp(&mut template);
+        // P8: where the data has one source, only that member's CH counts.
+        template.ch = spec.ch && (is_root || !matches!(spec.params.kind, Kind::Broadcast | Kind::Scatter));
         let mut stream = Self {
-            task,
+            spec,
             responders: 0,
             flags: Flags::default(),
             call_handler: false,
@@ -138,8 +138,8 @@ impl Stream {
             let lost = Segments::not_held(head, payload, |_| false);
             return self.replies.push_back((Head { responders: 0, ..response }, Some(lost)));
         }
-        let origin = match (head.flow, head.route, self.task.pattern) {
-            (Flow::FanOut, None, Kind::Broadcast) => self.task.params.root,
+        let origin = match (head.flow, head.route, self.spec.pattern) {
+            (Flow::FanOut, None, Kind::Broadcast) => self.spec.params.root,
             (Flow::Addressed, Some(route), Kind::Scatter | Kind::Gather | Kind::AllToAll)
                 if route.target == self.rank =>
             {
@@ -147,12 +147,12 @@ impl Stream {
             }
             _ => return,
         };
-        let pulls = self.task.pattern == Kind::Gather;
+        let pulls = self.spec.pattern == Kind::Gather;
         let (from, to) = if pulls { (self.rank, origin) } else { (origin, self.rank) };
         let Some((_, sink)) = self.places(from, to, head.segment).filter(|_| from != to) else { return };
         if pulls || sink.len() == payload.len() {
             if !pulls {
-                self.task.sink.write(sink.start, payload);
+                self.spec.sink.write(sink.start, payload);
             }
             self.replies.push_back((response, None));
         }
@@ -184,10 +184,10 @@ impl Stream {
     #[inline]
     pub fn results(&mut self, now: Time, plan: &GroupPlan, head: &Head, train: Train<'_>) -> bool {
         let is_result = (head.flow, self.flow, head.poll) == (Flow::FanIn, Flow::FanIn, false)
-            && self.task.pattern == Kind::AllReduce
-            && self.task.part.is_some_and(|part| part.reduction.is_plain());
+            && self.spec.pattern == Kind::AllReduce
+            && self.spec.part.is_some_and(|part| part.reduction.is_plain());
         let (first, count) = (head.segment as usize, train.run().count());
-        let sink = self.task.sink.bytes_mut().and_then(|sink| sink.as_chunks_mut().0.get_mut(first..first + count));
+        let sink = self.spec.sink.bytes_mut().and_then(|sink| sink.as_chunks_mut().0.get_mut(first..first + count));
         let Some(sink) = sink.filter(|_| is_result && count > 1 && self.window.answer_oldest(head.segment, count))
         else {
             return false;
@@ -202,6 +202,7 @@ impl Stream {
         true
     }
 
+    /// P10: the timer only polls.
     pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
         if !self.poll_timer.expired(now, &plan.timers) {
             return;
@@ -216,7 +217,7 @@ impl Stream {
         }
     }
 
-    /// The next packet, with at most `width` requests unanswered.
+    /// The next packet, with at most `width` requests unanswered (P3). Replies leave in their requests' order (P11).
     #[inline]
     pub fn poll_transmit(
         &mut self,
@@ -231,11 +232,11 @@ impl Stream {
             Some(head.encode(descriptor.as_ref(), None, payload, space))
         };
         if let Some((head, lost)) = self.replies.pop_front() {
-            let pulled = head.route.filter(|_| self.task.pattern == Kind::Gather);
+            let pulled = head.route.filter(|_| self.spec.pattern == Kind::Gather);
             let pulled = pulled.and_then(|route| self.places(self.rank, route.origin, head.segment));
             let payload = match (&lost, pulled) {
                 (Some(lost), _) => lost.bitmap(),
-                (None, Some((source, _))) => self.task.source.read(source.start, source.len()),
+                (None, Some((source, _))) => self.spec.source.read(source.start, source.len()),
                 (None, None) => &[],
             };
             return send(head, None, payload, space);
@@ -257,26 +258,28 @@ impl Stream {
         } else {
             let from = self.places(self.rank, target.unwrap_or(self.rank), segment).map_or(0..0, |(from, _)| from);
             let route = target.map(|target| Route { target, origin: self.rank });
-            send(Head { segment, route, ..head }, descriptor, self.task.source.read(from.start, from.len()), space)?
+            send(Head { segment, route, ..head }, descriptor, self.spec.source.read(from.start, from.len()), space)?
         };
         Some(if lost.is_none() && space.len() >= 2 * len { self.follow(segment, width, space, len) } else { len })
     }
 
     /// Puts the segments after this new one behind it as a train, if they are simply the source's next bytes.
     fn follow(&mut self, segment: u32, width: u32, space: &mut [u8], len: usize) -> usize {
-        let is_in_order = match (self.task.pattern, self.task.part) {
+        let is_in_order = match (self.spec.pattern, self.spec.part) {
             (Kind::ReduceScatter, _) => false,
-            (_, Some(Part { reduction, gives, .. })) => matches!(gives, Gives::Input) && reduction.is_plain(),
+            (_, Some(ReductionPart { reduction, contribution, .. })) => {
+                matches!(contribution, Contribution::Input) && reduction.is_plain()
+            }
             (_, None) => self.flow == Flow::FanOut,
         };
-        let source = self.task.source.bytes().filter(|_| is_in_order).unwrap_or_default();
+        let source = self.spec.source.bytes().filter(|_| is_in_order).unwrap_or_default();
         let payloads = source.as_chunks().0.iter().skip(segment as usize + 1).map(read_ahead);
         let total = train::extend(space, len, payloads.take(self.window.room(width) as usize));
         self.window.take_new(total / len - 1);
         total
     }
 
-    /// Once this member's own requests are all answered, begins the fan-in.
+    /// P4: once this member's own requests are all answered, begins the fan-in.
     #[inline]
     fn turn_to_fan_in(&mut self) {
         if self.flow != Flow::FanIn && self.window.is_done() {
@@ -287,9 +290,9 @@ impl Stream {
     }
 
     fn fan_in_segments(&self) -> u32 {
-        let segments = match self.task.pattern {
+        let segments = match self.spec.pattern {
             Kind::AllGather | Kind::ReduceScatter => self.pieces * self.size,
-            _ if self.task.part.is_some() => self.pieces,
+            _ if self.spec.part.is_some() => self.pieces,
             _ => 0,
         };
         segments.max(1)
@@ -297,8 +300,8 @@ impl Stream {
 
     fn descriptor(&self) -> Descriptor {
         let segments = if self.flow == Flow::FanIn { self.fan_in_segments() } else { self.pieces };
-        let mut descriptor = self.task.params.descriptor();
-        (descriptor.segments, descriptor.last) = (segments, self.task.last);
+        let mut descriptor = self.spec.params.descriptor();
+        (descriptor.segments, descriptor.last) = (segments, self.spec.last);
         descriptor
     }
 
@@ -325,22 +328,22 @@ impl Stream {
     #[inline]
     fn piece(&self, piece: u32) -> Range<usize> {
         let start = piece as usize * self.stride;
-        start..self.task.block.min(start + self.stride)
+        start..self.spec.block.min(start + self.stride)
     }
 
     /// Where a piece that moves between two ranks lies in the one's source and the other's sink.
     fn places(&self, from: u32, to: u32, piece: u32) -> Option<(Range<usize>, Range<usize>)> {
-        let (source, sink) = block_places(self.task.pattern, self.task.params.root, from, to)?;
-        let within = |block: usize| shifted(self.piece(piece), block * self.task.block);
+        let (source, sink) = block_places(self.spec.pattern, self.spec.params.root, from, to)?;
+        let within = |block: usize| shifted(self.piece(piece), block * self.spec.block);
         (piece < self.pieces).then(|| (within(source), within(sink)))
     }
 
     /// For a fan-in's segment: the rank whose block it is in, if blocks belong to ranks, and its units in that block.
     #[inline]
     fn locate(&self, segment: u32) -> (Option<u32>, Range<usize>) {
-        match self.task.pattern {
+        match self.spec.pattern {
             Kind::AllGather | Kind::ReduceScatter => (Some(segment % self.size), self.piece(segment / self.size)),
-            _ if self.task.part.is_some() => (None, self.piece(segment)),
+            _ if self.spec.part.is_some() => (None, self.piece(segment)),
             _ => (None, 0..0),
         }
     }
@@ -348,8 +351,8 @@ impl Stream {
     /// The one rank that needs a reduced segment, unless all do.
     #[inline]
     fn recipient(&self, owner: Option<u32>) -> Option<u32> {
-        match self.task.pattern {
-            Kind::Reduce | Kind::MapReduce => Some(self.task.params.root),
+        match self.spec.pattern {
+            Kind::Reduce | Kind::MapReduce => Some(self.spec.params.root),
             _ => owner,
         }
     }
@@ -359,39 +362,39 @@ impl Stream {
     fn contribute<T>(&self, mut head: Head, send: impl FnOnce(Head, &[u8]) -> T) -> T {
         let (owner, units) = self.locate(head.segment);
         head.responders = 1;
-        let Some(Part { reduction, gives, .. }) = self.task.part else {
+        let Some(ReductionPart { reduction, contribution, .. }) = self.spec.part else {
             let units = if owner == Some(self.rank) { units } else { 0..0 };
-            return send(head, self.task.source.read(units.start, units.len()));
+            return send(head, self.spec.source.read(units.start, units.len()));
         };
         head.route = self.recipient(owner).map(|target| Route { target, origin: target });
-        let units = shifted(units, owner.unwrap_or(0) as usize * self.task.block);
-        let read = |size: usize| self.task.source.read(units.start * size, units.len() * size);
-        match gives {
-            Gives::Input if reduction.is_plain() => send(head, read(reduction.input_size())),
-            Gives::Input => {
+        let units = shifted(units, owner.unwrap_or(0) as usize * self.spec.block);
+        let read = |size: usize| self.spec.source.read(units.start * size, units.len() * size);
+        match contribution {
+            Contribution::Input if reduction.is_plain() => send(head, read(reduction.input_size())),
+            Contribution::Input => {
                 let carried = &mut [0; MAX_PAYLOAD][..units.len() * reduction.carried_size()];
                 reduction.lift(self.rank, read(reduction.input_size()), carried);
                 send(head, carried)
             }
-            Gives::Partial(responders, Flags { overflow, invalid }) => {
+            Contribution::Partial(responders, Flags { overflow, invalid }) => {
                 send(Head { responders, overflow, invalid, ..head }, read(reduction.carried_size()))
             }
-            Gives::Nothing => send(Head { responders: 0, ..head }, &[]),
+            Contribution::Nothing => send(Head { responders: 0, ..head }, &[]),
         }
     }
 
     /// Keeps what the response to request `index` brings, and says whether it is what was asked for.
     #[inline]
     fn store(&mut self, index: u32, head: &Head, payload: &[u8]) -> bool {
-        let fits = match (self.flow, self.task.part) {
+        let fits = match (self.flow, self.spec.part) {
             (Flow::FanIn, Some(part)) => self.store_reduced(index, part, payload),
             (Flow::FanIn, None) => {
                 let (owner, units) = self.locate(index);
-                self.store_at(shifted(units, owner.unwrap_or(0) as usize * self.task.block), payload)
+                self.store_at(shifted(units, owner.unwrap_or(0) as usize * self.spec.block), payload)
             }
             _ => {
                 let (target, piece) = self.destination(index);
-                let pulled = target.filter(|_| self.task.pattern == Kind::Gather);
+                let pulled = target.filter(|_| self.spec.pattern == Kind::Gather);
                 let sink = pulled.and_then(|target| self.places(target, self.rank, piece));
                 return self.store_at(sink.map_or(0..0, |(_, sink)| sink), payload);
             }
@@ -410,7 +413,7 @@ impl Stream {
     }
 
     #[inline]
-    fn store_reduced(&mut self, segment: u32, part: Part, payload: &[u8]) -> bool {
+    fn store_reduced(&mut self, segment: u32, part: ReductionPart, payload: &[u8]) -> bool {
         let ((owner, units), reduction) = (self.locate(segment), part.reduction);
         if self.recipient(owner).is_some_and(|recipient| recipient != self.rank) {
             return true;
@@ -419,7 +422,7 @@ impl Stream {
         if part.keeps_carried || reduction.is_plain() || carried.len() != payload.len() {
             return self.store_at(carried, payload);
         }
-        if let Some(sink) = self.task.sink.bytes_mut() {
+        if let Some(sink) = self.spec.sink.bytes_mut() {
             self.flags |= reduction.finish(payload, &mut sink[scaled(&units, reduction.output_size())]);
         }
         true
@@ -429,7 +432,7 @@ impl Stream {
     fn store_at(&mut self, place: Range<usize>, payload: &[u8]) -> bool {
         let fits = place.len() == payload.len();
         if fits {
-            self.task.sink.write(place.start, payload);
+            self.spec.sink.write(place.start, payload);
         }
         fits
     }

@@ -1,7 +1,9 @@
-//! Reading TOML as people save it, with errors that give the line and suggest the nearest key.
+//! Reading text and TOML as people save it, with errors that give the line and suggest the nearest key.
 
 use std::fmt;
+use std::ops::Range;
 
+use encoding_rs::{UTF_8, WINDOWS_1252};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -19,15 +21,41 @@ pub struct Error {
     subjects: Vec<String>,
 }
 
-/// Reads a TOML document. It may have a byte-order mark, any kind of line ending, and keys in any case.
+/// What is wrong, and at which bytes of a text.
+pub type Flaw = (Range<usize>, String);
+
+/// The text of a file, in the encoding that its byte-order mark names or else in UTF-8. Every line ends in `\n` alone.
+pub fn decode(file: &[u8]) -> String {
+    // Release 0.1 read files in Latin-1 too, and what was stored with it must open whole.
+    let unmarked = if str::from_utf8(file).is_ok() { UTF_8 } else { WINDOWS_1252 };
+    normalize(&unmarked.decode(file).0)
+}
+
+/// Parses a TOML document, and puts its keys in their [plain](plain_key) form.
+pub fn parse_toml(text: &str) -> Result<Spanned<DeTable<'_>>, Flaw> {
+    let mut document = DeTable::parse(text).map_err(flaw)?;
+    fold_keys(document.get_mut()).map(|()| document)
+}
+
+/// Reads a TOML document into a type. It may have a byte-order mark, any kind of line ending, and keys in any case.
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     limits::FILE_BYTES.check(text.len() as u64)?;
     let text = normalize(text);
-    let document = DeTable::parse(&text).map(|table| Spanned::new(table.span(), in_lower_case(table.into_inner())));
-    document.and_then(|document| T::deserialize(toml::Deserializer::from(document))).map_err(|error| Error {
-        line: error.span().filter(|span| span.end > 0).map(|span| line_at(&text, span.start)),
-        ..Error::new(with_suggestion(error.message()))
+    let read = parse_toml(&text).and_then(|document| T::deserialize(toml::Deserializer::from(document)).map_err(flaw));
+    read.map_err(|(span, why)| Error {
+        line: (span.end > 0).then(|| line_at(&text, span.start)),
+        ..Error::new(with_suggestion(&why))
     })
+}
+
+/// A key or a flag as the manual writes it: in lower case, with hyphens.
+pub fn plain_key(key: &str) -> String {
+    key.trim().trim_start_matches('-').to_lowercase().replace('_', "-")
+}
+
+/// The line, from 1, that a byte is on.
+pub fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
 /// The choice that `word` is most likely a slip for, if any is close.
@@ -98,35 +126,35 @@ impl From<limits::Exceeded> for Error {
     }
 }
 
-/// Folds the keys of a document and of the tables in its arrays. Those of a table that stands alone are users' names.
-fn in_lower_case(table: DeTable<'_>) -> DeTable<'_> {
-    let mut folded = DeTable::new();
-    for (mut key, mut value) in table {
-        if let DeValue::Array(items) = value.get_mut() {
-            for item in items.iter_mut() {
-                if let DeValue::Table(inner) = item.get_mut() {
-                    *inner = in_lower_case(std::mem::take(inner));
-                }
-            }
+fn flaw(error: toml::de::Error) -> Flaw {
+    (error.span().unwrap_or(0..0), error.message().to_owned())
+}
+
+fn fold_keys(table: &mut DeTable<'_>) -> Result<(), Flaw> {
+    for (mut key, mut value) in std::mem::take(table) {
+        *key.get_mut() = plain_key(key.get_ref()).into();
+        if table.contains_key(key.get_ref().as_ref()) {
+            return Err((key.span(), format!("{:?} is given twice", key.get_ref())));
         }
-        // A key that is given twice keeps its case, and is refused as unknown.
-        let lower = key.get_ref().to_lowercase();
-        if !folded.contains_key(lower.as_str()) {
-            *key.get_mut() = lower.into();
-        } else if *key.get_ref() == lower {
-            *key.get_mut() = lower.to_uppercase().into();
+        // The keys of `hosts` are users' names for their machines.
+        if key.get_ref() != "hosts" {
+            fold_within(value.get_mut())?;
         }
-        folded.insert(key, value);
+        table.insert(key, value);
     }
-    folded
+    Ok(())
+}
+
+fn fold_within(value: &mut DeValue<'_>) -> Result<(), Flaw> {
+    match value {
+        DeValue::Table(table) => fold_keys(table),
+        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fold_within(item.get_mut())),
+        _ => Ok(()),
+    }
 }
 
 fn normalize(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
-}
-
-fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
 /// Adds the nearest choice to serde's "unknown field `a`, expected one of `b`, `c`".

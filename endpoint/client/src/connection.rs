@@ -15,7 +15,7 @@ use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, Shutdown, 
 
 use crate::Error;
 use crate::memory::SharedMemory;
-use crate::protocol::{Call, MAX_RECORD_BYTES, Place, Reply, VERSION, Verb};
+use crate::protocol::{BufferRange, Call, MAX_RECORD_BYTES, Reply, VERSION, Verb};
 use crate::session::{Answer, Session, Transport, lock};
 
 /// Address space for the buffers of all of a program's open operations. Only what is used takes memory.
@@ -34,7 +34,7 @@ struct Connection {
 struct Buffers {
     memory: SharedMemory,
     /// Each open operation's place and its span, by token.
-    places: BTreeMap<u64, (Place, usize)>,
+    places: BTreeMap<u64, (BufferRange, usize)>,
 }
 
 /// Attaches to the endpoint that listens at `path`, and starts the thread that hears from it.

@@ -71,15 +71,15 @@ impl Error {
 
     #[doc(hidden)]
     pub fn from_endpoint(error: genz_endpoint::Error) -> Self {
-        let genz_endpoint::Error::Ended { verdict, message, .. } = error else { return Self::refused(error) };
-        let kind = match verdict.cause.code {
+        let genz_endpoint::Error::Ended { reason, message, .. } = error else { return Self::refused(error) };
+        let kind = match reason.cause.code {
             CauseCode::Requested => ErrorKind::Aborted,
             CauseCode::Timeout => ErrorKind::Timeout,
             CauseCode::Mismatch => ErrorKind::Mismatch,
             _ => ErrorKind::Unreachable,
         };
-        let rank = Some(verdict.cause.rank).filter(|&rank| rank != NO_RANK);
-        Self { kind, rank, missing: verdict.missing.iter().collect(), message }
+        let rank = Some(reason.cause.rank).filter(|&rank| rank != NO_RANK);
+        Self { kind, rank, missing: reason.missing.iter().collect(), message }
     }
 }
 

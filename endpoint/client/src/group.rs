@@ -9,7 +9,7 @@ use genz_fabric::Span;
 use genz_wire::collective::{Activate, Algorithm, Filter, Kind, Op, Skew, Transfer, Trigger};
 
 use crate::element::{Stored, from_bytes, to_bytes};
-use crate::protocol::{Place, Reply, Verb};
+use crate::protocol::{BufferRange, Reply, Verb};
 use crate::request::Collective;
 use crate::session::{Session, lock};
 use crate::{Element, Error, Message, Operator, Output, Request};
@@ -188,14 +188,14 @@ impl Group {
 
     /// Sends a message. Past 65,535 bytes, or when the receiver holds much from this member, it waits to be received.
     pub fn send<T: Element>(&self, to: u32, tag: u32, data: &[T]) -> Request<()> {
-        let place = Place { input_len: size_of_val(data), ..Place::default() };
+        let place = BufferRange { input_len: size_of_val(data), ..BufferRange::default() };
         let ticket = self.session().call(Verb::Send { group: self.membership.id, place, to, tag }, to_bytes(data));
         self.request(async move { ticket.answer().await.map(drop) })
     }
 
     /// Receives a message of up to `capacity` elements; `None` takes any sender or tag. It has no timeout.
     pub fn receive<T: Element>(&self, from: Option<u32>, tag: Option<u32>, capacity: usize) -> Request<Message<T>> {
-        let place = Place { output_len: capacity.saturating_mul(T::SIZE), ..Place::default() };
+        let place = BufferRange { output_len: capacity.saturating_mul(T::SIZE), ..BufferRange::default() };
         if let Err(exceeded) = genz_fabric::limits::VECTOR_BYTES.check(place.output_len as u64) {
             return self.refuse(exceeded);
         }
@@ -287,7 +287,7 @@ impl Group {
                 .refuse(format_args!("{kind} needs an equal block for each of {gives} ranks, and got {len} elements"));
         }
         let input = to_bytes(&data[..gives as usize * count]);
-        let place = Place { offset: 0, input_len: input.len(), output_len: gets as usize * count * U::SIZE };
+        let place = BufferRange { offset: 0, input_len: input.len(), output_len: gets as usize * count * U::SIZE };
         let (group, Options { ch, ahead, .. }) = (self.membership.id, self.options);
         let ticket = Arc::new(self.session().call(Verb::Post { group, place, ch, ahead, params }, input));
         let collective = Collective { group, ticket: Arc::clone(&ticket), decode: Output::decode };

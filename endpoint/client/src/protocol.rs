@@ -46,7 +46,7 @@ pub enum Verb {
     },
     Post {
         group: u32,
-        place: Place,
+        place: BufferRange,
         ch: bool,
         ahead: bool,
         params: CollectiveParams,
@@ -61,13 +61,13 @@ pub enum Verb {
     },
     Send {
         group: u32,
-        place: Place,
+        place: BufferRange,
         to: u32,
         tag: u32,
     },
     Receive {
         group: u32,
-        place: Place,
+        place: BufferRange,
         from: Option<u32>,
         tag: Option<u32>,
     },
@@ -80,7 +80,7 @@ pub enum Verb {
 /// Where an operation's buffers are in shared memory: the input, the output and a two-phase collective's partial
 /// result, each starting at a multiple of 64 bytes after `offset`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct BufferRange {
     pub offset: usize,
     pub input_len: usize,
     pub output_len: usize,
@@ -126,7 +126,7 @@ impl Verb {
     }
 
     /// Its buffers, if it has any, and how many bytes of shared memory they span.
-    pub fn place(&mut self) -> Option<(&mut Place, usize)> {
+    pub fn place(&mut self) -> Option<(&mut BufferRange, usize)> {
         let (place, has_partial) = match self {
             Self::Post { place, params, .. } => (place, params.skew == Skew::TwoPhase),
             Self::Send { place, .. } | Self::Receive { place, .. } => (place, false),
@@ -141,7 +141,7 @@ impl Verb {
     }
 }
 
-impl Place {
+impl BufferRange {
     pub fn output_offset(&self, partial: bool) -> usize {
         let skipped = if partial { self.output_len.next_multiple_of(64) } else { 0 };
         self.offset + self.input_len.next_multiple_of(64) + skipped
@@ -325,10 +325,10 @@ impl Words<'_> {
         (0..self.word()?).map(|_| self.number()).collect()
     }
 
-    fn place(&mut self) -> Option<Place> {
+    fn place(&mut self) -> Option<BufferRange> {
         // Small enough that sums of them cannot overflow.
         let mut bytes = || self.number().filter(|&bytes| bytes < usize::MAX / 8);
-        Some(Place { offset: bytes()?, input_len: bytes()?, output_len: bytes()? })
+        Some(BufferRange { offset: bytes()?, input_len: bytes()?, output_len: bytes()? })
     }
 
     fn params(&mut self) -> Option<CollectiveParams> {
@@ -360,7 +360,7 @@ mod tests {
 
     #[test]
     fn calls_survive_the_socket_and_no_cut_one_is_taken() {
-        let place = Place { offset: 64, input_len: 3, output_len: 9 };
+        let place = BufferRange { offset: 64, input_len: 3, output_len: 9 };
         let filter = Some((Filter::Gt, [7; 32]));
         let params = CollectiveParams {
             filter,

@@ -10,7 +10,7 @@ use genz_collective::{Counters, GroupPlan};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
 use genz_wire::{Class, Header, MAX_PAYLOAD, Packet};
-pub use remote::{Block, Remote, Ticket};
+pub use remote::{Block, Remote, TransferId};
 
 use crate::Buffer;
 

@@ -30,7 +30,7 @@ pub struct Block {
 
 /// What a memory request carries in NEXT and its responses repeat, to find their way back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct TransferId {
     pub collective: u32,
     /// The request's first piece or, in a poll, the block that it is about.
     pub index: u32,
@@ -58,7 +58,7 @@ pub struct Remote {
     polls: u16,
 }
 
-impl Ticket {
+impl TransferId {
     /// NEXT's last byte, which tells it from that of a collective's or a message's acknowledgment.
     const MARK: u128 = 0xfe;
 
@@ -120,18 +120,17 @@ impl Remote {
         now: Time,
         plan: &GroupPlan,
         source: GlobalId,
-        ticket: Ticket,
+        id: TransferId,
         offset: u32,
         payload: &[u8],
     ) {
-        let index = ticket.index.saturating_add(offset / MAX_PAYLOAD as u32);
-        let block = if ticket.poll == 0 { index / self.pieces.max(1) } else { ticket.index };
+        let index = id.index.saturating_add(offset / MAX_PAYLOAD as u32);
+        let block = if id.poll == 0 { index / self.pieces.max(1) } else { id.index };
         let from_peer = |block: &&Block| plan.members[block.peer as usize].address == source;
         // P1: an answer counts only if it comes from the member that was asked.
         let Some(&Block { here, .. }) = self.blocks.get(block as usize).filter(from_peer) else { return };
-        if ticket.poll != 0 {
-            if let Some((_, (_, lost))) = self.polled.extract_if(block..=block, |_, poll| poll.0 == ticket.poll).next()
-            {
+        if id.poll != 0 {
+            if let Some((_, (_, lost))) = self.polled.extract_if(block..=block, |_, poll| poll.0 == id.poll).next() {
                 lost.into_iter().for_each(|index| self.window.lose(index));
                 self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
             }
@@ -203,7 +202,7 @@ impl Remote {
         let (Block { peer, there, .. }, me) = (self.blocks[block as usize], plan.vertex(self.rank));
         let (akey, tag) = (plan.akey, (index & 0xfff) as u16);
         let header = Header { akey, tag, ..Header::new(me.address, plan.vertex(peer).address) };
-        let ticket = Ticket { collective: self.collective, index, epoch: plan.epoch, context: me.context, poll };
-        (header, there, Some(ticket.to_next()))
+        let id = TransferId { collective: self.collective, index, epoch: plan.epoch, context: me.context, poll };
+        (header, there, Some(id.to_next()))
     }
 }

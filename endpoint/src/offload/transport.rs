@@ -52,7 +52,7 @@ pub struct Channel {
     pub backlog: Backlog,
     sender: Sender,
     receiver: Receiver,
-    owed: Owed,
+    owed: PendingAck,
     /// Whether it stands in [`Transport::turns`].
     has_turn: bool,
     timers: Timers,
@@ -83,7 +83,7 @@ pub struct Backlog {
 
 /// The unnumbered packets that the peer is due.
 #[derive(Debug, Default, PartialEq)]
-struct Owed {
+struct PendingAck {
     /// The `tag` of the latest request to acknowledge.
     ack: Option<u16>,
     /// The stamp of the latest poll to answer.
@@ -250,7 +250,7 @@ impl Transport {
                 backlog: Backlog::default(),
                 sender: Sender::new(plan.window),
                 receiver: Receiver::default(),
-                owed: Owed::default(),
+                owed: PendingAck::default(),
                 has_turn: false,
                 timers: plan.timers,
                 poll_timer: PollTimer::default(),
@@ -311,9 +311,9 @@ impl Transport {
         }
     }
 
-    fn owe(&mut self, index: usize, add: impl FnOnce(&mut Owed)) {
+    fn owe(&mut self, index: usize, add: impl FnOnce(&mut PendingAck)) {
         let owed = &mut self.channels[index].owed;
-        if *owed == Owed::default() {
+        if *owed == PendingAck::default() {
             self.urgent.push_back(index);
         }
         add(owed);
@@ -321,7 +321,7 @@ impl Transport {
 
     fn transmit_owed(&mut self, index: usize, space: &mut [u8]) -> usize {
         let Channel { addressing, backlog, sender, receiver, owed, .. } = &mut self.channels[index];
-        debug_assert_ne!(*owed, Owed::default(), "an urgent channel owes nothing");
+        debug_assert_ne!(*owed, PendingAck::default(), "an urgent channel owes nothing");
         let (tag, stamp, expected) = (owed.ack.take(), owed.report.take(), receiver.expected());
         let mut unnumbered = |role, msgid, payload: &[u8]| {
             let write = WriteMsg { unreliable: true, msgid, msgsz: 1, payload, ..WriteMsg::default() };

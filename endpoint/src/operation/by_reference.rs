@@ -5,36 +5,29 @@ use std::mem::take;
 use genz_collective::CollectiveParams;
 use genz_wire::collective::{Kind, Transfer};
 
-use super::{Agreed, Operation, Scene, Work};
+use super::state::{AgreedParams, ByReference, EngineState, Operation};
 use crate::Buffer;
 use crate::layout::block_places;
 use crate::memory::{Access, Block, Reference, Remote};
-use crate::stream::Task;
-
-/// How far a collective by reference has come.
-pub struct ByReference {
-    /// Of the buffer that the other members read or write.
-    exposed: Reference,
-    access: Access,
-    pub(super) moved: bool,
-}
+use crate::resources::OpContext;
+use crate::stream::StreamSpec;
 
 impl Operation {
     /// Registers the buffer that others will reach, and sends its reference to those who will.
     pub(super) fn exchange_references(
         &mut self,
-        scene: &mut Scene<'_>,
-        agreed: &Agreed,
+        cx: &mut OpContext<'_>,
+        agreed: &AgreedParams,
         input: Buffer,
         mut output: Buffer,
     ) {
-        let (task, params) = (self.task(scene, agreed), agreed.params);
-        if let Some((from, to)) = block_places(params.kind, params.root, scene.rank, scene.rank) {
-            output.copy_from(to * task.block, &input, from * task.block, task.block);
+        let (spec, params) = (self.spec(cx, agreed), agreed.params);
+        if let Some((from, to)) = block_places(params.kind, params.root, cx.rank, cx.rank) {
+            output.copy_from(to * spec.block, &input, from * spec.block, spec.block);
         }
         let access = if params.transfer == Transfer::Write { Access::Write } else { Access::Read };
         let (exposed, kept) = if access == Access::Write { (output, input) } else { (input, output) };
-        let exposed = scene.shared.registry.register(scene.plan, access, exposed);
+        let exposed = cx.resources.registry.register(cx.plan, access, exposed);
         self.reference = Some(Box::new(ByReference { exposed, access, moved: false }));
         self.give_back_unexposed(kept);
         let pattern = match (params.kind, access) {
@@ -42,16 +35,16 @@ impl Operation {
             (Kind::Broadcast | Kind::Scatter | Kind::Gather, _) => Kind::Gather,
             _ => Kind::AllGather,
         };
-        let references = CollectiveParams { kind: pattern, ..params }.blocks(scene.rank, scene.plan.size()).1;
+        let references = CollectiveParams { kind: pattern, ..params }.blocks(cx.rank, cx.plan.size()).1;
         let (source, sink) =
             (exposed.to_bytes().to_vec().into(), Buffer::zeroed(references as usize * Reference::BYTES, false));
-        self.run_stream(scene, Task { last: false, pattern, block: Reference::BYTES, source, sink, ..task });
+        self.run_stream(cx, StreamSpec { last: false, pattern, block: Reference::BYTES, source, sink, ..spec });
     }
 
-    pub(super) fn move_blocks(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, references: &Buffer) {
-        let (params, bytes) = (agreed.params, self.task(scene, agreed).block);
-        let Some((state, posted)) = self.reference.as_mut().zip(self.posted.as_mut()) else { return };
-        let (me, size, writes) = (scene.rank, scene.plan.size(), state.access == Access::Write);
+    pub(super) fn move_blocks(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, references: &Buffer) {
+        let (params, bytes) = (agreed.params, self.spec(cx, agreed).block);
+        let (state, post) = self.reference.as_mut().zip(self.program.post_mut()).expect("references were exchanged");
+        let (me, size, writes) = (cx.rank, cx.plan.size(), state.access == Access::Write);
         let (references, _) = references.bytes().unwrap_or_default().as_chunks();
         let block = |peer: u32| {
             let places = if writes {
@@ -69,9 +62,10 @@ impl Operation {
             1 => block(params.root).filter(|_| me != params.root).into_iter().collect(),
             _ => (1..size).filter_map(|step| block((me + step) % size)).collect(),
         };
-        let buffer = take(if writes { &mut posted.post.input } else { &mut posted.post.output });
+        let buffer = take(if writes { &mut post.input } else { &mut post.output });
         state.moved = true;
-        self.work = Work::Remote(Box::new(Remote::new(params.transfer, me, scene.collective, blocks, bytes, buffer)));
+        self.engine =
+            EngineState::Remote(Box::new(Remote::new(params.transfer, me, cx.collective, blocks, bytes, buffer)));
     }
 
     pub(super) fn give_back_unexposed(&mut self, buffer: Buffer) {
@@ -81,10 +75,10 @@ impl Operation {
         }
     }
 
-    /// Closes the registered buffer to the others again.
-    pub(super) fn withdraw(&mut self, scene: &mut Scene<'_>) {
+    /// Closes the registered buffer, if there is one, to the others again (P21).
+    pub(super) fn withdraw(&mut self, cx: &mut OpContext<'_>) {
         let Some(state) = self.reference.take() else { return };
-        let buffer = Some(scene.shared.registry.deregister(state.exposed));
+        let buffer = Some(cx.resources.registry.deregister(state.exposed));
         match state.access {
             Access::Read => self.give_back(buffer, None),
             Access::Write => self.give_back(None, buffer),

@@ -1,38 +1,21 @@
 //! A member's way through the phases of a two-phase or quorum reduction.
 //!
-//! Each phase is an all-reduce of the whole vector among the members that the top has named. Those new to the
+//! Each phase is an all-reduce of the whole vector among the members that the tree root has named. Those new to the
 //! collective bring their input; those who were in the last phase hold its result, which is counted once. Results stay
 //! in carried form, so nothing is rounded between phases.
 
-use std::collections::BTreeMap;
 use std::mem::take;
 
 use genz_collective::{Phase, RankSet};
 use genz_reduce::Flags;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
-use super::work::{Summary, finish, generated, lifted};
-use super::{Agreed, Appeal, Operation, Scene};
+use super::state::{AgreedParams, EngineState, Operation, Phases};
+use super::work::{WorkSummary, finish, generated, lifted};
 use crate::offload::Run;
-use crate::stream::{Gives, Part, Task};
+use crate::resources::{ControlRequest, OpContext};
+use crate::stream::{Contribution, ReductionPart, StreamSpec};
 use crate::{Buffer, Event};
-
-#[derive(Default)]
-pub struct Phases {
-    /// The members of each phase that has been activated and not begun.
-    activated: BTreeMap<u16, RankSet>,
-    next: u16,
-    /// The members of the first phase.
-    first: RankSet,
-    /// The members whose data is in the result so far.
-    counted: RankSet,
-    running: Option<Phase>,
-    /// The result so far, if this member was in the last phase.
-    partial: Buffer,
-    flags: Flags,
-    /// Whether the program's output has yet to be filled from `partial`.
-    share_due: bool,
-}
 
 impl Phases {
     pub fn activate(&mut self, phase: u16, members: RankSet) {
@@ -53,6 +36,7 @@ impl Phases {
     }
 
     fn pass(&mut self, phase: &Phase) {
+        debug_assert_eq!(phase.index, self.next, "P18: phases run in order");
         self.activated.remove(&phase.index);
         self.next = phase.index + 1;
         self.counted = self.counted.union(&phase.contributors);
@@ -68,116 +52,118 @@ impl Operation {
     }
 
     /// Begins the next phase, or lets it go by if this member is not in it. Says whether it did either.
-    pub(super) fn start_phase(&mut self, scene: &mut Scene<'_>, agreed: &Agreed) -> bool {
-        let can_contribute = self.posted.is_some() && self.dissent(scene).is_none();
+    pub(super) fn start_phase(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams) -> bool {
+        let can_contribute = self.program.post().is_some() && self.mismatch(cx).is_none();
         let Some(phases) = self.phases.as_deref_mut() else { return false };
-        let Some(phase) = phases.upcoming(agreed.params.skew, scene.plan.size()) else { return false };
-        if phase.contributors.contains(scene.rank) && !can_contribute {
+        let Some(phase) = phases.upcoming(agreed.params.skew, cx.plan.size()) else { return false };
+        if phase.contributors.contains(cx.rank) && !can_contribute {
             return false;
         }
         let counted = phases.counted.len();
         phases.pass(&phase);
         if phase.index == 0 && phase.last {
-            self.start_whole(scene, agreed);
-        } else if phase.members.contains(scene.rank) {
-            self.take_part(scene, agreed, phase, counted);
+            self.start_whole(cx, agreed);
+        } else if phase.members.contains(cx.rank) {
+            self.take_part(cx, agreed, phase, counted);
         }
         true
     }
 
-    /// `counted` is the number of members whose data the holders have.
-    fn take_part(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, phase: Phase, counted: u32) {
-        let whole = self.task(scene, agreed);
-        let Some((phases, reduction)) = self.phases.as_deref_mut().zip(agreed.sizes.reduction) else { return };
+    /// P19. `counted` is the number of members whose data the holders have.
+    fn take_part(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, phase: Phase, counted: u32) {
+        let whole = self.spec(cx, agreed);
+        let (phases, reduction) =
+            self.phases.as_deref_mut().zip(agreed.sizes.reduction).expect("only reductions have phases");
         let elements = agreed.sizes.input / reduction.input_size();
-        let result = Buffer::zeroed(elements * reduction.carried_size(), scene.shared.config.timing_only);
-        let post =
-            self.posted.as_mut().map(|posted| &mut *posted.post).filter(|_| phase.contributors.contains(scene.rank));
+        let result = Buffer::zeroed(elements * reduction.carried_size(), cx.resources.config.timing_only);
+        let post = self.program.post_mut().filter(|_| phase.contributors.contains(cx.rank));
         let (partial, flags) = (take(&mut phases.partial), phases.flags);
         let phase = phases.running.insert(phase);
         if agreed.path.algorithm != Algorithm::Accelerator {
-            let input = post.map(|post| lifted(&reduction, scene.rank, &post.input)).unwrap_or_default();
-            let run = Run { input, output: result, partial, ..generated(scene, agreed, Some(phase)) };
-            return self.run_schedule(scene, run);
+            let input = post.map(|post| lifted(&reduction, cx.rank, &post.input)).unwrap_or_default();
+            let run = Run { input, output: result, partial, ..generated(cx, agreed, Some(phase)) };
+            return self.run_schedule(cx, run);
         }
-        let (gives, source) = match post {
-            Some(post) => (Gives::Input, take(&mut post.input)),
-            None if phase.holders.first() == Some(scene.rank) => (Gives::Partial(counted, flags), partial),
-            None => (Gives::Nothing, Buffer::default()),
+        let (contribution, source) = match post {
+            Some(post) => (Contribution::Input, take(&mut post.input)),
+            None if phase.holders.first() == Some(cx.rank) => (Contribution::Partial(counted, flags), partial),
+            None => (Contribution::Nothing, Buffer::default()),
         };
-        let task = Task {
+        let spec = StreamSpec {
             phase: phase.index,
             last: phase.last || agreed.params.skew == Skew::Quorum,
             pattern: Kind::AllReduce,
             block: elements,
-            part: Some(Part { reduction, gives, keeps_carried: true }),
+            part: Some(ReductionPart { reduction, contribution, keeps_carried: true }),
             source,
             sink: result,
             ..whole
         };
-        self.run_stream(scene, task);
+        self.run_stream(cx, spec);
     }
 
     /// Takes in a phase that has ended here. `source` is what a stream had borrowed.
     pub(super) fn finish_phase(
         &mut self,
-        scene: &mut Scene<'_>,
-        agreed: &Agreed,
+        cx: &mut OpContext<'_>,
+        agreed: &AgreedParams,
         source: Buffer,
         result: Buffer,
-        summary: Summary,
+        summary: WorkSummary,
     ) {
-        let Some(phases) = self.phases.as_deref_mut() else { return };
-        let Some(phase) = phases.running.take() else { return };
-        if let Some(posted) =
-            self.posted.as_mut().filter(|_| phase.contributors.contains(scene.rank) && !source.is_empty())
+        let phases = self.phases.as_deref_mut().expect("it is in a phase");
+        let phase = phases.running.take().expect("it is in a phase");
+        if let Some(post) =
+            self.program.post_mut().filter(|_| phase.contributors.contains(cx.rank) && !source.is_empty())
         {
-            posted.post.input = source;
+            post.input = source;
         }
         phases.partial = result;
         phases.flags |= summary.flags;
         if !phase.last {
-            scene.appeal(Appeal::Done(phase.index));
+            cx.request(ControlRequest::Done(phase.index));
         }
         let is_quorum = agreed.params.skew == Skew::Quorum;
         // After a quorum's first phase, its lowest rank stays on to hand the result to the late.
-        self.finished = phase.last || is_quorum && phase.members.first() != Some(scene.rank);
+        if phase.last || is_quorum && phase.members.first() != Some(cx.rank) {
+            self.engine = EngineState::Finished;
+        }
         if phase.last || is_quorum {
-            let summary = Summary { responders: phases.counted.len(), flags: phases.flags, ..summary };
+            let summary = WorkSummary { responders: phases.counted.len(), flags: phases.flags, ..summary };
             let outcome = summary.outcome(Some(phases.first.clone()));
-            phases.share_due = self.result.is_none() && !self.delivered;
-            self.succeed(scene, outcome);
-            self.take_share(scene);
+            phases.share_due = self.result.is_none() && !self.program.is_completed();
+            self.succeed(cx, outcome);
+            self.take_share(cx);
         } else if phase.index == 0 {
-            let mut output = Buffer::zeroed(agreed.sizes.output, scene.shared.config.timing_only);
-            share(agreed, scene.rank, &phases.partial, &mut output);
-            self.report_partial(scene, phase.members, output);
+            let mut output = Buffer::zeroed(agreed.sizes.output, cx.resources.config.timing_only);
+            share(agreed, cx.rank, &phases.partial, &mut output);
+            self.report_partial(cx, phase.members, output);
         }
     }
 
     /// Fills the program's output from the last phase's result, once there is both.
-    pub(super) fn take_share(&mut self, scene: &Scene<'_>) {
-        let agrees = self.dissent(scene).is_none();
-        let Some((phases, posted)) = self.phases.as_deref_mut().zip(self.posted.as_mut()) else { return };
-        if let (true, Some(agreed), Some((_, Ok(outcome)))) =
-            (take(&mut phases.share_due) && agrees, &self.agreed, &mut self.result)
+    pub(super) fn take_share(&mut self, cx: &OpContext<'_>) {
+        let agrees = self.mismatch(cx).is_none();
+        if let Some((phases, post)) = self.phases.as_deref_mut().zip(self.program.post_mut())
+            && take(&mut phases.share_due)
+            && let (true, Some(agreed), Some((_, Ok(outcome)))) = (agrees, &self.agreed, &mut self.result)
         {
-            let flags = share(agreed, scene.rank, &phases.partial, &mut posted.post.output);
+            let flags = share(agreed, cx.rank, &phases.partial, &mut post.output);
             outcome.overflow |= flags.overflow;
             outcome.invalid |= flags.invalid;
         }
     }
 
-    pub(super) fn report_partial(&self, scene: &mut Scene<'_>, contributors: RankSet, output: Buffer) {
+    pub(super) fn report_partial(&self, cx: &mut OpContext<'_>, contributors: RankSet, output: Buffer) {
         if let Some(token) = self.token() {
-            let at = scene.now + self.overhead(scene);
-            scene.shared.events.push_back(Event::Partial { group: scene.plan.id, token, at, contributors, output });
+            let at = cx.now + self.overhead(cx);
+            cx.resources.events.push_back(Event::Partial { group: cx.plan.id, token, at, contributors, output });
         }
     }
 }
 
 /// Fills `output` with what `rank` gets of a whole reduced vector.
-fn share(agreed: &Agreed, rank: u32, whole: &Buffer, output: &mut Buffer) -> Flags {
+fn share(agreed: &AgreedParams, rank: u32, whole: &Buffer, output: &mut Buffer) -> Flags {
     let first =
         if agreed.params.kind == Kind::ReduceScatter { rank as usize * agreed.params.count as usize } else { 0 };
     agreed.sizes.reduction.map(|reduction| finish(&reduction, whole, first, output)).unwrap_or_default()

@@ -4,163 +4,141 @@ use std::mem::take;
 use std::sync::Arc;
 
 use genz_collective::{Phase, RankSet};
-use genz_fabric::Time;
 use genz_reduce::{Flags, Reduction};
 use genz_schedule::Schedule;
 use genz_schedule::algorithms::{self, Job};
 use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 
-use super::{Agreed, Operation, Scene};
+use super::state::{AgreedParams, EngineState, Operation};
 use crate::layout::carried_size;
-use crate::memory::Remote;
 use crate::offload::Run;
-use crate::stream::{Gives, Part, Stream, Task};
+use crate::resources::OpContext;
+use crate::stream::{Contribution, ReductionPart, Stream, StreamSpec};
 use crate::{Buffer, Outcome};
-
-#[derive(Default)]
-pub enum Work {
-    #[default]
-    Idle,
-    Stream(Box<Stream>),
-    Remote(Box<Remote>),
-    /// The offload engine has it.
-    Schedule,
-}
 
 /// How a stream or a schedule came out.
 #[derive(Clone, Copy)]
-pub struct Summary {
+pub struct WorkSummary {
     pub responders: u32,
     pub flags: Flags,
     pub call_handler: bool,
 }
 
-impl Work {
-    #[inline]
-    pub fn deadline(&self) -> Option<Time> {
-        match self {
-            Self::Stream(stream) => stream.deadline(),
-            Self::Remote(remote) => remote.deadline(),
-            Self::Idle | Self::Schedule => None,
-        }
-    }
-
-    #[inline]
-    pub fn is_done(&self) -> bool {
-        match self {
-            Self::Stream(stream) => stream.is_done(),
-            Self::Remote(remote) => remote.is_done(),
-            Self::Idle | Self::Schedule => false,
-        }
-    }
-}
-
 impl Operation {
     /// Starts a collective that every member contributes to at once.
-    pub(super) fn start_whole(&mut self, scene: &mut Scene<'_>, agreed: &Agreed) {
-        let Some(post) = self.posted.as_mut().map(|posted| &mut *posted.post) else { return };
+    pub(super) fn start_whole(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams) {
+        let post = self.program.post_mut().expect("work begins only after the post");
         let (input, output, reduction) = (take(&mut post.input), take(&mut post.output), agreed.sizes.reduction);
         if let Some(schedule) = post.schedule.clone() {
-            self.run_schedule(scene, Run { exact: false, input, output, ..run_of(scene, agreed, 0, schedule) });
+            self.run_schedule(cx, Run { exact: false, input, output, ..run_of(cx, agreed, 0, schedule) });
         } else if agreed.path.algorithm != Algorithm::Accelerator {
             let (input, output) = match reduction.filter(|reduction| !reduction.is_plain()) {
                 None => (input, output),
                 Some(reduction) => {
                     let carried_output = output.len() / reduction.output_size() * reduction.carried_size();
                     let carried =
-                        (lifted(&reduction, scene.rank, &input), Buffer::zeroed(carried_output, output.is_absent()));
+                        (lifted(&reduction, cx.rank, &input), Buffer::zeroed(carried_output, output.is_absent()));
                     (post.input, post.output) = (input, output);
                     carried
                 }
             };
-            self.run_schedule(scene, Run { input, output, ..generated(scene, agreed, None) });
+            self.run_schedule(cx, Run { input, output, ..generated(cx, agreed, None) });
         } else if agreed.path.transfer == Transfer::Inline {
-            let part = reduction.map(|reduction| Part { reduction, gives: Gives::Input, keeps_carried: false });
-            self.run_stream(scene, Task { part, source: input, sink: output, ..self.task(scene, agreed) });
+            let part = reduction.map(|reduction| ReductionPart {
+                reduction,
+                contribution: Contribution::Input,
+                keeps_carried: false,
+            });
+            self.run_stream(cx, StreamSpec { part, source: input, sink: output, ..self.spec(cx, agreed) });
         } else {
-            self.exchange_references(scene, agreed, input, output);
+            self.exchange_references(cx, agreed, input, output);
         }
     }
 
     /// Takes in a stream or a transfer that has ended, and says whether there was one.
-    pub(super) fn reap(&mut self, scene: &mut Scene<'_>) -> bool {
-        let Some(agreed) = self.agreed.filter(|_| self.work.is_done()) else { return false };
-        match take(&mut self.work) {
-            Work::Stream(stream) => {
-                let Stream { task: Task { source, sink, .. }, responders, flags, call_handler, .. } = *stream;
-                let summary = Summary { responders, flags, call_handler };
+    pub(super) fn collect_work(&mut self, cx: &mut OpContext<'_>) -> bool {
+        let Some(agreed) = self.agreed.filter(|_| self.engine.is_done()) else { return false };
+        match take(&mut self.engine) {
+            EngineState::Stream(stream) => {
+                let Stream { spec: StreamSpec { source, sink, .. }, responders, flags, call_handler, .. } = *stream;
+                let summary = WorkSummary { responders, flags, call_handler };
                 match self.reference.as_deref() {
-                    Some(reference) if !reference.moved => self.move_blocks(scene, &agreed, &sink),
+                    Some(reference) if !reference.moved => self.move_blocks(cx, &agreed, &sink),
                     Some(_) => {
-                        self.withdraw(scene);
-                        self.finish_whole(scene, &agreed, summary);
+                        self.withdraw(cx);
+                        self.finish_whole(cx, &agreed, summary);
                     }
-                    None if self.is_in_phase() => self.finish_phase(scene, &agreed, source, sink, summary),
+                    None if self.is_in_phase() => self.finish_phase(cx, &agreed, source, sink, summary),
                     None => {
                         self.give_back(Some(source), Some(sink));
-                        self.finish_whole(scene, &agreed, summary);
+                        self.finish_whole(cx, &agreed, summary);
                     }
                 }
             }
-            Work::Remote(remote) => {
+            EngineState::Remote(remote) => {
                 self.give_back_unexposed(remote.buffer);
                 self.run_stream(
-                    scene,
-                    Task { phase: 1, pattern: Kind::Barrier, block: 0, ..self.task(scene, &agreed) },
+                    cx,
+                    StreamSpec { phase: 1, pattern: Kind::Barrier, block: 0, ..self.spec(cx, &agreed) },
                 );
             }
-            Work::Idle | Work::Schedule => {}
+            _ => unreachable!("only streams and transfers end by themselves"),
         }
         true
     }
 
     /// Takes in a schedule that has run.
-    pub fn finish_schedule(&mut self, scene: &mut Scene<'_>, run: Run, mut flags: Flags) {
-        let Some(agreed) = self.agreed.filter(|_| matches!(self.work, Work::Schedule)) else { return };
-        self.work = Work::Idle;
-        let call_handler = self.posted.as_ref().is_some_and(|posted| posted.post.ch);
-        let summary = |flags| Summary { responders: scene.plan.size(), flags, call_handler };
+    pub fn finish_schedule(&mut self, cx: &mut OpContext<'_>, run: Run, mut flags: Flags) {
+        // The group may have ended it while the news was on its way.
+        let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Schedule)) else { return };
+        self.engine = EngineState::Waiting;
+        let call_handler = self.program.post().is_some_and(|post| post.ch);
+        let summary = |flags| WorkSummary { responders: cx.plan.size(), flags, call_handler };
         if self.is_in_phase() {
             let summary = summary(flags);
-            return self.finish_phase(scene, &agreed, Buffer::default(), run.output, summary);
+            return self.finish_phase(cx, &agreed, Buffer::default(), run.output, summary);
         }
-        match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), &mut self.posted) {
-            (Some(reduction), Some(posted)) => flags |= finish(&reduction, &run.output, 0, &mut posted.post.output),
+        match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), self.program.post_mut()) {
+            (Some(reduction), Some(post)) => flags |= finish(&reduction, &run.output, 0, &mut post.output),
             _ => self.give_back(Some(run.input), Some(run.output)),
         }
         let summary = summary(flags);
-        self.finish_whole(scene, &agreed, summary);
+        self.finish_whole(cx, &agreed, summary);
     }
 
     /// Stops all work, and returns the program's buffers to its post.
-    pub(super) fn cancel(&mut self, scene: &mut Scene<'_>) {
+    pub(super) fn cancel(&mut self, cx: &mut OpContext<'_>) {
         let lent = !self.is_in_phase() && self.reference.is_none();
         // Called whatever the work, since messages for it may have come ahead.
-        let run = scene.shared.offload.cancel(scene.context(), scene.collective);
-        match (take(&mut self.work), run) {
-            (Work::Stream(stream), _) if lent => self.give_back(Some(stream.task.source), Some(stream.task.sink)),
-            // A phase borrows only the input, and only from a member that is new to the collective.
-            (Work::Stream(stream), _) if stream.task.part.is_some_and(|part| matches!(part.gives, Gives::Input)) => {
-                self.give_back(Some(stream.task.source), None);
+        let run = cx.resources.offload.cancel(cx.context(), cx.collective);
+        match (take(&mut self.engine), run) {
+            (EngineState::Stream(stream), _) if lent => {
+                self.give_back(Some(stream.spec.source), Some(stream.spec.sink))
             }
-            (Work::Remote(remote), _) => self.give_back_unexposed(remote.buffer),
+            // A phase borrows only the input, and only from a member that is new to the collective.
+            (EngineState::Stream(stream), _)
+                if stream.spec.part.is_some_and(|part| matches!(part.contribution, Contribution::Input)) =>
+            {
+                self.give_back(Some(stream.spec.source), None);
+            }
+            (EngineState::Remote(remote), _) => self.give_back_unexposed(remote.buffer),
             (_, Some(run)) if lent && (!run.exact || run.reduction.is_none_or(|reduction| reduction.is_plain())) => {
                 self.give_back(Some(run.input), Some(run.output));
             }
             _ => {}
         }
-        self.withdraw(scene);
+        self.withdraw(cx);
     }
 
     /// The task of the whole collective, without its buffers.
-    pub(super) fn task(&self, scene: &Scene<'_>, agreed: &Agreed) -> Task {
+    pub(super) fn spec(&self, cx: &OpContext<'_>, agreed: &AgreedParams) -> StreamSpec {
         let params = agreed.params;
-        Task {
+        StreamSpec {
             params,
-            collective: scene.collective,
+            collective: cx.collective,
             phase: 0,
             last: true,
-            ch: self.posted.as_ref().is_some_and(|posted| posted.post.ch),
+            ch: self.program.post().is_some_and(|post| post.ch),
             pattern: params.kind,
             block: params.count as usize * if params.reduces() { 1 } else { params.data_type.size() },
             part: None,
@@ -169,37 +147,39 @@ impl Operation {
         }
     }
 
-    pub(super) fn run_stream(&mut self, scene: &Scene<'_>, task: Task) {
-        let mut stream = Box::new(Stream::new(scene.plan, scene.rank, task));
+    pub(super) fn run_stream(&mut self, cx: &OpContext<'_>, spec: StreamSpec) {
+        debug_assert!(matches!(self.engine, EngineState::Waiting), "one piece of work at a time");
+        let mut stream = Box::new(Stream::new(cx.plan, cx.rank, spec));
         for (head, payload) in take(&mut self.early).values().filter(|(head, _)| head.phase == 0) {
             stream.request(head, payload);
         }
-        self.work = Work::Stream(stream);
+        self.engine = EngineState::Stream(stream);
     }
 
-    pub(super) fn run_schedule(&mut self, scene: &mut Scene<'_>, run: Run) {
-        self.work = Work::Schedule;
-        scene.shared.offload.start(scene.now, run);
+    pub(super) fn run_schedule(&mut self, cx: &mut OpContext<'_>, run: Run) {
+        debug_assert!(matches!(self.engine, EngineState::Waiting), "one piece of work at a time");
+        self.engine = EngineState::Schedule;
+        cx.resources.offload.start(cx.now, run);
     }
 
-    fn finish_whole(&mut self, scene: &mut Scene<'_>, agreed: &Agreed, summary: Summary) {
-        let everyone = || RankSet::all(scene.plan.size());
+    fn finish_whole(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, summary: WorkSummary) {
+        let everyone = || RankSet::all(cx.plan.size());
         let contributors = (agreed.params.skew != Skew::Wait).then(everyone);
-        if let Some(posted) = self.posted.as_ref().filter(|_| agreed.params.skew == Skew::TwoPhase) {
-            self.report_partial(scene, RankSet::all(scene.plan.size()), posted.post.output.clone());
+        if let Some(post) = self.program.post().filter(|_| agreed.params.skew == Skew::TwoPhase) {
+            self.report_partial(cx, RankSet::all(cx.plan.size()), post.output.clone());
         }
-        self.succeed(scene, summary.outcome(contributors));
-        self.finished = true;
+        self.succeed(cx, summary.outcome(contributors));
+        self.engine = EngineState::Finished;
     }
 
     pub(super) fn give_back(&mut self, input: Option<Buffer>, output: Option<Buffer>) {
-        let Some(post) = self.posted.as_mut().map(|posted| &mut *posted.post) else { return };
+        let post = self.program.post_mut().expect("a program completes only once it has its buffers back");
         input.into_iter().for_each(|input| post.input = input);
         output.into_iter().for_each(|output| post.output = output);
     }
 }
 
-impl Summary {
+impl WorkSummary {
     pub fn outcome(self, contributors: Option<RankSet>) -> Outcome {
         let Self { responders, flags: Flags { overflow, invalid }, call_handler } = self;
         Outcome { responders, contributors, overflow, invalid, call_handler }
@@ -207,25 +187,25 @@ impl Summary {
 }
 
 /// The run of this rank's schedule, without its buffers.
-pub(super) fn generated(scene: &Scene<'_>, agreed: &Agreed, phase: Option<&Phase>) -> Run {
+pub(super) fn generated(cx: &OpContext<'_>, agreed: &AgreedParams, phase: Option<&Phase>) -> Run {
     let (params, algorithm) = (&agreed.params, agreed.path.algorithm);
     let element_size = carried_size(params, agreed.sizes.reduction);
     let schedule = algorithms::generate(&Job {
-        topology: &scene.shared.topology,
-        plan: scene.plan,
+        topology: &cx.resources.topology,
+        plan: cx.plan,
         params,
         algorithm,
         element_size,
-        rank: scene.rank,
+        rank: cx.rank,
         phase,
     });
-    run_of(scene, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
+    run_of(cx, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
 }
 
-fn run_of(scene: &Scene<'_>, agreed: &Agreed, phase: u16, schedule: Arc<Schedule>) -> Run {
+fn run_of(cx: &OpContext<'_>, agreed: &AgreedParams, phase: u16, schedule: Arc<Schedule>) -> Run {
     Run {
-        context: scene.context(),
-        collective: scene.collective,
+        context: cx.context(),
+        collective: cx.collective,
         phase,
         signature: agreed.params.signature(),
         schedule,

@@ -72,7 +72,7 @@ pub enum PlanError {
     Limit(#[from] Exceeded),
 }
 
-/// Keeps the books: which groups exist, and which slots, ids and keys they hold.
+/// Records which groups exist, and which slots, ids and keys they hold.
 #[derive(Debug)]
 pub struct Planner {
     topology: Arc<Topology>,
@@ -80,7 +80,7 @@ pub struct Planner {
     slots: Option<u32>,
     reserved: BTreeMap<NodeId, u32>,
     pub(crate) failures: Failures,
-    groups: BTreeMap<u32, Booking>,
+    groups: BTreeMap<u32, Reservation>,
     epoch: u16,
     /// How many groups each node has been in.
     joins: Vec<u8>,
@@ -89,7 +89,7 @@ pub struct Planner {
 }
 
 #[derive(Debug)]
-struct Booking {
+struct Reservation {
     plan: Arc<GroupPlan>,
     switches: Vec<NodeId>,
 }
@@ -145,13 +145,13 @@ impl Planner {
             *reserved = reserved.saturating_add(plan.slots());
         }
         let switches = multicast.iter().map(|&(switch, _)| switch).collect();
-        self.groups.insert(plan.id, Booking { plan: Arc::clone(&plan), switches });
+        self.groups.insert(plan.id, Reservation { plan: Arc::clone(&plan), switches });
         Ok(self.change(plan, multicast))
     }
 
     /// Frees a group's id, slots and multicast tree.
     pub fn dissolve(&mut self, id: u32) -> Option<Change> {
-        let Booking { plan, switches } = self.groups.remove(&id)?;
+        let Reservation { plan, switches } = self.groups.remove(&id)?;
         for accelerator in &plan.accelerators {
             self.reserved
                 .entry(accelerator.node)

@@ -2,28 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use genz_fabric::limits;
+use genz_fabric::text::{Flaw, parse_toml, plain_key};
 use genz_wire::collective::Kind;
 use serde_json::Value;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeString, DeTable, DeValue};
 
 use crate::origin::{Origin, Source};
 use crate::settings::{self, FAULT, GROUP, Setting};
-use crate::values::{plain_key, unknown};
+use crate::values::unknown;
 use crate::{Fault, Group, Result, Scenario, Workload, files};
 
 /// The newest format, which is also the one written. A file that names no version is of version 1.
 const VERSION: u64 = 1;
 
 type Item<'a> = Spanned<DeValue<'a>>;
-
-/// What is wrong, and at which bytes of the file.
-type Problem = (Range<usize>, String);
 
 impl Scenario {
     /// Reads a scenario file. The files that it reads are found from its own folder, and those that it writes from the
@@ -109,16 +106,14 @@ fn read(source: Source) -> Result<Scenario> {
     parse(&source).map_err(|(span, why)| source.point(span.start, why))
 }
 
-fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
+fn parse(source: &Arc<Source>) -> Result<Scenario, Flaw> {
     let text = &source.text;
-    let document = DeTable::parse(text).map_err(|error| (error.span().unwrap_or(0..0), error.message().to_owned()))?;
-    let entries = entries(document.get_ref())?;
-    let find = |name: &str| entries.iter().find(|(key, _)| key.get_ref() == name).map(|&(_, item)| item);
+    let document = parse_toml(text)?.into_inner();
     // A newer file is refused for its version, and not for some key that it has.
-    find("version").map_or(Ok(()), check_version)?;
+    document.get("version").map_or(Ok(()), check_version)?;
 
-    let keys = |table: &DeTable| table.keys().map(|key| (plain_key(key.get_ref()), key.span().start)).collect();
-    let top: Vec<_> = keys(document.get_ref());
+    let keys = |table: &DeTable| table.keys().map(|key| (key.get_ref().to_string(), key.span().start)).collect();
+    let top: Vec<_> = keys(&document);
     // A workload has the keys at the top too, unless it has its own.
     let origin = |table: &Item, inherited: &[_]| {
         let own = table.get_ref().as_table().map_or(Vec::new(), keys);
@@ -134,10 +129,10 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
         listed += ranks as u64;
         limits::LISTED_RANKS.check(listed).map_err(|error| (table.span(), error.to_string()))
     };
-    for (key, item) in &entries {
-        match key.get_ref().as_str() {
+    for (key, item) in &document {
+        match key.get_ref().as_ref() {
             "version" => {}
-            "topology" if item.get_ref().is_table() => scenario.topology = inline_topology(text, key, item)?,
+            "topology" if item.get_ref().is_table() => scenario.topology = inline_topology(text, item)?,
             "workload" | "workloads" => workloads.extend(tables(item)?),
             "group" | "groups" => {
                 for table in tables(item)? {
@@ -185,9 +180,9 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Problem> {
 fn read_top_level(
     scenario: &mut Scenario,
     common: &mut Workload,
-    key: &Spanned<String>,
+    key: &Spanned<DeString>,
     item: &Item,
-) -> Result<(), Problem> {
+) -> Result<(), Flaw> {
     let name = key.get_ref();
     if let Some(setting) = settings::of_scenario().find(|setting| setting.key == name) {
         return apply(setting, scenario, item);
@@ -200,7 +195,7 @@ fn read_top_level(
     Err((key.span(), unknown("key", name, keys)))
 }
 
-fn check_version(item: &Item) -> Result<(), Problem> {
+fn check_version(item: &Item) -> Result<(), Flaw> {
     match scalar(item)?.parse() {
         Ok(1..=VERSION) => Ok(()),
         _ => Err((
@@ -210,20 +205,8 @@ fn check_version(item: &Item) -> Result<(), Problem> {
     }
 }
 
-/// A table's keys in their plain form, each of which may appear once.
-fn entries<'a>(table: &'a DeTable<'a>) -> Result<Vec<(Spanned<String>, &'a Item<'a>)>, Problem> {
-    let mut seen = std::collections::BTreeSet::new();
-    let plain = table.iter().map(|(key, item)| (Spanned::new(key.span(), plain_key(key.get_ref())), item));
-    plain
-        .map(|(key, item)| match seen.insert(key.get_ref().clone()) {
-            true => Ok((key, item)),
-            false => Err((key.span(), format!("{:?} is given twice", key.get_ref()))),
-        })
-        .collect()
-}
-
 /// `[[name]]` any number of times, or `[name]` once.
-fn tables<'a>(item: &'a Item<'a>) -> Result<Vec<&'a Item<'a>>, Problem> {
+fn tables<'a>(item: &'a Item<'a>) -> Result<Vec<&'a Item<'a>>, Flaw> {
     let all: Vec<_> = item.get_ref().as_array().map_or_else(|| vec![item], |array| array.iter().collect());
     match all.iter().find(|item| !item.get_ref().is_table()) {
         Some(other) => Err((other.span(), "this must be a table, with its name in [[double brackets]]".into())),
@@ -235,8 +218,8 @@ fn read_table<T: 'static>(
     known: impl Iterator<Item = &'static Setting<T>> + Clone,
     table: &Item,
     mut target: T,
-) -> Result<T, Problem> {
-    for (key, item) in table.get_ref().as_table().map_or(Ok(Vec::new()), entries)? {
+) -> Result<T, Flaw> {
+    for (key, item) in table.get_ref().as_table().into_iter().flatten() {
         let name = key.get_ref();
         let Some(setting) = known.clone().find(|setting| setting.key == name) else {
             let why = match settings::of_scenario().any(|setting| setting.key == name) {
@@ -250,7 +233,7 @@ fn read_table<T: 'static>(
     Ok(target)
 }
 
-fn apply<T>(setting: &Setting<T>, target: &mut T, item: &Item) -> Result<(), Problem> {
+fn apply<T>(setting: &Setting<T>, target: &mut T, item: &Item) -> Result<(), Flaw> {
     let mut listed = 0;
     let mut set = |text: &str, at: &Item| {
         let read = (setting.set)(target, text).and_then(|()| {
@@ -268,7 +251,7 @@ fn apply<T>(setting: &Setting<T>, target: &mut T, item: &Item) -> Result<(), Pro
     set(&parts.into_iter().map(scalar).collect::<Result<Vec<_>, _>>()?.join(","), item)
 }
 
-fn scalar(item: &Item) -> Result<String, Problem> {
+fn scalar(item: &Item) -> Result<String, Flaw> {
     match item.get_ref() {
         DeValue::String(text) => Ok(text.to_string()),
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
@@ -281,9 +264,9 @@ fn scalar(item: &Item) -> Result<String, Problem> {
 }
 
 /// A `[topology]` table as the text of a topology file.
-fn inline_topology(text: &str, key: &Spanned<String>, item: &Item) -> Result<String, Problem> {
+fn inline_topology(text: &str, item: &Item) -> Result<String, Flaw> {
     let document = text.parse::<toml::Table>().map_err(|error| (item.span(), error.message().to_owned()))?;
-    let table = document.iter().find(|(name, _)| plain_key(name) == *key.get_ref());
+    let table = document.iter().find(|(name, _)| plain_key(name) == "topology");
     Ok(table.and_then(|(_, value)| value.as_table()).map(|table| format!("{table}\n")).unwrap_or_default())
 }
 

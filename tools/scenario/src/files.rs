@@ -4,25 +4,17 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use genz_fabric::limits;
+use genz_fabric::{limits, text};
 
 use crate::{Error, Result};
 
-/// Reads a text file in UTF-8, UTF-16 with a byte-order mark, or else Latin-1. Every line then ends in `\n` alone.
+/// Reads a text file. Every line then ends in `\n` alone.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = read_bounded(path)?;
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).unwrap_or_else(|error| error.as_bytes().iter().map(|&b| char::from(b)).collect()),
-    };
+    let text = text::decode(&read_bounded(path)?);
     if text.contains('\0') {
         return Err(Error::input(format_args!("{} is not a text file", path.display())));
     }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text)
 }
 
 fn read_bounded(path: &Path) -> Result<Vec<u8>> {

@@ -17,4 +17,4 @@ pub use error::{Error, Result};
 pub use files::read_text;
 pub use scenario::*;
 pub use skew::{draw_lateness, quorum_size};
-pub use values::{plain_key, rank_list, unknown};
+pub use values::{rank_list, unknown};

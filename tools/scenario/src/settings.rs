@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::values::{self, Text, plain_key, unknown};
+use crate::values::{self, Text, unknown};
 use crate::{Abort, Error, Fault, Group, Result, Scenario, Workload};
 
 /// One key of a scenario file, which is also a flag.
@@ -284,7 +284,7 @@ impl Scenario {
     /// Changes one setting as its flag would: `set("late", "3=2ms")`. A workload's setting applies to every workload
     /// that is there already. One that may be repeated adds to its list, which the value `none` empties.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let key = plain_key(key);
+        let key = genz_fabric::text::plain_key(key);
         let outcome = if let Some(setting) = of_scenario().find(|setting| setting.key == key) {
             (setting.set)(self, value)
         } else if let Some(setting) = of_workload().find(|setting| setting.key == key) {

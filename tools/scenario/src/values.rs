@@ -31,11 +31,6 @@ pub(super) fn moment<'a>(text: &'a str, example: &str) -> Result<(&'a str, Span)
     Ok((what.trim(), Span::read(at)?))
 }
 
-/// A key in any case, with underscores or dashes.
-pub fn plain_key(key: &str) -> String {
-    key.trim().trim_start_matches('-').to_lowercase().replace('_', "-")
-}
-
 /// Says that a word is not known, and suggests the nearest that is, or else lists them.
 pub fn unknown<'a>(what: &str, word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let word: String = word.chars().take(80).collect();

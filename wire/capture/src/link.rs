@@ -19,7 +19,7 @@ pub(crate) enum LinkType {
 
 /// Where a cooked capture saw a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Sighting {
+pub(crate) struct CapturePoint {
     pub(crate) interface: Option<u32>,
     pub(crate) outbound: bool,
     sender: [u8; 8],
@@ -31,8 +31,8 @@ pub(crate) struct Sighting {
 /// in its count of those bytes.
 #[derive(Default)]
 pub(crate) struct EchoFilter {
-    recent: HashMap<u64, Vec<(Sighting, u32)>>,
-    older: HashMap<u64, Vec<(Sighting, u32)>>,
+    recent: HashMap<u64, Vec<(CapturePoint, u32)>>,
+    older: HashMap<u64, Vec<(CapturePoint, u32)>>,
 }
 
 impl LinkType {
@@ -49,7 +49,7 @@ impl LinkType {
     }
 
     /// Takes the link headers off a frame. `cut` says that the capture lacks its end.
-    pub(crate) fn open(self, frame: &[u8], cut: bool) -> (Content<'_>, Option<Sighting>) {
+    pub(crate) fn open(self, frame: &[u8], cut: bool) -> (Content<'_>, Option<CapturePoint>) {
         let Some((ethertype, payload, sighting)) = self.header(frame) else { return (Content::Foreign, None) };
         match strip_tags(ethertype, payload) {
             Some((frame::ETHERTYPE, [] | [frame::SUBTYPE])) if cut => (Content::Framed(&[]), sighting),
@@ -58,10 +58,10 @@ impl LinkType {
         }
     }
 
-    fn header(self, frame: &[u8]) -> Option<(u16, &[u8], Option<Sighting>)> {
+    fn header(self, frame: &[u8]) -> Option<(u16, &[u8], Option<CapturePoint>)> {
         const PACKET_OUTGOING: u16 = 4;
         let sighting =
-            |interface, kind, sender| Some(Sighting { interface, outbound: kind == PACKET_OUTGOING, sender });
+            |interface, kind, sender| Some(CapturePoint { interface, outbound: kind == PACKET_OUTGOING, sender });
         Some(match self {
             Self::Ethernet => {
                 let header = Ethernet2HeaderSlice::from_slice(frame).ok()?;
@@ -80,7 +80,7 @@ impl LinkType {
 }
 
 impl EchoFilter {
-    pub(crate) fn is_echo(&mut self, sighting: Sighting, bytes: &[u8]) -> bool {
+    pub(crate) fn is_echo(&mut self, sighting: CapturePoint, bytes: &[u8]) -> bool {
         const FRAMES_KEPT: usize = 1 << 12;
         const PLACES_KEPT: usize = 32;
         if self.recent.len() == FRAMES_KEPT {

@@ -36,7 +36,7 @@ pub enum Relation {
     },
 }
 
-type Requests = HashMap<u64, SeenRequest, BuildHasherDefault<Mixer>>;
+type Requests = HashMap<u64, SeenRequest, BuildHasherDefault<KeyHasher>>;
 
 #[derive(Clone, Copy)]
 struct SeenRequest {
@@ -81,7 +81,7 @@ impl Pairing {
 fn key(place: u32, packet: Packet<'_>, head: Option<&Head>) -> (u64, bool) {
     let header = packet.header();
     let ends = |requester: GlobalId, responder: GlobalId| u64::from(requester.0) << 32 | u64::from(responder.0);
-    let mut key = Mixer(place.into());
+    let mut key = KeyHasher(place.into());
     key.write_u64(if packet.operation().is_response() {
         ends(header.dst, header.src)
     } else {
@@ -109,9 +109,9 @@ fn fingerprint(packet: Packet<'_>) -> u32 {
 
 /// One multiplication a word. Keys are 64-bit hashes themselves, so a table needs no stronger one.
 #[derive(Default)]
-struct Mixer(u64);
+struct KeyHasher(u64);
 
-impl Hasher for Mixer {
+impl Hasher for KeyHasher {
     fn write(&mut self, bytes: &[u8]) {
         bytes.as_chunks().0.iter().for_each(|&word| self.write_u64(u64::from_le_bytes(word)));
     }

@@ -3,7 +3,7 @@
 //! In turn `t` every rank sends to the one `t` places on, so no receiver has two senders at once.
 
 use super::builder::{Builder, Hop, Links, Tag};
-use super::lineup::Lineup;
+use super::ring_order::RingOrder;
 use super::{Call, Pattern, output};
 
 /// How far a rank's sends may run ahead of its receives: more than is in flight on a long, fast link.
@@ -30,7 +30,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
     builder.limit_lead((LEAD_BYTES / message_bytes.max(1)).max(2) as u32);
 }
 
-fn star(ring: &Lineup, centre: u32, me: u32) -> Links {
+fn star(ring: &RingOrder, centre: u32, me: u32) -> Links {
     let hop = |rank, leaf| Hop { rank, turn: ring.distance(centre, leaf) as u32 };
     if me != centre {
         return Links { parent: Some(hop(centre, me)), ..Links::default() };
@@ -40,7 +40,7 @@ fn star(ring: &Lineup, centre: u32, me: u32) -> Links {
 }
 
 /// The star of `centre`, hung from `root`. The root has a round of turns before the stars have theirs.
-fn star_behind(ring: &Lineup, root: u32, centre: u32, me: u32) -> Links {
+fn star_behind(ring: &RingOrder, root: u32, centre: u32, me: u32) -> Links {
     let mut links = star(ring, centre, me).after(ring.len() as u32);
     let turn = ring.distance(root, centre) as u32;
     if centre != root && me == root {
@@ -52,7 +52,7 @@ fn star_behind(ring: &Lineup, root: u32, centre: u32, me: u32) -> Links {
     links
 }
 
-fn pass_blocks(call: &Call, builder: &mut Builder, ring: &Lineup) {
+fn pass_blocks(call: &Call, builder: &mut Builder, ring: &RingOrder) {
     let owners = if call.me == call.root { &ring.ranks[..] } else { &[call.me] };
     for &owner in owners {
         let (first, last) = if call.pattern == Pattern::Scatter { (call.root, owner) } else { (owner, call.root) };
@@ -61,7 +61,7 @@ fn pass_blocks(call: &Call, builder: &mut Builder, ring: &Lineup) {
     }
 }
 
-fn all_to_all(call: &Call, builder: &mut Builder, ring: &Lineup) {
+fn all_to_all(call: &Call, builder: &mut Builder, ring: &RingOrder) {
     builder.copy(call.input.part(call.block(call.me)), output(call.block(call.me)));
     for places in 1..ring.len() {
         let (to, from) = (ring.after(call.me, places), ring.after(call.me, ring.len() - places));

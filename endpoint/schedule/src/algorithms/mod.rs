@@ -8,12 +8,12 @@
 mod builder;
 mod direct;
 mod exchange;
-mod lineup;
 pub mod multitree;
 mod network;
 mod packing;
 mod phases;
 mod ring;
+mod ring_order;
 #[cfg(test)]
 mod tests;
 mod trees;
@@ -28,7 +28,7 @@ use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Algorithm, Kind};
 
-use self::lineup::Lineup;
+use self::ring_order::RingOrder;
 use crate::{Area, Region, Schedule};
 
 /// Everything that a schedule is made from.
@@ -231,8 +231,8 @@ impl Call<'_> {
         }
     }
 
-    fn ring(&self) -> Arc<Lineup> {
-        Lineup::ring(self.topology, self.plan, self.members)
+    fn ring(&self) -> Arc<RingOrder> {
+        RingOrder::ring(self.topology, self.plan, self.members)
     }
 
     fn gives(&self, rank: u32) -> bool {

@@ -75,12 +75,12 @@ impl Forest {
 
     /// The ranks, each of which is a root.
     pub fn ranks(&self) -> &[u32] {
-        &self.network.lineup.ranks
+        &self.network.order.ranks
     }
 
     /// The links of the tree that one of the [`Forest::ranks`] roots, as step, parent and child, in rising order.
     pub fn tree(&self, root: u32) -> Vec<(u32, u32, u32)> {
-        let places = self.trees[self.network.lineup.position(root)].iter().zip(self.ranks());
+        let places = self.trees[self.network.order.position(root)].iter().zip(self.ranks());
         let mut links: Vec<_> =
             places.filter_map(|(at, &child)| at.parent.map(|up| (up.turn, up.rank, child))).collect();
         links.sort_unstable();
@@ -116,7 +116,7 @@ impl Forest {
     }
 
     fn links(&self, root: usize, rank: u32) -> &Links {
-        &self.trees[root][self.network.lineup.position(rank)]
+        &self.trees[root][self.network.order.position(rank)]
     }
 
     /// For each tree, the ranks that have one of `givers` at or below them.
@@ -135,10 +135,10 @@ impl Forest {
     }
 
     fn grow(network: Arc<Network>, by_height: bool) -> Self {
-        let mut trees: Vec<Sapling> = (0..network.len()).map(|root| Sapling::new(&network, root)).collect();
+        let mut trees: Vec<GrowingTree> = (0..network.len()).map(|root| GrowingTree::new(&network, root)).collect();
         let mut steps = 0;
         loop {
-            let mut growing: Vec<&mut Sapling> = trees.iter_mut().filter(|tree| !tree.missing.is_empty()).collect();
+            let mut growing: Vec<&mut GrowingTree> = trees.iter_mut().filter(|tree| !tree.missing.is_empty()).collect();
             if growing.is_empty() {
                 break;
             }
@@ -189,7 +189,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
         call.flow(builder, root, share, &up, &links.after(forest.steps));
     }
     // Keeping each link's messages in the order of their steps is all the lockstep that is needed.
-    match forest.network.width(forest.network.lineup.position(call.me)) {
+    match forest.network.width(forest.network.order.position(call.me)) {
         1 => builder.send_one_at_a_time(),
         _ => builder.send_in_turn_to_each(),
     }
@@ -197,7 +197,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
 
 /// Each block follows the root's tree between the root and its owner.
 fn pass_blocks(call: &Call, builder: &mut Builder, forest: &Forest) {
-    let tree = forest.network.lineup.position(call.root);
+    let tree = forest.network.order.position(call.root);
     for &owner in forest.ranks() {
         let parent = |&rank: &u32| forest.links(tree, rank).parent.map(|hop| hop.rank);
         let mut path: Vec<u32> = std::iter::successors(Some(owner), parent).collect();
@@ -211,7 +211,7 @@ fn pass_blocks(call: &Call, builder: &mut Builder, forest: &Forest) {
 }
 
 /// A tree while it grows.
-struct Sapling {
+struct GrowingTree {
     places: Vec<Links>,
     joined: Vec<bool>,
     /// Members yet to join and their hops from the root, the furthest last. Only the last is kept up to date.
@@ -223,7 +223,7 @@ struct Sapling {
     newcomers: Vec<usize>,
 }
 
-impl Sapling {
+impl GrowingTree {
     fn new(network: &Network, root: usize) -> Self {
         let mut missing: Vec<_> = network.hops_from(root).into_iter().zip(0..).filter(|&(hops, _)| hops > 0).collect();
         missing.sort_unstable();
@@ -252,7 +252,7 @@ impl Sapling {
             if can_send && let Some(edge) = outside.find(|edge| edge.lanes.iter().all(|&lane| free[lane as usize] > 0))
             {
                 edge.lanes.iter().for_each(|&lane| free[lane as usize] -= 1);
-                self.join(&network.lineup.ranks, parent, edge.to, step);
+                self.join(&network.order.ranks, parent, edge.to, step);
                 return true;
             }
             self.resting.extend(self.parents.pop_front().filter(|_| has_work));

@@ -8,11 +8,11 @@ use genz_fabric::NodeId;
 use genz_fabric::routes::Routes;
 use genz_fabric::topology::Topology;
 
-use super::lineup::Lineup;
+use super::ring_order::RingOrder;
 
-/// Members are numbered by their position in `lineup`, which is in rank order.
+/// Members are numbered by their position in `order`, which is in rank order.
 pub(super) struct Network {
-    pub lineup: Lineup,
+    pub order: RingOrder,
     /// Each member's neighbours, the nearest first and otherwise in the order of the ports.
     pub edges: Vec<Vec<Edge>>,
     /// For each lane, how many links it counts as. A lane is one direction of a link.
@@ -43,7 +43,7 @@ impl Network {
                 edges: nodes.iter().map(|_| Vec::new()).collect(),
                 widths: topology.links().iter().flat_map(|link| [link.width; 2]).collect(),
                 routes: Routes::new(Arc::clone(topology)),
-                lineup: Lineup::new(ranks),
+                order: RingOrder::new(ranks),
                 nodes,
             };
             for (&switch, locals) in &sites {

@@ -54,7 +54,7 @@ impl Packing {
 
     /// For each tree, its top and the place of `rank` in it.
     pub fn links(&self, rank: u32) -> Vec<(u32, Links)> {
-        let (me, ranks) = (self.network.lineup.position(rank), &self.network.lineup.ranks);
+        let (me, ranks) = (self.network.order.position(rank), &self.network.order.ranks);
         let place = |tree: &Tree| {
             let parent = tree.branches.iter().find(|&&(_, child)| child == me).map(|&(parent, _)| ranks[parent]);
             let children = tree.branches.iter().filter(|&&(parent, _)| parent == me).map(|&(_, child)| ranks[child]);
@@ -70,9 +70,9 @@ impl Packing {
     }
 
     fn search(network: &Arc<Network>, source: &Source) -> Self {
-        let members = |ranks: &RankSet| ranks.iter().map(|rank| network.lineup.position(rank)).collect::<Vec<_>>();
+        let members = |ranks: &RankSet| ranks.iter().map(|rank| network.order.position(rank)).collect::<Vec<_>>();
         let (senders, tops) = match source {
-            Source::Root(root) => (Vec::new(), vec![network.lineup.position(*root)]),
+            Source::Root(root) => (Vec::new(), vec![network.order.position(*root)]),
             Source::Several { senders, tops } => (members(senders), members(tops)),
         };
         let feed = |top| senders.iter().flat_map(|&sender| network.route(sender, top)).collect();

@@ -8,9 +8,9 @@ use genz_collective::{Phase, RankSet};
 use genz_wire::collective::Algorithm;
 
 use super::builder::{Builder, Data, Hop, Links, Tag};
-use super::lineup::Lineup;
 use super::packing::{Packing, Source};
 use super::ring::chain_from;
+use super::ring_order::RingOrder;
 use super::trees::binomial_links;
 use super::{Call, output};
 use crate::Area;
@@ -78,10 +78,10 @@ fn all_reduce(mut call: Call, builder: &mut Builder, phase: &Phase, holder: Opti
 fn along_chains(call: &Call, builder: &mut Builder, phase: &Phase, adders: &RankSet) {
     let others = phase.members.without(adders);
     let chain = call.plan.shared.get((phase.members.clone(), adders.clone()), || {
-        let ring = Lineup::ring(call.topology, call.plan, Some(&phase.members));
+        let ring = RingOrder::ring(call.topology, call.plan, Some(&phase.members));
         let cut_at = others.first().unwrap_or(ring.ranks[0]);
         let ranks = (0..ring.len()).map(|places| ring.after(cut_at, places));
-        Lineup::new(ranks.filter(|&rank| adders.contains(rank)).collect())
+        RingOrder::new(ranks.filter(|&rank| adders.contains(rank)).collect())
     });
     let (count, depth) = if others.len() == 1 { (1, chain.len()) } else { (chain.len(), others.len() as usize) };
     let tree = |&top: &u32| {
@@ -128,7 +128,7 @@ fn hand_on(call: &Call, builder: &mut Builder, havers: &RankSet, members: &RankS
         return;
     }
     let order = call.plan.shared.get(("hand on", havers.clone(), members.clone()), || {
-        Lineup::new(havers.iter().chain(members.without(havers).iter()).collect())
+        RingOrder::new(havers.iter().chain(members.without(havers).iter()).collect())
     });
     let (teams, position) = (havers.len() as usize, order.position(call.me));
     let team = position % teams;

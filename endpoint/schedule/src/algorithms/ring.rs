@@ -1,7 +1,7 @@
-//! Rings and chains. All run one way round the lineup, so each rank sends to one other.
+//! Rings and chains. All run one way round the ring order, so each rank sends to one other.
 
 use super::builder::{Builder, Data, JOIN, Links, Tag};
-use super::lineup::Lineup;
+use super::ring_order::RingOrder;
 use super::{Call, Pattern, output};
 use crate::{Action, Step};
 
@@ -53,14 +53,14 @@ pub(super) fn multicast_chain(call: &Call, builder: &mut Builder) {
 }
 
 /// The place of `me` in the chain that starts at `first`.
-pub(super) fn chain_from(ring: &Lineup, first: u32, me: u32) -> Links {
+pub(super) fn chain_from(ring: &RingOrder, first: u32, me: u32) -> Links {
     let (previous, next) = (ring.after(me, ring.len() - 1), ring.after(me, 1));
     Links::new((me != first).then_some(previous), (next != first).then_some(next))
 }
 
 /// This rank's place in the chain that ends at `last`, as a tree with `last` at the top. The chain passes over ranks
 /// that have nothing to give.
-fn chain_to(call: &Call, ring: &Lineup, last: u32) -> Links {
+fn chain_to(call: &Call, ring: &RingOrder, last: u32) -> Links {
     let (me, ahead) = (call.me, ring.distance(call.me, last));
     if me != last && !call.gives(me) {
         return Links { only_relays: true, ..Links::default() };
@@ -71,7 +71,7 @@ fn chain_to(call: &Call, ring: &Lineup, last: u32) -> Links {
 }
 
 /// Each block travels between the root and its owner. The one with furthest to go leaves first.
-fn pass_blocks(call: &Call, builder: &mut Builder, ring: &Lineup) {
+fn pass_blocks(call: &Call, builder: &mut Builder, ring: &RingOrder) {
     let (previous, next) = (ring.after(call.me, ring.len() - 1), ring.after(call.me, 1));
     for owner in (0..ring.len()).rev().map(|places| ring.after(call.root, places)) {
         let (first, last) = if call.pattern == Pattern::Scatter { (call.root, owner) } else { (owner, call.root) };

@@ -1,11 +1,11 @@
 //! The binomial tree, and the double binary tree of Sanders, Speck and Träff.
 //!
-//! Both are laid on the lineup, so a subtree is a run of neighbours and most messages stay on their switch.
+//! Both are laid on the ring order, so a subtree is a run of neighbours and most messages stay on their switch.
 
 use std::ops::Range;
 
 use super::builder::{Builder, Data, Links, Tag};
-use super::lineup::Lineup;
+use super::ring_order::RingOrder;
 use super::{Call, Pattern, output};
 use crate::Region;
 
@@ -83,7 +83,7 @@ fn in_order(label: usize, size: usize) -> (Option<usize>, [Option<usize>; 2]) {
 /// A scatter or gather in which a subtree's blocks travel as one message, in the order of their places.
 struct Binomial<'a> {
     call: &'a Call<'a>,
-    ring: &'a Lineup,
+    ring: &'a RingOrder,
     root: u32,
     place: usize,
 }

@@ -5,15 +5,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Fault, Rank, circle};
+use super::source::{ParseError, RankSource, circle};
 use crate::{Action, Step, StepId};
 
-pub(super) fn check<'a>(ranks: &[Rank<'a>]) -> Result<(), Fault<'a>> {
+pub(super) fn check<'a>(ranks: &[RankSource<'a>]) -> Result<(), ParseError<'a>> {
     let file = File(ranks);
     file.count_messages()?;
-    let rehearsal = Rehearsal::run(file);
-    let stuck = file.places().find(|&place| !rehearsal.state(place).completed);
-    stuck.map_or(Ok(()), |place| Err(rehearsal.deadlock(place)))
+    let dry_run = DryRun::run(file);
+    let stuck = file.places().find(|&place| !dry_run.state(place).completed);
+    stuck.map_or(Ok(()), |place| Err(dry_run.deadlock(place)))
 }
 
 /// A rank, and a step of its schedule.
@@ -42,7 +42,7 @@ impl Pattern {
 }
 
 #[derive(Clone, Copy)]
-struct File<'r, 'a>(&'r [Rank<'a>]);
+struct File<'r, 'a>(&'r [RankSource<'a>]);
 
 impl<'r, 'a> File<'r, 'a> {
     fn places(self) -> impl Iterator<Item = Place> {
@@ -67,12 +67,12 @@ impl<'r, 'a> File<'r, 'a> {
         format!("{} of rank {rank}", self.0[rank as usize].name(step))
     }
 
-    fn fault(self, (rank, step): Place, message: String) -> Fault<'a> {
-        Fault { at: self.0[rank as usize].origins[step as usize].at, message }
+    fn fault(self, (rank, step): Place, message: String) -> ParseError<'a> {
+        ParseError { at: self.0[rank as usize].origins[step as usize].at, message }
     }
 
     /// Serves the narrowest receives first, since the wider ones can make do with what is left.
-    fn count_messages(self) -> Result<(), Fault<'a>> {
+    fn count_messages(self) -> Result<(), ParseError<'a>> {
         let mut left: BTreeMap<Pattern, i64> = BTreeMap::new();
         for pattern in self.places().filter_map(|place| self.sent(place)).flat_map(Pattern::and_wider) {
             *left.entry(pattern).or_default() += 1;
@@ -114,14 +114,14 @@ struct Mailbox {
 }
 
 /// A run without time or data, in which a message satisfies one receive of every pattern that it fits.
-struct Rehearsal<'r, 'a> {
+struct DryRun<'r, 'a> {
     file: File<'r, 'a>,
     states: Vec<Vec<State>>,
     mailboxes: BTreeMap<Pattern, Mailbox>,
     ready: VecDeque<Place>,
 }
 
-impl<'r, 'a> Rehearsal<'r, 'a> {
+impl<'r, 'a> DryRun<'r, 'a> {
     fn run(file: File<'r, 'a>) -> Self {
         let states = file.0.iter().map(|rank| vec![State::default(); rank.origins.len()]).collect();
         let mut this = Self { file, states, mailboxes: BTreeMap::new(), ready: VecDeque::new() };
@@ -182,7 +182,7 @@ impl<'r, 'a> Rehearsal<'r, 'a> {
     }
 
     /// Follows what each stuck step waits for, until one comes up again.
-    fn deadlock(&self, first: Place) -> Fault<'a> {
+    fn deadlock(&self, first: Place) -> ParseError<'a> {
         let mut unsent = BTreeMap::new();
         for place in self.file.places().filter(|&place| !self.state(place).completed) {
             for pattern in self.file.sent(place).into_iter().flat_map(Pattern::and_wider) {

@@ -13,12 +13,14 @@
 //! GOAL gives sizes but no contents, so every message of a rank uses the start of its scratch buffer.
 
 mod matching;
+mod source;
 mod syntax;
 mod write;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use genz_fabric::text;
+use source::{Origin, ParseError, RankSource, circle};
 use syntax::{Block, Statement};
 pub use write::{write_header, write_rank};
 
@@ -26,10 +28,6 @@ use crate::{Invalid, Schedule, Step, StepId};
 
 /// The longest file that [`parse`] takes.
 const MAX_FILE_BYTES: usize = genz_fabric::limits::FILE_BYTES.max as usize;
-/// The most ranks that a file may have.
-const MAX_RANKS: u32 = 1 << 16;
-/// The longest message that a file may have.
-const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 /// A file that is well formed, in which every message has a receiver and nothing waits in a circle.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,79 +52,41 @@ pub fn parse(file: &[u8]) -> Result<Goal, Error> {
         let message = format!("the file is longer than the limit of {} MiB", MAX_FILE_BYTES >> 20);
         return Err(Error { line: 1, message });
     }
-    let text = decode(file);
-    assemble(&text).map_err(|fault| Error { line: line_of(&text, fault.at), message: fault.message })
+    let text = text::decode(file);
+    assemble(&text).map_err(|fault| Error {
+        line: text::line_at(&text, nom::Offset::offset(&*text, fault.at)),
+        message: fault.message,
+    })
 }
 
-/// An error at the start of a piece of the text.
-struct Fault<'a> {
-    at: &'a str,
-    message: String,
-}
-
-/// A rank's schedule, and where each of its steps was written.
-#[derive(Default)]
-struct Rank<'a> {
-    schedule: Schedule,
-    origins: Vec<Origin<'a>>,
-}
-
-struct Origin<'a> {
-    at: &'a str,
-    label: Option<&'a str>,
-}
-
-impl Rank<'_> {
-    fn name(&self, step: StepId) -> String {
-        self.origins[step as usize]
-            .label
-            .map_or_else(|| format!("operation {}", step + 1), |label| format!("`{label}`"))
-    }
-}
-
-fn decode(file: &[u8]) -> Cow<'_, str> {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        Cow::Owned(String::from_utf16_lossy(&units))
-    };
-    match file {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        // Lossy, because a comment in another encoding does no harm.
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    }
-}
-
-fn line_of(text: &str, at: &str) -> usize {
-    let before = &text[..nom::Offset::offset(text, at)];
-    1 + before.matches(['\n', '\r']).count() - before.matches("\r\n").count()
-}
-
-fn assemble(text: &str) -> Result<Goal, Fault<'_>> {
+fn assemble(text: &str) -> Result<Goal, ParseError<'_>> {
     let (count, blocks) = syntax::file(text)?;
-    let mut ranks: Vec<Option<Rank>> = (0..count).map(|_| None).collect();
+    let mut ranks: Vec<Option<RankSource>> = (0..count).map(|_| None).collect();
     for block in blocks {
         let place = &mut ranks[block.rank as usize];
         if place.is_some() {
-            return Err(Fault { at: block.at, message: format!("rank {} has a second block; merge them", block.rank) });
+            return Err(ParseError {
+                at: block.at,
+                message: format!("rank {} has a second block; merge them", block.rank),
+            });
         }
         *place = Some(link(&block, count)?);
     }
-    let ranks: Vec<Rank> = ranks.into_iter().map(Option::unwrap_or_default).collect();
+    let ranks: Vec<RankSource> = ranks.into_iter().map(Option::unwrap_or_default).collect();
     matching::check(&ranks)?;
     Ok(Goal { schedules: ranks.into_iter().map(|rank| rank.schedule).collect() })
 }
 
 /// Turns labels into step numbers. A dependency may come before the operations that it names.
-fn link<'a>(block: &Block<'a>, ranks: u32) -> Result<Rank<'a>, Fault<'a>> {
-    let mut rank = Rank::default();
+fn link<'a>(block: &Block<'a>, ranks: u32) -> Result<RankSource<'a>, ParseError<'a>> {
+    let mut rank = RankSource::default();
     let mut labels = BTreeMap::new();
     for statement in &block.statements {
         let &Statement::Operation { at, label, action, cpu, nic } = statement else { continue };
         if let Some(label) = label
             && labels.insert(label, rank.origins.len() as StepId).is_some()
         {
-            return Err(Fault { at, message: format!("rank {} already has a label `{label}`", block.rank) });
+            return Err(ParseError { at, message: format!("rank {} already has a label `{label}`", block.rank) });
         }
         let bytes = action.reads().or(action.writes()).map_or(0, |region| region.len);
         rank.schedule.scratch_bytes = rank.schedule.scratch_bytes.max(bytes);
@@ -134,7 +94,7 @@ fn link<'a>(block: &Block<'a>, ranks: u32) -> Result<Rank<'a>, Fault<'a>> {
         rank.origins.push(Origin { at, label });
     }
     let find = |label: &'a str| {
-        let unknown = || Fault { at: label, message: format!("rank {} has no label `{label}`", block.rank) };
+        let unknown = || ParseError { at: label, message: format!("rank {} has no label `{label}`", block.rank) };
         labels.get(label).copied().ok_or_else(unknown)
     };
     for statement in &block.statements {
@@ -147,17 +107,10 @@ fn link<'a>(block: &Block<'a>, ranks: u32) -> Result<Rank<'a>, Fault<'a>> {
         Err(Invalid::Cycle(cycle)) => {
             let message =
                 format!("rank {} has a cycle: {}", block.rank, circle(&cycle, " requires ", |&s| rank.name(s)));
-            Err(Fault { at: rank.origins[cycle[0] as usize].at, message })
+            Err(ParseError { at: rank.origins[cycle[0] as usize].at, message })
         }
-        Err(other) => Err(Fault { at: block.at, message: other.to_string() }),
+        Err(other) => Err(ParseError { at: block.at, message: other.to_string() }),
     }
-}
-
-/// `a -> b -> a`, shortened if it is long.
-fn circle<T>(items: &[T], arrow: &str, name: impl Fn(&T) -> String) -> String {
-    const SHOWN: usize = 8;
-    let more = (items.len() > SHOWN).then(|| format!("{} more, the last of which", items.len() - SHOWN));
-    items.iter().take(SHOWN).map(&name).chain(more).chain([name(&items[0])]).collect::<Vec<_>>().join(arrow)
 }
 
 #[cfg(test)]

@@ -8,8 +8,13 @@ use nom::combinator::{eof, recognize};
 use nom::multi::many0_count;
 use nom::{IResult, Parser};
 
-use super::{Fault, MAX_MESSAGE_BYTES, MAX_RANKS};
+use super::source::ParseError;
 use crate::{Action, Area, Region};
+
+/// The most ranks that a file may have.
+const MAX_RANKS: u32 = 1 << 16;
+/// The longest message that a file may have.
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 /// `rank R { ... }`.
 pub(super) struct Block<'a> {
@@ -24,7 +29,7 @@ pub(super) enum Statement<'a> {
 }
 
 /// The number of ranks, and the blocks in the order written.
-pub(super) fn file(text: &str) -> Result<(u32, Vec<Block<'_>>), Fault<'_>> {
+pub(super) fn file(text: &str) -> Result<(u32, Vec<Block<'_>>), ParseError<'_>> {
     let mut words = Words { rest: text };
     words.keyword("num_ranks")?;
     let expected = format!("a number of ranks from 1 to {MAX_RANKS}");
@@ -44,7 +49,7 @@ struct Grammar<'a> {
 }
 
 impl<'a> Grammar<'a> {
-    fn block(&mut self) -> Result<Block<'a>, Fault<'a>> {
+    fn block(&mut self) -> Result<Block<'a>, ParseError<'a>> {
         let at = self.words.keyword("rank")?;
         let rank = self.rank()?;
         self.words.keyword("{")?;
@@ -55,7 +60,7 @@ impl<'a> Grammar<'a> {
         Ok(Block { at, rank, statements })
     }
 
-    fn statement(&mut self) -> Result<Statement<'a>, Fault<'a>> {
+    fn statement(&mut self) -> Result<Statement<'a>, ParseError<'a>> {
         let first = self.words.value("a label, an operation or `}`", label)?;
         if self.words.skip(":")? {
             let verb = self.words.next()?;
@@ -73,7 +78,12 @@ impl<'a> Grammar<'a> {
         Err(unexpected(self.words.peek()?, "`:`, `requires` or `irequires`"))
     }
 
-    fn operation(&mut self, at: &'a str, label: Option<&'a str>, verb: &'a str) -> Result<Statement<'a>, Fault<'a>> {
+    fn operation(
+        &mut self,
+        at: &'a str,
+        label: Option<&'a str>,
+        verb: &'a str,
+    ) -> Result<Statement<'a>, ParseError<'a>> {
         let mut action = self.action(verb)?;
         let (mut cpu, mut nic) = (0, 0);
         loop {
@@ -89,7 +99,7 @@ impl<'a> Grammar<'a> {
         }
     }
 
-    fn action(&mut self, verb: &'a str) -> Result<Action, Fault<'a>> {
+    fn action(&mut self, verb: &'a str) -> Result<Action, ParseError<'a>> {
         match verb.to_ascii_lowercase().as_str() {
             "send" => {
                 let from = self.size()?;
@@ -107,23 +117,23 @@ impl<'a> Grammar<'a> {
         }
     }
 
-    fn tag(&mut self, action: &mut Action) -> Result<(), Fault<'a>> {
+    fn tag(&mut self, action: &mut Action) -> Result<(), ParseError<'a>> {
         const A_TAG: &str = "a tag from 0 to 4294967295";
         match action {
             Action::Send { tag, .. } => *tag = self.words.number(A_TAG)?,
             Action::Recv { tag, .. } => {
                 *tag = if self.words.skip("-1")? { None } else { Some(self.words.number(A_TAG)?) };
             }
-            _ => return Err(Fault { at: self.words.rest, message: "a `calc` has no tag".into() }),
+            _ => return Err(ParseError { at: self.words.rest, message: "a `calc` has no tag".into() }),
         }
         Ok(())
     }
 
-    fn rank(&mut self) -> Result<u32, Fault<'a>> {
+    fn rank(&mut self) -> Result<u32, ParseError<'a>> {
         self.words.value(&self.a_rank, |word| word.parse().ok().filter(|&rank| rank < self.ranks))
     }
 
-    fn size(&mut self) -> Result<Region, Fault<'a>> {
+    fn size(&mut self) -> Result<Region, ParseError<'a>> {
         let bytes = |word: &str| word.strip_suffix(['b', 'B'])?.parse().ok().filter(|&len| len <= MAX_MESSAGE_BYTES);
         Ok(Region::new(Area::Scratch, 0, self.words.value("a size of at most 1 GiB, such as `8b`", bytes)?))
     }
@@ -136,7 +146,7 @@ struct Words<'a> {
 }
 
 impl<'a> Words<'a> {
-    fn next(&mut self) -> Result<&'a str, Fault<'a>> {
+    fn next(&mut self) -> Result<&'a str, ParseError<'a>> {
         match (blank, word).parse(self.rest) {
             Ok((rest, (_, word))) if !(word == "/" && rest.starts_with('*')) => {
                 self.rest = rest;
@@ -144,17 +154,17 @@ impl<'a> Words<'a> {
             }
             outcome => {
                 let at = outcome.map_or(self.rest, |(_, (_, slash))| slash);
-                Err(Fault { at, message: "this comment is never closed with `*/`".into() })
+                Err(ParseError { at, message: "this comment is never closed with `*/`".into() })
             }
         }
     }
 
-    fn peek(mut self) -> Result<&'a str, Fault<'a>> {
+    fn peek(mut self) -> Result<&'a str, ParseError<'a>> {
         self.next()
     }
 
     /// Takes the keyword if it is next.
-    fn skip(&mut self, keyword: &str) -> Result<bool, Fault<'a>> {
+    fn skip(&mut self, keyword: &str) -> Result<bool, ParseError<'a>> {
         let mut ahead = *self;
         let found = ahead.next()?.eq_ignore_ascii_case(keyword);
         if found {
@@ -164,7 +174,7 @@ impl<'a> Words<'a> {
     }
 
     /// As `skip`, unless the word is a label that begins the next statement.
-    fn option(&mut self, keyword: &str) -> Result<bool, Fault<'a>> {
+    fn option(&mut self, keyword: &str) -> Result<bool, ParseError<'a>> {
         let mut ahead = *self;
         if !ahead.skip(keyword)? || ahead.skip(":")? || ahead.skip("requires")? || ahead.skip("irequires")? {
             return Ok(false);
@@ -173,17 +183,17 @@ impl<'a> Words<'a> {
         Ok(true)
     }
 
-    fn keyword(&mut self, keyword: &str) -> Result<&'a str, Fault<'a>> {
+    fn keyword(&mut self, keyword: &str) -> Result<&'a str, ParseError<'a>> {
         let word = self.next()?;
         if word.eq_ignore_ascii_case(keyword) { Ok(word) } else { Err(unexpected(word, &format!("`{keyword}`"))) }
     }
 
-    fn value<T>(&mut self, expected: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, Fault<'a>> {
+    fn value<T>(&mut self, expected: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, ParseError<'a>> {
         let word = self.next()?;
         read(word).ok_or_else(|| unexpected(word, expected))
     }
 
-    fn number<T: std::str::FromStr>(&mut self, expected: &str) -> Result<T, Fault<'a>> {
+    fn number<T: std::str::FromStr>(&mut self, expected: &str) -> Result<T, ParseError<'a>> {
         self.value(expected, |word| word.parse().ok())
     }
 }
@@ -202,8 +212,8 @@ fn label(word: &str) -> Option<&str> {
     word.starts_with(|c: char| c.is_alphabetic() || c == '_').then_some(word)
 }
 
-fn unexpected<'a>(word: &'a str, expected: &str) -> Fault<'a> {
+fn unexpected<'a>(word: &'a str, expected: &str) -> ParseError<'a> {
     let shown: String = word.chars().take(40).flat_map(char::escape_debug).collect();
     let found = if word.is_empty() { "the end of the file".into() } else { format!("`{shown}`") };
-    Fault { at: word, message: format!("expected {expected}, found {found}") }
+    ParseError { at: word, message: format!("expected {expected}, found {found}") }
 }

@@ -108,7 +108,7 @@ impl Observation<'_> {
             };
             for (place, error) in collective.ends.iter().filter_map(|end| Some((end.place, end.result.as_ref().err()?)))
             {
-                let blame = if let Error::Ended { verdict, .. } = error { blame(place, verdict) } else { Blame::Wrong };
+                let blame = if let Error::Ended { reason, .. } = error { blame(place, reason) } else { Blame::Wrong };
                 let rank = members[place as usize];
                 require!(blame != Blame::Wrong, Blames, "{name}: rank {rank}'s error names the wrong cause: {error}");
                 if let Blame::Known(fault) = blame {

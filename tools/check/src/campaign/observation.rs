@@ -85,7 +85,7 @@ impl ObservedCollective<'_> {
     /// Each member that got one, by its place.
     pub(super) fn abort_reasons(&self) -> impl Iterator<Item = (u32, &AbortReason)> {
         self.ends.iter().filter_map(|end| match &end.result {
-            Err(Error::Ended { verdict, .. }) => Some((end.place, verdict)),
+            Err(Error::Ended { reason, .. }) => Some((end.place, reason)),
             _ => None,
         })
     }

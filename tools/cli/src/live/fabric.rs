@@ -35,7 +35,7 @@ pub enum Command {
     #[command(after_help = "Examples:\n  genz status\n  genz status --name lossy --json\n  genz status --all")]
     Status {
         #[command(flatten)]
-        which: Which,
+        which: FabricName,
         /// List every fabric of yours
         #[arg(long, conflicts_with_all = ["name", "json"])]
         all: bool,
@@ -50,7 +50,7 @@ pub enum Command {
   genz exec e3 -- ./my-program")]
     Exec {
         #[command(flatten)]
-        which: Which,
+        which: FabricName,
         /// An endpoint or a switch
         node: String,
         /// The command and its arguments. Its exit status becomes this one's
@@ -68,7 +68,7 @@ pub enum Command {
     #[command(after_help = "Examples:\n  genz capture run.pcapng\n  genz capture --stop")]
     Capture {
         #[command(flatten)]
-        which: Which,
+        which: FabricName,
         /// The pcapng file, which is written when the capture stops
         #[arg(required_unless_present = "stop")]
         file: Option<PathBuf>,
@@ -80,7 +80,7 @@ pub enum Command {
     #[command(after_help = "Examples:\n  genz down\n  genz down --name lossy\n  genz down --all")]
     Down {
         #[command(flatten)]
-        which: Which,
+        which: FabricName,
         /// End every fabric of yours
         #[arg(long, conflicts_with = "name")]
         all: bool,
@@ -97,7 +97,7 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct FabricName {
     /// The fabric's name [default: $GENZ_FABRIC, or default]
     #[arg(long, short)]
     name: Option<String>,
@@ -106,7 +106,7 @@ pub struct Which {
 #[derive(clap::Args)]
 pub struct Up {
     #[command(flatten)]
-    which: Which,
+    which: FabricName,
     /// Stay in the foreground, until Ctrl-C
     #[arg(long)]
     foreground: bool,
@@ -153,7 +153,7 @@ struct Links {
 #[command(group(clap::ArgGroup::new("change").required(true).multiple(true)))]
 pub struct Fault {
     #[command(flatten)]
-    which: Which,
+    which: FabricName,
     /// The link whose faults are replaced, as s0-s1 [default: every link]
     #[arg(long)]
     link: Option<String>,
@@ -196,7 +196,7 @@ pub fn run(command: Command) -> Result<Status, Failure> {
     Ok(Status::Success)
 }
 
-impl Which {
+impl FabricName {
     fn dir(&self) -> Result<RuntimeDir, Failure> {
         let name = self.name.clone().or_else(|| std::env::var(FABRIC_VARIABLE).ok());
         Ok(RuntimeDir::named(name.as_deref().unwrap_or("default"))?)

@@ -36,12 +36,12 @@ struct Measurement {
     driver: Driver,
     /// The longest `completion_ns` less the shortest.
     spread_ns: u64,
-    ranks: Vec<Turn>,
+    ranks: Vec<ModeRun>,
 }
 
 /// The barrier with one member late. Times are means from that member's arrival.
 #[derive(Serialize)]
-struct Turn {
+struct ModeRun {
     rank: u32,
     node: String,
     /// Until it left the barrier itself.
@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
             "A barrier of {size} ranks ({}), with each of {turns} in turn {} late\n",
             scenario.driver, args.by.0
         )?;
-        let row = |turn: &Turn| {
+        let row = |turn: &ModeRun| {
             vec![turn.rank.to_string(), turn.node.clone(), show::time(turn.completion_ns), show::time(turn.all_done_ns)]
         };
         table(out, 2, &["late rank", "node", "it left after", "all left after"], measurement.ranks.iter().map(row))?;
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     Ok(Status::Success)
 }
 
-fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<Turn, Failure> {
+fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<ModeRun, Failure> {
     scenario.workloads[0].late.push(Late::fixed(rank, by));
     let Report { status, errors, timeline, workloads, ranks, .. } = genz_lab::run(&scenario)?;
     if status != report::Status::Ok {
@@ -90,5 +90,5 @@ fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<Turn, Failure>
     let stays = || timeline.iter().filter(|visit| visit.rank == rank).map(|visit| visit.done_ns - visit.entered_ns);
     let completion_ns = stays().sum::<u64>() / stays().count().max(1) as u64;
     let node = ranks[rank as usize].node.clone();
-    Ok(Turn { rank, node, completion_ns, all_done_ns: workloads[0].after_last.mean_ns })
+    Ok(ModeRun { rank, node, completion_ns, all_done_ns: workloads[0].after_last.mean_ns })
 }

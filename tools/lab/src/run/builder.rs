@@ -135,25 +135,25 @@ impl<'a> ReportBuilder<'a> {
     fn error(&mut self, rank: u32, job: u32, error: &genz_endpoint::Error) {
         let members = &self.verifiers[job as usize].members;
         let mut words = error.to_string();
-        if let genz_endpoint::Error::Ended { verdict, node, .. } = error {
+        if let genz_endpoint::Error::Ended { reason, node, .. } = error {
             // An endpoint knows only places in the group.
             let rank_at = |place: u32| members.get(place as usize).copied();
-            let mut verdict = verdict.clone();
-            verdict.missing = verdict.missing.iter().filter_map(rank_at).collect();
-            verdict.cause.rank = rank_at(verdict.cause.rank).unwrap_or(verdict.cause.rank);
-            words = verdict.describe(node);
+            let mut reason = reason.clone();
+            reason.missing = reason.missing.iter().filter_map(rank_at).collect();
+            reason.cause.rank = rank_at(reason.cause.rank).unwrap_or(reason.cause.rank);
+            words = reason.describe(node);
             // A node falls silent with its switch. Only an accelerator on that switch can tell which has failed.
             let topology = &self.checked.topology;
-            let silent = topology.node_at(verdict.cause.node).filter(|_| verdict.cause.code == CauseCode::Unreachable);
+            let silent = topology.node_at(reason.cause.node).filter(|_| reason.cause.code == CauseCode::Unreachable);
             let is_watched =
                 |node| topology.accelerator_of(topology.switch_of(node)).is_some_and(|watcher| watcher != node);
             if let Some(node) = silent.filter(|&node| !is_watched(node)) {
                 let switch = topology.name(topology.switch_of(node));
                 words += &format!(" (it, its switch {switch} or the way there has failed)");
             }
-            self.deadlocked |= verdict.cause.code == CauseCode::Timeout && verdict.missing.is_empty();
-            if !verdict.is_abort() {
-                self.blames.entry(rank).or_insert_with(|| verdict.missing.iter().collect());
+            self.deadlocked |= reason.cause.code == CauseCode::Timeout && reason.missing.is_empty();
+            if !reason.is_abort() {
+                self.blames.entry(rank).or_insert_with(|| reason.missing.iter().collect());
             }
         }
         self.report.status = self.report.status.max(status(error));
@@ -174,8 +174,8 @@ impl<'a> ReportBuilder<'a> {
         // Each side of a split fabric blames the other, so the blame that most ranks share is the one that stands.
         let mut votes = BTreeMap::<_, usize>::new();
         self.blames.values().for_each(|blamed| *votes.entry(blamed).or_default() += 1);
-        let verdict = votes.into_iter().max_by_key(|&(blamed, votes)| (votes, blamed));
-        self.report.missing = verdict.map(|(blamed, _)| blamed.clone()).unwrap_or_default();
+        let reason = votes.into_iter().max_by_key(|&(blamed, votes)| (votes, blamed));
+        self.report.missing = reason.map(|(blamed, _)| blamed.clone()).unwrap_or_default();
 
         let mut errors: Vec<_> = std::mem::take(&mut self.errors).into_iter().collect();
         errors.sort_by_key(|((job, _), ranks)| (*job, std::cmp::Reverse(ranks.len())));

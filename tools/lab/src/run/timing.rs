@@ -14,7 +14,7 @@ const STRAGGLERS: usize = 8;
 #[derive(Default)]
 pub(super) struct Timing {
     /// Iterations that some members have yet to report.
-    pending: BTreeMap<u64, Vec<Stay>>,
+    pending: BTreeMap<u64, Vec<Interval>>,
     span: Option<(Time, Time)>,
     /// The time in which some iteration was open, and when the latest to be closed ended.
     busy: (Span, Time),
@@ -27,7 +27,7 @@ pub(super) struct Timing {
 }
 
 #[derive(Clone, Copy)]
-struct Stay {
+struct Interval {
     rank: u32,
     entered: Time,
     partial: Option<Time>,
@@ -47,7 +47,7 @@ impl Timing {
         let Record { iteration, entered, partial, done, .. } = *record;
         self.span = Some(self.span.map_or((entered, done), |(first, last)| (first.min(entered), last.max(done))));
         let stays = self.pending.entry(iteration).or_default();
-        stays.push(Stay { rank, entered, partial, done });
+        stays.push(Interval { rank, entered, partial, done });
         if stays.len() == members {
             let stays = self.pending.remove(&iteration).unwrap_or_default();
             self.close(&stays);
@@ -78,7 +78,7 @@ impl Timing {
         workload.last.truncate(STRAGGLERS);
     }
 
-    fn close(&mut self, stays: &[Stay]) -> Option<()> {
+    fn close(&mut self, stays: &[Interval]) -> Option<()> {
         let first = stays.iter().map(|stay| stay.entered).min()?;
         let last = stays.iter().max_by_key(|stay| (stay.entered, stay.rank))?;
         let done = stays.iter().map(|stay| stay.done).max()?;

@@ -257,10 +257,10 @@ pub fn head(packet: &[u8]) -> Option<Head> {
     Packet::new(packet).and_then(Collective::parse).ok().map(|packet| packet.head)
 }
 
-/// The verdict and its words.
+/// The reason and its words.
 pub fn ended(completion: &Completion) -> (&AbortReason, &str) {
     match &completion.result {
-        Err(Error::Ended { verdict, message, .. }) => (verdict, message),
+        Err(Error::Ended { reason, message, .. }) => (reason, message),
         other => panic!("it was not ended: {other:?}"),
     }
 }

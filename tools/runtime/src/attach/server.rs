@@ -9,7 +9,7 @@ use std::path::Path;
 
 use genz_client::Error;
 use genz_client::memory::SharedMemory;
-use genz_client::protocol::{Call, MAX_RECORD_BYTES, Place, Reply, VERSION, Verb};
+use genz_client::protocol::{BufferRange, Call, MAX_RECORD_BYTES, Reply, VERSION, Verb};
 use genz_endpoint::Buffer;
 use genz_fabric::Time;
 use genz_linux::Watcher;
@@ -41,7 +41,7 @@ struct Client {
     /// It comes with the hello.
     memory: Option<SharedMemory>,
     /// Each open operation's place and its span, by token.
-    places: BTreeMap<u64, (Place, usize)>,
+    places: BTreeMap<u64, (BufferRange, usize)>,
     unsent: VecDeque<Vec<u8>>,
 }
 
@@ -155,7 +155,7 @@ impl Client {
         }
         let Some(((&mut place, span), memory)) = call.verb.place().zip(self.memory.as_mut()) else {
             // Its token is taken too, or its reply would end the claim of a later call that reused it.
-            self.places.extend(call.verb.is_answered().then_some((call.token, (Place::default(), 0))));
+            self.places.extend(call.verb.is_answered().then_some((call.token, (BufferRange::default(), 0))));
             return Ok((call, Buffer::default(), Buffer::default()));
         };
         if !memory.claim(place.offset..place.offset + span) {

@@ -27,11 +27,11 @@ pub const TOKEN: u32 = u32::MAX;
 /// An endpoint's IP side. It shares the endpoint's port, packet for packet.
 pub struct Ip {
     tunnel: Tunnel,
-    user: User,
+    user: IpClient,
     had_last_turn: bool,
 }
 
-enum User {
+enum IpClient {
     /// The TAP is there once the node's process has started.
     Kernel {
         node: NodeId,
@@ -45,27 +45,27 @@ enum User {
 impl Ip {
     /// Gives `endpoint` a TAP interface.
     pub fn tap(topology: &Arc<Topology>, endpoint: NodeId) -> Box<Self> {
-        let user = User::Kernel { node: endpoint, mac: topology.mac(endpoint), tap: None, paused: false };
+        let user = IpClient::Kernel { node: endpoint, mac: topology.mac(endpoint), tap: None, paused: false };
         Box::new(Self { tunnel: Tunnel::new(topology.clone(), endpoint), user, had_last_turn: false })
     }
 
     /// Gives `endpoint` its ends of the flows, if it has any.
     pub fn flows(topology: &Arc<Topology>, endpoint: NodeId, flows: &[Flow]) -> Option<Box<Self>> {
         let mut tunnel = Tunnel::new(topology.clone(), endpoint);
-        let user = User::Flows(Box::new(Stack::new(flows, endpoint, &mut tunnel)?));
+        let user = IpClient::Flows(Box::new(Stack::new(flows, endpoint, &mut tunnel)?));
         Some(Box::new(Self { tunnel, user, had_last_turn: false }))
     }
 
     /// Starts the flows' clock at `origin`, or with `None` stops them.
     pub(crate) fn run_flows(&mut self, origin: Option<Time>) {
-        if let User::Flows(stack) = &mut self.user {
+        if let IpClient::Flows(stack) = &mut self.user {
             stack.run_from(origin);
         }
     }
 
     /// What the flows that end here have brought.
     pub(crate) fn progress(&self) -> Vec<Progress> {
-        if let User::Flows(stack) = &self.user { stack.progress() } else { Vec::new() }
+        if let IpClient::Flows(stack) = &self.user { stack.progress() } else { Vec::new() }
     }
 
     /// Takes a packet if it is the tunnel's, and says whether it was.
@@ -75,8 +75,8 @@ impl Ip {
         let Some(message) = Tunnel::recognise(packet) else { return false };
         match (packet.check_ecrc().ok().and_then(|()| self.tunnel.receive(&message)), &mut self.user) {
             // It is refused if the user has taken the interface down, which is their right.
-            (Some(frame), User::Kernel { tap: Some((tap, _)), .. }) => drop(tap.send(&frame)),
-            (Some(frame), User::Flows(stack)) => stack.handle_frame(now, frame, &mut self.tunnel),
+            (Some(frame), IpClient::Kernel { tap: Some((tap, _)), .. }) => drop(tap.send(&frame)),
+            (Some(frame), IpClient::Flows(stack)) => stack.handle_frame(now, frame, &mut self.tunnel),
             _ => {}
         }
         true
@@ -84,7 +84,7 @@ impl Ip {
 
     /// Does whatever was due by `now`.
     pub(crate) fn handle_timeout(&mut self, now: Time) {
-        if let User::Flows(stack) = &mut self.user
+        if let IpClient::Flows(stack) = &mut self.user
             && stack.deadline().is_some_and(|due| due <= now)
         {
             stack.poll(now, &mut self.tunnel);
@@ -93,7 +93,7 @@ impl Ip {
 
     /// When [`Ip::handle_timeout`] is next needed.
     pub(crate) fn poll_deadline(&self) -> Option<Time> {
-        if let User::Flows(stack) = &self.user { stack.deadline() } else { None }
+        if let IpClient::Flows(stack) = &self.user { stack.deadline() } else { None }
     }
 
     /// The next packet of the tunnel or of the `endpoint`, which take turns while both have some.
@@ -117,7 +117,7 @@ impl Ip {
 
     /// Makes the TAP interface, in the node's own process and namespace.
     pub(crate) fn start(&mut self, watcher: &Watcher) -> io::Result<()> {
-        let User::Kernel { node, mac, tap, .. } = &mut self.user else { return Ok(()) };
+        let IpClient::Kernel { node, mac, tap, .. } = &mut self.user else { return Ok(()) };
         let (file, netlink) = (Tap::create(INTERFACE)?, Netlink::open()?);
         netlink.configure(INTERFACE, MTU, *mac)?;
         netlink.add_address(INTERFACE, address(*node).into(), PREFIX_BITS)?;
@@ -128,7 +128,7 @@ impl Ip {
 
     /// Takes what the kernel has sent on the TAP.
     pub(crate) fn handle_ready(&mut self) {
-        let User::Kernel { tap: slot, paused, .. } = &mut self.user else { return };
+        let IpClient::Kernel { tap: slot, paused, .. } = &mut self.user else { return };
         let Some((tap, watcher)) = slot else { return };
         let mut space = [0; tunnel::MAX_FRAME + 1];
         while self.tunnel.has_room() {
@@ -146,11 +146,11 @@ impl Ip {
     /// Lets the tunnel's user go on, now that it has drained.
     fn refill(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
         match &mut self.user {
-            User::Kernel { tap: Some((tap, watcher)), paused: paused @ true, .. } => {
+            IpClient::Kernel { tap: Some((tap, watcher)), paused: paused @ true, .. } => {
                 *paused = watcher.watch(&*tap, TOKEN).is_err();
             }
-            User::Kernel { .. } => {}
-            User::Flows(stack) => stack.poll(now, &mut self.tunnel),
+            IpClient::Kernel { .. } => {}
+            IpClient::Flows(stack) => stack.poll(now, &mut self.tunnel),
         }
         self.tunnel.poll_transmit(space)
     }

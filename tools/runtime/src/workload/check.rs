@@ -6,10 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use genz_collective::CollectiveParams;
+use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
-use genz_scenario::{
-    Dissent, Driver, Error, Group, Quorum, Result, Scenario, Workload, plain_key, rank_list, settings, unknown,
-};
+use genz_scenario::{Dissent, Driver, Error, Group, Quorum, Result, Scenario, Workload, rank_list, settings, unknown};
 use genz_schedule::{Schedule, algorithms, goal};
 use genz_wire::collective::{Algorithm, Kind, Skew};
 

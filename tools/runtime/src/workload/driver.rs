@@ -14,7 +14,7 @@ use genz_fabric::{Node, Span, Time};
 use genz_wire::collective::{CauseCode, Skew};
 use serde::{Deserialize, Serialize};
 
-use super::log::{Log, Record, Sample, Seen, Status, Totals, digest, status};
+use super::log::{DigestSet, Log, Record, Sample, Status, Totals, digest, status};
 use super::{JobSet, problem};
 use crate::node::{self, Host};
 
@@ -111,7 +111,7 @@ struct JobState {
     partials: Vec<(u64, Time)>,
     /// The endpoint's count at the last completion.
     retransmissions: u64,
-    seen: Seen,
+    seen: DigestSet,
     /// The last iteration's results, which wait until the time has been taken.
     last: Vec<Sample>,
     totals: Totals,
@@ -309,7 +309,7 @@ impl JobState {
             outputs: Vec::new(),
             partials: Vec::new(),
             retransmissions: 0,
-            seen: Seen::default(),
+            seen: DigestSet::default(),
             last: Vec::new(),
             totals: Totals { job: part.job, ..Totals::default() },
         };
@@ -494,7 +494,7 @@ impl JobState {
 /// Whether the group's later collectives would only fail in the same way, each after its timeout.
 fn is_fatal(error: &Error) -> bool {
     let passing = |code| matches!(code, CauseCode::Requested | CauseCode::Mismatch);
-    !matches!(error, Error::Ended { verdict, .. } if passing(verdict.cause.code))
+    !matches!(error, Error::Ended { reason, .. } if passing(reason.cause.code))
 }
 
 /// Keeps the host busy, and says until when.

@@ -119,14 +119,14 @@ impl std::fmt::Display for Status {
 /// How an error counts in a report.
 pub fn status(error: &Error) -> Status {
     match error {
-        Error::Ended { verdict, .. } if verdict.is_abort() => Status::Aborted,
+        Error::Ended { reason, .. } if reason.is_abort() => Status::Aborted,
         _ => Status::Failed,
     }
 }
 
 /// The digests of the latest different results.
 #[derive(Default)]
-pub(super) struct Seen(Vec<u64>);
+pub(super) struct DigestSet(Vec<u64>);
 
 impl Log {
     pub(super) fn add_sample(&mut self, sample: Sample) {
@@ -142,7 +142,7 @@ impl Log {
     }
 }
 
-impl Seen {
+impl DigestSet {
     const CAPACITY: usize = 16;
 
     /// Notes a digest, and says whether it is new.
@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     fn any_flipped_bit_is_a_new_result() {
-        let (mut seen, clean) = (Seen::default(), [7; 21]);
+        let (mut seen, clean) = (DigestSet::default(), [7; 21]);
         assert!(seen.insert(digest(0, None, 4, &clean)) && !seen.insert(digest(0, None, 4, &clean)));
         assert!(seen.insert(digest(1, None, 4, &clean)) && seen.insert(digest(0, None, 3, &clean)));
         assert!(seen.insert(digest(0, Some(&RankSet::all(2)), 4, &clean)));

@@ -16,8 +16,8 @@ use genz_manager::{GroupSpec, Planner};
 use genz_reduce::{Reduction, fill_seeded};
 use genz_wire::collective::{DataType, Op};
 
-use super::lineup::Lineup;
 use super::multitree::{Forest, Operation};
+use super::ring_order::RingOrder;
 use super::*;
 use crate::{Action, goal};
 
@@ -301,7 +301,7 @@ fn a_late_phase_spreads_its_load_over_every_link() {
 fn a_ring_uses_no_link_twice_wherever_the_ranks_are() {
     for shape in ["tree:4x4", "tree:2x3x2", "ring:9", "mesh:4x4", "mesh:5x6", "torus:3x3", "torus:8x8", "mesh:16x16"] {
         let plan = placed(shape, None, &Placement::Random);
-        let (ring, routes) = (Lineup::ring(&plan.topology, &plan, None), Routes::new(Arc::clone(&plan.topology)));
+        let (ring, routes) = (RingOrder::ring(&plan.topology, &plan, None), Routes::new(Arc::clone(&plan.topology)));
         let node = |rank: u32| plan.members[rank as usize].node;
         let hops = ring.ranks.iter().flat_map(|&rank| routes.path(node(rank), node(ring.after(rank, 1))).unwrap());
         let mut lanes: Vec<_> = hops.map(|port| (port.link, port.side)).collect();

@@ -16,9 +16,9 @@ use genz_lab::{Error, Kind};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::row::{Row, Sample};
-use self::sweep::{Axes, Sweep};
+use self::sweep::{Axes, OfBench, Sweep};
 use self::table::Table;
-use super::flags::{Flags, OfRun, Set};
+use super::flags::Flags;
 use crate::analysis::{PictureFlags, SweepPoint};
 use crate::failure::{Failure, Status, cannot_write};
 use crate::output::print;
@@ -98,16 +98,6 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         return Err(Failure::usage(format_args!("{} rows could not run, the first {refusal}", refusals.len())));
     }
     Ok(status)
-}
-
-/// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
-struct OfBench;
-
-impl Set for OfBench {
-    fn args() -> Vec<(&'static str, clap::Arg)> {
-        const LEFT_OUT: [&str; 7] = ["topology", "algorithm", "skew", "count", "capture", "input", "output"];
-        OfRun::args().into_iter().filter(|(key, _)| !LEFT_OUT.contains(key)).collect()
-    }
 }
 
 #[derive(Default)]

@@ -11,9 +11,18 @@ use genz_lab::{Algorithm, Error, Kind, Scenario};
 use genz_runtime::setup;
 use genz_schedule::algorithms;
 
-use super::OfBench;
 use crate::failure::Failure;
-use crate::runs::flags::Flags;
+use crate::runs::flags::{Flags, OfRun, Set};
+
+/// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
+pub(super) struct OfBench;
+
+impl Set for OfBench {
+    fn args() -> Vec<(&'static str, clap::Arg)> {
+        const LEFT_OUT: [&str; 7] = ["topology", "algorithm", "skew", "count", "capture", "input", "output"];
+        OfRun::args().into_iter().filter(|(key, _)| !LEFT_OUT.contains(key)).collect()
+    }
+}
 
 /// What varies. Each flag takes a list, separated by commas.
 #[derive(clap::Args)]

@@ -6,11 +6,11 @@ use genz_fabric::Time;
 use genz_fabric::time::earliest;
 
 use crate::context::Context;
-use crate::endpoint::Shared;
+use crate::resources::Resources;
 
 /// In the order of their ids. The packets of a schedule pass them by, and need not each ask them everything again.
 #[derive(Default)]
-pub struct Contexts {
+pub struct ContextTable {
     all: Vec<Context>,
     /// How many in a row have had nothing to send since any was changed.
     silent: usize,
@@ -18,14 +18,20 @@ pub struct Contexts {
     deadline: Option<Time>,
 }
 
-impl Contexts {
+impl ContextTable {
     /// The next packet of the context whose turn it is. Turns must go round them all.
     #[inline]
-    pub fn poll_transmit(&mut self, turn: usize, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+    pub fn poll_transmit(
+        &mut self,
+        turn: usize,
+        now: Time,
+        space: &mut [u8],
+        resources: &mut Resources,
+    ) -> Option<usize> {
         if self.silent == self.all.len() {
             return None;
         }
-        let len = self.all[turn].poll_transmit(now, space, shared);
+        let len = self.all[turn].poll_transmit(now, space, resources);
         self.silent = if len.is_some() { 0 } else { self.silent + 1 };
         if self.silent == self.all.len() {
             self.deadline = self.find_deadline();
@@ -43,7 +49,7 @@ impl Contexts {
     }
 }
 
-impl Deref for Contexts {
+impl Deref for ContextTable {
     type Target = Vec<Context>;
 
     #[inline]
@@ -52,7 +58,7 @@ impl Deref for Contexts {
     }
 }
 
-impl DerefMut for Contexts {
+impl DerefMut for ContextTable {
     #[inline]
     fn deref_mut(&mut self) -> &mut Vec<Context> {
         self.silent = 0;

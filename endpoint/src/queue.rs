@@ -6,13 +6,13 @@ use genz_collective::{CollectiveParams, DataPlane, MemberStatus};
 
 use crate::operation::Operation;
 
-/// How far past the oldest open collective a packet or a verdict may name one.
+/// How far past the oldest open collective a packet or an abort reason may name one.
 const HORIZON: u64 = 1 << 20;
 
 /// Host collectives whose parameters are remembered.
-const TERMS_KEPT: usize = 16;
+const PARAMS_KEPT: usize = 16;
 
-pub struct Ledger {
+pub struct OperationQueue {
     /// From `oldest` on, with gaps for those that nothing has named yet.
     operations: VecDeque<Option<Box<Operation>>>,
     /// All before it are over.
@@ -21,17 +21,17 @@ pub struct Ledger {
     pub next: u64,
     lanes: usize,
     /// The parameters of the latest that a host algorithm ran. Another member may still wait in one, under other parameters.
-    left_early: VecDeque<(u64, CollectiveParams)>,
+    host_params: VecDeque<(u64, CollectiveParams)>,
 }
 
-impl Ledger {
+impl OperationQueue {
     pub fn new(first: u64, lanes: u32) -> Self {
         Self {
             operations: VecDeque::new(),
             oldest: first,
             next: first,
             lanes: lanes as usize,
-            left_early: VecDeque::new(),
+            host_params: VecDeque::new(),
         }
     }
 
@@ -39,7 +39,7 @@ impl Ledger {
         self.oldest
     }
 
-    /// The newest collective that may run.
+    /// P3: the newest collective that may run.
     pub fn last_active(&self) -> u64 {
         self.oldest + self.lanes as u64 - 1
     }
@@ -87,8 +87,8 @@ impl Ledger {
     /// The parameters that this member gave for a collective, as far as they still matter.
     pub fn params(&self, collective: u64) -> Option<&CollectiveParams> {
         match self.get(collective) {
-            Some(operation) => operation.params().or(operation.left_early()),
-            None => self.left_early.iter().find(|(number, _)| *number == collective).map(|(_, params)| params),
+            Some(operation) => operation.params().or(operation.host_params()),
+            None => self.host_params.iter().find(|(number, _)| *number == collective).map(|(_, params)| params),
         }
     }
 
@@ -101,9 +101,9 @@ impl Ledger {
     pub fn retire(&mut self) -> bool {
         let retired = self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over()));
         let Some(operation) = retired.flatten() else { return false };
-        if let Some(&params) = operation.left_early() {
-            self.left_early.drain(..self.left_early.len().saturating_sub(TERMS_KEPT - 1));
-            self.left_early.push_back((self.oldest, params));
+        if let Some(&params) = operation.host_params() {
+            self.host_params.drain(..self.host_params.len().saturating_sub(PARAMS_KEPT - 1));
+            self.host_params.push_back((self.oldest, params));
         }
         self.oldest += 1;
         true
@@ -127,8 +127,8 @@ impl Ledger {
     }
 }
 
-impl DataPlane for Ledger {
-    /// A member at the top cannot know how far the others' schedules are. Those that have finished ignore the verdict.
+impl DataPlane for OperationQueue {
+    /// A member at the tree root cannot know how far the others' schedules are. Those that have finished ignore the abort reason.
     fn is_complete(&self, _: u64) -> bool {
         false
     }

@@ -9,13 +9,13 @@ use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 
 /// Some of a group's ranks in an order.
-pub(super) struct Lineup {
+pub(super) struct RingOrder {
     pub ranks: Vec<u32>,
-    /// By rank. It means nothing for a rank that is not in the lineup.
+    /// By rank. It means nothing for a rank that is not in the ring order.
     positions: Vec<u32>,
 }
 
-impl Lineup {
+impl RingOrder {
     pub fn new(ranks: Vec<u32>) -> Self {
         let mut positions = vec![0; ranks.iter().max().map_or(0, |&rank| rank as usize + 1)];
         (0..).zip(&ranks).for_each(|(position, &rank)| positions[rank as usize] = position);
@@ -29,7 +29,7 @@ impl Lineup {
             for rank in (0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))) {
                 sites.entry(topology.switch_of(plan.members[rank as usize].node)).or_default().push(rank);
             }
-            let tour = Tour::through(topology, sites.keys().copied());
+            let tour = CycleSearch::through(topology, sites.keys().copied());
             Self::new(tour.iter().flat_map(|switch| &sites[switch]).copied().collect())
         })
     }
@@ -58,7 +58,7 @@ impl Lineup {
 /// It extends a path while it can, and when stuck reverses its tail to get a new end (Pósa's rotation). On meshes
 /// and tori, even with holes, that finds a cycle on which no two hops share a link. Where no step to a neighbour
 /// turns up it goes to the nearest switch left, which on a tree visits each subtree once.
-struct Tour<'a> {
+struct CycleSearch<'a> {
     topology: &'a Topology,
     path: Vec<NodeId>,
     /// By node.
@@ -75,7 +75,7 @@ enum Mark {
     Visited,
 }
 
-impl<'a> Tour<'a> {
+impl<'a> CycleSearch<'a> {
     const EFFORT: usize = 1 << 24;
 
     fn through(topology: &'a Topology, switches: impl Iterator<Item = NodeId> + Clone) -> Vec<NodeId> {

@@ -1,0 +1,92 @@
+//! What all of an endpoint's contexts use, and how that is lent to one operation.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use genz_collective::retry::acknowledge;
+use genz_collective::{CollectiveParams, Counters, GroupPlan, Peer};
+use genz_fabric::Time;
+use genz_fabric::topology::Topology;
+use genz_wire::MAX_PACKET;
+use genz_wire::collective::{Cause, Head};
+use serde::{Deserialize, Serialize};
+
+use crate::Event;
+use crate::memory::Registry;
+use crate::messages::Messages;
+use crate::offload::{Costs, Offload};
+
+/// How an endpoint behaves.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Config {
+    /// What its work costs in virtual time.
+    pub costs: Costs,
+    /// Whether the buffers that it makes are [`Buffer::Absent`].
+    pub timing_only: bool,
+}
+
+pub struct Resources {
+    pub topology: Arc<Topology>,
+    pub config: Config,
+    pub offload: Offload,
+    pub registry: Registry,
+    pub messages: Messages,
+    pub counters: Counters,
+    pub events: VecDeque<Event>,
+    /// Acknowledgments and replies to polls for collectives that are not running.
+    pub encoded: VecDeque<Box<[u8]>>,
+    /// From the operations of the context that is being served, by collective. Empty between calls.
+    pub requests: VecDeque<(u64, ControlRequest)>,
+}
+
+/// The resources, lent to one operation at one instant.
+pub struct OpContext<'a> {
+    pub now: Time,
+    pub plan: &'a Arc<GroupPlan>,
+    pub rank: u32,
+    pub collective: u64,
+    pub resources: &'a mut Resources,
+}
+
+/// What an operation needs its context to tell the rest of the group.
+pub enum ControlRequest {
+    Ready(Box<CollectiveParams>),
+    Done(u16),
+    Keepalive(Option<Box<CollectiveParams>>),
+    LastCall,
+    Overdue,
+    Mismatch(Cause),
+    /// The timeout has passed and no abort reason has come.
+    GiveUp,
+}
+
+impl Resources {
+    pub fn new(topology: Arc<Topology>, config: Config) -> Self {
+        let (registry, messages, counters, events, encoded, requests) = Default::default();
+        let offload = Offload::new(config.costs);
+        Self { topology, config, offload, registry, messages, counters, events, encoded, requests }
+    }
+}
+
+impl OpContext<'_> {
+    pub fn request(&mut self, request: ControlRequest) {
+        self.resources.requests.push_back((self.collective, request));
+    }
+
+    pub fn context(&self) -> u32 {
+        self.plan.vertex(self.rank).context
+    }
+
+    /// Answers a request with a Standalone Acknowledgment.
+    pub fn refuse(&mut self, request: &Head, reason: u8) {
+        self.send(request, |response, space| acknowledge(response, reason, space));
+    }
+
+    /// Answers a request with what `encode` makes of the response's head.
+    pub fn send(&mut self, request: &Head, encode: impl FnOnce(&Head, &mut [u8]) -> usize) {
+        let (mut response, mut space) = (Head { response: true, responders: 0, ..*request }, [0; MAX_PACKET]);
+        self.plan.address(&mut response, self.rank, Peer::Parent);
+        let len = encode(&response, &mut space);
+        self.resources.encoded.push_back(space[..len].into());
+    }
+}
