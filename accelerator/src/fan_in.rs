@@ -226,12 +226,8 @@ impl FanIn {
         let Some(CachedResult { stream, head, payload }) = self.result_since(index, segment) else { return false };
         if (*stream, head.segment) == segment {
             let with_data = env.tree.data_for(head).is_none_or(|peer| peer == Peer::Child(child));
-            env.send_copy(
-                Recipients::One(Peer::Child(child)),
-                *head,
-                None,
-                if with_data { payload.bytes() } else { &[] },
-            );
+            let bytes = if with_data { payload.bytes() } else { &[] };
+            env.send_copy(Recipients::One(Peer::Child(child)), *head, None, bytes);
         }
         env.counters.duplicates += 1;
         true

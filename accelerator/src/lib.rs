@@ -16,7 +16,8 @@ mod train_slot;
 mod tree;
 mod tx_queue;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan, destination_context};
@@ -40,7 +41,6 @@ pub struct Accelerator {
     /// By context.
     groups: BTreeMap<u32, GroupState>,
     resources: Resources,
-    events: VecDeque<Event>,
     /// No group's timer is earlier.
     deadline: Option<Time>,
     planted: Option<Box<Planted>>,
@@ -54,16 +54,6 @@ pub enum Control {
     Join { plan: Arc<GroupPlan>, vertex: u32 },
     /// Forget a group and free its slots.
     Leave { group: u32 },
-}
-
-/// To the manager.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "each variant's comment covers its fields")]
-pub enum Event {
-    /// The group is usable here.
-    Joined { group: u32 },
-    /// The group is gone from here.
-    Left { group: u32 },
 }
 
 impl Accelerator {
@@ -144,7 +134,7 @@ impl Accelerator {
 
 impl Node for Accelerator {
     type Control = Control;
-    type Event = Event;
+    type Event = Infallible;
 
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
         match Packet::new(packet) {
@@ -166,13 +156,9 @@ impl Node for Accelerator {
         match control {
             Control::Join { plan, vertex } => {
                 self.leave(plan.id);
-                self.events.push_back(Event::Joined { group: plan.id });
                 self.groups.insert(plan.vertex(vertex).context, GroupState::new(plan, vertex));
             }
-            Control::Leave { group } => {
-                self.leave(group);
-                self.events.push_back(Event::Left { group });
-            }
+            Control::Leave { group } => self.leave(group),
         }
     }
 
@@ -203,8 +189,8 @@ impl Node for Accelerator {
         is_next
     }
 
-    fn poll_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+    fn poll_event(&mut self) -> Option<Infallible> {
+        None
     }
 
     fn poll_deadline(&self) -> Option<Time> {

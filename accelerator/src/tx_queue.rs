@@ -41,12 +41,11 @@ pub struct Unaddressed {
 
 #[derive(PartialEq, Eq)]
 pub enum Recipients {
+    /// This neighbour.
     One(Peer),
     /// The children, or `only` these. If `data_for` is set, the others get no payload.
-    Children {
-        only: Option<Arc<RankSet>>,
-        data_for: Option<Peer>,
-    },
+    Children { only: Option<Arc<RankSet>>, data_for: Option<Peer> },
+    /// Every other neighbour.
     AllBut(Peer),
 }
 

@@ -15,9 +15,9 @@ use crate::Buffer;
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Command {
-    /// Become `rank` of a group. Confirmed by [`Event::Joined`].
+    /// Become `rank` of a group.
     Join { plan: Arc<GroupPlan>, rank: u32 },
-    /// Forget a group; its open collectives end with [`Error::NoSuchGroup`]. Confirmed by [`Event::Left`].
+    /// Forget a group; its open collectives end with [`Error::NoSuchGroup`].
     Leave { group: u32 },
     /// Post the group's next collective. Every member must post the same ones in the same order.
     Post(Box<Post>),
@@ -65,14 +65,10 @@ pub struct Post {
     pub schedule: Option<Arc<Schedule>>,
 }
 
-/// To a program, or to the manager.
+/// To a program.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Event {
-    /// The group is usable here.
-    Joined { group: u32 },
-    /// The group is gone from here.
-    Left { group: u32 },
     /// The first phase of a two-phase collective has ended, with this rank in it.
     Partial { group: u32, token: u64, at: Time, contributors: RankSet, output: Buffer },
     /// A collective has ended. Every post gets exactly one.

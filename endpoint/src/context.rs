@@ -17,8 +17,8 @@ use crate::memory::TransferId;
 use crate::offload::{Offload, Run};
 use crate::operation::{EngineState, Operation};
 use crate::queue::OperationQueue;
-use crate::resources::Resources;
-use crate::resources::{ControlRequest, OpContext};
+use crate::shared::Shared;
+use crate::shared::{ControlRequest, OpContext};
 use crate::{AbortTarget, Buffer, Error, Path, Post, Sizes};
 
 pub struct Context {
@@ -109,22 +109,22 @@ impl Context {
         Ok(sizes)
     }
 
-    pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, resources: &mut Resources) {
+    pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
         // P2: collectives are numbered in the order of posting.
         let collective = self.queue.next;
         self.queue.next += 1;
         tracing::debug!(group = self.plan.id, collective, kind = %post.params.kind, count = post.params.count, "posted");
         self.coordinator.note_started(collective);
-        self.update(now, collective, resources, |operation, cx| operation.post(cx, post, sizes));
+        self.update(now, collective, shared, |operation, cx| operation.post(cx, post, sizes));
     }
 
-    pub fn enter(&mut self, now: Time, token: u64, resources: &mut Resources) {
+    pub fn enter(&mut self, now: Time, token: u64, shared: &mut Shared) {
         if let Some(collective) = self.queue.find(|posted| posted == token) {
-            self.update(now, collective, resources, |operation, _| operation.enter(now));
+            self.update(now, collective, shared, |operation, _| operation.enter(now));
         }
     }
 
-    pub fn abort(&mut self, now: Time, target: AbortTarget, resources: &mut Resources) {
+    pub fn abort(&mut self, now: Time, target: AbortTarget, shared: &mut Shared) {
         let collective = match target {
             AbortTarget::Token(token) => self.queue.find(|posted| posted == token),
             AbortTarget::Oldest => self.queue.find(|_| true).or(Some(self.queue.next)),
@@ -136,16 +136,16 @@ impl Context {
         if let Some(collective) = collective {
             self.coordinator.request_abort(now, collective, self.coordinator.cause(CauseCode::Requested), &self.queue);
         }
-        self.settle(now, resources);
+        self.settle(now, shared);
     }
 
     /// Ends every collective, now and to come.
-    pub fn fail(&mut self, now: Time, error: Error, resources: &mut Resources) {
+    pub fn fail(&mut self, now: Time, error: Error, shared: &mut Shared) {
         if self.failure.is_some() {
             return;
         }
         for (collective, operation) in self.queue.all_mut() {
-            let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, resources };
+            let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, shared };
             if matches!(error, Error::NoSuchGroup(_)) {
                 // There will be no group for a program to enter later.
                 operation.enter(now);
@@ -153,19 +153,19 @@ impl Context {
             operation.end(cx, error.clone());
             operation.advance(cx, false);
         }
-        resources.messages.fail(self.plan.id, &error, &mut resources.events);
+        shared.messages.fail(self.plan.id, &error, &mut shared.events);
         (self.failure, self.message_watch) = (Some(Box::new(error)), None);
     }
 
     /// Has the group checked for dead nodes. If the tree finds none, it is the way to `rank` that has failed.
-    pub fn handle_silence(&mut self, now: Time, rank: u32, lasted: Span, resources: &mut Resources) {
+    pub fn handle_silence(&mut self, now: Time, rank: u32, lasted: Span, shared: &mut Shared) {
         self.coordinator.keepalive(now, self.queue.next, None);
         if lasted >= self.plan.timers.give_up + self.plan.timers.ping_interval() * 2 {
             self.request_abort(
                 now,
                 self.queue.oldest(),
                 self.coordinator.cause_at(CauseCode::Unreachable, rank),
-                resources,
+                shared,
             );
         }
     }
@@ -184,7 +184,7 @@ impl Context {
         now: Time,
         packet: &Collective<'a>,
         train: Train<'a>,
-        resources: &mut Resources,
+        shared: &mut Shared,
     ) -> bool {
         let head = &packet.head;
         // P1: a stranger's packet changes nothing, and gets no answer.
@@ -193,7 +193,7 @@ impl Context {
         if head.flow == Flow::Notice {
             train.for_each(packet, |packet| {
                 self.coordinator.handle_packet(now, peer, packet, &self.queue);
-                self.settle(now, resources);
+                self.settle(now, shared);
             });
             return true;
         }
@@ -202,7 +202,7 @@ impl Context {
             .unwrap_collective(head.collective)
             .filter(|_| peer == Peer::Parent && self.plan.is_accelerated());
         let Some(collective) = collective else { return false };
-        let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, resources };
+        let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, shared };
         let operation = if head.response {
             self.queue.get_mut(collective)
         } else if self.failure.is_some() || self.coordinator.is_ended(collective) {
@@ -213,12 +213,12 @@ impl Context {
             self.queue.open(collective)
         };
         let Some(operation) = operation else {
-            resources.counters.duplicates += train.run().count() as u64;
+            shared.counters.duplicates += train.run().count() as u64;
             return true;
         };
         operation.handle_train(cx, packet, train);
         if operation.engine.is_done() {
-            self.update(now, collective, resources, |_, _| {});
+            self.update(now, collective, shared, |_, _| {});
         }
         true
     }
@@ -236,7 +236,7 @@ impl Context {
         header: &Header,
         id: TransferId,
         data: (u32, &[u8]),
-        resources: &mut Resources,
+        shared: &mut Shared,
     ) -> bool {
         let collective = self.coordinator.unwrap_collective(id.collective);
         let collective = collective.filter(|_| (id.epoch, header.akey) == (self.plan.epoch, self.plan.akey));
@@ -245,30 +245,23 @@ impl Context {
         {
             remote.response(now, &self.plan, header.src, id, data.0, data.1);
             if remote.is_done() {
-                self.update(now, collective, resources, |_, _| {});
+                self.update(now, collective, shared, |_, _| {});
             }
         }
         true
     }
 
-    pub fn finish_schedule(&mut self, now: Time, run: Run, flags: Flags, failed: bool, resources: &mut Resources) {
+    pub fn finish_schedule(&mut self, now: Time, run: Run, flags: Flags, failed: bool, shared: &mut Shared) {
         let collective = run.collective;
         if failed {
             // The others must not wait for its messages; the abort reason is then this member's completion too.
-            return self.request_abort(now, collective, self.coordinator.cause(CauseCode::Mismatch), resources);
+            return self.request_abort(now, collective, self.coordinator.cause(CauseCode::Mismatch), shared);
         }
-        self.update(now, collective, resources, |operation, cx| operation.finish_schedule(cx, run, flags));
+        self.update(now, collective, shared, |operation, cx| operation.finish_schedule(cx, run, flags));
     }
 
     /// Reports that `rank` sent a message of this collective under other parameters.
-    pub fn handle_mismatch(
-        &mut self,
-        now: Time,
-        collective: u64,
-        rank: u32,
-        signature: u32,
-        resources: &mut Resources,
-    ) {
+    pub fn handle_mismatch(&mut self, now: Time, collective: u64, rank: u32, signature: u32, shared: &mut Shared) {
         // The collective may have been ended since the message came.
         let Some(ours) = self.queue.get(collective).and_then(|operation| operation.params()) else {
             return;
@@ -283,11 +276,11 @@ impl Context {
             now,
             collective,
             Cause { field, ..self.coordinator.cause_at(CauseCode::Mismatch, rank) },
-            resources,
+            shared,
         );
     }
 
-    pub fn handle_timeout(&mut self, now: Time, resources: &mut Resources) {
+    pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return;
         }
@@ -298,16 +291,16 @@ impl Context {
         }
         for (collective, operation) in self.queue.active_mut() {
             operation.handle_timeout(now, &self.plan);
-            operation.advance(&mut OpContext { now, plan: &self.plan, rank: self.rank, collective, resources }, true);
+            operation.advance(&mut OpContext { now, plan: &self.plan, rank: self.rank, collective, shared }, true);
         }
-        self.settle(now, resources);
+        self.settle(now, shared);
     }
 
     #[inline]
-    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8], resources: &mut Resources) -> Option<usize> {
+    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
         // An encapsulated request leads no train.
         let space = if self.knows_accelerator { space } else { &mut space[..MAX_PACKET] };
-        let len = self.coordinator.poll_transmit(space).or_else(|| self.poll_operations(now, space, resources))?;
+        let len = self.coordinator.poll_transmit(space).or_else(|| self.poll_operations(now, space, shared))?;
         Some(if self.knows_accelerator { len } else { self.encapsulate(space, len) })
     }
 
@@ -320,12 +313,12 @@ impl Context {
     /// The oldest running collective has the whole window, and the others share one more. None is left with nothing,
     /// since other members may be waiting for it in order to get on with the oldest.
     #[inline]
-    fn poll_operations(&mut self, now: Time, space: &mut [u8], resources: &mut Resources) -> Option<usize> {
+    fn poll_operations(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
         let (plan, mut width) = (&*self.plan, self.plan.window);
         for (_, operation) in self.queue.active_mut() {
             let len = match &mut operation.engine {
-                EngineState::Stream(stream) => stream.poll_transmit(now, plan, width, space, &mut resources.counters),
-                EngineState::Remote(remote) => remote.poll_transmit(now, plan, width, space, &mut resources.counters),
+                EngineState::Stream(stream) => stream.poll_transmit(now, plan, width, space, &mut shared.counters),
+                EngineState::Remote(remote) => remote.poll_transmit(now, plan, width, space, &mut shared.counters),
                 _ => continue,
             };
             if len.is_some() {
@@ -348,9 +341,9 @@ impl Context {
         Encap { header, reliable: false, inner: &inner[..len] }.encode(space)
     }
 
-    fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, resources: &mut Resources) {
+    fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, shared: &mut Shared) {
         self.coordinator.request_abort(now, collective, cause, &self.queue);
-        self.settle(now, resources);
+        self.settle(now, shared);
     }
 
     /// Changes one operation, and lets everything follow from that.
@@ -358,40 +351,40 @@ impl Context {
         &mut self,
         now: Time,
         collective: u64,
-        resources: &mut Resources,
-        change: impl FnOnce(&mut Operation, &mut OpContext<'_>),
+        shared: &mut Shared,
+        change: impl FnOnce(&mut Operation, &mut OpContext),
     ) {
-        self.change(now, collective, resources, change);
-        self.settle(now, resources);
+        self.change(now, collective, shared, change);
+        self.settle(now, shared);
     }
 
     fn change(
         &mut self,
         now: Time,
         collective: u64,
-        resources: &mut Resources,
-        change: impl FnOnce(&mut Operation, &mut OpContext<'_>),
+        shared: &mut Shared,
+        change: impl FnOnce(&mut Operation, &mut OpContext),
     ) {
         let active = collective <= self.queue.last_active();
         if let Some(operation) = self.queue.open(collective) {
-            let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, resources };
+            let cx = &mut OpContext { now, plan: &self.plan, rank: self.rank, collective, shared };
             change(operation, cx);
             operation.advance(cx, active);
         }
     }
 
     /// Passes requests to the coordinator and its directives back, until neither has more to say.
-    fn settle(&mut self, now: Time, resources: &mut Resources) {
+    fn settle(&mut self, now: Time, shared: &mut Shared) {
         loop {
             if let Some(directive) = self.coordinator.poll_directive() {
-                self.apply(now, directive, resources);
-            } else if let Some((collective, request)) = resources.requests.pop_front() {
-                self.forward(now, collective, request, resources);
+                self.apply(now, directive, shared);
+            } else if let Some((collective, request)) = shared.requests.pop_front() {
+                self.forward(now, collective, request, shared);
             } else if self.queue.retire() {
-                resources.offload.retire(self.id(), self.queue.oldest());
+                shared.offload.retire(self.id(), self.queue.oldest());
                 let newly_active = self.queue.last_active();
                 if self.queue.get(newly_active).is_some() {
-                    self.change(now, newly_active, resources, |_, _| {});
+                    self.change(now, newly_active, shared, |_, _| {});
                 }
             } else {
                 return debug_assert!(self.queue.oldest() <= self.queue.next, "a collective was retired unposted");
@@ -399,23 +392,21 @@ impl Context {
         }
     }
 
-    fn apply(&mut self, now: Time, directive: Directive, resources: &mut Resources) {
+    fn apply(&mut self, now: Time, directive: Directive, shared: &mut Shared) {
         match directive {
             _ if self.failure.is_some() => {}
             Directive::Stop(_) => {}
             Directive::End(collective, reason) => {
-                let error = Error::ended(&resources.topology, reason);
-                self.change(now, collective, resources, |operation, cx| operation.end(cx, error));
+                let error = Error::ended(&shared.topology, reason);
+                self.change(now, collective, shared, |operation, cx| operation.end(cx, error));
             }
             Directive::Fail(reason) => {
-                self.fail(now, Error::ended(&resources.topology, reason), resources);
+                self.fail(now, Error::ended(&shared.topology, reason), shared);
                 // Otherwise the engine would poll the dead for ever.
-                resources.offload.leave(self.id());
+                shared.offload.leave(self.id());
             }
             Directive::Activate(collective, phase, params, members) => {
-                self.change(now, collective, resources, |operation, cx| {
-                    operation.activate(cx, phase, *params, members)
-                });
+                self.change(now, collective, shared, |operation, cx| operation.activate(cx, phase, *params, members));
             }
             Directive::Compare(collective, theirs) => {
                 let ours = self.queue.params(collective);
@@ -428,7 +419,7 @@ impl Context {
         }
     }
 
-    fn forward(&mut self, now: Time, collective: u64, request: ControlRequest, resources: &mut Resources) {
+    fn forward(&mut self, now: Time, collective: u64, request: ControlRequest, shared: &mut Shared) {
         let (coordinator, queue) = (&mut self.coordinator, &self.queue);
         let timeout = coordinator.cause(CauseCode::Timeout);
         match request {
@@ -441,7 +432,7 @@ impl Context {
             // P16: not knowing how this collective ended, the member cannot safely reuse its lane.
             ControlRequest::GiveUp => {
                 let reason = AbortReason { all: true, cause: timeout, missing: RankSet::new() };
-                self.fail(now, Error::ended(&resources.topology, reason), resources);
+                self.fail(now, Error::ended(&shared.topology, reason), shared);
             }
         }
     }

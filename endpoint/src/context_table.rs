@@ -6,7 +6,7 @@ use genz_fabric::Time;
 use genz_fabric::time::earliest;
 
 use crate::context::Context;
-use crate::resources::Resources;
+use crate::shared::Shared;
 
 /// In the order of their ids. The packets of a schedule pass them by, and need not each ask them everything again.
 #[derive(Default)]
@@ -21,17 +21,11 @@ pub struct ContextTable {
 impl ContextTable {
     /// The next packet of the context whose turn it is. Turns must go round them all.
     #[inline]
-    pub fn poll_transmit(
-        &mut self,
-        turn: usize,
-        now: Time,
-        space: &mut [u8],
-        resources: &mut Resources,
-    ) -> Option<usize> {
+    pub fn poll_transmit(&mut self, turn: usize, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
         if self.silent == self.all.len() {
             return None;
         }
-        let len = self.all[turn].poll_transmit(now, space, resources);
+        let len = self.all[turn].poll_transmit(now, space, shared);
         self.silent = if len.is_some() { 0 } else { self.silent + 1 };
         if self.silent == self.all.len() {
             self.deadline = self.find_deadline();

@@ -18,13 +18,13 @@ use crate::context_table::ContextTable;
 use crate::memory::TransferId;
 use crate::messages::Direction;
 use crate::offload::{self};
-use crate::resources::{Config, Resources};
+use crate::shared::{Config, Shared};
 use crate::{Buffer, Command, Completion, Envelope, Error, Event, Post};
 
 /// One endpoint, with its contexts in any number of groups.
 pub struct Endpoint {
     contexts: ContextTable,
-    resources: Resources,
+    shared: Shared,
     /// Who is asked first for the next packet: a context by its index, then the registry, then the offload engine.
     turn: usize,
 }
@@ -32,12 +32,12 @@ pub struct Endpoint {
 impl Endpoint {
     /// An endpoint of `topology` that is in no group yet.
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
-        Self { contexts: ContextTable::default(), resources: Resources::new(topology, config), turn: 0 }
+        Self { contexts: ContextTable::default(), shared: Shared::new(topology, config), turn: 0 }
     }
 
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
-        let (mut counters, engine) = (self.resources.counters, self.resources.offload.counters());
+        let (mut counters, engine) = (self.shared.counters, self.shared.offload.counters());
         counters.retransmissions += engine.retransmissions;
         counters.polls += engine.polls + self.contexts.iter().map(Context::repeats).sum::<u64>();
         counters
@@ -45,13 +45,13 @@ impl Endpoint {
 
     /// Whether nothing is running, held for a late program, or unanswered.
     pub fn is_idle(&self) -> bool {
-        let Resources { offload, registry, encoded, .. } = &self.resources;
+        let Shared { offload, registry, encoded, .. } = &self.shared;
         offload.is_idle() && registry.is_idle() && encoded.is_empty() && self.contexts.iter().all(Context::is_idle)
     }
 
     /// What each open collective waits for here, in words.
     pub fn waits(&self) -> Vec<String> {
-        self.contexts.iter().flat_map(|context| context.waits(&self.resources.offload)).collect()
+        self.contexts.iter().flat_map(|context| context.waits(&self.shared.offload)).collect()
     }
 
     fn in_group(&self, group: u32) -> Option<usize> {
@@ -66,9 +66,8 @@ impl Endpoint {
     fn join(&mut self, now: Time, plan: Arc<GroupPlan>, rank: u32) {
         debug_assert!(rank < plan.size(), "an endpoint is a member, never an inner vertex");
         self.leave(now, plan.id);
-        self.resources.events.push_back(Event::Joined { group: plan.id });
         let context = Context::new(Arc::clone(&plan), rank);
-        self.resources.offload.join(context.id(), plan, rank);
+        self.shared.offload.join(context.id(), plan, rank);
         // Most endpoints of a large simulation are in one group, and cannot afford room for four.
         self.contexts.reserve_exact(1);
         let index = self.contexts.partition_point(|other| other.id() < context.id());
@@ -78,24 +77,24 @@ impl Endpoint {
     fn leave(&mut self, now: Time, group: u32) {
         // A join leaves first, in case the group's id is being used again.
         let Some(mut context) = self.in_group(group).map(|index| self.contexts.remove(index)) else { return };
-        context.fail(now, Error::NoSuchGroup(group), &mut self.resources);
-        self.resources.requests.clear();
-        self.resources.counters.polls += context.repeats();
-        self.resources.offload.leave(context.id());
+        context.fail(now, Error::NoSuchGroup(group), &mut self.shared);
+        self.shared.requests.clear();
+        self.shared.counters.polls += context.repeats();
+        self.shared.offload.leave(context.id());
     }
 
     fn post(&mut self, now: Time, mut post: Box<Post>) {
         let accepted = self
             .in_group(post.group)
             .ok_or(Error::NoSuchGroup(post.group))
-            .and_then(|index| Ok((index, self.contexts[index].accept(&mut post, self.resources.config.timing_only)?)));
+            .and_then(|index| Ok((index, self.contexts[index].accept(&mut post, self.shared.config.timing_only)?)));
         match accepted {
-            Ok((index, sizes)) => self.contexts[index].post(now, post, sizes, &mut self.resources),
+            Ok((index, sizes)) => self.contexts[index].post(now, post, sizes, &mut self.shared),
             Err(error) => {
                 let Post { group, token, input, output, .. } = *post;
                 let completion =
                     Completion { group, token, entered: now, done: now, result: Err(error), input, output };
-                self.resources.events.push_back(Event::Completed(Box::new(completion)));
+                self.shared.events.push_back(Event::Completed(Box::new(completion)));
             }
         }
     }
@@ -118,19 +117,19 @@ impl Endpoint {
                 }
                 (None, None) => {
                     context.watch_messages(now, true);
-                    return Some((context.id(), self.resources.messages.open(group, direction, token), buffer));
+                    return Some((context.id(), self.shared.messages.open(group, direction, token), buffer));
                 }
             },
         };
-        self.resources.events.push_back(direction.failure(group, token, error, buffer));
+        self.shared.events.push_back(direction.failure(group, token, error, buffer));
         None
     }
 
     /// Gives the group and the program's token of a message that the engine has finished.
     fn close_message(&mut self, now: Time, context: u32, serial: u64) -> Option<(u32, u64)> {
         let context = self.with_id(context).map(|index| &mut self.contexts[index])?;
-        let token = self.resources.messages.close(context.plan.id, serial)?;
-        context.watch_messages(now, self.resources.messages.any_open(context.plan.id));
+        let token = self.shared.messages.close(context.plan.id, serial)?;
+        context.watch_messages(now, self.shared.messages.any_open(context.plan.id));
         Some((context.plan.id, token))
     }
 
@@ -142,13 +141,14 @@ impl Endpoint {
             Class::Collective => {
                 let packet = Collective::parse(packet)?;
                 let index = self.with_id(destination_context(&packet.head));
-                return Ok(index
-                    .is_some_and(|index| self.contexts[index].handle_train(now, &packet, train, &mut self.resources)));
+                return Ok(
+                    index.is_some_and(|index| self.contexts[index].handle_train(now, &packet, train, &mut self.shared))
+                );
             }
             Class::Ack => return Ok(self.handle_ack(now, packet, &Ack::parse(packet)?)),
-            Class::WriteMsg | Class::MulticastWriteMsg => self.resources.offload.handle_packet(now, packet),
+            Class::WriteMsg | Class::MulticastWriteMsg => self.shared.offload.handle_packet(now, packet),
             Class::Read | Class::Write | Class::LdmRead => {
-                self.resources.registry.handle_request(packet, &mut self.resources.counters)?
+                self.shared.registry.handle_request(packet, &mut self.shared.counters)?
             }
             Class::ReadResponse => {
                 let ReadResponse { header, payload, next, .. } = ReadResponse::parse(packet)?;
@@ -174,7 +174,7 @@ impl Endpoint {
                 .in_group(acked.group)
                 .is_some_and(|index| self.contexts[index].handle_ack(now, &ack.header, &acked)),
             None => {
-                self.resources.offload.handle_packet(now, packet);
+                self.shared.offload.handle_packet(now, packet);
                 true
             }
         }
@@ -182,13 +182,12 @@ impl Endpoint {
 
     fn handle_transfer(&mut self, now: Time, header: &Header, next: Option<[u8; 16]>, data: (u32, &[u8])) -> bool {
         let found = next.and_then(TransferId::from_next).and_then(|id| Some((self.with_id(id.context)?, id)));
-        found
-            .is_some_and(|(index, id)| self.contexts[index].handle_transfer(now, header, id, data, &mut self.resources))
+        found.is_some_and(|(index, id)| self.contexts[index].handle_transfer(now, header, id, data, &mut self.shared))
     }
 
     #[inline]
     fn drain_offload(&mut self, now: Time) {
-        while let Some(event) = self.resources.offload.poll_event() {
+        while let Some(event) = self.shared.offload.poll_event() {
             self.handle_offload_event(now, event);
         }
     }
@@ -197,32 +196,28 @@ impl Endpoint {
         match event {
             offload::Event::Finished { run, flags, failed } => {
                 if let Some(index) = self.with_id(run.context) {
-                    self.contexts[index].finish_schedule(now, run, flags, failed, &mut self.resources);
+                    self.contexts[index].finish_schedule(now, run, flags, failed, &mut self.shared);
                 }
             }
             offload::Event::Mismatch { context, collective, rank, signature } => {
                 if let Some(index) = self.with_id(context) {
-                    self.contexts[index].handle_mismatch(now, collective, rank, signature, &mut self.resources);
+                    self.contexts[index].handle_mismatch(now, collective, rank, signature, &mut self.shared);
                 }
             }
             offload::Event::Silence { context, rank, lasted } => {
                 if let Some(index) = self.with_id(context) {
-                    self.contexts[index].handle_silence(now, rank, lasted, &mut self.resources);
+                    self.contexts[index].handle_silence(now, rank, lasted, &mut self.shared);
                 }
             }
             offload::Event::Sent { context, token, buffer } => {
                 if let Some((group, token)) = self.close_message(now, context, token) {
-                    self.resources.events.push_back(Event::Sent { group, token, result: Ok(()), buffer });
+                    self.shared.events.push_back(Event::Sent { group, token, result: Ok(()), buffer });
                 }
             }
             offload::Event::Received { context, token, from, tag, len, buffer } => {
                 if let Some((group, token)) = self.close_message(now, context, token) {
-                    self.resources.events.push_back(Event::Received {
-                        group,
-                        token,
-                        result: Ok(Envelope { from, tag, len }),
-                        buffer,
-                    });
+                    let result = Ok(Envelope { from, tag, len });
+                    self.shared.events.push_back(Event::Received { group, token, result, buffer });
                 }
             }
         }
@@ -230,7 +225,7 @@ impl Endpoint {
 
     #[inline]
     fn next_packet(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
-        if let Some(packet) = self.resources.encoded.pop_front() {
+        if let Some(packet) = self.shared.encoded.pop_front() {
             space[..packet.len()].copy_from_slice(&packet);
             return Some(packet.len());
         }
@@ -238,9 +233,9 @@ impl Endpoint {
         for _ in 0..senders {
             self.turn = if self.turn + 1 < senders { self.turn + 1 } else { 0 };
             let len = match senders - self.turn {
-                1 => self.resources.offload.poll_transmit(now, space),
-                2 => self.resources.registry.poll_transmit(space),
-                _ => self.contexts.poll_transmit(self.turn, now, space, &mut self.resources),
+                1 => self.shared.offload.poll_transmit(now, space),
+                2 => self.shared.registry.poll_transmit(space),
+                _ => self.contexts.poll_transmit(self.turn, now, space, &mut self.shared),
             };
             if len.is_some() {
                 return len;
@@ -258,7 +253,7 @@ impl Node for Endpoint {
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {
         match Packet::new(packet) {
             Ok(packet) => self.handle_train(now, packet.into()),
-            Err(error) => self.resources.counters.arrived(1, Err(error)),
+            Err(error) => self.shared.counters.arrived(1, Err(error)),
         }
     }
 
@@ -267,7 +262,7 @@ impl Node for Endpoint {
         train.check(|train| {
             let count = train.map_or(1, |train| train.run().count());
             let taken = train.and_then(|train| self.receive(now, train));
-            self.resources.counters.arrived(count, taken);
+            self.shared.counters.arrived(count, taken);
         });
         self.drain_offload(now);
     }
@@ -275,46 +270,43 @@ impl Node for Endpoint {
     fn handle_control(&mut self, now: Time, command: Command) {
         match command {
             Command::Join { plan, rank } => self.join(now, plan, rank),
-            Command::Leave { group } => {
-                self.leave(now, group);
-                self.resources.events.push_back(Event::Left { group });
-            }
+            Command::Leave { group } => self.leave(now, group),
             Command::Post(post) => self.post(now, post),
             Command::Enter { group, token } => {
                 if let Some(index) = self.in_group(group) {
-                    self.contexts[index].enter(now, token, &mut self.resources);
+                    self.contexts[index].enter(now, token, &mut self.shared);
                 }
             }
             Command::Abort { group, target } => {
                 if let Some(index) = self.in_group(group) {
-                    self.contexts[index].abort(now, target, &mut self.resources);
+                    self.contexts[index].abort(now, target, &mut self.shared);
                 }
             }
             Command::Send { group, token, to, tag, buffer } => {
                 if let Some((context, serial, buffer)) =
                     self.open_message(now, (group, token), Direction::Send, Some(to), buffer)
                 {
-                    self.resources.offload.send(now, context, serial, to, tag, buffer);
+                    self.shared.offload.send(now, context, serial, to, tag, buffer);
                 }
             }
             Command::Receive { group, token, from, tag, buffer } => {
                 if let Some((context, serial, buffer)) =
                     self.open_message(now, (group, token), Direction::Receive, from, buffer)
                 {
-                    self.resources.offload.receive(now, context, serial, from, tag, buffer);
+                    self.shared.offload.receive(now, context, serial, from, tag, buffer);
                 }
             }
-            Command::Compute { until } => self.resources.offload.host_busy(now, until),
+            Command::Compute { until } => self.shared.offload.host_busy(now, until),
         }
         self.drain_offload(now);
-        debug_assert!(self.resources.requests.is_empty(), "a request to the coordinator was left behind");
+        debug_assert!(self.shared.requests.is_empty(), "a request to the coordinator was left behind");
     }
 
     fn handle_timeout(&mut self, now: Time) {
-        self.resources.offload.handle_timeout(now);
+        self.shared.offload.handle_timeout(now);
         self.drain_offload(now);
         for context in self.contexts.iter_mut() {
-            context.handle_timeout(now, &mut self.resources);
+            context.handle_timeout(now, &mut self.shared);
         }
         self.drain_offload(now);
     }
@@ -323,9 +315,9 @@ impl Node for Endpoint {
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
         loop {
             let len = self.next_packet(now, space);
-            self.resources.counters.sent += len.map_or(0, |len| train::count(&space[..len])) as u64;
+            self.shared.counters.sent += len.map_or(0, |len| train::count(&space[..len])) as u64;
             // What the engine finishes by transmitting can give a context more to send.
-            let Some(event) = self.resources.offload.poll_event() else { return len };
+            let Some(event) = self.shared.offload.poll_event() else { return len };
             self.handle_offload_event(now, event);
             self.drain_offload(now);
             if len.is_some() {
@@ -336,11 +328,11 @@ impl Node for Endpoint {
 
     #[inline]
     fn poll_event(&mut self) -> Option<Event> {
-        self.resources.events.pop_front()
+        self.shared.events.pop_front()
     }
 
     #[inline]
     fn poll_deadline(&self) -> Option<Time> {
-        earliest(self.contexts.deadline(), self.resources.offload.poll_deadline())
+        earliest(self.contexts.deadline(), self.shared.offload.poll_deadline())
     }
 }

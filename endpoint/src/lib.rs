@@ -16,7 +16,7 @@ mod messages;
 mod offload;
 mod operation;
 mod queue;
-mod resources;
+mod shared;
 mod stream;
 
 pub use buffer::{Buffer, Memory};
@@ -26,4 +26,4 @@ pub use layout::Sizes;
 #[doc(hidden)]
 pub use offload::packet as write_msg;
 pub use offload::{Costs, Execute, Gaps};
-pub use resources::Config;
+pub use shared::Config;

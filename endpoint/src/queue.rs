@@ -26,13 +26,8 @@ pub struct OperationQueue {
 
 impl OperationQueue {
     pub fn new(first: u64, lanes: u32) -> Self {
-        Self {
-            operations: VecDeque::new(),
-            oldest: first,
-            next: first,
-            lanes: lanes as usize,
-            host_params: VecDeque::new(),
-        }
+        let (operations, host_params) = Default::default();
+        Self { operations, oldest: first, next: first, lanes: lanes as usize, host_params }
     }
 
     pub fn oldest(&self) -> u64 {

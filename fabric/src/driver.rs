@@ -102,7 +102,7 @@ pub enum Error {
 }
 
 /// How to run a topology.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     /// Decides every fault.
     pub seed: u64,
@@ -138,7 +138,7 @@ pub struct Faults {
 }
 
 /// The simulator's costs. The default is that everything is free.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Costs {
     /// Added once each time that a packet enters a switch from outside.
     pub switch_latency: Span,

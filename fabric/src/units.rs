@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, de};
 use thiserror::Error;
 
 use crate::Span;
@@ -27,10 +27,6 @@ pub struct Size(pub u64);
 /// A [`Span`] that is read and written with its unit, exactly: `500ns`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Duration(pub Span);
-
-/// A probability that is read as `0.01` or `1%`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct Chance(pub f64);
 
 /// Reads bytes: `4096`, `256KiB`, `1.5 MB`. A bare `K`, `M` or `G` is binary, as in nccl-tests; `kB` and `MB` are decimal.
 pub fn parse_size(text: &str) -> Result<u64, Error> {
@@ -146,25 +142,13 @@ impl fmt::Display for Size {
     }
 }
 
-impl fmt::Display for Chance {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// Gives a quantity its `FromStr`, and stores it as the text that it displays.
+/// Gives a quantity its `FromStr`, and reads it from a file in the same way.
 macro_rules! written_as_text {
     ($($quantity:ty: $parse:expr;)*) => {$(
         impl FromStr for $quantity {
             type Err = Error;
             fn from_str(text: &str) -> Result<Self, Error> {
                 $parse(text)
-            }
-        }
-
-        impl Serialize for $quantity {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
             }
         }
 
@@ -180,7 +164,6 @@ written_as_text! {
     Rate: parse_rate;
     Size: |text| parse_size(text).map(Size);
     Duration: |text| parse_span(text).map(Duration);
-    Chance: |text| parse_chance(text).map(Chance);
 }
 
 const PS_PER_SECOND: u128 = 1_000_000_000_000;

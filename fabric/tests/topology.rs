@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use genz_fabric::routes::Routes;
-use genz_fabric::topology::{Accelerators, NodeKind, Placement, Spec, Topology};
+use genz_fabric::topology::{Accelerators, NodeKind, Placement, Topology};
 use genz_fabric::units::Rate;
 use genz_fabric::{NodeId, Span};
 
@@ -137,9 +137,6 @@ fn a_file_gives_each_link_its_settings_however_it_was_saved() {
     assert_eq!((link("bob-right-1").rate, link("bob-right-1").buffer), (Rate::from_gbps(25), Some(65_536)));
     assert_eq!((link("left-right-1").rate, link("left-right-1").delay), (Rate::from_gbps(20), Span::from_us(2)));
     assert_eq!(Topology::from_toml(&format!("\u{feff}{}", GRAPH.replace('\n', "\r\n"))).unwrap(), topology);
-    assert_eq!(serde_json::from_value::<Spec>(serde_json::json!(topology.spec())).unwrap().build().unwrap(), topology);
-    assert_eq!(serde_json::from_str::<Spec>("\"star:2\"").unwrap(), "star:2".parse().unwrap());
-    assert!(serde_json::from_str::<Spec>("[]").unwrap_err().to_string().contains("expected a shape"));
 }
 
 #[test]

@@ -32,49 +32,23 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verb {
     /// The first record, which brings the shared memory's descriptor.
-    Hello {
-        version: u64,
-    },
+    Hello { version: u64 },
     /// Makes a group of these ranks of the fabric, once each has asked with the same `key` and list.
-    Join {
-        key: u64,
-        timeout: Span,
-        ranks: Vec<u32>,
-    },
-    Release {
-        group: u32,
-    },
-    Post {
-        group: u32,
-        place: BufferRange,
-        ch: bool,
-        ahead: bool,
-        params: CollectiveParams,
-    },
+    Join { key: u64, timeout: Span, ranks: Vec<u32> },
+    /// Gives a group up.
+    Release { group: u32 },
+    /// Posts the group's next collective.
+    Post { group: u32, place: BufferRange, ch: bool, ahead: bool, params: CollectiveParams },
     /// Enters the collective that was posted ahead with this token.
-    Enter {
-        group: u32,
-    },
-    Abort {
-        group: u32,
-        target: AbortTarget,
-    },
-    Send {
-        group: u32,
-        place: BufferRange,
-        to: u32,
-        tag: u32,
-    },
-    Receive {
-        group: u32,
-        place: BufferRange,
-        from: Option<u32>,
-        tag: Option<u32>,
-    },
-    Sleep {
-        span: Span,
-        computing: bool,
-    },
+    Enter { group: u32 },
+    /// Ends collectives at every member.
+    Abort { group: u32, target: AbortTarget },
+    /// Sends a tagged message.
+    Send { group: u32, place: BufferRange, to: u32, tag: u32 },
+    /// Receives one; `None` matches any.
+    Receive { group: u32, place: BufferRange, from: Option<u32>, tag: Option<u32> },
+    /// Lets the fabric's time pass.
+    Sleep { span: Span, computing: bool },
 }
 
 /// Where an operation's buffers are in shared memory: the input, the output and a two-phase collective's partial
@@ -89,18 +63,17 @@ pub struct BufferRange {
 /// To a program. Every reply but [`Reply::Partial`] is its operation's last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
-    Welcome {
-        version: u64,
-        rank: u32,
-        size: u32,
-        now: Time,
-    },
+    /// The answer to [`Verb::Hello`].
+    Welcome { version: u64, rank: u32, size: u32, now: Time },
+    /// The operation gave no result.
     Failed(Error),
-    Joined {
-        group: u32,
-    },
+    /// The group is ready.
+    Joined { group: u32 },
+    /// A collective has its result.
     Completed(Summary),
+    /// Its first phase has one.
     Partial(Summary),
+    /// A message has come.
     Received(Envelope),
     /// A send or a sleep is over.
     Done,

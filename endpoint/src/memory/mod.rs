@@ -55,13 +55,10 @@ struct Response {
 }
 
 enum Body {
+    /// With its reason.
     Ack(u8),
     /// `start` is where an LDM read began; its responses carry their distance from there.
-    Data {
-        rkey: u32,
-        left: Range<usize>,
-        start: Option<usize>,
-    },
+    Data { rkey: u32, left: Range<usize>, start: Option<usize> },
 }
 
 impl Reference {

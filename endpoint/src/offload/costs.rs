@@ -2,10 +2,9 @@
 
 use genz_fabric::units::Rate;
 use genz_fabric::{Span, Time};
-use serde::{Deserialize, Serialize};
 
 /// The costs of running a schedule. By default everything is free.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Costs {
     /// A processor's time for one send or one receive, whatever its size: LogGP's `o`.
     pub overhead: Span,
@@ -20,8 +19,7 @@ pub struct Costs {
 }
 
 /// Which processor runs a schedule.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Execute {
     /// The offload engine, which the program's computation does not delay.
     #[default]
@@ -31,7 +29,7 @@ pub enum Execute {
 }
 
 /// How long a message keeps a LogGP interface from taking the next.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gaps {
     /// LogGP's `g`.
     pub per_message: Span,

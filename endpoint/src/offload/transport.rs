@@ -197,11 +197,8 @@ impl Transport {
             } else if channel.poll_timer.expired(now, &channel.timers) {
                 let lasted = now - channel.silent_since;
                 if lasted >= channel.timers.ping_interval() {
-                    events.push_back(Event::Silence {
-                        context: channel.addressing.context,
-                        rank: channel.rank,
-                        lasted,
-                    });
+                    let (context, rank) = (channel.addressing.context, channel.rank);
+                    events.push_back(Event::Silence { context, rank, lasted });
                 }
                 self.owe(index, |owed| owed.poll = true);
             }

@@ -15,7 +15,7 @@ const MAX_RUN: u32 = 64;
 /// Room for a Write MSG packet with every option.
 const COPY_BYTES: usize = 320;
 
-/// RetransmitBuffer of the packets in flight to all peers, which free a message's buffer as soon as its last packet has left.
+/// Copies of the packets in flight to all peers, which free a message's buffer as soon as its last packet has left.
 #[derive(Debug, Default)]
 pub struct RetransmitBuffer {
     packets: Vec<[u8; COPY_BYTES]>,

@@ -9,14 +9,14 @@ use super::state::{AgreedParams, ByReference, EngineState, Operation};
 use crate::Buffer;
 use crate::layout::block_places;
 use crate::memory::{Access, Block, Reference, Remote};
-use crate::resources::OpContext;
+use crate::shared::OpContext;
 use crate::stream::StreamSpec;
 
 impl Operation {
     /// Registers the buffer that others will reach, and sends its reference to those who will.
     pub(super) fn exchange_references(
         &mut self,
-        cx: &mut OpContext<'_>,
+        cx: &mut OpContext,
         agreed: &AgreedParams,
         input: Buffer,
         mut output: Buffer,
@@ -27,7 +27,7 @@ impl Operation {
         }
         let access = if params.transfer == Transfer::Write { Access::Write } else { Access::Read };
         let (exposed, kept) = if access == Access::Write { (output, input) } else { (input, output) };
-        let exposed = cx.resources.registry.register(cx.plan, access, exposed);
+        let exposed = cx.shared.registry.register(cx.plan, access, exposed);
         self.reference = Some(Box::new(ByReference { exposed, access, moved: false }));
         self.give_back_unexposed(kept);
         let pattern = match (params.kind, access) {
@@ -41,7 +41,7 @@ impl Operation {
         self.run_stream(cx, StreamSpec { last: false, pattern, block: Reference::BYTES, source, sink, ..spec });
     }
 
-    pub(super) fn move_blocks(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, references: &Buffer) {
+    pub(super) fn move_blocks(&mut self, cx: &mut OpContext, agreed: &AgreedParams, references: &Buffer) {
         let (params, bytes) = (agreed.params, self.spec(cx, agreed).block);
         let (state, post) = self.reference.as_mut().zip(self.program.post_mut()).expect("references were exchanged");
         let (me, size, writes) = (cx.rank, cx.plan.size(), state.access == Access::Write);
@@ -76,9 +76,9 @@ impl Operation {
     }
 
     /// Closes the registered buffer, if there is one, to the others again (P21).
-    pub(super) fn withdraw(&mut self, cx: &mut OpContext<'_>) {
+    pub(super) fn withdraw(&mut self, cx: &mut OpContext) {
         let Some(state) = self.reference.take() else { return };
-        let buffer = Some(cx.resources.registry.deregister(state.exposed));
+        let buffer = Some(cx.shared.registry.deregister(state.exposed));
         match state.access {
             Access::Read => self.give_back(buffer, None),
             Access::Write => self.give_back(None, buffer),

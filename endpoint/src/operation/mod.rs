@@ -20,17 +20,17 @@ use genz_wire::train::Train;
 use state::{AgreedParams, ProgramState, Reported, WaitTimer};
 pub use state::{EngineState, Operation};
 
-use crate::resources::{ControlRequest, OpContext};
+use crate::shared::{ControlRequest, OpContext};
 use crate::{Completion, Error, Event, Execute, Outcome, Path, Post, Sizes};
 
 impl Operation {
     /// Takes a post whose parameters are normalised and whose buffers have the lengths in `sizes`.
-    pub fn post(&mut self, cx: &OpContext<'_>, post: Box<Post>, sizes: Sizes) {
+    pub fn post(&mut self, cx: &OpContext, post: Box<Post>, sizes: Sizes) {
         let params = post.params;
         let path =
             self.agreed.get_or_insert_with(|| AgreedParams { params, sizes, path: Path::of(cx.plan, &params) }).path;
         let must_start_it = params.activate == Activate::Root && params.root == cx.rank;
-        let on_host = cx.resources.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
+        let on_host = cx.shared.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
         let unattended = params.skew == Skew::Solo && !must_start_it && !on_host;
         debug_assert!(matches!(self.program, ProgramState::NotPosted), "P2: each post has its own number");
         self.program = if post.ahead {
@@ -51,7 +51,7 @@ impl Operation {
         };
     }
 
-    pub fn activate(&mut self, cx: &OpContext<'_>, phase: u16, params: CollectiveParams, members: RankSet) {
+    pub fn activate(&mut self, cx: &OpContext, phase: u16, params: CollectiveParams, members: RankSet) {
         // Only a faulty tree root activates what no member could have posted.
         let Ok(sizes) = Sizes::of(&params, cx.rank, cx.plan.size()) else { return };
         if self.phases.is_none() && !self.engine.is_working() && self.reference.is_none() {
@@ -61,7 +61,7 @@ impl Operation {
     }
 
     /// Ends it without a result, unless it has one already (P13).
-    pub fn end(&mut self, cx: &mut OpContext<'_>, error: Error) {
+    pub fn end(&mut self, cx: &mut OpContext, error: Error) {
         self.cancel(cx);
         for (head, _) in take(&mut self.early).into_values() {
             cx.refuse(&head, reason::PKT_EXE_ABORT);
@@ -72,7 +72,7 @@ impl Operation {
 
     /// Takes a train of this collective from the accelerator.
     #[inline]
-    pub fn handle_train<'a>(&mut self, cx: &mut OpContext<'_>, first: &Collective<'a>, train: Train<'a>) {
+    pub fn handle_train<'a>(&mut self, cx: &mut OpContext, first: &Collective<'a>, train: Train<'a>) {
         let head = &first.head;
         if let EngineState::Stream(stream) = &mut self.engine
             && (stream.spec.phase, true) == (head.phase, head.response)
@@ -84,14 +84,14 @@ impl Operation {
     }
 
     #[inline]
-    fn handle_packet(&mut self, cx: &mut OpContext<'_>, head: &Head, payload: &[u8]) {
+    fn handle_packet(&mut self, cx: &mut OpContext, head: &Head, payload: &[u8]) {
         let takes_none = self.engine.is_over() || self.reference.is_some();
         match &mut self.engine {
             EngineState::Stream(stream) if stream.spec.phase == head.phase && head.response => {
-                stream.response(cx.now, cx.plan, head, payload, &mut cx.resources.counters);
+                stream.response(cx.now, cx.plan, head, payload, &mut cx.shared.counters);
             }
             EngineState::Stream(stream) if stream.spec.phase == head.phase => stream.request(head, payload),
-            _ if head.response || takes_none => cx.resources.counters.duplicates += 1,
+            _ if head.response || takes_none => cx.shared.counters.duplicates += 1,
             _ => self.hold(cx, head, payload),
         }
     }
@@ -106,7 +106,7 @@ impl Operation {
 
     /// Does whatever can be done now. Only an operation within the group's lanes is `active`; one beyond them can do no
     /// more than report that it was ended.
-    pub fn advance(&mut self, cx: &mut OpContext<'_>, active: bool) {
+    pub fn advance(&mut self, cx: &mut OpContext, active: bool) {
         self.wake = None;
         if active {
             self.announce(cx);
@@ -125,7 +125,7 @@ impl Operation {
     }
 
     /// P12: keeps a request until its stream begins, so that it can be answered at that moment.
-    fn hold(&mut self, cx: &mut OpContext<'_>, head: &Head, payload: &[u8]) {
+    fn hold(&mut self, cx: &mut OpContext, head: &Head, payload: &[u8]) {
         let key = |segment: u32| (head.phase, head.route.map_or(0, |route| route.origin), segment);
         if !head.poll {
             // Each origin spreads one window over its targets.
@@ -144,12 +144,12 @@ impl Operation {
     }
 
     /// How this member's parameters differ from those that were activated.
-    fn mismatch(&self, cx: &OpContext<'_>) -> Option<Cause> {
+    fn mismatch(&self, cx: &OpContext) -> Option<Cause> {
         self.agreed.as_ref()?.params.disagreement(self.params()?, cx.rank, NO_NODE)
     }
 
     /// When the engine may act for a program that has entered: after the cost of posting.
-    fn start_time(&mut self, cx: &OpContext<'_>) -> Option<Time> {
+    fn start_time(&mut self, cx: &OpContext) -> Option<Time> {
         let at = self.program.entered()? + self.overhead(cx);
         if at > cx.now {
             self.wake = earliest(self.wake, Some(at));
@@ -158,14 +158,14 @@ impl Operation {
     }
 
     /// Schedules pay for each of their messages instead.
-    fn overhead(&self, cx: &OpContext<'_>) -> Span {
+    fn overhead(&self, cx: &OpContext) -> Span {
         let accelerated = self.agreed.is_some_and(|agreed| agreed.path.algorithm == Algorithm::Accelerator);
         let own_schedule = self.program.post().is_some_and(|post| post.schedule.is_some());
-        if accelerated && !own_schedule { cx.resources.config.costs.overhead } else { Span::ZERO }
+        if accelerated && !own_schedule { cx.shared.config.costs.overhead } else { Span::ZERO }
     }
 
     /// Tells the tree root that this member has entered a skewed collective, or that it disagrees with it.
-    fn announce(&mut self, cx: &mut OpContext<'_>) {
+    fn announce(&mut self, cx: &mut OpContext) {
         // There is nothing to say before the post, or once the group has ended it.
         let Some(&params) = self.params().filter(|_| !matches!(self.engine, EngineState::Ended)) else { return };
         if let Some(cause) = self.mismatch(cx) {
@@ -187,7 +187,7 @@ impl Operation {
     }
 
     /// Starts the next piece of work if it can, and says whether it did.
-    fn start(&mut self, cx: &mut OpContext<'_>) -> bool {
+    fn start(&mut self, cx: &mut OpContext) -> bool {
         let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Waiting)) else {
             return false;
         };
@@ -204,12 +204,12 @@ impl Operation {
         ready
     }
 
-    fn succeed(&mut self, cx: &OpContext<'_>, outcome: Outcome) {
+    fn succeed(&mut self, cx: &OpContext, outcome: Outcome) {
         self.result.get_or_insert((cx.now + self.overhead(cx), Ok(outcome)));
     }
 
     /// Gives the program its completion, once it has entered and the result is due.
-    fn deliver(&mut self, cx: &mut OpContext<'_>) {
+    fn deliver(&mut self, cx: &mut OpContext) {
         match (&self.program, &self.result) {
             (ProgramState::Entered { .. }, &Some((at, _))) if at > cx.now => self.wake = earliest(self.wake, Some(at)),
             (ProgramState::Entered { .. }, Some(_)) => self.complete(cx),
@@ -217,7 +217,7 @@ impl Operation {
         }
     }
 
-    fn complete(&mut self, cx: &mut OpContext<'_>) {
+    fn complete(&mut self, cx: &mut OpContext) {
         self.take_share(cx);
         let mismatch = self.mismatch(cx);
         let (ProgramState::Entered { post, at: entered }, Some((_, mut result))) =
@@ -228,16 +228,16 @@ impl Operation {
         if let Some(cause) = mismatch.filter(|_| result.is_ok()) {
             // P15: the others finished without this member, and with other parameters.
             let reason = AbortReason { all: false, cause, missing: RankSet::new() };
-            result = Err(Error::ended(&cx.resources.topology, reason));
+            result = Err(Error::ended(&cx.shared.topology, reason));
         }
         let Post { group, token, input, output, .. } = *post;
         tracing::debug!(group, collective = cx.collective, ok = result.is_ok(), "completed");
         let completion = Completion { group, token, entered, done: cx.now, result, input, output };
-        cx.resources.events.push_back(Event::Completed(Box::new(completion)));
+        cx.shared.events.push_back(Event::Completed(Box::new(completion)));
     }
 
     /// Has the group checked for dead nodes now and then (P17), and ends the wait at the timeout (P16).
-    fn keep_time(&mut self, cx: &mut OpContext<'_>) {
+    fn keep_time(&mut self, cx: &mut OpContext) {
         let program_waits = self.result.is_none() && self.program.entered().is_some();
         let engine_waits = self.engine.is_working() || !self.engine.is_over() && self.program.is_completed();
         if !program_waits && !engine_waits {

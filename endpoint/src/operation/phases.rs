@@ -13,7 +13,7 @@ use genz_wire::collective::{Algorithm, Kind, Skew};
 use super::state::{AgreedParams, EngineState, Operation, Phases};
 use super::work::{WorkSummary, finish, generated, lifted};
 use crate::offload::Run;
-use crate::resources::{ControlRequest, OpContext};
+use crate::shared::{ControlRequest, OpContext};
 use crate::stream::{Contribution, ReductionPart, StreamSpec};
 use crate::{Buffer, Event};
 
@@ -52,7 +52,7 @@ impl Operation {
     }
 
     /// Begins the next phase, or lets it go by if this member is not in it. Says whether it did either.
-    pub(super) fn start_phase(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams) -> bool {
+    pub(super) fn start_phase(&mut self, cx: &mut OpContext, agreed: &AgreedParams) -> bool {
         let can_contribute = self.program.post().is_some() && self.mismatch(cx).is_none();
         let Some(phases) = self.phases.as_deref_mut() else { return false };
         let Some(phase) = phases.upcoming(agreed.params.skew, cx.plan.size()) else { return false };
@@ -70,12 +70,12 @@ impl Operation {
     }
 
     /// P19. `counted` is the number of members whose data the holders have.
-    fn take_part(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, phase: Phase, counted: u32) {
+    fn take_part(&mut self, cx: &mut OpContext, agreed: &AgreedParams, phase: Phase, counted: u32) {
         let whole = self.spec(cx, agreed);
         let (phases, reduction) =
             self.phases.as_deref_mut().zip(agreed.sizes.reduction).expect("only reductions have phases");
         let elements = agreed.sizes.input / reduction.input_size();
-        let result = Buffer::zeroed(elements * reduction.carried_size(), cx.resources.config.timing_only);
+        let result = Buffer::zeroed(elements * reduction.carried_size(), cx.shared.config.timing_only);
         let post = self.program.post_mut().filter(|_| phase.contributors.contains(cx.rank));
         let (partial, flags) = (take(&mut phases.partial), phases.flags);
         let phase = phases.running.insert(phase);
@@ -105,7 +105,7 @@ impl Operation {
     /// Takes in a phase that has ended here. `source` is what a stream had borrowed.
     pub(super) fn finish_phase(
         &mut self,
-        cx: &mut OpContext<'_>,
+        cx: &mut OpContext,
         agreed: &AgreedParams,
         source: Buffer,
         result: Buffer,
@@ -135,14 +135,14 @@ impl Operation {
             self.succeed(cx, outcome);
             self.take_share(cx);
         } else if phase.index == 0 {
-            let mut output = Buffer::zeroed(agreed.sizes.output, cx.resources.config.timing_only);
+            let mut output = Buffer::zeroed(agreed.sizes.output, cx.shared.config.timing_only);
             share(agreed, cx.rank, &phases.partial, &mut output);
             self.report_partial(cx, phase.members, output);
         }
     }
 
     /// Fills the program's output from the last phase's result, once there is both.
-    pub(super) fn take_share(&mut self, cx: &OpContext<'_>) {
+    pub(super) fn take_share(&mut self, cx: &OpContext) {
         let agrees = self.mismatch(cx).is_none();
         if let Some((phases, post)) = self.phases.as_deref_mut().zip(self.program.post_mut())
             && take(&mut phases.share_due)
@@ -154,10 +154,10 @@ impl Operation {
         }
     }
 
-    pub(super) fn report_partial(&self, cx: &mut OpContext<'_>, contributors: RankSet, output: Buffer) {
+    pub(super) fn report_partial(&self, cx: &mut OpContext, contributors: RankSet, output: Buffer) {
         if let Some(token) = self.token() {
             let at = cx.now + self.overhead(cx);
-            cx.resources.events.push_back(Event::Partial { group: cx.plan.id, token, at, contributors, output });
+            cx.shared.events.push_back(Event::Partial { group: cx.plan.id, token, at, contributors, output });
         }
     }
 }

@@ -33,18 +33,14 @@ pub struct Operation {
 /// The program goes through these in order, and may leave out `Ahead`.
 #[derive(Default)]
 pub enum ProgramState {
+    /// It is late.
     #[default]
     NotPosted,
     /// Posted and not entered. If `unattended`, the engine can do this member's whole part meanwhile.
-    Ahead {
-        post: Box<Post>,
-        unattended: bool,
-    },
+    Ahead { post: Box<Post>, unattended: bool },
     /// Waiting for its completion since then.
-    Entered {
-        post: Box<Post>,
-        at: Time,
-    },
+    Entered { post: Box<Post>, at: Time },
+    /// It has had its completion.
     Completed,
 }
 

@@ -12,7 +12,7 @@ use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 use super::state::{AgreedParams, EngineState, Operation};
 use crate::layout::carried_size;
 use crate::offload::Run;
-use crate::resources::OpContext;
+use crate::shared::OpContext;
 use crate::stream::{Contribution, ReductionPart, Stream, StreamSpec};
 use crate::{Buffer, Outcome};
 
@@ -26,7 +26,7 @@ pub struct WorkSummary {
 
 impl Operation {
     /// Starts a collective that every member contributes to at once.
-    pub(super) fn start_whole(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams) {
+    pub(super) fn start_whole(&mut self, cx: &mut OpContext, agreed: &AgreedParams) {
         let post = self.program.post_mut().expect("work begins only after the post");
         let (input, output, reduction) = (take(&mut post.input), take(&mut post.output), agreed.sizes.reduction);
         if let Some(schedule) = post.schedule.clone() {
@@ -44,11 +44,8 @@ impl Operation {
             };
             self.run_schedule(cx, Run { input, output, ..generated(cx, agreed, None) });
         } else if agreed.path.transfer == Transfer::Inline {
-            let part = reduction.map(|reduction| ReductionPart {
-                reduction,
-                contribution: Contribution::Input,
-                keeps_carried: false,
-            });
+            let contribution = Contribution::Input;
+            let part = reduction.map(|reduction| ReductionPart { reduction, contribution, keeps_carried: false });
             self.run_stream(cx, StreamSpec { part, source: input, sink: output, ..self.spec(cx, agreed) });
         } else {
             self.exchange_references(cx, agreed, input, output);
@@ -56,7 +53,7 @@ impl Operation {
     }
 
     /// Takes in a stream or a transfer that has ended, and says whether there was one.
-    pub(super) fn collect_work(&mut self, cx: &mut OpContext<'_>) -> bool {
+    pub(super) fn collect_work(&mut self, cx: &mut OpContext) -> bool {
         let Some(agreed) = self.agreed.filter(|_| self.engine.is_done()) else { return false };
         match take(&mut self.engine) {
             EngineState::Stream(stream) => {
@@ -88,7 +85,7 @@ impl Operation {
     }
 
     /// Takes in a schedule that has run.
-    pub fn finish_schedule(&mut self, cx: &mut OpContext<'_>, run: Run, mut flags: Flags) {
+    pub fn finish_schedule(&mut self, cx: &mut OpContext, run: Run, mut flags: Flags) {
         // The group may have ended it while the news was on its way.
         let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Schedule)) else { return };
         self.engine = EngineState::Waiting;
@@ -107,10 +104,10 @@ impl Operation {
     }
 
     /// Stops all work, and returns the program's buffers to its post.
-    pub(super) fn cancel(&mut self, cx: &mut OpContext<'_>) {
+    pub(super) fn cancel(&mut self, cx: &mut OpContext) {
         let lent = !self.is_in_phase() && self.reference.is_none();
         // Called whatever the work, since messages for it may have come ahead.
-        let run = cx.resources.offload.cancel(cx.context(), cx.collective);
+        let run = cx.shared.offload.cancel(cx.context(), cx.collective);
         match (take(&mut self.engine), run) {
             (EngineState::Stream(stream), _) if lent => {
                 self.give_back(Some(stream.spec.source), Some(stream.spec.sink))
@@ -131,7 +128,7 @@ impl Operation {
     }
 
     /// The task of the whole collective, without its buffers.
-    pub(super) fn spec(&self, cx: &OpContext<'_>, agreed: &AgreedParams) -> StreamSpec {
+    pub(super) fn spec(&self, cx: &OpContext, agreed: &AgreedParams) -> StreamSpec {
         let params = agreed.params;
         StreamSpec {
             params,
@@ -147,7 +144,7 @@ impl Operation {
         }
     }
 
-    pub(super) fn run_stream(&mut self, cx: &OpContext<'_>, spec: StreamSpec) {
+    pub(super) fn run_stream(&mut self, cx: &OpContext, spec: StreamSpec) {
         debug_assert!(matches!(self.engine, EngineState::Waiting), "one piece of work at a time");
         let mut stream = Box::new(Stream::new(cx.plan, cx.rank, spec));
         for (head, payload) in take(&mut self.early).values().filter(|(head, _)| head.phase == 0) {
@@ -156,13 +153,13 @@ impl Operation {
         self.engine = EngineState::Stream(stream);
     }
 
-    pub(super) fn run_schedule(&mut self, cx: &mut OpContext<'_>, run: Run) {
+    pub(super) fn run_schedule(&mut self, cx: &mut OpContext, run: Run) {
         debug_assert!(matches!(self.engine, EngineState::Waiting), "one piece of work at a time");
         self.engine = EngineState::Schedule;
-        cx.resources.offload.start(cx.now, run);
+        cx.shared.offload.start(cx.now, run);
     }
 
-    fn finish_whole(&mut self, cx: &mut OpContext<'_>, agreed: &AgreedParams, summary: WorkSummary) {
+    fn finish_whole(&mut self, cx: &mut OpContext, agreed: &AgreedParams, summary: WorkSummary) {
         let everyone = || RankSet::all(cx.plan.size());
         let contributors = (agreed.params.skew != Skew::Wait).then(everyone);
         if let Some(post) = self.program.post().filter(|_| agreed.params.skew == Skew::TwoPhase) {
@@ -187,11 +184,11 @@ impl WorkSummary {
 }
 
 /// The run of this rank's schedule, without its buffers.
-pub(super) fn generated(cx: &OpContext<'_>, agreed: &AgreedParams, phase: Option<&Phase>) -> Run {
+pub(super) fn generated(cx: &OpContext, agreed: &AgreedParams, phase: Option<&Phase>) -> Run {
     let (params, algorithm) = (&agreed.params, agreed.path.algorithm);
     let element_size = carried_size(params, agreed.sizes.reduction);
     let schedule = algorithms::generate(&Job {
-        topology: &cx.resources.topology,
+        topology: &cx.shared.topology,
         plan: cx.plan,
         params,
         algorithm,
@@ -202,7 +199,7 @@ pub(super) fn generated(cx: &OpContext<'_>, agreed: &AgreedParams, phase: Option
     run_of(cx, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
 }
 
-fn run_of(cx: &OpContext<'_>, agreed: &AgreedParams, phase: u16, schedule: Arc<Schedule>) -> Run {
+fn run_of(cx: &OpContext, agreed: &AgreedParams, phase: u16, schedule: Arc<Schedule>) -> Run {
     Run {
         context: cx.context(),
         collective: cx.collective,

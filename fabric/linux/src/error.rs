@@ -112,7 +112,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
                 )
             }))
         }
-        (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Traffic the driver with `sudo modprobe veth`; {SIMULATOR}")),
+        (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Load the driver with `sudo modprobe veth`; {SIMULATOR}")),
         (Needs::Tap, EPERM | EACCES | ENOENT | ENODEV) => forbidden(
             "TAP needs to read and write /dev/net/tun: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`. \
              Shaper of `--link veth` do not need it",
@@ -124,7 +124,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
             "Another fabric or tunnel has that port: give both hosts another, as in --vxlan NAME=ADDRESS:4790",
         ),
         (Needs::HostNetwork, ENODEV) => forbidden("`ip link` lists the interfaces of this host"),
-        (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Traffic the driver with `sudo modprobe vxlan`"),
+        (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
         (Needs::HostNetwork, _) => Error::forbidden(cause),
         _ => Error::new(cause),
     }

@@ -143,7 +143,7 @@ impl<N: LinuxNode> EventLoop<N> {
             let began = std::mem::replace(&mut now, self.clock.now());
             self.busy_poll.record_wait(began, now, is_brief);
             self.apply_changes(now, channel)?;
-            // SendBatch go first: a packet may be about a group that one of them makes.
+            // Messages go first: a packet may be about a group that one of them makes.
             if ready.contains(&CHANNEL) {
                 self.handle_messages(channel)?;
                 self.busy_poll.reset();
@@ -157,7 +157,7 @@ impl<N: LinuxNode> EventLoop<N> {
                     _ => {}
                 }
             }
-            // After the packets, so that an answer which waited for this process to be run is not received_bytes for lost.
+            // After the packets, so that an answer which waited for this process to be run is not taken for lost.
             if let Some(node) = &mut self.node
                 && node.poll_deadline().is_some_and(|deadline| deadline <= now)
             {

@@ -1,4 +1,4 @@
-//! SendBatch between the supervisor and a node's process.
+//! Messages between the supervisor and a node's process.
 //!
 //! Neither end ever blocks: what the socket will not take waits in memory. So two ends that send each other large
 //! messages at once cannot deadlock, and a node keeps serving its links meanwhile.

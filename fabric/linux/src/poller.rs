@@ -15,7 +15,7 @@ use crate::clock::{Alarm, Clock};
 
 /// A node that can live in a process of its own: its messages can cross a socket, and it may watch descriptors.
 ///
-/// SendBatch are encoded by `postcard`, which does not describe itself: serde's `flatten`, `tag`, `untagged` and
+/// Messages are encoded by `postcard`, which does not describe itself: serde's `flatten`, `tag`, `untagged` and
 /// `skip_serializing_if` do not survive it.
 pub trait LinuxNode: Node<Control: Serialize + DeserializeOwned, Event: Serialize + DeserializeOwned> {
     /// Called once, in the node's process and namespace, before the fabric starts. An error stops the start.

@@ -63,19 +63,9 @@ impl Manager {
         reroute: Reroute,
         tune: impl Fn(Vec<NodeId>, Span) -> GroupSpec + Send + 'static,
     ) -> Self {
+        let tune = Box::new(tune);
         let (avoided, pending, forming, users, unconfirmed, outputs) = Default::default();
-        Self {
-            planner,
-            placement,
-            tune: Box::new(tune),
-            reroute,
-            avoided,
-            pending,
-            forming,
-            users,
-            unconfirmed,
-            outputs,
-        }
+        Self { planner, placement, tune, reroute, avoided, pending, forming, users, unconfirmed, outputs }
     }
 
     /// Makes a group. It can be used once none of its nodes is [`unconfirmed`](Self::unconfirmed).

@@ -239,8 +239,12 @@ fn a_train_arrives_with_its_last_packet_and_a_loss_splits_it() {
         };
         sim.control(NodeId(0), Order::Send((0..5).flat_map(packet).collect())).unwrap();
         let (size, relayed) = (packet(0).len() as u64, lengths.iter().sum::<usize>() as u64);
-        let at = (5 * size + 100) + (relayed * size + 100);
-        assert_eq!(run(&mut sim), lengths.iter().map(|&len| (at, 1, Seen::Train(len))).collect::<Vec<_>>());
+        // The switch has the first hop's packets at one moment, and sends each train on behind the last.
+        let arrivals = lengths.iter().scan(5 * size + 200, |at, &len| {
+            *at += len as u64 * size;
+            Some((*at, 1, Seen::Train(len)))
+        });
+        assert_eq!(run(&mut sim), arrivals.collect::<Vec<_>>());
         let total = sim.finish().unwrap().total();
         assert_eq!((total.packets, total.bytes, total.lost), (5 + relayed, (5 + relayed) * size, 5 - relayed));
     }

@@ -7,7 +7,6 @@ mod build;
 mod placement;
 mod shape;
 mod spec;
-mod words;
 
 use std::collections::VecDeque;
 use std::fmt;

@@ -1,12 +1,9 @@
 //! Which endpoint each rank runs on.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use super::words::{split_list, word_or_list};
+use super::spec::split_list;
 use super::{Error, NodeKind, Topology};
 use crate::rng::Rng;
 use crate::{NodeId, text};
@@ -99,32 +96,6 @@ impl FromStr for Placement {
                 Error::new("the placement is empty; write packed, spread, random or a list such as e0,e4,8-11")
             })?),
         })
-    }
-}
-
-impl fmt::Display for Placement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Packed => f.pad("packed"),
-            Self::Spread => f.pad("spread"),
-            Self::Random => f.pad("random"),
-            Self::List(items) => f.pad(&items.join(",")),
-        }
-    }
-}
-
-impl Serialize for Placement {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::List(items) => items.serialize(serializer),
-            _ => serializer.collect_str(self),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Placement {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        word_or_list(deserializer, Self::List)
     }
 }
 

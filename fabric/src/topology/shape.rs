@@ -6,15 +6,15 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::limits;
 use crate::rng::mix;
 use crate::text::{self, Error};
 
 /// A regular topology.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
 pub enum Shape {
     /// The fan-out of each level from the root, ending with the endpoints on a leaf. A star has one level. Switches
     /// are numbered level by level.
@@ -228,12 +228,6 @@ impl TryFrom<String> for Shape {
     type Error = Error;
     fn try_from(text: String) -> Result<Self, Error> {
         text.parse()
-    }
-}
-
-impl From<Shape> for String {
-    fn from(shape: Shape) -> Self {
-        shape.to_string()
     }
 }
 

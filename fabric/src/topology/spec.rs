@@ -22,68 +22,55 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::de::value::SeqAccessDeserializer;
+use serde::{Deserialize, Deserializer, de};
 
 use super::shape::Shape;
-use super::words::{split_list, word_or_list, word_or_table};
 use crate::text::Error;
 use crate::units::{Duration, Rate, Size};
 
-/// A description of a topology, not yet checked. It is read from a table, or from a string that gives only a shape.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(remote = "Self", default, deny_unknown_fields)]
+/// A description of a topology, not yet checked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Spec {
     /// The version of the format. A file must give it; a table in a scenario need not.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
     /// A regular shape, in place of `switches` and `endpoints`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub shape: Option<Shape>,
     /// The names of the switches.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub switches: Vec<String>,
     /// The names of the endpoints, in the order that ranks fill them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<String>,
     /// Which switches have an accelerator.
     pub accelerators: Accelerators,
     /// Endpoints and accelerators that are left for someone else's implementation.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub external: Vec<String>,
     /// The rate of links that give none.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rate: Option<Rate>,
     /// The delay of links that give none.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub delay: Option<Duration>,
     /// The buffer of links that give none.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub buffer: Option<Size>,
     /// The links.
-    #[serde(alias = "link", skip_serializing_if = "Vec::is_empty")]
+    #[serde(alias = "link")]
     pub links: Vec<LinkSpec>,
     /// The nodes that each machine runs.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub hosts: BTreeMap<String, Vec<String>>,
 }
 
 /// One link as it is written.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LinkSpec {
     /// The names of the two nodes that it joins.
     pub ends: Vec<String>,
     /// The rate of each of the `width` links that it counts as.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rate: Option<Rate>,
     /// Its delay.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub delay: Option<Duration>,
     /// What a switch can queue for it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub buffer: Option<Size>,
     /// How many parallel links it stands for.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub width: Option<u32>,
 }
 
@@ -135,35 +122,44 @@ impl fmt::Display for Accelerators {
     }
 }
 
-impl Serialize for Spec {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Self::serialize(self, serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Spec {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        /// Reads the derived form, which `remote` makes an inherent function.
-        #[derive(Deserialize)]
-        #[serde(transparent)]
-        struct Table(#[serde(with = "Spec")] Spec);
-
-        let expected = "a shape such as \"tree:4x8\", or a table of switches, endpoints and links";
-        word_or_table(deserializer, expected, |Table(spec)| spec)
-    }
-}
-
-impl Serialize for Accelerators {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Only(names) if !names.is_empty() => names.serialize(serializer),
-            _ => serializer.collect_str(self),
-        }
-    }
-}
-
 impl<'de> Deserialize<'de> for Accelerators {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        word_or_list(deserializer, Self::Only)
+        deserializer.deserialize_any(AcceleratorsVisitor)
     }
+}
+
+/// Takes a word or an array. An untagged enum would lose the line and the cause of an error.
+struct AcceleratorsVisitor;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a name or a number")]
+enum NameOrNumber {
+    Name(String),
+    Number(u32),
+}
+
+impl<'de> de::Visitor<'de> for AcceleratorsVisitor {
+    type Value = Accelerators;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a word in quotes, or an array of names")
+    }
+
+    fn visit_str<E: de::Error>(self, word: &str) -> Result<Accelerators, E> {
+        word.parse().map_err(E::custom)
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, array: A) -> Result<Accelerators, A::Error> {
+        let name = |item| match item {
+            NameOrNumber::Name(name) => name,
+            NameOrNumber::Number(number) => number.to_string(),
+        };
+        Ok(Accelerators::Only(Vec::deserialize(SeqAccessDeserializer::new(array))?.into_iter().map(name).collect()))
+    }
+}
+
+/// The items between the commas of a string, if there are any.
+pub(super) fn split_list(text: &str) -> Option<Vec<String>> {
+    let items: Vec<_> = text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect();
+    (!items.is_empty()).then_some(items)
 }

@@ -210,6 +210,25 @@ fn survivors_form_a_group_without_the_dead() {
 }
 
 #[test]
+fn routes_leave_a_link_that_fails_and_return_when_it_does() {
+    let text = "topology = 'ring:8'\n[[fault]]\nlink = 's0-s1'\ndown = true\nfrom = '1ms'\nuntil = '3ms'";
+    let trips = launch(&Scenario::from_toml(text).unwrap(), async |member| {
+        let (world, mut trips) = (member.world().await.unwrap(), Vec::new());
+        for start in [0, 2, 4].map(Span::from_ms).into_iter().filter(|_| world.rank() < 2) {
+            member.sleep(start - member.now()).await.unwrap();
+            match world.rank() {
+                0 => world.send(1, 0, &[0u8]).await.unwrap(),
+                _ => drop(world.receive::<u8>(None, None, 1).await.unwrap()),
+            }
+            trips.push(member.now() - start);
+        }
+        trips
+    });
+    let [before, during, after] = trips.unwrap()[1][..] else { panic!() };
+    assert!(during > before * 2 && after == before, "{before}, {during}, {after}");
+}
+
+#[test]
 fn handlers_run_once() {
     check(async |member| {
         let world = member.world().await?;

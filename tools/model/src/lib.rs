@@ -38,7 +38,7 @@ pub struct Model<B> {
     problem: Problem,
     inputs: Vec<B>,
     /// The first right result of each recent collective, so that the other members' cost only a comparison.
-    accepted: BTreeMap<(u64, ResultKind), Accepted>,
+    accepted: BTreeMap<ResultKey, Accepted>,
 }
 
 /// How a result differs from the model's.
@@ -128,13 +128,7 @@ impl<B: AsRef<[u8]>> Model<B> {
         self.check_kind((collective, ResultKind::Partial), Some(contributors), rank, result)
     }
 
-    fn check_kind(
-        &mut self,
-        key: (u64, ResultKind),
-        contributors: Option<&[u32]>,
-        rank: u32,
-        result: &[u8],
-    ) -> Checked {
+    fn check_kind(&mut self, key: ResultKey, contributors: Option<&[u32]>, rank: u32, result: &[u8]) -> Checked {
         let Problem { kind, count, .. } = self.problem;
         let expected = self.problem.output_len(self.inputs.len(), rank);
         if result.len() != expected {
@@ -167,13 +161,7 @@ impl<B: AsRef<[u8]>> Model<B> {
     }
 
     /// Checks a reduction whose whole result several members may get.
-    fn check_shared(
-        &mut self,
-        key: (u64, ResultKind),
-        contributors: Option<&[u32]>,
-        rank: u32,
-        result: &[u8],
-    ) -> Checked {
+    fn check_shared(&mut self, key: ResultKey, contributors: Option<&[u32]>, rank: u32, result: &[u8]) -> Checked {
         let same = |known: &&Accepted| known.contributors.as_deref() == contributors && *known.result == *result;
         let elements = 0..self.problem.count;
         if let Some(first) = self.accepted.get(&key) {
@@ -211,6 +199,8 @@ impl<B: AsRef<[u8]>> Model<B> {
 }
 
 type Checked = Result<(), Wrong>;
+/// A collective, and which of its results.
+type ResultKey = (u64, ResultKind);
 
 /// How many collectives' results are kept for comparison, and about how many bytes of them.
 const REMEMBERED: usize = 256;

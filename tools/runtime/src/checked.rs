@@ -42,7 +42,7 @@ pub struct RunOptions<'a> {
 /// One group on the fabric, and the jobs that use it.
 #[allow(missing_docs, reason = "the type describes its fields")]
 pub struct JobGroup {
-    /// The scenario's ranks, by place.
+    /// The scenario's ranks, by rank in the group.
     pub members: Vec<u32>,
     pub jobs: Vec<usize>,
     pub spec: GroupSpec,

@@ -158,12 +158,7 @@ impl<H: Host> NodeRuntime<H> {
         let mut served = false;
         while let Some(event) = endpoint.poll_event() {
             served = true;
-            match event {
-                genz_endpoint::Event::Joined { group } | genz_endpoint::Event::Left { group } => {
-                    self.events.push_back(Event::Confirmed(group));
-                }
-                other => host.handle_event(now, other, endpoint),
-            }
+            host.handle_event(now, event, endpoint);
         }
         served
     }
@@ -211,6 +206,11 @@ impl<H: Host> Node for NodeRuntime<H> {
 
     fn handle_control(&mut self, now: Time, control: Self::Control) {
         process::stamp(now, Some(self.id));
+        match &control {
+            Control::Join(plan, _) => self.events.push_back(Event::Confirmed(plan.id)),
+            Control::Leave(group) => self.events.push_back(Event::Confirmed(*group)),
+            _ => {}
+        }
         match (control, &mut self.role) {
             (Control::Inspect, _) => self.events.push_back(Event::Inspected(Box::new(self.inspect()))),
             (Control::Flows(origin), _) => self.ip.iter_mut().for_each(|ip| ip.run_flows(origin)),
@@ -272,10 +272,7 @@ impl<H: Host> Node for NodeRuntime<H> {
     fn poll_event(&mut self) -> Option<Self::Event> {
         self.events.pop_front().or_else(|| match &mut self.role {
             Role::Endpoint(end) => end.host.poll_event(),
-            Role::Accelerator(accelerator) => accelerator.poll_event().map(|event| {
-                let (genz_accelerator::Event::Joined { group } | genz_accelerator::Event::Left { group }) = event;
-                Event::Confirmed(group)
-            }),
+            Role::Accelerator(_) => None,
         })
     }
 

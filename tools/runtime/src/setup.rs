@@ -163,7 +163,7 @@ fn overhead(scenario: &Scenario) -> Span {
     scenario.loggp.map_or(scenario.overhead, |machine| machine.overhead)
 }
 
-/// An upper bound on a request's way to the top of an idle tree and its answer's way back.
+/// An upper bound on a request's way to the root of an idle tree and its answer's way back.
 fn round_trip(scenario: &Scenario, topology: &Topology) -> Span {
     let combining = scenario.accelerator_rate.map(|rate| Rate::from_bps(rate).time_for(genz_wire::MAX_PACKET as u64));
     let hop = scenario.switch_latency + scenario.accelerator_latency + combining.unwrap_or_default();

@@ -176,7 +176,7 @@ impl Builder {
         Data { region, after: Some(self.add(JOIN, (0..self.schedule.steps.len() as StepId).map(Some))) }
     }
 
-    /// Combines the children's data with `own` and sends it to the parent. The top leaves the result in `place`;
+    /// Combines the children's data with `own` and sends it to the parent. The root leaves the result in `place`;
     /// other ranks may use that as working space.
     pub fn up(&mut self, flow: usize, links: &Links, own: Data, place: Option<Region>) -> Data {
         // The child served last on the way down has the least below it, and so answers first.
@@ -202,7 +202,7 @@ impl Builder {
         sum
     }
 
-    /// Fills `place` from the parent, or at the top from `source`, and passes it on to the children.
+    /// Fills `place` from the parent, or at the root from `source`, and passes it on to the children.
     pub fn down(&mut self, flow: usize, links: &Links, source: Data, place: Region) -> Data {
         let data = match links.parent {
             Some(parent) => self.receive(parent, Tag::down(flow), place),

@@ -21,10 +21,10 @@ const EFFORT: usize = 1 << 21;
 /// Where the tiles come from.
 #[derive(Clone, PartialEq)]
 pub(super) enum Source {
-    /// One rank, which is the top of every tree.
+    /// One rank, which is the root of every tree.
     Root(u32),
-    /// Each of `senders` sends every tile to the top of its tree, which is one of `tops`.
-    Several { senders: RankSet, tops: RankSet },
+    /// Each of `senders` sends every tile to the root of its tree, which is one of `tree_roots`.
+    Several { senders: RankSet, tree_roots: RankSet },
 }
 
 pub(super) struct Packing {
@@ -38,7 +38,7 @@ pub(super) struct Packing {
 
 #[derive(Clone, Default)]
 struct Tree {
-    top: usize,
+    tree_root: usize,
     /// Parents and children, each parent having come before as a child.
     branches: Vec<(usize, usize)>,
     /// Each as often as it is used.
@@ -52,13 +52,13 @@ impl Packing {
             .get((members.cloned(), source.clone()), || Self::search(&Network::of(topology, plan, members), &source))
     }
 
-    /// For each tree, its top and the place of `rank` in it.
+    /// For each tree, its root and the place of `rank` in it.
     pub fn links(&self, rank: u32) -> Vec<(u32, Links)> {
         let (me, ranks) = (self.network.order.position(rank), &self.network.order.ranks);
         let place = |tree: &Tree| {
             let parent = tree.branches.iter().find(|&&(_, child)| child == me).map(|&(parent, _)| ranks[parent]);
             let children = tree.branches.iter().filter(|&&(parent, _)| parent == me).map(|&(_, child)| ranks[child]);
-            (ranks[tree.top], Links::new(parent, children))
+            (ranks[tree.tree_root], Links::new(parent, children))
         };
         self.trees.iter().map(place).collect()
     }
@@ -71,18 +71,18 @@ impl Packing {
 
     fn search(network: &Arc<Network>, source: &Source) -> Self {
         let members = |ranks: &RankSet| ranks.iter().map(|rank| network.order.position(rank)).collect::<Vec<_>>();
-        let (senders, tops) = match source {
+        let (senders, tree_roots) = match source {
             Source::Root(root) => (Vec::new(), vec![network.order.position(*root)]),
-            Source::Several { senders, tops } => (members(senders), members(tops)),
+            Source::Several { senders, tree_roots } => (members(senders), members(tree_roots)),
         };
-        let feed = |top| senders.iter().flat_map(|&sender| network.route(sender, top)).collect();
-        let feeds: Vec<(usize, Vec<u32>)> = tops.iter().map(|&top| (top, feed(top))).collect();
-        let work = 1 + network.edges.iter().map(Vec::len).sum::<usize>() + senders.len() * tops.len();
+        let feed = |tree_root| senders.iter().flat_map(|&sender| network.route(sender, tree_root)).collect();
+        let feeds: Vec<(usize, Vec<u32>)> = tree_roots.iter().map(|&tree_root| (tree_root, feed(tree_root))).collect();
+        let work = 1 + network.edges.iter().map(Vec::len).sum::<usize>() + senders.len() * tree_roots.len();
 
         // One tree for each link of the source is often perfect. More can split an awkward graph's load more finely.
-        let fewest = network.width(*senders.first().unwrap_or(&tops[0])).min(12) as usize;
+        let fewest = network.width(*senders.first().unwrap_or(&tree_roots[0])).min(12) as usize;
         let mut best = Self::improve(network, &feeds, fewest, EFFORT / work);
-        for count in [12, tops.len().clamp(16, 32)] {
+        for count in [12, tree_roots.len().clamp(16, 32)] {
             if !best.is_perfect() && count * work <= EFFORT {
                 let other = Self::improve(network, &feeds, count, EFFORT / work);
                 best = if other.load < best.load { other } else { best };
@@ -148,18 +148,18 @@ impl Traffic<'_> {
         tree.lanes.extend(lanes);
     }
 
-    /// Prim's algorithm, from the top that is cheapest to feed.
+    /// Prim's algorithm, from the root that is cheapest to feed.
     fn grow(&mut self, feeds: &[(usize, Vec<u32>)]) -> Tree {
         let network = self.network;
         let priced = feeds.iter().map(|feed| (self.cost(&feed.1).to_bits(), self.rng.next_u64(), feed));
-        let Some((_, _, (top, feed))) = priced.min() else { return Tree::default() };
-        let mut tree = Tree { top: *top, ..Tree::default() };
+        let Some((_, _, (tree_root, feed))) = priced.min() else { return Tree::default() };
+        let mut tree = Tree { tree_root: *tree_root, ..Tree::default() };
         self.take(&mut tree, feed);
 
         let mut depths = vec![None; network.len()];
         // Ordered by cost, whose bits sort as it does. Ties go to the shallower parent and then to chance.
         let mut offers = BinaryHeap::new();
-        let mut newest = Some((*top, 0));
+        let mut newest = Some((*tree_root, 0));
         while let Some((member, depth)) = newest.take() {
             depths[member] = Some(depth);
             tree.depth = tree.depth.max(depth);

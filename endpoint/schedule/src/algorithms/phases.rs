@@ -34,7 +34,7 @@ pub(super) fn run(call: Call, phase: &Phase, builder: &mut Builder) {
         return along_chains(&call, builder, phase, &adders);
     }
     if call.algorithm == Algorithm::MultiTree && !adders.is_empty() {
-        let source = Source::Several { senders: contributors.clone(), tops: adders };
+        let source = Source::Several { senders: contributors.clone(), tree_roots: adders };
         let packing = Packing::of(call.topology, call.plan, Some(members), source);
         if packing.beats_all_reduce() {
             return pipeline(&call, builder, contributors, &packing.links(call.me), packing.depth + 1);
@@ -84,22 +84,22 @@ fn along_chains(call: &Call, builder: &mut Builder, phase: &Phase, adders: &Rank
         RingOrder::new(ranks.filter(|&rank| adders.contains(rank)).collect())
     });
     let (count, depth) = if others.len() == 1 { (1, chain.len()) } else { (chain.len(), others.len() as usize) };
-    let tree = |&top: &u32| {
-        let feeder = if count == 1 { chain.after(top, chain.len() - 1) } else { top };
+    let tree = |&tree_root: &u32| {
+        let feeder = if count == 1 { chain.after(tree_root, chain.len() - 1) } else { tree_root };
         if !adders.contains(call.me) {
-            return (top, Links::new(Some(feeder), None));
+            return (tree_root, Links::new(Some(feeder), None));
         }
-        let mut links = chain_from(&chain, top, call.me);
+        let mut links = chain_from(&chain, tree_root, call.me);
         if call.me == feeder {
             links.children.extend(others.iter().map(Hop::from));
         }
-        (top, links)
+        (tree_root, links)
     };
     let trees: Vec<_> = chain.ranks.iter().take(call.tiles(depth, count).count().min(count)).map(tree).collect();
     pipeline(call, builder, &phase.contributors, &trees, depth);
 }
 
-/// Deals the tiles out to `trees`. All `senders` send a tile to its tree's top, which adds the earlier result.
+/// Deals the tiles out to `trees`. All `senders` send a tile to its tree's root, which adds the earlier result.
 fn pipeline(call: &Call, builder: &mut Builder, senders: &RankSet, trees: &[(u32, Links)], depth: usize) {
     let gather = Links::new(None, senders.iter());
     let tiles: Vec<_> = call.tiles(depth, trees.len()).collect();
@@ -107,13 +107,13 @@ fn pipeline(call: &Call, builder: &mut Builder, senders: &RankSet, trees: &[(u32
     let lead = if gather.children.len() > 1 { (tiles.len() / 4).max(64) } else { tiles.len() };
     let mut results = Vec::new();
     for (id, tile) in tiles.into_iter().enumerate() {
-        let (top, links) = &trees[id % trees.len()];
+        let (tree_root, links) = &trees[id % trees.len()];
         let (place, mut data) = (output(tile.clone()), call.input.part(tile.clone()));
-        if call.me == *top {
+        if call.me == *tree_root {
             data = builder.up(id, &gather, Data::given(Area::Partial).part(tile), Some(place));
         } else if senders.contains(call.me) {
             let after = id.checked_sub(lead).and_then(|earlier| results[earlier]);
-            builder.send(*top, Tag::up(id), Data { after, ..data });
+            builder.send(*tree_root, Tag::up(id), Data { after, ..data });
         }
         results.push(builder.down(id, links, data, place).after);
     }
@@ -122,7 +122,7 @@ fn pipeline(call: &Call, builder: &mut Builder, senders: &RankSet, trees: &[(u32
 /// Gives every member the vector that `havers` have in `source`.
 ///
 /// The others are shared out among the havers, so that usually each has a sender to itself and depends on no other
-/// rank that is behind. A haver with several to serve is the top of a binomial tree.
+/// rank that is behind. A haver with several to serve is the root of a binomial tree.
 fn hand_on(call: &Call, builder: &mut Builder, havers: &RankSet, members: &RankSet, source: Data) {
     if havers.is_empty() {
         return;

@@ -7,7 +7,7 @@ use crate::{Action, Step};
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
     let ring = call.ring();
-    let links = |top| (chain_to(call, &ring, top), chain_from(&ring, top, call.me));
+    let links = |tree_root| (chain_to(call, &ring, tree_root), chain_from(&ring, tree_root, call.me));
     match call.pattern {
         Pattern::Broadcast | Pattern::Reduce => {
             let (up, down) = links(call.root);
@@ -58,7 +58,7 @@ pub(super) fn chain_from(ring: &RingOrder, first: u32, me: u32) -> Links {
     Links::new((me != first).then_some(previous), (next != first).then_some(next))
 }
 
-/// This rank's place in the chain that ends at `last`, as a tree with `last` at the top. The chain passes over ranks
+/// This rank's place in the chain that ends at `last`, as a tree with `last` at the root. The chain passes over ranks
 /// that have nothing to give.
 fn chain_to(call: &Call, ring: &RingOrder, last: u32) -> Links {
     let (me, ahead) = (call.me, ring.distance(call.me, last));

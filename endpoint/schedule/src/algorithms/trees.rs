@@ -53,7 +53,7 @@ pub(super) fn double(call: &Call, builder: &mut Builder) {
     }
 }
 
-/// The neighbours of `place` in a binomial tree of `size` places with 0 at the top.
+/// The neighbours of `place` in a binomial tree of `size` places with 0 at the root.
 pub(super) fn binomial_links(place: usize, size: usize, rank: impl Fn(usize) -> u32) -> Links {
     Links::new((place > 0).then(|| rank(place & (place - 1))), children(place, size).map(&rank))
 }

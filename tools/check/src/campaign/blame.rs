@@ -10,8 +10,10 @@ use super::observation::ObservedCollective;
 /// A way in which the product is known to break a rule. The campaign counts these and does not fail on them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KnownFault {
-    /// A node that is alive and connected is blamed, because its route to a neighbour in the tree is broken.
+    /// A node that is alive and connected is blamed, because its route to a peer is broken.
     HealthyNodeBlamed,
+    /// A collective times out, because a route between members that no control message takes is broken.
+    BrokenRouteNotNamed,
     /// A mismatch names neither the member that differs nor an accelerator above it.
     DissenterNotNamed,
 }
@@ -25,12 +27,12 @@ pub(super) enum Blame {
 }
 
 impl KnownFault {
-    /// Every one.
-    pub const ALL: &[Self] = &[Self::HealthyNodeBlamed, Self::DissenterNotNamed];
-
     /// Its name among the paths that seeds reach.
     pub fn path(self) -> String {
-        format!("known fault {}", ["healthy-node-blamed", "dissenter-not-named"][self as usize])
+        format!(
+            "known fault {}",
+            ["healthy-node-blamed", "broken-route-not-named", "dissenter-not-named"][self as usize]
+        )
     }
 }
 
@@ -54,14 +56,14 @@ pub(super) fn mismatch(collective: &ObservedCollective, dissent: &Dissent, cause
         "root" => (Field::Root, params.root),
         _ => (Field::Count, params.count),
     };
-    let place = (0..).zip(members).find(|&(_, &rank)| rank == dissent.rank).map(|(place, _)| place);
-    let mut above = std::iter::successors(place, |&vertex| plan.vertex(vertex).parent);
-    let is_named = Some(cause.rank) == place
-        || above.any(|at| (Some(at) == place || at >= plan.size()) && plan.vertex(at).address == cause.node);
+    let member = (0..).zip(members).find(|&(_, &rank)| rank == dissent.rank).map(|(member, _)| member);
+    let mut above = std::iter::successors(member, |&vertex| plan.vertex(vertex).parent);
+    let is_named = Some(cause.rank) == member
+        || above.any(|at| (Some(at) == member || at >= plan.size()) && plan.vertex(at).address == cause.node);
     // A message's signature shows which field differs, but not its values.
     let is_true = cause.first == cause.second
         || cause.rank >= plan.size()
-        || (cause.second == u64::from(agreed)) != (Some(cause.rank) == place);
+        || (cause.second == u64::from(agreed)) != (Some(cause.rank) == member);
     let is_true = is_true && cause.field == field;
     Blame::right_if(is_true && is_named).or_known(KnownFault::DissenterNotNamed, is_true)
 }
@@ -71,24 +73,33 @@ pub(super) fn timeout(collective: &ObservedCollective, reason: &AbortReason) -> 
     let ObservedCollective { workload, members, .. } = collective;
     let overdue = workload.late.iter().filter(|late| matches!(late.by, Lateness::Fixed(by) if by > workload.timeout));
     let is_overdue = |rank| overdue.clone().any(|late| late.ranks.contains(rank));
-    let places = (0..).zip(members).filter(|(_, rank)| is_overdue(rank)).map(|(place, _)| place);
-    Blame::right_if(!reason.missing.is_empty() && places.eq(reason.missing.iter()))
+    let group_ranks = (0..).zip(members).filter(|(_, rank)| is_overdue(rank)).map(|(member, _)| member);
+    Blame::right_if(!reason.missing.is_empty() && group_ranks.eq(reason.missing.iter()))
 }
 
-/// P17: the silent node and every missing rank are dead, or cut off from the member at `place`.
-pub(super) fn failure(collective: &ObservedCollective, failures: &Failures, place: u32, reason: &AbortReason) -> Blame {
+/// P17: the silent node and every missing rank are dead, or cut off from `member`.
+pub(super) fn failure(
+    collective: &ObservedCollective,
+    failures: &Failures,
+    member: u32,
+    reason: &AbortReason,
+) -> Blame {
     let (plan, AbortReason { cause, missing, .. }) = (&collective.plan, reason);
+    let members = || plan.members.iter().map(|member| member.node);
     let blame = |vertex: u32| {
         let node = plan.vertex(vertex).node;
-        let mut neighbours = plan.neighbours(vertex).map(|peer| plan.vertex(plan.peer(vertex, peer)).node);
+        let neighbours = plan.neighbours(vertex).map(|peer| plan.vertex(plan.peer(vertex, peer)).node);
+        let mut neighbours = neighbours.chain(members().filter(|_| vertex < plan.size()));
         let is_rerouted = |other| failures.lie_between(node, other) && !failures.separate(node, other);
-        Blame::right_if(failures.separate(plan.vertex(place).node, node))
+        Blame::right_if(failures.separate(plan.vertex(member).node, node))
             .or_known(KnownFault::HealthyNodeBlamed, neighbours.any(is_rerouted))
     };
     let silent = plan.vertices().find(|(_, vertex)| vertex.address == cause.node).map(|(vertex, _)| vertex);
     let silent = silent.filter(|&vertex| {
         cause.code == CauseCode::Unreachable && vertex.min(plan.size()) == cause.rank.min(plan.size())
     });
-    let Some(silent) = silent else { return Blame::Wrong };
+    let is_cut = cause.code == CauseCode::Timeout
+        && members().any(|one| members().any(|other| failures.lie_between(one, other)));
+    let Some(silent) = silent else { return Blame::Wrong.or_known(KnownFault::BrokenRouteNotNamed, is_cut) };
     missing.iter().chain([silent]).map(blame).max().unwrap_or(Blame::Wrong)
 }

@@ -96,20 +96,21 @@ impl Observation<'_> {
             let (asked, ended) = (aborts.len(), self.collectives.values().filter(in_group).filter(is_aborted).count());
             let may_end = ended <= asked || aborts.iter().any(|abort| abort.all);
             require!(may_end, Blames, "{asked} aborts ended {ended} collectives of group {}", workload.group);
-            let blame = |place, reason: &AbortReason| match (reason.cause.code, workload.dissent.first()) {
+            let blame = |member, reason: &AbortReason| match (reason.cause.code, workload.dissent.first()) {
                 (CauseCode::Requested, _) => {
                     let rank = members.get(reason.cause.rank as usize);
                     Blame::right_if(aborts.iter().any(|abort| abort.all == reason.all && Some(&abort.rank) == rank))
                 }
                 (CauseCode::Mismatch, Some(dissent)) => blame::mismatch(collective, dissent, reason.cause),
-                _ if self.is_exposed(index, failures) => blame::failure(collective, failures, place, reason),
+                _ if self.is_exposed(index, failures) => blame::failure(collective, failures, member, reason),
                 (CauseCode::Timeout, _) => blame::timeout(collective, reason),
                 _ => Blame::Wrong,
             };
-            for (place, error) in collective.ends.iter().filter_map(|end| Some((end.place, end.result.as_ref().err()?)))
+            for (member, error) in
+                collective.ends.iter().filter_map(|end| Some((end.member, end.result.as_ref().err()?)))
             {
-                let blame = if let Error::Ended { reason, .. } = error { blame(place, reason) } else { Blame::Wrong };
-                let rank = members[place as usize];
+                let blame = if let Error::Ended { reason, .. } = error { blame(member, reason) } else { Blame::Wrong };
+                let rank = members[member as usize];
                 require!(blame != Blame::Wrong, Blames, "{name}: rank {rank}'s error names the wrong cause: {error}");
                 if let Blame::Known(fault) = blame {
                     known.insert(fault);
@@ -146,7 +147,7 @@ impl Observation<'_> {
         let mut stopped: BTreeSet<_> = self.dead_ranks(failures).collect();
         for (_, other) in self.collectives.range((made, 0)..(index + 1, 0)) {
             let failed = other.abort_reasons().filter(|_| other.workload.group == workload.group);
-            stopped.extend(failed.map(|(place, _)| other.members[place as usize]));
+            stopped.extend(failed.map(|(member, _)| other.members[member as usize]));
         }
         stopped.retain(|_| self.is_exposed(index, failures));
         let members = self.report.workloads[index].members as usize;
@@ -154,7 +155,7 @@ impl Observation<'_> {
             let name = format_args!("workload {index}, iteration {iteration}");
             let ends = self.collectives.get(&(index, iteration)).into_iter();
             let ranks: Vec<_> =
-                ends.flat_map(|seen| seen.ends.iter().map(|end| seen.members[end.place as usize])).collect();
+                ends.flat_map(|seen| seen.ends.iter().map(|end| seen.members[end.member as usize])).collect();
             let ended: BTreeSet<_> = ranks.iter().copied().collect();
             require!(ended.len() == ranks.len(), Ends, "{name} ended twice at one of the ranks {ranks:?}");
             let group = self.scenario.groups.iter().find(|group| group.name == workload.group);
@@ -189,7 +190,7 @@ impl Observation<'_> {
         for collective in self.collectives.values().filter(|collective| collective.workload.ch) {
             for (rank, end) in collective.successes() {
                 let (least, most) = bounds.entry(rank).or_default();
-                let receives = collective.params.kind == Kind::Broadcast && end.place != collective.params.root;
+                let receives = collective.params.kind == Kind::Broadcast && end.member != collective.params.root;
                 (*least, *most) = (*least + u64::from(receives), *most + 1);
             }
         }
@@ -261,15 +262,15 @@ fn check_results(collective: &ObservedCollective) -> Checked {
     let problem = Problem { kind, data_type, op, filter, root, count: count as usize };
     let (mut model, mut first_phase) = (Model::new(problem, inputs.iter().collect()), None);
     for (end, partial) in partials.iter().map(|end| (end, true)).chain(ends.iter().map(|end| (end, false))) {
-        let rank = members[end.place as usize];
+        let rank = members[end.member as usize];
         // A dissenter that finishes unaware has solved another problem.
         let dissents = workload.dissent.iter().any(|dissent| dissent.rank == rank);
         let (Ok(result), false) = (&end.result, dissents) else { continue };
         let name = format_args!("{name}: rank {rank}'s {}result", if partial { "partial " } else { "" });
         let counted = end.contributors.as_deref().filter(|_| partial || skew == Skew::Quorum);
         let checked = match counted {
-            Some(counted) if partial => model.check_partial(0, counted, end.place, result),
-            _ => model.check(0, counted, end.place, result),
+            Some(counted) if partial => model.check_partial(0, counted, end.member, result),
+            _ => model.check(0, counted, end.member, result),
         };
         checked.map_err(|wrong| Violation { rule: Rule::Right, detail: format!("{name} is wrong: {wrong}") })?;
         let due = counted.map_or(members.len(), <[u32]>::len);

@@ -28,7 +28,7 @@ pub struct ObservedCollective<'a> {
     pub(super) partials: Vec<MemberEnd>,
     pub(super) name: String,
     pub(super) workload: &'a Workload,
-    /// The scenario's ranks, by their place in the group.
+    /// The scenario's ranks, by their rank in the group.
     pub(super) members: Vec<u32>,
     pub(super) plan: Arc<GroupPlan>,
     pub(super) params: CollectiveParams,
@@ -38,8 +38,8 @@ pub struct ObservedCollective<'a> {
 /// How a collective, or its first phase, ended at one member.
 #[derive(PartialEq)]
 pub struct MemberEnd {
-    /// The member's place in the group.
-    pub place: u32,
+    /// The member's rank in the group.
+    pub member: u32,
     /// What its program got.
     pub result: Result<Vec<u8>, Error>,
     pub(super) contributors: Option<Vec<u32>>,
@@ -64,7 +64,7 @@ impl<'a> Observation<'a> {
             let contributors = seen.contributors.map(<[u32]>::to_vec);
             let result = seen.result.map(<[u8]>::to_vec).map_err(Clone::clone);
             let ends = if seen.partial { &mut collective.partials } else { &mut collective.ends };
-            ends.push(MemberEnd { place: seen.place, contributors, responders: seen.responders, result });
+            ends.push(MemberEnd { member: seen.member, contributors, responders: seen.responders, result });
         };
         let report =
             genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), partition: None })?;
@@ -82,16 +82,16 @@ impl<'a> Observation<'a> {
 }
 
 impl ObservedCollective<'_> {
-    /// Each member that got one, by its place.
+    /// Each member that got one, by its rank in the group.
     pub(super) fn abort_reasons(&self) -> impl Iterator<Item = (u32, &AbortReason)> {
         self.ends.iter().filter_map(|end| match &end.result {
-            Err(Error::Ended { reason, .. }) => Some((end.place, reason)),
+            Err(Error::Ended { reason, .. }) => Some((end.member, reason)),
             _ => None,
         })
     }
 
     /// The members that got a result, each with its rank in the scenario.
     pub(super) fn successes(&self) -> impl Iterator<Item = (u32, &MemberEnd)> {
-        self.ends.iter().filter(|end| end.result.is_ok()).map(|end| (self.members[end.place as usize], end))
+        self.ends.iter().filter(|end| end.result.is_ok()).map(|end| (self.members[end.member as usize], end))
     }
 }

@@ -169,7 +169,7 @@ pub struct Fault {
     /// Chance that a bit of a packet flips
     #[arg(long, value_name = "CHANCE", value_parser = parse_chance, group = "change")]
     corrupt: Option<f64>,
-    /// Carry nothing. Routes do not change
+    /// Carry nothing. Routes and later groups avoid it until it is cleared
     #[arg(long, group = "change")]
     down: bool,
     /// No faults

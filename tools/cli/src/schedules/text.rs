@@ -92,9 +92,9 @@ fn nested<T: Ord + Copy + Display>(links: &[(T, T)], arrow: &str) -> Option<Stri
     let mut children: BTreeMap<T, Vec<T>> = BTreeMap::new();
     links.iter().for_each(|&(parent, child)| children.entry(parent).or_default().push(child));
     let below: BTreeSet<T> = links.iter().map(|&(_, child)| child).collect();
-    let tops: Vec<T> = children.keys().copied().filter(|node| !below.contains(node)).collect();
-    let (&[top], true) = (&tops[..], below.len() == links.len()) else { return None };
-    Some(draw(top, &children, arrow))
+    let tree_roots: Vec<T> = children.keys().copied().filter(|node| !below.contains(node)).collect();
+    let (&[tree_root], true) = (&tree_roots[..], below.len() == links.len()) else { return None };
+    Some(draw(tree_root, &children, arrow))
 }
 
 fn draw<T: Ord + Copy + Display>(mut node: T, children: &BTreeMap<T, Vec<T>>, arrow: &str) -> String {

@@ -47,19 +47,8 @@ impl<'a> ReportBuilder<'a> {
         let rank = |(rank, &node)| report::Rank { rank, node: name(node), ..Default::default() };
         let ranks = (0..).zip(&checked.nodes).map(rank).collect();
         let report = Report { version: 1, driver: checked.scenario.driver, ranks, ..Report::default() };
-        let (errors, blames, waits, deadlocked) = Default::default();
-        Self {
-            checked,
-            verifiers: Vec::new(),
-            origin: Time::ZERO,
-            tuning: None,
-            observer,
-            errors,
-            blames,
-            waits,
-            deadlocked,
-            report,
-        }
+        let (verifiers, origin, tuning, errors, blames, waits, deadlocked) = Default::default();
+        Self { checked, verifiers, origin, tuning, observer, errors, blames, waits, deadlocked, report }
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
@@ -136,8 +125,8 @@ impl<'a> ReportBuilder<'a> {
         let members = &self.verifiers[job as usize].members;
         let mut words = error.to_string();
         if let genz_endpoint::Error::Ended { reason, node, .. } = error {
-            // An endpoint knows only places in the group.
-            let rank_at = |place: u32| members.get(place as usize).copied();
+            // An endpoint knows only ranks in the group.
+            let rank_at = |member: u32| members.get(member as usize).copied();
             let mut reason = reason.clone();
             reason.missing = reason.missing.iter().filter_map(rank_at).collect();
             reason.cause.rank = rank_at(reason.cause.rank).unwrap_or(reason.cause.rank);

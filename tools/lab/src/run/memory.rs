@@ -28,9 +28,9 @@ fn estimate(job_set: &JobSet, topology: &Topology) -> u64 {
     }
     let jobs = job_set.jobs.iter().map(|job| {
         let (members, problem) = (job_set.groups[job.group].ranks.len(), problem(&job.params));
-        let sum = |len: &dyn Fn(u32) -> usize| (0..members as u32).map(|place| len(place) as u64).sum::<u64>();
-        let inputs = sum(&|place| problem.input_len(members, place));
-        let outputs = sum(&|place| problem.output_len(members, place));
+        let sum = |len: &dyn Fn(u32) -> usize| (0..members as u32).map(|member| len(member) as u64).sum::<u64>();
+        let inputs = sum(&|member| problem.input_len(members, member));
+        let outputs = sum(&|member| problem.output_len(members, member));
         let reduction = genz_reduce::Reduction::new(problem.data_type, problem.op, problem.filter).ok();
         let carried = reduction.filter(|_| job.params.reduces()).map_or(0, |reduction| {
             let lifted = inputs / reduction.input_size() as u64 * reduction.carried_size() as u64;

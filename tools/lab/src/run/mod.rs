@@ -167,9 +167,9 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             self.report.tuning.get_or_insert((window, plan.timers.poll));
             for job in group.jobs {
                 let verifier = Verifier::new(job_set, job, group.members.clone(), Some(&plan));
-                for (place, member) in (0..).zip(&plan.members) {
-                    let part = Assignment { job: job as u32, group: plan.id, place, members, params: verifier.params };
-                    parts.entry(member.node).or_insert_with(|| Vec::with_capacity(1)).push(part);
+                for (member, vertex) in (0..).zip(&plan.members) {
+                    let part = Assignment { job: job as u32, group: plan.id, member, members, params: verifier.params };
+                    parts.entry(vertex.node).or_insert_with(|| Vec::with_capacity(1)).push(part);
                 }
                 self.report.verifiers[job] = verifier;
             }

@@ -23,7 +23,7 @@ pub(super) struct Verifier<'a> {
     job_set: &'a JobSet,
     job: usize,
     pub members: Vec<u32>,
-    places: BTreeMap<u32, u32>,
+    group_ranks: BTreeMap<u32, u32>,
     plan: Option<Arc<GroupPlan>>,
     pub params: CollectiveParams,
     /// By variant of the input, each made when first needed.
@@ -62,7 +62,7 @@ impl<'a> Verifier<'a> {
         Self {
             job_set,
             job: index,
-            places: members.iter().copied().zip(0..).collect(),
+            group_ranks: members.iter().copied().zip(0..).collect(),
             members,
             plan: plan.cloned(),
             params,
@@ -97,10 +97,10 @@ impl<'a> Verifier<'a> {
     /// Checks a result, and keeps what the report and the output folder need of it.
     pub fn sample(&mut self, rank: u32, sample: &Sample) -> Result<()> {
         let Ok(output) = &sample.result else { return Ok(()) };
-        let (place, warmup) = (self.places[&rank], self.job_set.jobs[self.job].warmup());
+        let (member, warmup) = (self.group_ranks[&rank], self.job_set.jobs[self.job].warmup());
         if self.verifies() {
             self.report.checked += u64::from(!sample.partial && sample.serial >= warmup);
-            if let Err(why) = self.check(place, sample, output.bytes().unwrap_or_default()) {
+            if let Err(why) = self.check(member, sample, output.bytes().unwrap_or_default()) {
                 let which = if sample.partial { "partial result" } else { "result" };
                 self.complain(format!("rank {rank}'s {which} in collective {} is wrong: {why}", sample.serial));
             }
@@ -108,20 +108,21 @@ impl<'a> Verifier<'a> {
         if sample.serial + 1 < warmup + self.report.iterations {
             return Ok(());
         }
-        if let Some(places) = sample.contributors.as_ref().filter(|_| self.report.contributors.is_empty()) {
-            self.report.contributors = places.iter().filter_map(|at| self.members.get(at as usize)).copied().collect();
+        if let Some(group_ranks) = sample.contributors.as_ref().filter(|_| self.report.contributors.is_empty()) {
+            self.report.contributors =
+                group_ranks.iter().filter_map(|at| self.members.get(at as usize)).copied().collect();
         }
-        self.keep_last(rank, place, sample.partial, output)
+        self.keep_last(rank, member, sample.partial, output)
     }
 
     pub fn show(&self, rank: u32, sample: &Sample, observer: &mut dyn FnMut(Observed)) {
-        let contributors: Option<Vec<_>> = sample.contributors.as_ref().map(|places| places.iter().collect());
+        let contributors: Option<Vec<_>> = sample.contributors.as_ref().map(|group_ranks| group_ranks.iter().collect());
         observer(Observed {
             workload: self.job,
             serial: sample.serial,
             members: &self.members,
             plan: self.plan.as_ref().expect("only a member of a group has results"),
-            place: self.places[&rank],
+            member: self.group_ranks[&rank],
             params: &self.params,
             inputs: &self.inputs(self.job_set.jobs[self.job].variant(sample.serial)),
             partial: sample.partial,
@@ -149,17 +150,17 @@ impl<'a> Verifier<'a> {
         self.job_set.verify && job.dissent.is_empty() && job.workload.goal.is_none()
     }
 
-    fn check(&mut self, place: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {
+    fn check(&mut self, member: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {
         let variant = self.job_set.jobs[self.job].variant(sample.serial);
         if !self.models.contains_key(&variant) {
             self.models.insert(variant, Model::new(problem(&self.params), self.inputs(variant)));
         }
         let model = self.models.get_mut(&variant).expect("it was just made");
         let first_phase = sample.contributors.as_ref().filter(|_| sample.partial || self.params.skew == Skew::Quorum);
-        let counted: Option<Vec<_>> = first_phase.map(|places| places.iter().collect());
+        let counted: Option<Vec<_>> = first_phase.map(|group_ranks| group_ranks.iter().collect());
         let checked = match &counted {
-            Some(counted) if sample.partial => model.check_partial(sample.serial, counted, place, result),
-            _ => model.check(sample.serial, counted.as_deref(), place, result),
+            Some(counted) if sample.partial => model.check_partial(sample.serial, counted, member, result),
+            _ => model.check(sample.serial, counted.as_deref(), member, result),
         };
         checked.map_err(|wrong| wrong.to_string())?;
         let expected = counted.map_or(self.members.len(), |counted| counted.len());
@@ -170,8 +171,8 @@ impl<'a> Verifier<'a> {
     }
 
     fn inputs(&self, variant: u64) -> Vec<Vec<u8>> {
-        let len = |place| problem(&self.params).input_len(self.members.len(), place);
-        let input = |(place, &rank)| self.job_set.input(self.job, rank, variant, len(place)).into_vec();
+        let len = |member| problem(&self.params).input_len(self.members.len(), member);
+        let input = |(member, &rank)| self.job_set.input(self.job, rank, variant, len(member)).into_vec();
         (0..).zip(&self.members).map(input).collect()
     }
 
@@ -197,8 +198,8 @@ impl<'a> Verifier<'a> {
         Some(format!("this run did not write {first}{others} in {}", folder.display()))
     }
 
-    fn keep_last(&mut self, rank: u32, place: u32, partial: bool, output: &Buffer) -> Result<()> {
-        let blocks = self.params.blocks(place, self.members.len() as u32).1;
+    fn keep_last(&mut self, rank: u32, member: u32, partial: bool, output: &Buffer) -> Result<()> {
+        let blocks = self.params.blocks(member, self.members.len() as u32).1;
         let Some(bytes) = output.bytes().filter(|_| blocks > 0) else { return Ok(()) };
         if !partial && self.shown.is_none_or(|shown| rank < shown) {
             let size = bytes.len().checked_div(blocks as usize * self.params.count as usize).unwrap_or(0).max(1);

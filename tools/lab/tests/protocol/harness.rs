@@ -109,7 +109,6 @@ impl Bench {
             let genz_fabric::driver::Event::Node(node, event) = event else { continue };
             match event {
                 Event::Completed(completion) => self.completions[node.0 as usize].push(*completion),
-                Event::Joined { .. } => {}
                 other => self.others.push((node, other)),
             }
         }
@@ -257,7 +256,7 @@ pub fn head(packet: &[u8]) -> Option<Head> {
     Packet::new(packet).and_then(Collective::parse).ok().map(|packet| packet.head)
 }
 
-/// The reason and its words.
+/// The abort reason and its words.
 pub fn ended(completion: &Completion) -> (&AbortReason, &str) {
     match &completion.result {
         Err(Error::Ended { reason, message, .. }) => (reason, message),

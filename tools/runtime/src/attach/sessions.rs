@@ -132,7 +132,6 @@ impl SessionTable {
             }
             Event::Sent { token, result, .. } => (token, result.map(|()| Reply::Done), Buffer::default()),
             Event::Received { token, result, buffer, .. } => (token, result.map(Reply::Received), buffer),
-            Event::Joined { .. } | Event::Left { .. } => return,
         };
         self.finish(ticket, result.map_err(Error::from_endpoint), output);
     }
@@ -192,11 +191,8 @@ impl SessionTable {
 
     fn release(&mut self, group: u32) {
         if let Some(joined) = self.groups.remove(&group) {
-            self.events.push_back(node::Event::Host(AttachEvent::Entered {
-                group,
-                times: joined.entries,
-                is_last: true,
-            }));
+            let entered = AttachEvent::Entered { group, times: joined.entries, is_last: true };
+            self.events.push_back(node::Event::Host(entered));
             self.request(Request::Release { group });
         }
     }

@@ -133,7 +133,7 @@ pub struct GroupStatus {
     pub epoch: u16,
     /// By rank in the group.
     pub members: Vec<String>,
-    /// The top one first.
+    /// The tree root first.
     pub accelerators: Vec<String>,
 }
 

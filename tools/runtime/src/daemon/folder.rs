@@ -35,7 +35,7 @@ pub struct NameLock {
 }
 
 impl RuntimeDir {
-    /// The dir of the fabric with this name.
+    /// The folder of the fabric with this name.
     pub fn named(name: &str) -> Result<Self> {
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name.starts_with(['.', '-']) || !name.bytes().all(plain) {
@@ -106,7 +106,7 @@ impl RuntimeDir {
         let folder = self.folder();
         let failed = |error| unusable(&folder, error);
         private_folder(&folder).map_err(failed)?;
-        // The lock is looked for again, since another lock may have made it meanwhile.
+        // The lock is looked for again, since another supervisor may have made it meanwhile.
         if !self.exists() && fs::read_dir(&folder).map_err(failed)?.next().is_some() && !self.exists() {
             return Err(Error::input(format_args!(
                 "{} holds files that are not a fabric's: use another --name",
@@ -140,7 +140,7 @@ impl RuntimeDir {
 
 impl Drop for NameLock {
     fn drop(&mut self) {
-        // What cannot be removed now is tried again by the next lock.
+        // What cannot be removed now is tried again by the next supervisor.
         let _ = (self.dir.sweep())
             .and_then(|()| fs::remove_file(self.dir.lock_path()))
             .and_then(|()| fs::remove_dir(self.dir.folder()));

@@ -75,7 +75,7 @@ const TITLE_ROWS: usize = 20;
 fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, csv::StringRecord)> {
     let mut builder = csv::ReaderBuilder::new();
     builder.has_headers(false).flexible(true).trim(csv::Trim::All).delimiter(delimiter);
-    // Snapshot text with flexible rows cannot fail.
+    // Reading text with flexible rows cannot fail.
     let rows = builder.from_reader(text.as_bytes()).into_records().flatten();
     rows.map(|row| {
         // A row's position is before the empty lines that were skipped to reach it.

@@ -45,14 +45,14 @@ pub enum WorkloadEvent {
     Log(Box<Log>),
 }
 
-/// A rank's part in one job: its place among the group's members, and what it posts.
+/// A rank's part in one job: its rank in the group, and what it posts.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the type describes its fields")]
 pub struct Assignment {
     pub job: u32,
     /// The id of the group on the fabric.
     pub group: u32,
-    pub place: u32,
+    pub member: u32,
     pub members: u32,
     pub params: CollectiveParams,
 }
@@ -62,7 +62,7 @@ pub struct WorkloadDriver {
     shared: RankState,
     /// In the order of their jobs.
     states: Vec<JobState>,
-    /// The states of the stage that is running.
+    /// The jobs of the stage that is running.
     active: std::ops::Range<usize>,
     /// Rounds yet to begin.
     rounds: u64,
@@ -117,7 +117,7 @@ struct JobState {
     totals: Totals,
 }
 
-/// A token is a state's index above an iteration's serial number.
+/// A token is a job's index above an iteration's serial number.
 const SERIAL_BITS: u32 = 44;
 
 impl WorkloadDriver {
@@ -248,11 +248,8 @@ impl Host for WorkloadDriver {
                 let Some((state, shared, serial)) = self.state(token) else { return };
                 state.partials.push((serial, at));
                 let responders = contributors.len();
-                state.keep(
-                    shared,
-                    ResultId { serial, partial: true, contributors: Some(contributors), responders },
-                    output,
-                );
+                let which = ResultId { serial, partial: true, contributors: Some(contributors), responders };
+                state.keep(shared, which, output);
             }
             Event::Completed(completion) => {
                 let (group, fatal) = (completion.group, completion.result.as_ref().is_err_and(is_fatal));
@@ -320,7 +317,7 @@ impl JobState {
         let serials = 0..at_once.next_multiple_of(job.variants()).min(total);
         state.inputs =
             serials.map(|serial| (job.variant(serial), state.new_input(shared, &part.params, serial))).collect();
-        let len = problem(&part.params).output_len(part.members as usize, part.place);
+        let len = problem(&part.params).output_len(part.members as usize, part.member);
         state.outputs = (0..at_once).map(|_| poisoned(Buffer::zeroed(len, shared.job_set.timing_only))).collect();
         state
     }
@@ -397,7 +394,7 @@ impl JobState {
             output: if checked { poisoned(output) } else { output },
             ch: job.workload.ch,
             ahead,
-            schedule: job.schedules.get(self.part.place as usize).cloned(),
+            schedule: job.schedules.get(self.part.member as usize).cloned(),
             ..Post::new(self.part.group, token, *dissent.unwrap_or(&self.part.params), input)
         };
         self.posted += 1;
@@ -405,7 +402,7 @@ impl JobState {
     }
 
     fn new_input(&self, shared: &RankState, params: &CollectiveParams, serial: u64) -> Buffer {
-        let len = problem(params).input_len(self.part.members as usize, self.part.place);
+        let len = problem(params).input_len(self.part.members as usize, self.part.member);
         shared.job_set.input(self.job(), shared.rank, shared.job_set.jobs[self.job()].variant(serial), len)
     }
 

@@ -45,13 +45,13 @@ pub struct Job {
     pub group: usize,
     /// Jobs of one stage run at once.
     pub stage: u32,
-    /// For the whole group, with the root as a place in it.
+    /// For the whole group, with the root as a rank in it.
     pub params: CollectiveParams,
     /// The parameters of the ranks that disagree.
     pub dissent: BTreeMap<u32, CollectiveParams>,
     /// The longest input or result of a rank.
     pub bytes: u64,
-    /// A GOAL file's schedules, by place in the group.
+    /// A GOAL file's schedules, by rank in the group.
     pub schedules: Vec<Arc<Schedule>>,
     /// What was read from the input folder, by rank.
     pub(super) inputs: Option<BTreeMap<u32, Vec<u8>>>,

@@ -44,7 +44,7 @@ pub struct Sample {
     /// Counts the warm-up too.
     pub serial: u64,
     pub partial: bool,
-    /// The places of those in the first phase.
+    /// The group ranks of those in the first phase.
     pub contributors: Option<RankSet>,
     pub responders: u32,
     pub result: Result<genz_endpoint::Buffer, Error>,
@@ -72,12 +72,12 @@ pub struct Observed<'a> {
     pub workload: usize,
     /// Counts the workload's warm-up and then its timed iterations, from 0.
     pub serial: u64,
-    /// The scenario's ranks, by their place in the group. All other ranks here are places.
+    /// The scenario's ranks, by their rank in the group. All other ranks here are the group's.
     pub members: &'a [u32],
     /// The group that ran it.
     pub plan: &'a Arc<GroupPlan>,
     /// Whose end it is.
-    pub place: u32,
+    pub member: u32,
     /// What was posted, except by those who dissent.
     pub params: &'a CollectiveParams,
     /// What each member gave.

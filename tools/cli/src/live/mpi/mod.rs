@@ -24,6 +24,7 @@ use nix::unistd::Pid;
 use self::library::Mpi;
 use self::summary::Summary;
 use crate::failure::{Failure, Status};
+use crate::runs::Link;
 use crate::runs::flags::FabricFlags;
 
 /// How long `mpirun` gets to act on a Ctrl-C of its own before it is sent a signal: Open MPI takes a second one to
@@ -46,8 +47,8 @@ pub struct Args {
     #[arg(long, value_name = "PROGRAM")]
     mpicc: Option<PathBuf>,
     /// The kind of link
-    #[arg(long, default_value = "veth", value_parser = ["veth", "tap"], ignore_case = true)]
-    link: String,
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    link: Link,
     /// What carries out collectives. Those that it does not offer go to the accelerators
     #[arg(long, default_value = "accelerator")]
     algorithm: Algorithm,
@@ -91,8 +92,7 @@ impl Args {
         let processes = processes(&self.arguments);
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let mut scenario = Scenario::new(format!("star:{}", processes.unwrap_or(cores)));
-        let is_tap = self.link.eq_ignore_ascii_case("tap");
-        scenario.driver = if is_tap { genz_lab::scenario::Driver::Tap } else { genz_lab::scenario::Driver::Veth };
+        scenario.driver = self.link.into();
         self.fabric.apply(&mut scenario)?;
         let topology = genz_runtime::setup::topology(&scenario)?;
         let ranks = genz_runtime::setup::placement(&scenario, &topology)?.len();

@@ -9,7 +9,6 @@ use genz_fabric::Time;
 use genz_fabric::topology::Topology;
 use genz_wire::MAX_PACKET;
 use genz_wire::collective::{Cause, Head};
-use serde::{Deserialize, Serialize};
 
 use crate::Event;
 use crate::memory::Registry;
@@ -17,7 +16,7 @@ use crate::messages::Messages;
 use crate::offload::{Costs, Offload};
 
 /// How an endpoint behaves.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Config {
     /// What its work costs in virtual time.
     pub costs: Costs,
@@ -25,7 +24,7 @@ pub struct Config {
     pub timing_only: bool,
 }
 
-pub struct Resources {
+pub struct Shared {
     pub topology: Arc<Topology>,
     pub config: Config,
     pub offload: Offload,
@@ -39,13 +38,13 @@ pub struct Resources {
     pub requests: VecDeque<(u64, ControlRequest)>,
 }
 
-/// The resources, lent to one operation at one instant.
+/// What is shared, lent to one operation at one instant.
 pub struct OpContext<'a> {
     pub now: Time,
     pub plan: &'a Arc<GroupPlan>,
     pub rank: u32,
     pub collective: u64,
-    pub resources: &'a mut Resources,
+    pub shared: &'a mut Shared,
 }
 
 /// What an operation needs its context to tell the rest of the group.
@@ -60,7 +59,7 @@ pub enum ControlRequest {
     GiveUp,
 }
 
-impl Resources {
+impl Shared {
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
         let (registry, messages, counters, events, encoded, requests) = Default::default();
         let offload = Offload::new(config.costs);
@@ -70,7 +69,7 @@ impl Resources {
 
 impl OpContext<'_> {
     pub fn request(&mut self, request: ControlRequest) {
-        self.resources.requests.push_back((self.collective, request));
+        self.shared.requests.push_back((self.collective, request));
     }
 
     pub fn context(&self) -> u32 {
@@ -87,6 +86,6 @@ impl OpContext<'_> {
         let (mut response, mut space) = (Head { response: true, responders: 0, ..*request }, [0; MAX_PACKET]);
         self.plan.address(&mut response, self.rank, Peer::Parent);
         let len = encode(&response, &mut space);
-        self.resources.encoded.push_back(space[..len].into());
+        self.shared.encoded.push_back(space[..len].into());
     }
 }
