@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use genz_collective::GroupPlan;
 use genz_reduce::Reduction;
 use genz_wire::collective::{Collective, Flow, Head};
 use genz_wire::{GlobalId, MAX_PACKET, Packet};
@@ -15,6 +16,8 @@ pub enum Defect {
     NoDuplicateCheck,
     /// Floats are added as they arrive, not in tree order.
     FloatsOnArrival,
+    /// After a recovery, a neighbour's packet of the old epoch is taken for one of the new.
+    OldEpoch,
 }
 
 /// A defect at work. It forgets nothing, so it suits only short runs.
@@ -34,6 +37,22 @@ struct WrongSum {
 impl Planted {
     pub fn new(defect: Defect) -> Self {
         Self { defect, segments: BTreeMap::new() }
+    }
+
+    /// What a packet that was refused is taken for, by one of these vertices.
+    pub fn mistake<'a, 'p>(
+        &self,
+        packet: &Collective<'a>,
+        mut vertices: impl Iterator<Item = (&'p GroupPlan, u32)>,
+    ) -> Option<Collective<'a>> {
+        let (plan, vertex) = vertices.find(|(plan, _)| plan.id == packet.head.group && plan.handover.is_some())?;
+        let peer = plan.neighbour(vertex, packet.head.header.src).filter(|_| self.defect == Defect::OldEpoch)?;
+        let (mut packet, [ours, theirs]) =
+            (*packet, [vertex, plan.peer(vertex, peer)].map(|at| plan.vertex(at).context));
+        (packet.head.reqctxid, packet.head.rspctxid) =
+            if packet.head.response { (ours, theirs) } else { (theirs, ours) };
+        packet.head.epoch = plan.epoch;
+        Some(packet)
     }
 
     /// Notes a packet that the accelerator has admitted.
@@ -58,6 +77,7 @@ impl Planted {
         match defect {
             Defect::NoDuplicateCheck => _ = reduction.combine(&mut sum, &wrong.sum),
             Defect::FloatsOnArrival => sum.iter_mut().zip(&wrong.sum).for_each(|(right, wrong)| *right = *wrong),
+            Defect::OldEpoch => return None,
         }
         packet.head.encode(packet.descriptor().as_ref(), None, &sum, &mut space);
         written.copy_from_slice(&space[..written.len()]);

@@ -34,14 +34,17 @@ struct SlotBanks {
 }
 
 impl GroupState {
-    pub fn new(plan: Arc<GroupPlan>, vertex: u32) -> Self {
+    pub fn new(now: Time, plan: Arc<GroupPlan>, vertex: u32, resources: &mut Resources) -> Self {
         let all = (0..plan.lanes * (1 + u32::from(plan.skewed))).map(|_| SlotBank::default()).collect();
-        Self {
+        let mut group = Self {
             banks: SlotBanks { all, lanes: plan.lanes.into() },
             coordinator: Coordinator::new(Arc::clone(&plan), vertex),
             tree: TreePosition { plan, vertex },
             deadline: None,
-        }
+        };
+        // P23: phases that were running under an earlier plan go on.
+        group.apply_directives(now, resources);
+        group
     }
 
     pub fn repeats(&self) -> u64 {
@@ -121,10 +124,14 @@ impl GroupState {
             && bank.current() == Some(stream)
             && let Some(theirs) = CollectiveParams::of(first)
         {
-            let sender = head.route.filter(|_| head.flow == Flow::Addressed).map(|route| route.origin);
-            let sender = sender.unwrap_or_else(|| tree.plan.peer(tree.vertex, peer));
+            let sender = match (head.flow, head.route) {
+                (Flow::Addressed, Some(route)) => route.origin,
+                (Flow::FanOut, _) if theirs.root < tree.plan.size() => theirs.root,
+                // A child sends on only what all below it agree on.
+                _ => tree.plan.member_below(tree.plan.peer(tree.vertex, peer)),
+            };
             let (ours, holder) = bank.params.get_or_insert((theirs, sender));
-            if let Some(cause) = self.coordinator.disagreement((ours, Some(*holder)), (&theirs, sender)) {
+            if let Some(cause) = self.coordinator.disagreement([(ours, Some(*holder)), (&theirs, Some(sender))]) {
                 self.coordinator.request_abort(now, stream.collective, cause, &self.banks);
                 return self.apply_directives(now, resources);
             }
@@ -150,7 +157,7 @@ impl GroupState {
                     self.activate(now, StreamId { collective, phase }, &members, resources);
                 }
                 // A solo collective has every member, so here it is like a waiting one.
-                Directive::Activate(..) | Directive::Compare(..) => {}
+                Directive::Activate(..) | Directive::Compare(..) | Directive::Extend(_) => {}
             }
         }
         let mut space = [0; MAX_PACKET];

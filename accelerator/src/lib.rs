@@ -99,7 +99,11 @@ impl Accelerator {
 
     #[inline]
     fn deliver<'a>(&mut self, now: Time, packet: &Collective<'a>, train: Train<'a>) -> bool {
-        let Some(group) = self.groups.get_mut(&destination_context(&packet.head)) else { return false };
+        let Some(group) = self.groups.get_mut(&destination_context(&packet.head)) else {
+            let vertices = self.groups.values().map(|group| (&*group.tree.plan, group.tree.vertex));
+            let mistaken = self.planted.as_ref().and_then(|planted| planted.mistake(packet, vertices));
+            return mistaken.is_some_and(|packet| self.deliver(now, &packet, train));
+        };
         let admitted = group.handle_train(now, packet, train, &mut self.resources);
         self.deadline = earliest(self.deadline, group.deadline());
         if let Some(planted) = self.planted.as_mut().filter(|_| admitted) {
@@ -152,11 +156,12 @@ impl Node for Accelerator {
         });
     }
 
-    fn handle_control(&mut self, _: Time, control: Control) {
+    fn handle_control(&mut self, now: Time, control: Control) {
         match control {
             Control::Join { plan, vertex } => {
                 self.leave(plan.id);
-                self.groups.insert(plan.vertex(vertex).context, GroupState::new(plan, vertex));
+                let context = plan.vertex(vertex).context;
+                self.groups.insert(context, GroupState::new(now, plan, vertex, &mut self.resources));
             }
             Control::Leave { group } => self.leave(group),
         }

@@ -17,7 +17,7 @@ use crate::tx_queue::Recipients;
 #[derive(Default)]
 pub struct SlotBank {
     current: Option<StreamId>,
-    /// The first to be heard of, and the vertex that they came from.
+    /// The first to be heard of, and a member that has them.
     pub params: Option<(CollectiveParams, u32)>,
     /// The newest collective whose last result left in an earlier stream than the current one.
     completed: Option<u64>,

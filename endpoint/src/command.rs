@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use genz_collective::{AbortReason, CollectiveParams, GroupPlan, RankSet};
+use genz_collective::recovery::Progress;
+use genz_collective::{AbortReason, CollectiveParams, Diagnosis, GroupPlan, Health, RankSet};
 use genz_fabric::Time;
-use genz_fabric::topology::Topology;
 use genz_schedule::Schedule;
-use genz_wire::collective::{Algorithm, Transfer};
+use genz_wire::collective::{Algorithm, Cause, Transfer};
 use serde::{Deserialize, Serialize};
 
 use crate::Buffer;
@@ -15,10 +15,18 @@ use crate::Buffer;
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Command {
-    /// Become `rank` of a group.
+    /// Become `rank` of a group or, if the plan has a handover, go on under it.
     Join { plan: Arc<GroupPlan>, rank: u32 },
     /// Forget a group; its open collectives end with [`Error::NoSuchGroup`].
     Leave { group: u32 },
+    /// Leave the group's tree until the next plan comes. Answered by [`Event::Suspended`].
+    Suspend { group: u32 },
+    /// The group cannot go on.
+    Fail { group: u32, reason: AbortReason },
+    /// Tell the neighbours in the group's tree of a recovery.
+    Announce { group: u32, cause: Cause },
+    /// What has failed, and what the routes now avoid.
+    Health(Arc<Health>),
     /// Post the group's next collective. Every member must post the same ones in the same order.
     Post(Box<Post>),
     /// Enter a collective that was posted ahead.
@@ -65,10 +73,14 @@ pub struct Post {
     pub schedule: Option<Arc<Schedule>>,
 }
 
-/// To a program.
+/// To a program, or to the manager.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Event {
+    /// Where this member stood when it left the plan with this epoch.
+    Suspended { group: u32, epoch: u16, progress: Box<Progress> },
+    /// A host algorithm needs a tree for its control messages, and the accelerators' has broken.
+    TreeBroken { group: u32 },
     /// The first phase of a two-phase collective has ended, with this rank in it.
     Partial { group: u32, token: u64, at: Time, contributors: RankSet, output: Buffer },
     /// A collective has ended. Every post gets exactly one.
@@ -139,14 +151,12 @@ pub struct Path {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     /// The group ended it.
-    #[error("{message}")]
+    #[error("{}", reason.describe(diagnosis))]
     Ended {
         /// The cause and the missing ranks.
         reason: AbortReason,
-        /// The name of the node that the cause concerns.
-        node: String,
-        /// All of it in words.
-        message: String,
+        /// What lies behind it.
+        diagnosis: Box<Diagnosis>,
     },
     /// It was refused as posted. A refused collective takes no number, so the other members go on waiting.
     #[error("{0}")]
@@ -154,13 +164,6 @@ pub enum Error {
     /// The endpoint is not, or no longer, in the group.
     #[error("this endpoint is not a member of group {0}")]
     NoSuchGroup(u32),
-}
-
-impl Error {
-    pub(crate) fn ended(topology: &Topology, reason: AbortReason) -> Self {
-        let node = topology.node_at(reason.cause.node).map_or("another member", |node| topology.name(node));
-        Self::Ended { message: reason.describe(node), node: node.to_owned(), reason }
-    }
 }
 
 impl Post {

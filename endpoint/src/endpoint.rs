@@ -58,6 +58,13 @@ impl Endpoint {
         self.contexts.iter().position(|context| context.plan.id == group)
     }
 
+    /// A command may cross the group's end on its way, and then does nothing.
+    fn with_group(&mut self, group: u32, command: impl FnOnce(&mut Context, &mut Shared)) {
+        if let Some(index) = self.in_group(group) {
+            command(&mut self.contexts[index], &mut self.shared);
+        }
+    }
+
     #[inline]
     fn with_id(&self, context: u32) -> Option<usize> {
         self.contexts.binary_search_by_key(&context, Context::id).ok()
@@ -65,6 +72,9 @@ impl Endpoint {
 
     fn join(&mut self, now: Time, plan: Arc<GroupPlan>, rank: u32) {
         debug_assert!(rank < plan.size(), "an endpoint is a member, never an inner vertex");
+        if let Some(index) = self.in_group(plan.id).filter(|_| plan.handover.is_some()) {
+            return self.contexts[index].resume(now, plan, &mut self.shared);
+        }
         self.leave(now, plan.id);
         let context = Context::new(Arc::clone(&plan), rank);
         self.shared.offload.join(context.id(), plan, rank);
@@ -272,15 +282,20 @@ impl Node for Endpoint {
             Command::Join { plan, rank } => self.join(now, plan, rank),
             Command::Leave { group } => self.leave(now, group),
             Command::Post(post) => self.post(now, post),
+            Command::Suspend { group } => self.with_group(group, Context::suspend),
+            Command::Fail { group, reason } => {
+                self.with_group(group, |context, shared| context.abandon(now, reason, shared))
+            }
+            Command::Announce { group, cause } => self.with_group(group, |context, _| context.announce(now, cause)),
+            Command::Health(health) => {
+                let before = self.shared.health.replace(health).unwrap_or_default();
+                self.contexts.iter_mut().for_each(|context| context.handle_health(&before, &mut self.shared));
+            }
             Command::Enter { group, token } => {
-                if let Some(index) = self.in_group(group) {
-                    self.contexts[index].enter(now, token, &mut self.shared);
-                }
+                self.with_group(group, |context, shared| context.enter(now, token, shared))
             }
             Command::Abort { group, target } => {
-                if let Some(index) = self.in_group(group) {
-                    self.contexts[index].abort(now, target, &mut self.shared);
-                }
+                self.with_group(group, |context, shared| context.abort(now, target, shared))
             }
             Command::Send { group, token, to, tag, buffer } => {
                 if let Some((context, serial, buffer)) =

@@ -1,8 +1,8 @@
 //! A member's collectives in one group, from its oldest open one on.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use genz_collective::{CollectiveParams, DataPlane, MemberStatus};
+use genz_collective::{CollectiveParams, DataPlane, GroupPlan, MemberStatus};
 
 use crate::operation::Operation;
 
@@ -22,16 +22,36 @@ pub struct OperationQueue {
     lanes: usize,
     /// The parameters of the latest that a host algorithm ran. Another member may still wait in one, under other parameters.
     host_params: VecDeque<(u64, CollectiveParams)>,
+    /// Those that are over here, and that another member may yet need after a recovery (P24).
+    retained: BTreeMap<u64, Box<Operation>>,
+    /// The furthest that `oldest` has come. A recovery may take that back.
+    high_water: u64,
+    /// The answer to a roll call.
+    pub is_moving: bool,
 }
 
 impl OperationQueue {
     pub fn new(first: u64, lanes: u32) -> Self {
-        let (operations, host_params) = Default::default();
-        Self { operations, oldest: first, next: first, lanes: lanes as usize, host_params }
+        let (operations, host_params, retained, is_moving) = Default::default();
+        Self {
+            operations,
+            oldest: first,
+            next: first,
+            lanes: lanes as usize,
+            host_params,
+            retained,
+            high_water: first,
+            is_moving,
+        }
     }
 
     pub fn oldest(&self) -> u64 {
         self.oldest
+    }
+
+    /// How many the program has posted, from its oldest unfinished one on.
+    pub fn posted_and_open(&self) -> u64 {
+        self.next - self.high_water
     }
 
     /// P3: the newest collective that may run.
@@ -64,6 +84,21 @@ impl OperationQueue {
         self.first(usize::MAX)
     }
 
+    /// Those that are retained, and then all the open ones.
+    pub fn known(&self) -> impl Iterator<Item = (u64, &Operation)> {
+        self.retained.iter().map(|(&collective, operation)| (collective, &**operation)).chain(self.all())
+    }
+
+    /// Makes a collective open: one that is yet to be named, or one that was retained.
+    pub fn reopen(&mut self, collective: u64) {
+        while self.oldest > collective {
+            self.oldest -= 1;
+            let operation = self.retained.remove(&self.oldest).unwrap_or_else(|| Box::new(Operation::over()));
+            self.operations.push_front(Some(operation));
+        }
+        self.open(collective);
+    }
+
     pub fn all_mut(&mut self) -> impl Iterator<Item = (u64, &mut Operation)> {
         self.first_mut(usize::MAX)
     }
@@ -93,14 +128,23 @@ impl OperationQueue {
     }
 
     /// Drops the oldest operation if it is over.
-    pub fn retire(&mut self) -> bool {
+    pub fn retire(&mut self, plan: &GroupPlan) -> bool {
         let retired = self.operations.pop_front_if(|first| first.as_ref().is_some_and(|first| first.is_over()));
-        let Some(operation) = retired.flatten() else { return false };
+        let Some(mut operation) = retired.flatten() else { return false };
         if let Some(&params) = operation.host_params() {
             self.host_params.drain(..self.host_params.len().saturating_sub(PARAMS_KEPT - 1));
             self.host_params.push_back((self.oldest, params));
         }
+        if operation.retire(plan) {
+            // What every member contributed to shows that all are done with the collectives `lanes` before it (P3). Any
+            // skewed one shows that of the skewed ones (P20).
+            let (bound, had_all) = ((self.oldest + 1).saturating_sub(self.lanes as u64), operation.had_every_member());
+            let is_proven = |earlier: &Operation| had_all || operation.is_skewed() && earlier.is_skewed();
+            self.retained.extract_if(..bound, |_, earlier| is_proven(earlier)).for_each(drop);
+            self.retained.insert(self.oldest, operation);
+        }
         self.oldest += 1;
+        self.high_water = self.high_water.max(self.oldest);
         true
     }
 
@@ -130,6 +174,6 @@ impl DataPlane for OperationQueue {
 
     fn member_status(&self, collective: u64) -> Option<MemberStatus> {
         let entered = collective < self.oldest || self.get(collective).is_some_and(Operation::is_present);
-        Some(MemberStatus { entered, oldest: self.oldest, next: self.next })
+        Some(MemberStatus { entered, oldest: self.oldest, next: self.next, is_moving: self.is_moving })
     }
 }

@@ -4,16 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use genz_collective::retry::acknowledge;
-use genz_collective::{CollectiveParams, Counters, GroupPlan, Peer};
+use genz_collective::{AbortReason, CollectiveParams, Counters, Diagnosis, GroupPlan, Health, Peer};
 use genz_fabric::Time;
 use genz_fabric::topology::Topology;
 use genz_wire::MAX_PACKET;
 use genz_wire::collective::{Cause, Head};
 
-use crate::Event;
 use crate::memory::Registry;
 use crate::messages::Messages;
 use crate::offload::{Costs, Offload};
+use crate::{Error, Event};
 
 /// How an endpoint behaves.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,6 +26,8 @@ pub struct Config {
 
 pub struct Shared {
     pub topology: Arc<Topology>,
+    /// Once anything has failed.
+    pub health: Option<Arc<Health>>,
     pub config: Config,
     pub offload: Offload,
     pub registry: Registry,
@@ -52,6 +54,7 @@ pub enum ControlRequest {
     Ready(Box<CollectiveParams>),
     Done(u16),
     Keepalive(Option<Box<CollectiveParams>>),
+    Busy,
     LastCall,
     Overdue,
     Mismatch(Cause),
@@ -63,7 +66,18 @@ impl Shared {
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
         let (registry, messages, counters, events, encoded, requests) = Default::default();
         let offload = Offload::new(config.costs);
-        Self { topology, config, offload, registry, messages, counters, events, encoded, requests }
+        Self { topology, health: None, config, offload, registry, messages, counters, events, encoded, requests }
+    }
+
+    /// The error that `rank` gets for an abort reason, with what the manager has found behind it.
+    pub fn error(&self, now: Time, plan: &GroupPlan, rank: u32, mut reason: AbortReason) -> Error {
+        let (topology, node) = (&self.topology, reason.cause.node);
+        let name = topology.node_at(node).map_or("another member", |node| topology.name(node));
+        let mut diagnosis = Diagnosis { node: name.to_owned(), node_rank: plan.rank_at(node), ..Diagnosis::default() };
+        if let Some(health) = &self.health {
+            health.diagnose(now, (topology, plan, rank), &mut reason, &mut diagnosis);
+        }
+        Error::Ended { reason, diagnosis: Box::new(diagnosis) }
     }
 }
 

@@ -127,6 +127,10 @@ impl Stream {
         self.poll_timer.deadline()
     }
 
+    pub fn last_progress(&self) -> Option<Time> {
+        self.poll_timer.since()
+    }
+
     /// Takes another member's request. One that does not fit is dropped; the closing fan-in shows the mismatch.
     pub fn request(&mut self, head: &Head, payload: &[u8]) {
         if self.replies.len() >= MAX_REPLIES {

@@ -52,6 +52,16 @@ pub trait Driver<N: Node> {
     /// The counters so far.
     fn stats(&mut self) -> Result<Stats>;
 
+    /// The latest counters that have come, without waiting for any node. It asks for fresh ones.
+    fn sample_stats(&mut self) -> Result<Stats> {
+        self.stats()
+    }
+
+    /// Whether a node's process has been stopped, as by SIGSTOP or a debugger.
+    fn is_stopped(&self, _node: NodeId) -> bool {
+        false
+    }
+
     /// Stops the fabric, completes the capture and gives the final counters.
     fn finish(&mut self) -> Result<Stats>;
 
@@ -182,6 +192,9 @@ pub struct PortStats {
     pub reordered: u64,
     /// Packets that a fault damaged.
     pub corrupted: u64,
+    /// Packets that it received.
+    #[serde(default)]
+    pub received: u64,
     /// Packets that a switch received here and did not relay.
     pub refused: u64,
     /// Frames for this port that the kernel dropped.
@@ -251,6 +264,7 @@ impl AddAssign for PortStats {
         self.duplicated += other.duplicated;
         self.reordered += other.reordered;
         self.corrupted += other.corrupted;
+        self.received += other.received;
         self.refused += other.refused;
         self.kernel_drops += other.kernel_drops;
     }

@@ -4,6 +4,7 @@
 
 pub mod cache;
 pub mod driver;
+pub mod failures;
 pub mod limits;
 pub mod link;
 pub mod node;

@@ -10,14 +10,15 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use genz_wire::GlobalId;
 
 use crate::NodeId;
-use crate::topology::{LinkId, NextHop, NodeKind, Port, Topology, UNREACHABLE};
+use crate::failures::Failures;
+use crate::topology::{NextHop, NodeKind, Port, Topology, UNREACHABLE};
 
 /// The routes of every switch in a topology. One source, destination and virtual channel always take one path, which
 /// keeps their packets in order (P11).
 #[derive(Debug)]
 pub struct Routes {
     topology: Arc<Topology>,
-    avoided: Avoided,
+    avoided: Failures,
     /// For each destination switch, the hops to it from every switch.
     rows: Vec<OnceLock<Vec<u32>>>,
     dividers: OnceLock<Vec<u32>>,
@@ -28,17 +29,12 @@ pub struct Routes {
 impl Routes {
     /// The routes of a topology in which everything works.
     pub fn new(topology: Arc<Topology>) -> Arc<Self> {
-        Self::around(topology, Avoided::default())
+        Self::around(topology, Failures::default())
     }
 
     /// The routes that use none of these nodes and links, whatever `self` avoids.
-    pub fn avoiding(&self, nodes: &[NodeId], links: &[LinkId]) -> Arc<Self> {
-        // Only switches and the links between them lie on anyone else's path.
-        let is_switch = |node: &NodeId| self.topology.kind(*node) == NodeKind::Switch;
-        let avoided = Avoided {
-            nodes: nodes.iter().copied().filter(is_switch).collect(),
-            links: links.iter().copied().filter(|&link| self.topology.link(link).ends.iter().all(is_switch)).collect(),
-        };
+    pub fn avoiding(&self, failures: &Failures) -> Arc<Self> {
+        let avoided = failures.between_switches(&self.topology);
         let mut successor = self.successor.lock().unwrap_or_else(PoisonError::into_inner);
         let known = successor.upgrade().filter(|routes| routes.avoided == avoided);
         let routes = known.unwrap_or_else(|| Self::around(Arc::clone(&self.topology), avoided));
@@ -82,7 +78,7 @@ impl Routes {
         Some(path)
     }
 
-    fn around(topology: Arc<Topology>, avoided: Avoided) -> Arc<Self> {
+    fn around(topology: Arc<Topology>, avoided: Failures) -> Arc<Self> {
         let rows = topology.switches().iter().map(|_| OnceLock::new()).collect();
         Arc::new(Self { topology, avoided, rows, dividers: OnceLock::new(), successor: Mutex::default() })
     }
@@ -90,7 +86,7 @@ impl Routes {
     fn trunk_toward(&self, from: NodeId, to: NodeId, ecmp_key: u32, source: GlobalId) -> Option<usize> {
         let topology = &*self.topology;
         let first = topology.switches()[0].0;
-        if let Some(shape) = topology.shape().filter(|_| self.avoided.is_empty()) {
+        if let Some(shape) = topology.shape().filter(|_| self.avoided == Failures::default()) {
             return match shape.route(from.0 - first, to.0 - first, ecmp_key, source.0) {
                 NextHop::Port(port) => Some(port as usize),
                 NextHop::Switch(next) => topology.port_to(from, NodeId(first + next)),
@@ -135,20 +131,4 @@ fn dividers(topology: &Topology) -> Vec<u32> {
         }
     }
     dividers
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-struct Avoided {
-    nodes: BTreeSet<NodeId>,
-    links: BTreeSet<LinkId>,
-}
-
-impl Avoided {
-    fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.links.is_empty()
-    }
-
-    fn allows(&self, port: &Port) -> bool {
-        !self.nodes.contains(&port.peer) && !self.links.contains(&port.link)
-    }
 }

@@ -7,8 +7,9 @@ use genz_wire::{Class, GlobalId, Header, Packet};
 use serde::{Deserialize, Serialize};
 
 use crate::NodeId;
+use crate::failures::Failures;
 use crate::routes::Routes;
-use crate::topology::{LinkId, NodeKind};
+use crate::topology::NodeKind;
 
 /// One switch's tables. Ports are numbered as in [`crate::topology::Topology::ports`].
 #[derive(Debug)]
@@ -68,12 +69,7 @@ pub enum SwitchControl {
         mask: u64,
     },
     /// Routes around these failures, in place of any given before. Every switch must be told the same.
-    Avoid {
-        /// Dead nodes.
-        nodes: Vec<NodeId>,
-        /// Failed links.
-        links: Vec<LinkId>,
-    },
+    Avoid(Failures),
 }
 
 impl Switch {
@@ -111,8 +107,8 @@ impl Switch {
                     self.filters[port].keys = mask;
                 }
             }
-            SwitchControl::Avoid { nodes, links } => {
-                self.routes = self.routes.avoiding(&nodes, &links);
+            SwitchControl::Avoid(failures) => {
+                self.routes = self.routes.avoiding(&failures);
                 self.filters.iter_mut().for_each(|filter| filter.last = None);
             }
         }
@@ -266,7 +262,7 @@ mod tests {
         let [leaf, spine] = ["s0", "s3"].map(|name| topology.find(name).unwrap());
         let mut switch = Switch::new(Routes::new(topology), leaf, true);
         assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(1));
-        switch.configure(SwitchControl::Avoid { nodes: vec![spine], links: vec![] });
+        switch.configure(SwitchControl::Avoid(Failures { nodes: [spine].into(), ..Failures::default() }));
         assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(0));
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use genz_fabric::failures::Failures;
 use genz_fabric::routes::Routes;
 use genz_fabric::topology::{Accelerators, NodeKind, Placement, Topology};
 use genz_fabric::units::Rate;
@@ -101,10 +102,13 @@ fn no_two_flows_of_a_shift_share_a_link_of_a_full_fat_tree() {
 fn routes_go_around_failures_and_end_where_none_is_left() {
     let routes = routes("clos:2x1x3");
     let (spine, link) = (routes.topology().find("s2").unwrap(), |name| routes.topology().find_link(name).unwrap());
-    let detour = routes.avoiding(&[spine], &[link("s1-s3")]);
+    let avoiding = |links: &[_]| {
+        routes.avoiding(&Failures { nodes: [spine].into(), links: links.iter().map(|&name| link(name)).collect() })
+    };
+    let detour = avoiding(&["s1-s3"]);
     assert_eq!(detour.path(NodeId(0), NodeId(1)).unwrap()[1].link, link("s0-s4"));
-    assert!(Arc::ptr_eq(&detour, &routes.avoiding(&[spine], &[link("s1-s3")])));
-    assert_eq!(routes.avoiding(&[spine], &[link("s1-s3"), link("s0-s4")]).path(NodeId(0), NodeId(1)), None);
+    assert!(Arc::ptr_eq(&detour, &avoiding(&["s1-s3"])));
+    assert_eq!(avoiding(&["s1-s3", "s0-s4"]).path(NodeId(0), NodeId(1)), None);
 }
 
 #[test]

@@ -71,7 +71,8 @@ impl Error {
 
     #[doc(hidden)]
     pub fn from_endpoint(error: genz_endpoint::Error) -> Self {
-        let genz_endpoint::Error::Ended { reason, message, .. } = error else { return Self::refused(error) };
+        let message = error.to_string();
+        let genz_endpoint::Error::Ended { reason, .. } = error else { return Self::refused(error) };
         let kind = match reason.cause.code {
             CauseCode::Requested => ErrorKind::Aborted,
             CauseCode::Timeout => ErrorKind::Timeout,

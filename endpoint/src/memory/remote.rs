@@ -114,6 +114,16 @@ impl Remote {
         self.poll_timer.deadline()
     }
 
+    pub fn last_progress(&self) -> Option<Time> {
+        self.poll_timer.since()
+    }
+
+    /// Takes all that is in flight to these ranks for lost.
+    pub fn resend(&mut self, is_chosen: impl Fn(u32) -> bool) {
+        let lost = self.window.in_flight().filter(|index| is_chosen(self.blocks[(index / self.pieces) as usize].peer));
+        Vec::from_iter(lost).into_iter().for_each(|index| self.window.lose(index));
+    }
+
     /// Takes an answer from `source`: the bytes at `offset` in what was read, or none for a write or a poll.
     pub fn response(
         &mut self,

@@ -64,6 +64,12 @@ impl Executor {
         self.interfaces.iter_mut().for_each(|interface| interface.waiting.retain(|step| step.run != run));
     }
 
+    /// Whether a step of a run has the host's processor, or waits for it.
+    pub fn is_computing(&self, run: usize) -> bool {
+        let is_ours = |event| matches!(event, StepEvent::Transmit(step) | StepEvent::Complete(step) if step.run == run && self.is_on_host(step));
+        self.timed.iter().any(|&Reverse((.., event))| is_ours(event))
+    }
+
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         self.timed.peek().map(|&Reverse((at, ..))| at)
@@ -171,9 +177,11 @@ impl Executor {
     }
 
     fn book_processor(&mut self, now: Time, step: StepRef, cost: Span) -> Time {
-        let step = self.runs.step(step);
-        let on_host = self.costs.execute == Execute::Host || matches!(step.action, Action::Calc(_));
-        if on_host { &mut self.host } else { &mut self.engine }.book(step.cpu, now, cost)
+        if self.is_on_host(step) { &mut self.host } else { &mut self.engine }.book(self.runs.step(step).cpu, now, cost)
+    }
+
+    fn is_on_host(&self, step: StepRef) -> bool {
+        self.costs.execute == Execute::Host || matches!(self.runs.step(step).action, Action::Calc(_))
     }
 
     fn schedule(&mut self, now: Time, at: Time, event: StepEvent) {

@@ -105,6 +105,10 @@ impl Matcher {
         }
     }
 
+    pub fn reopen(&mut self, first: u64) {
+        self.retired_below = self.retired_below.min(first);
+    }
+
     /// Posts a receive, which takes an unexpected message if one matches.
     pub fn post(&mut self, step: StepRef, wanted: Pattern, transport: &mut Transport, runs: &mut Runs) {
         if let Some(id) = self.list.post(wanted, step) {

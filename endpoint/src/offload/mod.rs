@@ -34,6 +34,7 @@ use genz_wire::{Class, Packet};
 pub use self::costs::{Costs, Execute, Gaps};
 use self::executor::{Executor, Request};
 use self::matcher::Matcher;
+pub use self::outbox::EAGER_LIMIT;
 use self::outbox::Outgoing;
 use self::packet::Scope;
 pub use self::run::{Event, Run};
@@ -89,6 +90,33 @@ impl Offload {
         if let Some(matcher) = self.matchers.get_mut(&context) {
             matcher.retire(below, &mut self.transport);
         }
+    }
+
+    /// Takes messages of the collectives from `first` on again, until the next [`Self::retire`].
+    pub fn reopen(&mut self, context: u32, first: u64) {
+        self.matchers.get_mut(&context).into_iter().for_each(|matcher| matcher.reopen(first));
+    }
+
+    /// Sends again all that these ranks have not acknowledged, without polling first.
+    pub fn resend(&mut self, context: u32, is_chosen: impl Fn(u32) -> bool) {
+        self.transport.resend(context, is_chosen);
+    }
+
+    /// When a packet of a context last left, or was acknowledged.
+    pub fn last_progress(&self, context: u32) -> Option<Time> {
+        self.transport.channels_of(context).filter_map(|(_, channel)| channel.last_progress()).max()
+    }
+
+    /// Whether a send of a context has left as far as it may, and waits for its receive to be posted.
+    pub fn awaits_receive(&self, context: u32) -> bool {
+        self.transport.channels_of(context).any(|(_, channel)| channel.outbox.has_long_parked())
+    }
+
+    /// Whether a collective's schedule has work under way on the host's processor.
+    pub fn is_computing(&self, context: u32, collective: u64) -> bool {
+        let runs =
+            self.matchers.get(&context).map(|matcher| matcher.running.range(Scope::phases(collective, collective)));
+        runs.into_iter().flatten().any(|(_, &run)| self.executor.is_computing(run))
     }
 
     /// Sends a program's own message. The context must be joined, and `to` a rank of its group.

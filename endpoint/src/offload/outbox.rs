@@ -72,6 +72,10 @@ impl Outbox {
         !self.is_ready() && self.parked.is_empty()
     }
 
+    pub fn has_long_parked(&self) -> bool {
+        self.parked.values().any(|message| message.length > EAGER_LIMIT)
+    }
+
     /// Whether a send of this run has yet to leave.
     pub fn holds(&self, run: usize) -> bool {
         self.queue.iter().chain(self.parked.values()).any(|message| message.is_of(run))

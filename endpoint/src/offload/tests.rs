@@ -56,6 +56,8 @@ impl Star {
             timers: Timers::new(Span::from_us(1), Span::from_ms(1_000)),
             message_cost_bytes: 0,
             shortfall: None,
+            recover: false,
+            handover: None,
             shared: Default::default(),
         });
         let mut engines: Vec<_> = (0..ranks).map(|_| Offload::new(costs)).collect();

@@ -119,6 +119,22 @@ impl Transport {
         }
     }
 
+    pub fn channels_of(&self, context: u32) -> impl Iterator<Item = (usize, &Channel)> {
+        self.channels.iter().filter(move |(_, channel)| channel.addressing.context == context)
+    }
+
+    /// Takes all that is in flight to these ranks for lost.
+    pub fn resend(&mut self, context: u32, is_chosen: impl Fn(u32) -> bool) {
+        let chosen =
+            self.channels_of(context).filter(|(_, channel)| !channel.sender.is_idle() && is_chosen(channel.rank));
+        for index in Vec::from_iter(chosen.map(|(index, _)| index)) {
+            let sender = &mut self.channels[index].sender;
+            let stamp = sender.stamp();
+            sender.find_lost(&RankSet::new(), Some(stamp));
+            self.wake(index);
+        }
+    }
+
     /// Changes what a channel has to send.
     pub fn update_outbox(&mut self, index: usize, change: impl FnOnce(&mut Outbox)) {
         change(&mut self.channels[index].outbox);
@@ -388,6 +404,12 @@ impl Transport {
     }
 }
 
+impl Channel {
+    pub fn last_progress(&self) -> Option<Time> {
+        self.poll_timer.since()
+    }
+}
+
 impl Addressing {
     fn is_loopback(&self) -> bool {
         self.header.src == self.header.dst
@@ -418,7 +440,7 @@ impl Backlog {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn parse(packet: Packet<'_>) -> Option<(Label, WriteMsg<'_>)> {
     let write = WriteMsg::parse(packet).ok()?;
     Some((Label::parse(write.rcvtag?)?, write))

@@ -43,7 +43,8 @@ impl Operation {
 
     pub(super) fn move_blocks(&mut self, cx: &mut OpContext, agreed: &AgreedParams, references: &Buffer) {
         let (params, bytes) = (agreed.params, self.spec(cx, agreed).block);
-        let (state, post) = self.reference.as_mut().zip(self.program.post_mut()).expect("references were exchanged");
+        let state = self.reference.as_mut().expect("references were exchanged");
+        state.moved = true;
         let (me, size, writes) = (cx.rank, cx.plan.size(), state.access == Access::Write);
         let (references, _) = references.bytes().unwrap_or_default().as_chunks();
         let block = |peer: u32| {
@@ -62,8 +63,8 @@ impl Operation {
             1 => block(params.root).filter(|_| me != params.root).into_iter().collect(),
             _ => (1..size).filter_map(|step| block((me + step) % size)).collect(),
         };
+        let post = self.lender().expect("work begins only after the post");
         let buffer = take(if writes { &mut post.input } else { &mut post.output });
-        state.moved = true;
         self.engine =
             EngineState::Remote(Box::new(Remote::new(params.transfer, me, cx.collective, blocks, bytes, buffer)));
     }

@@ -6,6 +6,7 @@
 
 mod by_reference;
 mod phases;
+mod recovery;
 mod state;
 mod work;
 
@@ -17,7 +18,7 @@ use genz_fabric::{Span, Time};
 use genz_wire::ack::reason;
 use genz_wire::collective::{Activate, Algorithm, Cause, Collective, Flow, Head, Skew};
 use genz_wire::train::Train;
-use state::{AgreedParams, ProgramState, Reported, WaitTimer};
+use state::{AgreedParams, Phases, ProgramState, Reported, WaitTimer};
 pub use state::{EngineState, Operation};
 
 use crate::shared::{ControlRequest, OpContext};
@@ -27,8 +28,12 @@ impl Operation {
     /// Takes a post whose parameters are normalised and whose buffers have the lengths in `sizes`.
     pub fn post(&mut self, cx: &OpContext, post: Box<Post>, sizes: Sizes) {
         let params = post.params;
-        let path =
-            self.agreed.get_or_insert_with(|| AgreedParams { params, sizes, path: Path::of(cx.plan, &params) }).path;
+        let mut path = Path::of(cx.plan, &params);
+        if post.schedule.is_some() && path.algorithm == Algorithm::Accelerator {
+            // The schedule takes the place of a host algorithm.
+            path.algorithm = Algorithm::Direct;
+        }
+        let path = self.agreed.get_or_insert(AgreedParams { params, sizes, path }).path;
         let must_start_it = params.activate == Activate::Root && params.root == cx.rank;
         let on_host = cx.shared.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
         let unattended = params.skew == Skew::Solo && !must_start_it && !on_host;
@@ -57,17 +62,28 @@ impl Operation {
         if self.phases.is_none() && !self.engine.is_working() && self.reference.is_none() {
             self.agreed = Some(AgreedParams { params, sizes, path: Path::of(cx.plan, &params) });
         }
-        self.phases.get_or_insert_default().activate(phase, members);
+        let phases = self.phases.get_or_insert_with(|| Box::new(Phases::new(params)));
+        if phase >= phases.next {
+            phases.activations.phases.insert(phase, members);
+        }
     }
 
     /// Ends it without a result, unless it has one already (P13).
     pub fn end(&mut self, cx: &mut OpContext, error: Error) {
-        self.cancel(cx);
+        // Called whatever the work, since messages for it may have come ahead.
+        let run = cx.shared.offload.cancel(cx.context(), cx.collective);
+        self.stop_work(cx, run);
+        (self.redo, self.retained) = (None, None);
         for (head, _) in take(&mut self.early).into_values() {
             cx.refuse(&head, reason::PKT_EXE_ABORT);
         }
         self.result.get_or_insert((cx.now, Err(error)));
         self.engine = EngineState::Ended;
+    }
+
+    /// Starts its timeout again.
+    pub fn extend_timeout(&mut self, now: Time) {
+        self.timer.iter_mut().for_each(|timer| (timer.since, timer.alarms) = (now, 0));
     }
 
     /// Takes a train of this collective from the accelerator.
@@ -116,10 +132,9 @@ impl Operation {
         if active {
             self.keep_time(cx);
         }
-        let skewed = self.agreed.is_some_and(|agreed| agreed.params.skew != Skew::Wait);
         let is_collected = self.program.is_completed() && matches!(self.engine, EngineState::Finished);
         // P20: the tree root holds later collectives back until it hears this.
-        if skewed && is_collected && self.report(Reported::Collected) {
+        if self.is_skewed() && is_collected && self.report(Reported::Collected) {
             cx.request(ControlRequest::Done(COLLECTED));
         }
     }
@@ -145,7 +160,12 @@ impl Operation {
 
     /// How this member's parameters differ from those that were activated.
     fn mismatch(&self, cx: &OpContext) -> Option<Cause> {
-        self.agreed.as_ref()?.params.disagreement(self.params()?, cx.rank, NO_NODE)
+        let cause = self.agreed.as_ref()?.params.disagreement(self.params()?, cx.rank, NO_NODE)?;
+        // The members of a first phase have announced those parameters. A solo collective needs nobody to.
+        let first = self.phases.as_ref().and_then(|phases| phases.activations.phases.get(&0));
+        let witness =
+            first.and_then(RankSet::first).filter(|_| self.agreed.is_some_and(|agreed| agreed.params.is_phased()));
+        Some(Cause { node: witness.map_or(NO_NODE, |rank| cx.plan.vertex(rank).address), ..cause })
     }
 
     /// When the engine may act for a program that has entered: after the cost of posting.
@@ -159,9 +179,7 @@ impl Operation {
 
     /// Schedules pay for each of their messages instead.
     fn overhead(&self, cx: &OpContext) -> Span {
-        let accelerated = self.agreed.is_some_and(|agreed| agreed.path.algorithm == Algorithm::Accelerator);
-        let own_schedule = self.program.post().is_some_and(|post| post.schedule.is_some());
-        if accelerated && !own_schedule { cx.shared.config.costs.overhead } else { Span::ZERO }
+        if self.is_accelerated() { cx.shared.config.costs.overhead } else { Span::ZERO }
     }
 
     /// Tells the tree root that this member has entered a skewed collective, or that it disagrees with it.
@@ -191,6 +209,10 @@ impl Operation {
         let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Waiting)) else {
             return false;
         };
+        if self.helper().is_some() {
+            self.start_whole(cx, &agreed);
+            return true;
+        }
         if agreed.params.is_phased() {
             return self.start_phase(cx, &agreed);
         }
@@ -228,7 +250,7 @@ impl Operation {
         if let Some(cause) = mismatch.filter(|_| result.is_ok()) {
             // P15: the others finished without this member, and with other parameters.
             let reason = AbortReason { all: false, cause, missing: RankSet::new() };
-            result = Err(Error::ended(&cx.shared.topology, reason));
+            result = Err(cx.shared.error(cx.now, cx.plan, cx.rank, reason));
         }
         let Post { group, token, input, output, .. } = *post;
         tracing::debug!(group, collective = cx.collective, ok = result.is_ok(), "completed");
@@ -255,6 +277,10 @@ impl Operation {
         if now >= timer.next_keepalive {
             timer.next_keepalive = now + timers.ping_interval();
             cx.request(ControlRequest::Keepalive(params.map(Box::new)));
+            if cx.shared.offload.is_computing(cx.context(), cx.collective) {
+                (timer.since, timer.alarms) = (now, 0);
+                cx.request(ControlRequest::Busy);
+            }
         }
         self.wake = earliest(self.wake, Some(timer.next_keepalive));
         if !program_waits {

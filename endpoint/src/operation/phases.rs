@@ -6,7 +6,8 @@
 
 use std::mem::take;
 
-use genz_collective::{Phase, RankSet};
+use genz_collective::recovery::Activations;
+use genz_collective::{CollectiveParams, Phase, RankSet};
 use genz_reduce::Flags;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
@@ -18,31 +19,27 @@ use crate::stream::{Contribution, ReductionPart, StreamSpec};
 use crate::{Buffer, Event};
 
 impl Phases {
-    pub fn activate(&mut self, phase: u16, members: RankSet) {
-        if phase >= self.next {
-            self.activated.insert(phase, members);
-        }
+    pub fn new(params: CollectiveParams) -> Self {
+        let (phases, next, running, partial, flags, share_due) = Default::default();
+        Self { activations: Activations { params, phases }, next, running, partial, flags, share_due }
     }
 
-    /// The next phase, if it has been activated.
-    fn upcoming(&self, skew: Skew, size: u32) -> Option<Phase> {
-        let members = self.activated.get(&self.next)?.clone();
-        let newcomers = members.without(&self.counted);
+    /// A phase, if it has been activated.
+    pub fn phase(&self, index: u16, size: u32) -> Option<Phase> {
+        let members = self.activations.phases.get(&index)?.clone();
+        let newcomers = members.without(&self.counted_before(index));
         let holders = members.without(&newcomers);
         // A quorum's second phase only hands its result to the late.
-        let hands_over = skew == Skew::Quorum && self.next > 0;
+        let hands_over = self.activations.params.skew == Skew::Quorum && index > 0;
         let contributors = if hands_over { RankSet::new() } else { newcomers };
-        Some(Phase { index: self.next, last: hands_over || members.len() == size, members, contributors, holders })
+        Some(Phase { index, last: hands_over || members.len() == size, members, contributors, holders })
     }
 
-    fn pass(&mut self, phase: &Phase) {
-        debug_assert_eq!(phase.index, self.next, "P18: phases run in order");
-        self.activated.remove(&phase.index);
-        self.next = phase.index + 1;
-        self.counted = self.counted.union(&phase.contributors);
-        if phase.index == 0 {
-            self.first = phase.members.clone();
-        }
+    /// The members whose data is in the result of the phase before this one.
+    pub fn counted_before(&self, index: u16) -> RankSet {
+        let is_quorum = self.activations.params.skew == Skew::Quorum;
+        let last = index.checked_sub(1).map(|last| if is_quorum { 0 } else { last });
+        last.and_then(|last| self.activations.phases.get(&last)).cloned().unwrap_or_default()
     }
 }
 
@@ -55,29 +52,35 @@ impl Operation {
     pub(super) fn start_phase(&mut self, cx: &mut OpContext, agreed: &AgreedParams) -> bool {
         let can_contribute = self.program.post().is_some() && self.mismatch(cx).is_none();
         let Some(phases) = self.phases.as_deref_mut() else { return false };
-        let Some(phase) = phases.upcoming(agreed.params.skew, cx.plan.size()) else { return false };
+        let Some(phase) = phases.phase(phases.next, cx.plan.size()) else { return false };
         if phase.contributors.contains(cx.rank) && !can_contribute {
             return false;
         }
-        let counted = phases.counted.len();
-        phases.pass(&phase);
+        phases.next += 1;
+        phases.activations.forget_before(phase.index);
         if phase.index == 0 && phase.last {
             self.start_whole(cx, agreed);
         } else if phase.members.contains(cx.rank) {
-            self.take_part(cx, agreed, phase, counted);
+            self.take_part(cx, agreed, phase);
         }
         true
     }
 
-    /// P19. `counted` is the number of members whose data the holders have.
-    fn take_part(&mut self, cx: &mut OpContext, agreed: &AgreedParams, phase: Phase, counted: u32) {
+    /// P19.
+    fn take_part(&mut self, cx: &mut OpContext, agreed: &AgreedParams, phase: Phase) {
+        if self.is_handed_over() {
+            self.phases.iter_mut().for_each(|phases| phases.running = Some(phase.clone()));
+            return self.hand_over(cx, agreed);
+        }
         let whole = self.spec(cx, agreed);
         let (phases, reduction) =
             self.phases.as_deref_mut().zip(agreed.sizes.reduction).expect("only reductions have phases");
         let elements = agreed.sizes.input / reduction.input_size();
         let result = Buffer::zeroed(elements * reduction.carried_size(), cx.shared.config.timing_only);
         let post = self.program.post_mut().filter(|_| phase.contributors.contains(cx.rank));
-        let (partial, flags) = (take(&mut phases.partial), phases.flags);
+        // After a recovery the phase may have to start again from the same result.
+        let partial = if cx.plan.recover { phases.partial.clone() } else { take(&mut phases.partial) };
+        let (counted, flags) = (phases.counted_before(phase.index).len(), phases.flags);
         let phase = phases.running.insert(phase);
         if agreed.path.algorithm != Algorithm::Accelerator {
             let input = post.map(|post| lifted(&reduction, cx.rank, &post.input)).unwrap_or_default();
@@ -128,10 +131,12 @@ impl Operation {
         if phase.last || is_quorum && phase.members.first() != Some(cx.rank) {
             self.engine = EngineState::Finished;
         }
+        let responders = phases.counted_before(phase.index + 1).len();
+        let summary = WorkSummary { responders, flags: phases.flags, ..summary };
+        self.held = Some(summary.held(phase.index, phase.last || is_quorum));
         if phase.last || is_quorum {
-            let summary = WorkSummary { responders: phases.counted.len(), flags: phases.flags, ..summary };
-            let outcome = summary.outcome(Some(phases.first.clone()));
-            phases.share_due = self.result.is_none() && !self.program.is_completed();
+            let outcome = summary.outcome(Some(phases.counted_before(1)));
+            phases.share_due |= self.result.is_none() && !self.program.is_completed();
             self.succeed(cx, outcome);
             self.take_share(cx);
         } else if phase.index == 0 {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use genz_collective::{CollectiveParams, Phase, RankSet};
+use genz_collective::recovery::{Activations, HeldResult};
+use genz_collective::{CollectiveParams, Phase};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 use genz_reduce::Flags;
-use genz_wire::collective::{Algorithm, Head};
+use genz_wire::collective::{Algorithm, Head, Skew};
 
 use crate::memory::{Access, Reference, Remote};
 use crate::stream::Stream;
@@ -23,6 +24,10 @@ pub struct Operation {
     pub(super) phases: Option<Box<Phases>>,
     /// What the program is to get, with the time from which it may.
     pub(super) result: Option<(Time, Result<Outcome, Error>)>,
+    /// The latest result that the engine has had.
+    pub(super) held: Option<HeldResult>,
+    pub(super) retained: Option<Box<Retained>>,
+    pub(super) redo: Option<Box<Redo>>,
     /// Requests that came before their stream began, by phase, origin and segment.
     pub(super) early: BTreeMap<(u16, u32, u32), (Head, Vec<u8>)>,
     pub(super) timer: Option<WaitTimer>,
@@ -85,21 +90,42 @@ pub struct ByReference {
 }
 
 /// How far a skewed collective has come.
-#[derive(Default)]
 pub struct Phases {
-    /// The members of each phase that has been activated and not begun.
-    pub activated: BTreeMap<u16, RankSet>,
+    /// Those that are to come, the first, and the last two that have begun.
+    pub activations: Activations,
+    /// The first that has not begun.
     pub next: u16,
-    /// The members of the first phase.
-    pub first: RankSet,
-    /// The members whose data is in the result so far.
-    pub counted: RankSet,
     pub running: Option<Phase>,
     /// The result so far, if this member was in the last phase.
     pub partial: Buffer,
     pub flags: Flags,
     /// Whether the program's output has yet to be filled from `partial`.
     pub share_due: bool,
+}
+
+/// P24: a copy of what the others would need of this member if they had to finish the collective again.
+pub struct Retained {
+    /// The result if every member gets the same, and otherwise the input.
+    pub data: Buffer,
+    pub ch: bool,
+}
+
+/// P24: some members had the result of this collective or phase when their group recovered, and some had not.
+pub struct Redo {
+    /// One that had.
+    pub holder: u32,
+    pub held: HeldResult,
+    /// Whether the holder hands its result over. Otherwise all run the collective again.
+    pub is_handed_over: bool,
+    /// Set if this member had it too.
+    pub helper: Option<Helper>,
+}
+
+/// A member that takes part only for the others' sake.
+pub struct Helper {
+    /// Stands in for the program's, which may be gone.
+    pub post: Post,
+    pub was_finished: bool,
 }
 
 /// Runs while the program or the engine waits on the group.
@@ -144,12 +170,52 @@ impl EngineState {
         }
     }
 
+    /// When its stream or transfer last had an answer, or began to wait for one.
+    pub fn last_progress(&self) -> Option<Time> {
+        match self {
+            Self::Stream(stream) => stream.last_progress(),
+            Self::Remote(remote) => remote.last_progress(),
+            _ => None,
+        }
+    }
+
     pub fn is_over(&self) -> bool {
         matches!(self, Self::Finished | Self::Ended)
     }
 }
 
 impl Operation {
+    /// One of which nothing is left.
+    pub fn over() -> Self {
+        Self { program: ProgramState::Completed, engine: EngineState::Finished, ..Self::default() }
+    }
+
+    /// Whether accelerators carry it, as against a schedule.
+    pub fn is_accelerated(&self) -> bool {
+        self.agreed.is_some_and(|agreed| agreed.path.algorithm == Algorithm::Accelerator)
+    }
+
+    pub fn is_skewed(&self) -> bool {
+        self.agreed.is_some_and(|agreed| agreed.params.skew != Skew::Wait)
+    }
+
+    pub(super) fn helper(&self) -> Option<&Helper> {
+        self.redo.as_ref()?.helper.as_ref()
+    }
+
+    /// The post whose buffers the engine works on.
+    pub(super) fn lender(&mut self) -> Option<&mut Post> {
+        match self.redo.as_mut().and_then(|redo| redo.helper.as_mut()) {
+            Some(helper) => Some(&mut helper.post),
+            None => self.program.post_mut(),
+        }
+    }
+
+    /// Whether this member's requests set CH.
+    pub(super) fn sets_ch(&self) -> bool {
+        self.helper().map(|helper| &helper.post).or(self.program.post()).is_some_and(|post| post.ch)
+    }
+
     /// The program's name for it, while the program waits for it.
     pub fn token(&self) -> Option<u64> {
         self.program.post().map(|post| post.token)

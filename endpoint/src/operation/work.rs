@@ -3,6 +3,7 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use genz_collective::recovery::HeldResult;
 use genz_collective::{Phase, RankSet};
 use genz_reduce::{Flags, Reduction};
 use genz_schedule::Schedule;
@@ -27,7 +28,10 @@ pub struct WorkSummary {
 impl Operation {
     /// Starts a collective that every member contributes to at once.
     pub(super) fn start_whole(&mut self, cx: &mut OpContext, agreed: &AgreedParams) {
-        let post = self.program.post_mut().expect("work begins only after the post");
+        if self.is_handed_over() {
+            return self.hand_over(cx, agreed);
+        }
+        let post = self.lender().expect("work begins only after the post");
         let (input, output, reduction) = (take(&mut post.input), take(&mut post.output), agreed.sizes.reduction);
         if let Some(schedule) = post.schedule.clone() {
             self.run_schedule(cx, Run { exact: false, input, output, ..run_of(cx, agreed, 0, schedule) });
@@ -60,6 +64,7 @@ impl Operation {
                 let Stream { spec: StreamSpec { source, sink, .. }, responders, flags, call_handler, .. } = *stream;
                 let summary = WorkSummary { responders, flags, call_handler };
                 match self.reference.as_deref() {
+                    _ if self.is_handed_over() => self.finish_hand_over(cx, &agreed, sink, summary),
                     Some(reference) if !reference.moved => self.move_blocks(cx, &agreed, &sink),
                     Some(_) => {
                         self.withdraw(cx);
@@ -89,13 +94,16 @@ impl Operation {
         // The group may have ended it while the news was on its way.
         let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Schedule)) else { return };
         self.engine = EngineState::Waiting;
-        let call_handler = self.program.post().is_some_and(|post| post.ch);
+        let call_handler = self.sets_ch();
         let summary = |flags| WorkSummary { responders: cx.plan.size(), flags, call_handler };
-        if self.is_in_phase() {
+        if self.is_handed_over() {
+            let summary = summary(flags);
+            return self.finish_hand_over(cx, &agreed, run.output, summary);
+        } else if self.is_in_phase() {
             let summary = summary(flags);
             return self.finish_phase(cx, &agreed, Buffer::default(), run.output, summary);
         }
-        match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), self.program.post_mut()) {
+        match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), self.lender()) {
             (Some(reduction), Some(post)) => flags |= finish(&reduction, &run.output, 0, &mut post.output),
             _ => self.give_back(Some(run.input), Some(run.output)),
         }
@@ -103,11 +111,9 @@ impl Operation {
         self.finish_whole(cx, &agreed, summary);
     }
 
-    /// Stops all work, and returns the program's buffers to its post.
-    pub(super) fn cancel(&mut self, cx: &mut OpContext) {
-        let lent = !self.is_in_phase() && self.reference.is_none();
-        // Called whatever the work, since messages for it may have come ahead.
-        let run = cx.shared.offload.cancel(cx.context(), cx.collective);
+    /// Stops all work, and returns the buffers to their post. `run` is what the offload engine had.
+    pub(super) fn stop_work(&mut self, cx: &mut OpContext, run: Option<Run>) {
+        let lent = !self.is_in_phase() && self.reference.is_none() && !self.is_handed_over();
         match (take(&mut self.engine), run) {
             (EngineState::Stream(stream), _) if lent => {
                 self.give_back(Some(stream.spec.source), Some(stream.spec.sink))
@@ -135,7 +141,7 @@ impl Operation {
             collective: cx.collective,
             phase: 0,
             last: true,
-            ch: self.program.post().is_some_and(|post| post.ch),
+            ch: self.sets_ch(),
             pattern: params.kind,
             block: params.count as usize * if params.reduces() { 1 } else { params.data_type.size() },
             part: None,
@@ -159,7 +165,14 @@ impl Operation {
         cx.shared.offload.start(cx.now, run);
     }
 
-    fn finish_whole(&mut self, cx: &mut OpContext, agreed: &AgreedParams, summary: WorkSummary) {
+    pub(super) fn finish_whole(&mut self, cx: &mut OpContext, agreed: &AgreedParams, mut summary: WorkSummary) {
+        if self.helper().is_some() {
+            return self.finish_helping(cx);
+        }
+        // A host algorithm knows only of this member's own CH.
+        summary.call_handler |= self.redo.take().is_some_and(|redo| redo.held.ch);
+        self.held = Some(summary.held(0, true));
+        self.retain(cx, agreed);
         let everyone = || RankSet::all(cx.plan.size());
         let contributors = (agreed.params.skew != Skew::Wait).then(everyone);
         if let Some(post) = self.program.post().filter(|_| agreed.params.skew == Skew::TwoPhase) {
@@ -170,13 +183,18 @@ impl Operation {
     }
 
     pub(super) fn give_back(&mut self, input: Option<Buffer>, output: Option<Buffer>) {
-        let post = self.program.post_mut().expect("a program completes only once it has its buffers back");
+        let post = self.lender().expect("a program completes only once it has its buffers back");
         input.into_iter().for_each(|input| post.input = input);
         output.into_iter().for_each(|output| post.output = output);
     }
 }
 
 impl WorkSummary {
+    pub fn held(self, phase: u16, is_final: bool) -> HeldResult {
+        let Self { flags: Flags { overflow, invalid }, call_handler: ch, .. } = self;
+        HeldResult { phase, is_final, overflow, invalid, ch }
+    }
+
     pub fn outcome(self, contributors: Option<RankSet>) -> Outcome {
         let Self { responders, flags: Flags { overflow, invalid }, call_handler } = self;
         Outcome { responders, contributors, overflow, invalid, call_handler }
@@ -199,7 +217,8 @@ pub(super) fn generated(cx: &OpContext, agreed: &AgreedParams, phase: Option<&Ph
     run_of(cx, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
 }
 
-fn run_of(cx: &OpContext, agreed: &AgreedParams, phase: u16, schedule: Arc<Schedule>) -> Run {
+/// The run of a schedule, without its buffers.
+pub(super) fn run_of(cx: &OpContext, agreed: &AgreedParams, phase: u16, schedule: Arc<Schedule>) -> Run {
     Run {
         context: cx.context(),
         collective: cx.collective,

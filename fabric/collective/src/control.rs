@@ -26,6 +26,21 @@ pub struct ControlMessage {
     pub params: Option<CollectiveParams>,
     pub cause: Option<Cause>,
     pub bitmap: RankSet,
+    /// In a ping, the rank whose parameters it has.
+    pub origin: Option<u32>,
+}
+
+/// What a ping says besides asking for a sign of life. This is its `phase`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PingKind {
+    /// A member has waited for a while.
+    Keepalive,
+    /// Its collective is about to time out (P17).
+    LastCall,
+    /// A member is computing, so the collective's timeout starts again (P16).
+    Busy,
+    /// The group has recovered from the failure that the cause names. It goes one hop, for captures to show (P25).
+    Recovered,
 }
 
 /// What matches a control message with its answer.
@@ -67,7 +82,11 @@ enum Transmission {
 
 impl ControlMessage {
     pub fn new(kind: Kind, collective: u64, phase: u16) -> Self {
-        Self { kind, collective, phase, chunk: 0, params: None, cause: None, bitmap: RankSet::new() }
+        Self { kind, collective, phase, chunk: 0, params: None, cause: None, bitmap: RankSet::new(), origin: None }
+    }
+
+    pub fn ping(kind: PingKind, collective: u64, cause: Option<Cause>) -> Self {
+        Self { cause, ..Self::new(Kind::Ping, collective, kind as u16) }
     }
 
     pub fn of(packet: &Collective<'_>, collective: u64) -> Self {
@@ -76,6 +95,7 @@ impl ControlMessage {
             params: CollectiveParams::of(packet),
             cause: packet.cause(),
             bitmap: RankSet::from_bitmap(packet.payload),
+            origin: packet.head.responders.checked_sub(1).filter(|_| packet.head.kind == Kind::Ping),
             ..Self::new(packet.head.kind, collective, packet.head.phase)
         }
     }
@@ -92,6 +112,20 @@ impl ControlMessage {
         }
     }
 
+    /// A member that has the message's parameters.
+    pub fn witness(&self) -> Option<u32> {
+        self.origin.or_else(|| Some(self.chunk * CHUNK_RANKS + self.bitmap.first()?))
+    }
+
+    pub fn ping_kind(&self) -> PingKind {
+        match self.phase {
+            _ if self.is_last_call() => PingKind::LastCall,
+            2 => PingKind::Busy,
+            3 => PingKind::Recovered,
+            _ => PingKind::Keepalive,
+        }
+    }
+
     pub fn key(&self) -> MessageKey {
         MessageKey { id: (self.kind.code(), self.collective as u32, self.phase), chunk: self.chunk }
     }
@@ -105,6 +139,7 @@ impl ControlMessage {
     fn head(&self, response: bool, plan: &GroupPlan, vertex: u32, peer: Peer) -> Head {
         let (kind, collective, phase, segment) = (self.kind, self.collective as u32, self.phase, self.chunk);
         let mut head = Head { response, kind, flow: Flow::Notice, collective, phase, segment, ..Head::default() };
+        head.responders = self.origin.filter(|_| !response).map_or(0, |rank| rank + 1);
         if let Some(params) = &self.params {
             params.stamp(&mut head);
         }

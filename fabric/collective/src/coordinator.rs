@@ -13,10 +13,13 @@ use genz_fabric::time::earliest;
 use genz_wire::GlobalId;
 use genz_wire::collective::{Cause, CauseCode, Collective, Field, Kind};
 
-use crate::control::{ControlChannel, ControlMessage, MessageKey};
+use crate::control::{ControlChannel, ControlMessage, MessageKey, PingKind};
 use crate::ranks::CHUNK_RANKS;
 use crate::tree_root::TreeRoot;
-use crate::{AbortReason, CollectiveParams, GroupPlan, MAX_OPEN, NO_NODE, NO_RANK, Peer, RankSet, unwrap_collective};
+use crate::{
+    AbortReason, CollectiveParams, GroupPlan, MAX_OPEN, NO_NODE, NO_RANK, Peer, RankSet, STILL_MOVING,
+    unwrap_collective,
+};
 
 /// Finished fan-outs remembered, so that a repeat is answered without being passed on.
 const REPLIES_KEPT: usize = 32;
@@ -34,8 +37,10 @@ pub enum Directive {
     Fail(AbortReason),
     /// This phase of a collective starts, with these members.
     Activate(u64, u16, Box<CollectiveParams>, RankSet),
-    /// Some member is waiting in this collective with these parameters.
-    Compare(u64, Box<CollectiveParams>),
+    /// A member is waiting in this collective with these parameters. Its rank is given if it is known.
+    Compare(u64, Box<CollectiveParams>, Option<u32>),
+    /// A member is computing its part of this collective, whose timeout therefore starts again.
+    Extend(u64),
 }
 
 /// What the coordinator asks the data plane of its node.
@@ -56,6 +61,8 @@ pub struct MemberStatus {
     pub oldest: u64,
     /// The one that it would post next.
     pub next: u64,
+    /// Whether its data has moved lately.
+    pub is_moving: bool,
 }
 
 /// One vertex's share of a group's control.
@@ -70,14 +77,21 @@ pub struct Coordinator {
     answered: VecDeque<(Arc<ControlMessage>, u32)>,
     /// Sets of ranks that are still coming in, each with the chunks seen.
     assembling: BTreeMap<MessageKey, (RankSet, RankSet)>,
-    ended: BTreeSet<u64>,
+    /// Each with its reason, once that has come.
+    ended: BTreeMap<u64, Option<AbortReason>>,
     dead: BTreeSet<Peer>,
     failed: bool,
-    /// The earliest times for the next ordinary ping, and for the next last call.
-    next_ping: [Time; 2],
+    /// Set while the group is between two plans. It then hears and says nothing.
+    is_suspended: bool,
+    /// The earliest time for the next ping of each kind.
+    next_ping: [Time; 4],
     /// The last ordinary ping that was passed on.
     pinged: Option<Arc<ControlMessage>>,
     all_aborts_sent: u64,
+    /// Whether the roll call for the last of those has yet to come.
+    awaits_all_abort: bool,
+    /// The aborts that this member has asked for, to be asked for again if the tree is lost.
+    requested: BTreeMap<u64, Cause>,
     root: Option<Box<TreeRoot>>,
     directives: VecDeque<Directive>,
 }
@@ -94,7 +108,7 @@ struct PendingReply {
 impl Coordinator {
     /// The coordinator of one vertex of `plan`.
     pub fn new(plan: Arc<GroupPlan>, vertex: u32) -> Self {
-        Self {
+        let mut this = Self {
             newest: plan.first_collective,
             root: plan.vertex(vertex).parent.is_none().then(Box::default),
             plan,
@@ -103,13 +117,57 @@ impl Coordinator {
             replies: BTreeMap::new(),
             answered: VecDeque::new(),
             assembling: BTreeMap::new(),
-            ended: BTreeSet::new(),
+            ended: BTreeMap::new(),
             dead: BTreeSet::new(),
             failed: false,
-            next_ping: [Time::ZERO; 2],
+            is_suspended: false,
+            next_ping: [Time::ZERO; 4],
             pinged: None,
             all_aborts_sent: 0,
+            awaits_all_abort: false,
+            requested: BTreeMap::new(),
             directives: VecDeque::new(),
+        };
+        let plan = Arc::clone(&this.plan);
+        for (&collective, reason) in plan.handover.iter().flat_map(|handover| &handover.ended) {
+            this.end(collective, reason.clone());
+        }
+        for (&collective, resumption) in plan.handover.iter().flat_map(|handover| &handover.resumed) {
+            let Some(activations) = &resumption.activations else { continue };
+            let ((phase, members), params) = (activations.latest(), Box::new(activations.params));
+            this.directives.push_back(Directive::Activate(collective, phase, params, members.clone()));
+            this.root.iter_mut().for_each(|root| root.phases.adopt(collective, activations, plan.size()));
+        }
+        this
+    }
+
+    /// Leaves the group's tree, and gives the collectives that it knows to have ended (P23).
+    pub fn suspend(&mut self) -> BTreeMap<u64, AbortReason> {
+        let repeats = self.channel.repeats;
+        (self.channel, self.replies, self.root) = Default::default();
+        (self.channel.repeats, self.is_suspended) = (repeats, true);
+        self.ended.iter().filter_map(|(&collective, reason)| Some((collective, reason.clone()?))).collect()
+    }
+
+    /// Whether it has left the group's tree.
+    #[inline]
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended
+    }
+
+    /// Takes this member's place in a new tree, and asks again for the aborts that may have been lost with the old one.
+    pub fn resume(&mut self, now: Time, plan: Arc<GroupPlan>, data: &dyn DataPlane) {
+        let old = std::mem::replace(self, Self::new(plan, self.vertex));
+        (self.newest, self.all_aborts_sent, self.channel.repeats) =
+            (old.newest, old.all_aborts_sent, old.channel.repeats);
+        let oldest = data.member_status(0).map_or(0, |member| member.oldest);
+        for (&collective, &cause) in old.requested.range(oldest..) {
+            if !self.is_ended(collective) {
+                self.request_abort(now, collective, cause, data);
+            }
+        }
+        if old.awaits_all_abort {
+            self.request_abort_all(now, data);
         }
     }
 
@@ -128,7 +186,7 @@ impl Coordinator {
     /// Whether `collective` has been stopped or ended.
     #[inline]
     pub fn is_ended(&self, collective: u64) -> bool {
-        self.failed || self.ended.contains(&collective)
+        self.failed || self.ended.contains_key(&collective)
     }
 
     /// A cause that concerns this vertex.
@@ -142,58 +200,66 @@ impl Coordinator {
         Cause { code, field: Field::None, rank, node, first: 0, second: 0 }
     }
 
-    /// How two sets of parameters differ. Each comes with the vertex that it was heard from, where that is known.
+    /// How two sets of parameters differ (P15). Each comes with a member that has it, where one is known.
     ///
-    /// Nothing says which side is wrong, so the cause names both if it can: a member by `rank`, the other by `node`.
-    pub fn disagreement(
-        &self,
-        first: (&CollectiveParams, Option<u32>),
-        second: (&CollectiveParams, u32),
-    ) -> Option<Cause> {
-        let (rank, node) = self.identify(second.1);
-        match first.1.map(|vertex| self.identify(vertex)) {
-            Some((_, other)) if rank != NO_RANK => first.0.disagreement(second.0, rank, other),
-            Some((other, _)) if other != NO_RANK => second.0.disagreement(first.0, other, node),
-            _ => first.0.disagreement(second.0, rank, if rank == NO_RANK { node } else { NO_NODE }),
-        }
+    /// Nothing says which side is wrong, so the cause names both if it can: one by `rank`, the other by `node`.
+    pub fn disagreement(&self, sides: [(&CollectiveParams, Option<u32>); 2]) -> Option<Cause> {
+        let [first, second] = if sides[1].1.is_some() { sides } else { [sides[1], sides[0]] };
+        let address = |vertex| self.plan.vertex(vertex).address;
+        let node = first.1.or(Some(self.vertex).filter(|_| second.1.is_none())).map_or(NO_NODE, address);
+        first.0.disagreement(second.0, second.1.unwrap_or(NO_RANK), node)
     }
 
     /// Asks the tree root to end `collective`.
     pub fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, data: &dyn DataPlane) {
-        self.send_up(now, ControlMessage::abort(Kind::Abort, collective, cause), self.vertex, data);
+        if matches!(cause.code, CauseCode::Requested | CauseCode::Mismatch) {
+            self.remember_request(collective, cause, data);
+        }
+        self.send_up(now, ControlMessage::abort(Kind::Abort, collective, cause), data);
     }
 
     /// Asks the tree root, for this member, to end every collective that anyone has posted (P14).
     pub fn request_abort_all(&mut self, now: Time, data: &dyn DataPlane) {
         debug_assert!(self.vertex < self.plan.size(), "an accelerator asks for an All-Abort");
-        self.all_aborts_sent += 1;
+        (self.all_aborts_sent, self.awaits_all_abort) = (self.all_aborts_sent + 1, true);
         let cause = Some(Cause { first: self.all_aborts_sent, ..self.cause(CauseCode::Requested) });
         let phase = (self.all_aborts_sent % 0x1000) as u16;
         let message =
             ControlMessage { chunk: self.vertex, cause, ..ControlMessage::new(Kind::AllAbort, self.newest, phase) };
-        self.send_up(now, message, self.vertex, data);
+        self.send_up(now, message, data);
     }
 
     /// Tells the tree root that this member has entered a skewed collective.
     pub fn report_ready(&mut self, now: Time, collective: u64, params: CollectiveParams, data: &dyn DataPlane) {
         let message = ControlMessage { params: Some(params), ..self.own(Kind::Probe, collective, 0) };
-        self.send_up(now, message, self.vertex, data);
+        self.send_up(now, message, data);
     }
 
     /// Tells the tree root that this member has finished `phase`, which may be [`super::COLLECTED`].
     pub fn report_done(&mut self, now: Time, collective: u64, phase: u16, data: &dyn DataPlane) {
-        self.send_up(now, self.own(Kind::Done, collective, phase), self.vertex, data);
+        self.send_up(now, self.own(Kind::Done, collective, phase), data);
     }
 
     /// Has every vertex check its neighbours, because this member has been waiting for a while (P17).
     pub fn keepalive(&mut self, now: Time, collective: u64, params: Option<CollectiveParams>) {
-        self.ping(now, &Arc::new(ControlMessage { params, ..ControlMessage::new(Kind::Ping, collective, 0) }), None);
+        let (ping, origin) = (ControlMessage::ping(PingKind::Keepalive, collective, None), params.map(|_| self.vertex));
+        self.ping(now, &Arc::new(ControlMessage { params, origin, ..ping }), None);
     }
 
-    /// The same in a hurry, because this member's collective is about to time out.
+    /// Tells every member that this one is computing its part of `collective`, and so is not stuck (P16).
+    pub fn report_busy(&mut self, now: Time, collective: u64) {
+        self.ping(now, &Arc::new(ControlMessage::ping(PingKind::Busy, collective, None)), None);
+    }
+
+    /// Tells this vertex's neighbours of a recovery (P25).
+    pub fn report_recovery(&mut self, now: Time, cause: Cause) {
+        self.ping(now, &Arc::new(ControlMessage::ping(PingKind::Recovered, self.newest, Some(cause))), None);
+    }
+
+    /// A keepalive in a hurry, because this member's collective is about to time out.
     pub fn last_call(&mut self, now: Time, collective: u64) {
         let cause = Some(self.cause(CauseCode::Timeout));
-        self.ping(now, &Arc::new(ControlMessage { cause, ..ControlMessage::new(Kind::Ping, collective, 1) }), None);
+        self.ping(now, &Arc::new(ControlMessage::ping(PingKind::LastCall, collective, cause)), None);
     }
 
     /// Notes an acknowledgment from `peer`.
@@ -217,13 +283,14 @@ impl Coordinator {
         } else if message.kind == Kind::Ping {
             let message = Arc::new(message);
             self.channel.respond(peer, Arc::clone(&message), 1);
-            self.compare(now, &message, peer, data);
+            self.compare(now, &message, data);
+            self.directives.extend((message.ping_kind() == PingKind::Busy).then_some(Directive::Extend(collective)));
             self.ping(now, &message, Some(peer));
         } else if peer == Peer::Parent {
             self.send_down(now, message, data);
         } else {
             self.channel.respond(peer, Arc::new(message.clone()), 1);
-            self.send_up(now, message, self.plan.peer(self.vertex, peer), data);
+            self.send_up(now, message, data);
         }
     }
 
@@ -292,7 +359,8 @@ impl Coordinator {
 
     fn is_in_range(&self, message: &ControlMessage) -> bool {
         let rank = |bit: u32| u64::from(message.chunk) * u64::from(CHUNK_RANKS) + u64::from(bit);
-        message.bitmap.iter().last().is_none_or(|bit| rank(bit) < self.plan.size().into())
+        let ranks = message.bitmap.iter().last().map(rank).into_iter().chain(message.origin.map(u64::from));
+        ranks.max().is_none_or(|rank| rank < self.plan.size().into())
     }
 
     /// Packets that the bitmap of a fan-out takes. An abort or a mismatch blames no set of ranks, and takes one.
@@ -304,14 +372,13 @@ impl Coordinator {
     }
 
     /// Checks a ping's parameters against this member's, and against those of the last ping passed on (P15).
-    fn compare(&mut self, now: Time, ping: &ControlMessage, peer: Peer, data: &dyn DataPlane) {
+    fn compare(&mut self, now: Time, ping: &ControlMessage, data: &dyn DataPlane) {
         // Only a member that waits in a collective has parameters to send.
-        let Some(theirs) = ping.params else { return };
-        self.directives.push_back(Directive::Compare(ping.collective, Box::new(theirs)));
-        let earlier =
-            self.pinged.as_ref().filter(|last| last.collective == ping.collective).and_then(|last| last.params);
-        let vertex = self.plan.peer(self.vertex, peer);
-        if let Some(cause) = earlier.and_then(|ours| self.disagreement((&ours, None), (&theirs, vertex))) {
+        let Some(theirs) = &ping.params else { return };
+        self.directives.push_back(Directive::Compare(ping.collective, Box::new(*theirs), ping.origin));
+        let earlier = self.pinged.as_ref().filter(|last| last.collective == ping.collective);
+        let earlier = earlier.and_then(|last| Some((last.params.as_ref()?, last.origin)));
+        if let Some(cause) = earlier.and_then(|ours| self.disagreement([ours, (theirs, ping.origin)])) {
             self.request_abort(now, ping.collective, cause, data);
         }
     }
@@ -320,12 +387,16 @@ impl Coordinator {
         // The parameters of the oldest open collective always get through, or two members that disagree might never meet.
         let is_news = |last: &Arc<ControlMessage>| last.params.is_none() || message.collective < last.collective;
         let overtakes = message.params.is_some() && self.pinged.as_ref().is_none_or(is_news);
-        let next_ping = &mut self.next_ping[usize::from(message.is_last_call())];
-        if now < *next_ping && !overtakes || self.failed {
+        let kind = message.ping_kind();
+        let is_due = match kind {
+            PingKind::Recovered => except.is_none(),
+            _ => now >= self.next_ping[kind as usize] || overtakes,
+        };
+        if !is_due || self.failed || self.is_suspended {
             return;
         }
-        *next_ping = now + self.plan.timers.ping_interval() / 2;
-        if !message.is_last_call() {
+        self.next_ping[kind as usize] = now + self.plan.timers.ping_interval() / 2;
+        if kind == PingKind::Keepalive {
             self.pinged = Some(Arc::clone(message));
         }
         self.send_to_all(now, message, except);
@@ -337,23 +408,24 @@ impl Coordinator {
         peers.inspect(|&peer| self.channel.send(now, &self.plan.timers, peer, message)).count()
     }
 
-    /// Passes a control message from `vertex` towards the tree root.
-    fn send_up(&mut self, now: Time, message: ControlMessage, vertex: u32, data: &dyn DataPlane) {
+    /// Passes a control message towards the tree root.
+    fn send_up(&mut self, now: Time, message: ControlMessage, data: &dyn DataPlane) {
+        let unanswered = self.channel.unanswered(Peer::Parent, message.key());
         let earlier = match &self.root {
             Some(root) => root.phases.params(message.collective),
-            None => self.channel.unanswered(Peer::Parent, message.key()).and_then(|earlier| earlier.params.as_ref()),
+            None => unanswered.and_then(|earlier| Some((earlier.params.as_ref()?, earlier.witness()))),
         };
-        let disagreement =
-            earlier.zip(message.params).and_then(|(ours, theirs)| self.disagreement((ours, None), (&theirs, vertex)));
+        let theirs = message.params.as_ref().map(|theirs| (theirs, message.witness()));
+        let disagreement = earlier.zip(theirs).and_then(|(ours, theirs)| self.disagreement([ours, theirs]));
         if let Some(cause) = disagreement {
             self.request_abort(now, message.collective, cause, data);
         } else if let Some(root) = &mut self.root {
-            let ended = self.failed || self.ended.contains(&message.collective);
+            let ended = self.failed || self.ended.contains_key(&message.collective);
             if let Some(reason) = root.handle_message(&self.plan, &message, ended) {
                 self.begin_abort(now, message.collective, reason, data);
             }
             self.activate(now, data);
-        } else if !self.failed {
+        } else if !self.failed && !self.is_suspended {
             self.channel.send(now, &self.plan.timers, Peer::Parent, &Arc::new(message));
         }
     }
@@ -373,9 +445,15 @@ impl Coordinator {
             self.obey(&message);
         } else if let Some(cause) = &mut reply.cause {
             (cause.first, cause.second) = status.map_or((u64::MAX, 0), |member| (member.oldest, member.next));
-            // P16: a timeout names the ranks that had not entered.
-            if cause.code == CauseCode::Timeout && status.is_some_and(|member| !member.entered) {
-                reply.mark(self.vertex);
+            match (cause.code, status, message.cause) {
+                // P16: a timeout names the ranks that had not entered.
+                (CauseCode::Timeout, Some(member), _) if !member.entered => reply.mark(self.vertex),
+                (CauseCode::Timeout, Some(member), _) if member.is_moving => cause.second = STILL_MOVING,
+                (CauseCode::Requested, Some(member), Some(asked)) => {
+                    self.awaits_all_abort &= (asked.rank, asked.first) != (self.vertex, self.all_aborts_sent);
+                    (member.oldest..member.next).for_each(|open| self.remember_request(open, asked, data));
+                }
+                _ => {}
             }
         }
         let waiting = 1 + self.send_to_all(now, &Arc::new(message), Some(Peer::Parent));
@@ -408,16 +486,27 @@ impl Coordinator {
                     self.failed = true;
                     self.directives.push_back(Directive::Fail(reason));
                 } else {
-                    self.remember_ended(collective);
-                    self.directives.push_back(Directive::End(collective, reason));
+                    self.end(collective, reason);
                 }
             }
             _ => {}
         }
     }
 
-    fn remember_ended(&mut self, collective: u64) {
-        self.ended.insert(collective);
+    fn end(&mut self, collective: u64, reason: AbortReason) {
+        self.remember_ended(collective, Some(reason.clone()));
+        self.directives.push_back(Directive::End(collective, reason));
+    }
+
+    fn remember_request(&mut self, collective: u64, cause: Cause, data: &dyn DataPlane) {
+        // An accelerator does not outlive its tree.
+        let Some(member) = data.member_status(collective) else { return };
+        self.requested = self.requested.split_off(&member.oldest);
+        self.requested.entry(collective).or_insert(cause);
+    }
+
+    fn remember_ended(&mut self, collective: u64, reason: Option<AbortReason>) {
+        self.ended.insert(collective, reason);
         if self.ended.len() > ENDED_KEPT {
             self.ended.pop_first();
         }
@@ -493,9 +582,10 @@ impl Coordinator {
 
     /// Decides that `collective` will not complete, unless it has, or has been ended already (P13).
     fn stop(&mut self, collective: u64, data: &dyn DataPlane) -> bool {
-        let stops = !self.is_ended(collective) && !data.is_complete(collective);
+        let is_committed = self.plan.resumption(collective).is_some_and(|resumption| resumption.is_committed);
+        let stops = !self.is_ended(collective) && !data.is_complete(collective) && !is_committed;
         if stops {
-            self.remember_ended(collective);
+            self.remember_ended(collective, None);
             self.directives.push_back(Directive::Stop(collective));
             self.tree_root().phases.forget(collective);
         }

@@ -1,17 +1,22 @@
-//! What accelerators and endpoints share: a group's plan, a collective's parameters, control messages and retry.
+//! What accelerators and endpoints share: a group's plan, a collective's parameters, control messages, retry
+//! and recovery.
 
 mod abort;
 mod control;
 mod coordinator;
+mod health;
 mod params;
 mod phases;
 mod plan;
 mod ranks;
+pub mod recovery;
 pub mod retry;
 mod tree_root;
 
-pub use abort::{AbortReason, NO_NODE, NO_RANK};
+pub use abort::{AbortReason, Diagnosis, NO_NODE, NO_RANK, STILL_MOVING};
+pub use control::PingKind;
 pub use coordinator::{Coordinator, DataPlane, Directive, MemberStatus};
+pub use health::Health;
 pub use params::{CollectiveParams, Phase};
 pub use phases::COLLECTED;
 pub use plan::{GroupPlan, Peer, PlanCache, Vertex, destination_context, unwrap_collective};

@@ -257,16 +257,17 @@ mod tests {
             (
                 CollectiveParams { kind: Kind::AllReduce, ..ours },
                 Field::Kind,
-                "rank 3 has all-reduce, and e1 has reduce",
+                "rank 3 has all-reduce, and rank 1 has reduce",
             ),
-            (CollectiveParams { data_type: DataType::I32, ..ours }, Field::Type, "rank 3 has i32, and e1 has f32"),
-            (CollectiveParams { op: Op::Max, ..ours }, Field::Op, "rank 3 has max, and e1 has sum"),
-            (CollectiveParams { root: 4, ..ours }, Field::Root, "rank 3 has 4, and e1 has 0"),
-            (CollectiveParams { count: 512, ..ours }, Field::Count, "rank 3 has 512, and e1 has 256"),
+            (CollectiveParams { data_type: DataType::I32, ..ours }, Field::Type, "rank 3 has i32, and rank 1 has f32"),
+            (CollectiveParams { op: Op::Max, ..ours }, Field::Op, "rank 3 has max, and rank 1 has sum"),
+            (CollectiveParams { root: 4, ..ours }, Field::Root, "rank 3 has 4, and rank 1 has 0"),
+            (CollectiveParams { count: 512, ..ours }, Field::Count, "rank 3 has 512, and rank 1 has 256"),
         ];
+        let diagnosis = crate::Diagnosis { node_rank: Some(1), ..Default::default() };
         for (theirs, field, how) in cases {
             let cause = ours.disagreement(&theirs, 3, GlobalId(1)).unwrap();
-            let words = AbortReason { all: false, cause, missing: RankSet::new() }.describe("e1");
+            let words = AbortReason { all: false, cause, missing: RankSet::new() }.describe(&diagnosis);
             assert_eq!(words, format!("members disagree on the {field}: {how}"));
             assert_eq!(CollectiveParams::differing_field(ours.signature(), theirs.signature()), field);
         }

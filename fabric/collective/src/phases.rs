@@ -6,6 +6,7 @@ use genz_fabric::Time;
 use genz_wire::collective::{Kind, Skew, Trigger};
 
 use crate::control::ControlMessage;
+use crate::recovery::Activations;
 use crate::{CollectiveParams, GroupPlan, RankSet};
 
 /// The `phase` of a Done control message that says: my program has its result, and my engine has nothing left to do.
@@ -45,9 +46,19 @@ struct CountedSet {
 }
 
 impl PhaseScheduler {
-    /// The parameters that the first member to announce `collective` gave.
-    pub fn params(&self, collective: u64) -> Option<&CollectiveParams> {
-        self.open.get(&collective).map(|(params, _)| params)
+    /// The parameters that `collective` was announced with, and a member that has them.
+    pub fn params(&self, collective: u64) -> Option<(&CollectiveParams, Option<u32>)> {
+        self.open.get(&collective).map(|(params, state)| (params, state.ready.ranks.first()))
+    }
+
+    /// Takes over a collective whose latest phase an earlier tree root started. Its members say again how far they are.
+    pub fn adopt(&mut self, collective: u64, activations: &Activations, size: u32) {
+        let ((phase, members), params) = (activations.latest(), activations.params);
+        let members = CountedSet::of(members.clone());
+        let last = members.len == size || params.skew == Skew::Quorum && phase > 0;
+        let ready = if last { CountedSet::default() } else { members.clone() };
+        let running = Some(RunningPhase { phase, members, done: CountedSet::default(), last });
+        self.open.insert(collective, (params, PhaseState { ready, running, ..PhaseState::default() }));
     }
 
     /// Notes members that have entered.

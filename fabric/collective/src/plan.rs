@@ -10,6 +10,7 @@ use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
 
 use crate::Timers;
+use crate::recovery::{Handover, Resumption};
 
 /// A group: its members, the tree that spans them, and what they have agreed to use.
 ///
@@ -19,7 +20,7 @@ use crate::Timers;
 pub struct GroupPlan {
     /// The Collective Group ID.
     pub id: u32,
-    /// Tells this group from an earlier one with the same id.
+    /// Tells this group from an earlier one with the same id, and from itself before a recovery.
     pub epoch: u16,
     /// The access key of all its packets.
     pub akey: u8,
@@ -47,6 +48,10 @@ pub struct GroupPlan {
     pub message_cost_bytes: u32,
     /// Why it has fewer accelerators or slots than it asked for.
     pub shortfall: Option<String>,
+    /// Whether members keep what they need to finish their collectives under another plan (P24).
+    pub recover: bool,
+    /// What it takes over, if it replaces an earlier plan of the same group.
+    pub handover: Option<Handover>,
     /// What one rank has worked out from the plan and the others can use.
     #[serde(skip)]
     pub shared: PlanCache,
@@ -136,6 +141,19 @@ impl GroupPlan {
             Peer::Parent => self.vertex(vertex).parent.unwrap_or(vertex),
             Peer::Child(position) => self.vertex(vertex).children[position as usize],
         }
+    }
+
+    /// How a collective that was begun under an earlier plan goes on.
+    pub fn resumption(&self, collective: u64) -> Option<&Resumption> {
+        self.handover.as_ref()?.resumed.get(&collective)
+    }
+
+    /// The first member at or below `vertex`.
+    pub fn member_below(&self, mut vertex: u32) -> u32 {
+        while vertex >= self.size() {
+            vertex = self.vertex(vertex).children[0];
+        }
+        vertex
     }
 
     /// The neighbour of `vertex` on the way to another member.

@@ -59,6 +59,11 @@ impl RankSet {
         self.bytes.iter().map(|byte| byte.count_ones()).sum()
     }
 
+    /// `rank 3`, or `ranks 0-2,5`.
+    pub fn listed(&self) -> String {
+        format!("{} {self}", if self.len() == 1 { "rank" } else { "ranks" })
+    }
+
     /// Whether it holds none.
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()

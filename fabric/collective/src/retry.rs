@@ -160,6 +160,11 @@ impl PollTimer {
         due
     }
 
+    /// When it last had news, or began to wait, if it waits.
+    pub fn since(&self) -> Option<Time> {
+        self.deadline.map(|_| self.since)
+    }
+
     /// When the next poll is due.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {

@@ -6,7 +6,7 @@ use genz_wire::collective::{CauseCode, Kind};
 
 use crate::control::ControlMessage;
 use crate::phases::PhaseScheduler;
-use crate::{AbortReason, GroupPlan, RankSet};
+use crate::{AbortReason, GroupPlan, RankSet, STILL_MOVING};
 
 #[derive(Debug, Default)]
 pub struct TreeRoot {
@@ -56,6 +56,9 @@ impl TreeRoot {
     pub fn handle_roll_call(&mut self, reply: &ControlMessage) -> Option<(u64, AbortReason)> {
         let (_, reason, chunks_left) = self.roll_calls.get_mut(&reply.phase)?;
         reason.missing.merge_chunk(reply.chunk, reply.bitmap.chunk(0));
+        if reason.cause.code == CauseCode::Timeout && reply.cause.is_some_and(|cause| cause.second == STILL_MOVING) {
+            reason.cause.second = STILL_MOVING;
+        }
         *chunks_left -= 1;
         (*chunks_left == 0)
             .then(|| self.roll_calls.remove(&reply.phase))?

@@ -26,6 +26,8 @@ use crate::{Clock, LinkKind};
 
 /// How long a living process may leave the supervisor unanswered.
 const ANSWER_TIME: Span = Span::from_ms(60_000);
+/// How often it looks whether a process that it waits for has been stopped.
+const STOP_CHECK: Span = Span::from_ms(50);
 /// What the kernel charges a receive buffer for a frame, beyond its bytes.
 const FRAME_OVERHEAD: usize = 832;
 const LIFELINE: Wakeup = Wakeup::Device(0);
@@ -60,7 +62,7 @@ struct Process {
     channel: Option<IpcChannel>,
     /// Answers that it has still to give.
     unanswered: usize,
-    /// It was late with one of them, and is not waited for until it speaks again.
+    /// It was stopped, or late with one of them, and is not waited for until it speaks again.
     silent: bool,
     /// Its end needs no further report.
     accounted_for: bool,
@@ -181,7 +183,7 @@ impl<N: LinuxNode> Linux<N> {
 
     /// Takes in what comes until none of `processes` is `behind`, but for those that have ended or fallen silent.
     fn wait_while(&mut self, mut processes: Range<usize>, behind: impl Fn(&Process) -> bool) -> driver::Result<()> {
-        let mut deadline = None;
+        let (mut deadline, mut next_check) = (None, None);
         while let Some(process) = self.processes[processes.clone()].first_mut() {
             if process.channel.is_none() || process.silent || !behind(process) {
                 processes.start += 1;
@@ -189,13 +191,17 @@ impl<N: LinuxNode> Linux<N> {
             }
             let deadline =
                 *deadline.get_or_insert_with(|| self.clock.now() + self.answer_timeout.unwrap_or(ANSWER_TIME));
-            if self.clock.now() < deadline {
-                self.poll_messages(Some(deadline))?;
+            let now = self.clock.now();
+            if now >= *next_check.get_or_insert(now + STOP_CHECK) {
+                process.silent = process.pid.is_some_and(crate::is_stopped);
+                next_check = next_check.filter(|_| process.silent);
+            } else if now < deadline {
+                self.poll_messages(Some(deadline.min(now + STOP_CHECK)))?;
             } else if self.answer_timeout.is_some() {
                 process.silent = true;
             } else {
                 let name = self.topology.name(process.node);
-                return Err(Error::new(format!("{name} did not answer in {ANSWER_TIME}: is it stopped?")).into());
+                return Err(Error::new(format!("{name} did not answer in {ANSWER_TIME}")).into());
             }
         }
         Ok(())
@@ -362,6 +368,19 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
     fn stats(&mut self) -> driver::Result<Stats> {
         self.ask_all(&ToNode::Count)?;
         Ok(self.stats.clone())
+    }
+
+    fn sample_stats(&mut self) -> driver::Result<Stats> {
+        for index in 0..self.processes.len() {
+            if self.processes[index].unanswered == 0 {
+                self.send(index, &ToNode::Count)?;
+            }
+        }
+        Ok(self.stats.clone())
+    }
+
+    fn is_stopped(&self, node: NodeId) -> bool {
+        self.pid(node).is_some_and(crate::is_stopped)
     }
 
     fn finish(&mut self) -> driver::Result<Stats> {

@@ -222,6 +222,7 @@ impl<N: LinuxNode> EventLoop<N> {
                 continue;
             };
             while let Some(run) = packets.next_run() {
+                self.shaper.count_received(port, run.as_ref().map_or(0, |run| run.count()));
                 match (run, &mut self.relay, &mut self.node) {
                     (Ok(run), Some(relay), node) => relay.forward(now, port, run, &mut self.shaper, node.as_mut()),
                     (Ok(run), None, Some(node)) => run.trains().for_each(|train| node.handle_train(now, train)),

@@ -39,6 +39,7 @@ use genz_fabric::{Node, Time};
 pub use layout::{DEFAULT_MTU, LinkKind, Options, Uplink, interface_name};
 pub use netlink::{InterfaceInfo, Netlink};
 pub use poller::{LinuxNode, Watcher};
+pub use process::is_stopped;
 
 /// Finds out whether this host can run a fabric, by running the smallest one.
 ///

@@ -173,3 +173,10 @@ impl AsFd for Namespace {
         self.file.as_fd()
     }
 }
+
+/// Whether a process has been stopped by a signal or by a debugger.
+pub fn is_stopped(pid: u32) -> bool {
+    // The state follows the command's name, which is in parentheses and may hold any character.
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
+}

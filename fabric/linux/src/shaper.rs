@@ -89,6 +89,11 @@ impl Shaper {
         load.add_to(&mut self.ends[port].1.counters);
     }
 
+    #[inline]
+    pub fn count_received(&mut self, port: usize, count: usize) {
+        self.ends[port].1.counters.received += count as u64;
+    }
+
     /// Counts packets, or a frame, that came in by `port` and went no further.
     pub fn refuse(&mut self, port: usize, count: usize) {
         self.ends[port].1.counters.refused += count as u64;

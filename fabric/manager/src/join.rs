@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use genz_collective::RankSet;
+use genz_collective::recovery::Progress;
 use genz_fabric::{NodeId, Span, Time};
 use serde::{Deserialize, Serialize};
 
-/// What an endpoint asks of the manager for a program.
+/// What an endpoint asks of the manager, or tells it.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Request {
@@ -16,6 +17,10 @@ pub enum Request {
     Withdraw { ticket: u64 },
     /// The program has finished with a group.
     Release { group: u32 },
+    /// Where the endpoint stood when it left the plan with this epoch.
+    Progress { group: u32, epoch: u16, progress: Box<Progress> },
+    /// Give this group a tree of its members, since its accelerators' tree is broken.
+    Repair { group: u32 },
 }
 
 /// Why a group was not made. Ranks are those of the group that was asked for.
@@ -24,9 +29,9 @@ pub enum Request {
 pub enum JoinError {
     #[error("{0}")]
     Refused(String),
-    #[error("the group cannot form: timed out waiting for {}", listed(.0))]
+    #[error("the group cannot form: timed out waiting for {}", .0.listed())]
     Missing(RankSet),
-    #[error("the group cannot form: form the group without dead {}", listed(.0))]
+    #[error("the group cannot form: form the group without dead {}", .0.listed())]
     Dead(RankSet),
     #[error("{0} did not confirm the group")]
     Unconfirmed(String),
@@ -64,8 +69,4 @@ pub(crate) fn check(placement: &[NodeId], node: NodeId, ranks: &[u32], timeout: 
         None if timeout == Span::ZERO => "a group's timeout must be above zero".into(),
         None => return Ok(()),
     }))
-}
-
-fn listed(ranks: &RankSet) -> String {
-    format!("{} {ranks}", if ranks.len() == 1 { "rank" } else { "ranks" })
 }

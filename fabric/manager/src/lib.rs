@@ -4,9 +4,11 @@
 
 mod join;
 mod manager;
+mod monitor;
 mod planner;
 mod tree;
 
 pub use join::{JoinError, Request};
-pub use manager::{Manager, Output, Reroute};
+pub use manager::{Manager, Output, Recovery};
+pub use monitor::Policy;
 pub use planner::{Change, GroupSpec, PlanError, Planner};

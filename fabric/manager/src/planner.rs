@@ -4,21 +4,26 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use genz_collective::recovery::Handover;
 use genz_collective::{GroupPlan, MAX_WINDOW, PlanCache, Timers, Vertex};
 use genz_fabric::NodeId;
+use genz_fabric::failures::{Element, Failures};
 use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_wire::GlobalId;
 use serde::{Deserialize, Serialize};
 
-use crate::tree::{Failures, Paths};
+use crate::tree::Paths;
 
 /// Children of a member in the tree of a group without accelerators.
 const MEMBER_FAN_OUT: u32 = 16;
 /// When slots are short, lanes are given up before the window falls below this.
 const NARROW_WINDOW: u32 = 64;
 const MAX_LANES: u32 = 1 << 10;
+
+/// Gives a switch's accelerator, if a group can use it.
+type Usable<'a> = dyn Fn(NodeId) -> Option<NodeId> + 'a;
 
 /// What a group asks for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,6 +48,8 @@ pub struct GroupSpec {
     pub timers: Timers,
     /// See [`GroupPlan::message_cost_bytes`].
     pub message_cost_bytes: u32,
+    /// See [`GroupPlan::recover`].
+    pub recover: bool,
 }
 
 /// What the fabric must be told to make or dissolve a group: first the switches, then every vertex of the plan.
@@ -91,7 +98,9 @@ pub struct Planner {
 #[derive(Debug)]
 struct Reservation {
     plan: Arc<GroupPlan>,
-    switches: Vec<NodeId>,
+    spec: GroupSpec,
+    /// The switches and links of its multicast tree.
+    tree: Vec<Element>,
 }
 
 impl GroupSpec {
@@ -107,6 +116,7 @@ impl GroupSpec {
             encapsulate: false,
             first_collective: 0,
             message_cost_bytes: 0,
+            recover: false,
             timers,
         }
     }
@@ -131,10 +141,71 @@ impl Planner {
         }
     }
 
-    /// Plans a group and books what it needs.
+    /// Plans a group and reserves what it needs.
     pub fn create(&mut self, spec: &GroupSpec) -> Result<Change, PlanError> {
-        let (plan, multicast) = self.plan(spec)?;
-        let plan = Arc::new(plan);
+        limits::GROUPS.check(self.groups.len() as u64 + 1)?;
+        let leaves = self.check(spec)?;
+        Ok(self.reserve(spec, &leaves, None))
+    }
+
+    /// Whether a group's members can all reach each other.
+    pub(crate) fn is_connected(&self, id: u32) -> bool {
+        self.check(&self.groups[&id].spec).is_ok()
+    }
+
+    /// Whether a group has lost an accelerator, or part of its multicast tree.
+    pub(crate) fn is_damaged(&self, id: u32) -> bool {
+        let Reservation { plan, tree, .. } = &self.groups[&id];
+        tree.iter().any(|&element| self.failures.contains(element))
+            || plan.accelerators.iter().any(|vertex| !self.failures.reaches_fabric(&self.topology, vertex.node))
+    }
+
+    /// Gives a connected group a new tree and a new epoch. The changes undo the old plan, and make the new.
+    pub(crate) fn replan(&mut self, id: u32, handover: Handover) -> [Change; 2] {
+        let spec = self.groups[&id].spec.clone();
+        let leaves = self.check(&spec).expect("the group is connected");
+        let undone = self.dissolve(id).expect("the group exists");
+        // Others' slots are theirs already, so there is nothing to leave for them.
+        let spec = GroupSpec { lanes: undone.plan.lanes, window: undone.plan.window, sharing: 1, ..spec };
+        let made = self.reserve(&spec, &leaves, Some((&undone.plan, handover)));
+        [undone, made]
+    }
+
+    /// Frees a group's id, slots and multicast tree.
+    pub fn dissolve(&mut self, id: u32) -> Option<Change> {
+        let Reservation { plan, tree, .. } = self.groups.remove(&id)?;
+        for accelerator in &plan.accelerators {
+            self.reserved
+                .entry(accelerator.node)
+                .and_modify(|reserved| *reserved = reserved.saturating_sub(plan.slots()));
+        }
+        let removal = || SwitchControl::Multicast { mgid: plan.multicast, ports: Vec::new(), first: Vec::new() };
+        let switches = tree.into_iter().filter_map(|element| match element {
+            Element::Node(switch) => Some((switch, removal())),
+            Element::Link(_) => None,
+        });
+        let switches = switches.collect();
+        Some(self.change(plan, switches))
+    }
+
+    pub(crate) fn group(&self, id: u32) -> Option<&Arc<GroupPlan>> {
+        self.groups.get(&id).map(|group| &group.plan)
+    }
+
+    pub(crate) fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    /// The groups that exist, by id.
+    pub fn groups(&self) -> impl Iterator<Item = &Arc<GroupPlan>> {
+        self.groups.values().map(|group| &group.plan)
+    }
+
+    fn reserve(&mut self, spec: &GroupSpec, leaves: &[NodeId], earlier: Option<(&GroupPlan, Handover)>) -> Change {
+        let (earlier, handover) = earlier.unzip();
+        let (plan, paths, switches) = self.plan(spec, leaves, earlier);
+        let multicast = multicast_tree(&self.topology, &plan, &paths, &switches);
+        let plan = Arc::new(GroupPlan { handover, ..plan });
         self.epoch = self.epoch.wrapping_add(1);
         for (_, vertex) in plan.vertices() {
             let joins = &mut self.joins[vertex.node.0 as usize];
@@ -144,57 +215,53 @@ impl Planner {
             let reserved = self.reserved.entry(accelerator.node).or_default();
             *reserved = reserved.saturating_add(plan.slots());
         }
-        let switches = multicast.iter().map(|&(switch, _)| switch).collect();
-        self.groups.insert(plan.id, Reservation { plan: Arc::clone(&plan), switches });
-        Ok(self.change(plan, multicast))
+        let uplink =
+            |switch| Some(self.topology.ports(switch)[self.topology.port_to(switch, paths.parent(switch)?)?].link);
+        let links = switches.iter().filter_map(|&switch| uplink(switch)).map(Element::Link);
+        let tree = switches.iter().copied().map(Element::Node).chain(links).collect();
+        self.groups.insert(plan.id, Reservation { plan: Arc::clone(&plan), spec: spec.clone(), tree });
+        self.change(plan, multicast)
     }
 
-    /// Frees a group's id, slots and multicast tree.
-    pub fn dissolve(&mut self, id: u32) -> Option<Change> {
-        let Reservation { plan, switches } = self.groups.remove(&id)?;
-        for accelerator in &plan.accelerators {
-            self.reserved
-                .entry(accelerator.node)
-                .and_modify(|reserved| *reserved = reserved.saturating_sub(plan.slots()));
-        }
-        let removal = || SwitchControl::Multicast { mgid: plan.multicast, ports: Vec::new(), first: Vec::new() };
-        let switches = switches.into_iter().map(|switch| (switch, removal())).collect();
-        Some(self.change(plan, switches))
-    }
-
-    pub(crate) fn topology(&self) -> &Topology {
-        &self.topology
-    }
-
-    /// The groups that exist, by id.
-    pub fn groups(&self) -> impl Iterator<Item = &Arc<GroupPlan>> {
-        self.groups.values().map(|group| &group.plan)
-    }
-
-    /// The plan, and each switch's part of its multicast tree. A pure function of the books.
-    fn plan(&self, spec: &GroupSpec) -> Result<(GroupPlan, Vec<(NodeId, SwitchControl)>), PlanError> {
-        let leaves = self.check(spec)?;
+    /// The plan, with the paths and the switches that span it. A pure function of the reservations and the failures.
+    ///
+    /// One that replaces an `earlier` plan keeps its id, its lanes and its members' contexts.
+    fn plan(
+        &self,
+        spec: &GroupSpec,
+        leaves: &[NodeId],
+        earlier: Option<&GroupPlan>,
+    ) -> (GroupPlan, Paths, Vec<NodeId>) {
         let topology = &*self.topology;
+        // Members must agree on each collective's path whenever they post it, so host algorithms are never left again.
+        let may_accelerate = earlier.is_none_or(|earlier| earlier.is_accelerated() && earlier.recover);
+        let least_slots = spec.banks() * earlier.map_or(1, |earlier| earlier.lanes);
+        let usable = |switch| self.usable_accelerator(switch, least_slots).filter(|_| may_accelerate);
         let mut serving: Vec<NodeId> = topology.switches().to_vec();
-        serving.retain(|&switch| self.usable_accelerator(switch, spec).is_some());
+        serving.retain(|&switch| usable(switch).is_some());
         // Among equally central roots the least loaded wins, which spreads groups over a Clos's spines.
         serving.sort_by_key(|&switch| Reverse(topology.accelerator_of(switch).map(|node| self.free(node))));
-        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &self.failures, candidates, &leaves);
+        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &self.failures, candidates, leaves);
         let accelerated = centre(&serving);
         let served = accelerated.is_some();
-        let paths = accelerated.or_else(|| centre(topology.switches())).ok_or(PlanError::Empty)?;
-        let switches = paths.spanning(&leaves);
+        let paths = accelerated.or_else(|| centre(topology.switches())).expect("the members are connected");
+        let switches = paths.spanning(leaves);
 
         let id = (1..)
             .zip(self.groups.keys())
             .find(|&(id, &taken)| id != taken)
             .map_or(self.groups.len() as u32 + 1, |(id, _)| id);
+        let id = earlier.map_or(id, |earlier| earlier.id);
+        let member = |(rank, &node)| {
+            let vertex = self.vertex(node, id);
+            Vertex { context: earlier.map_or(vertex.context, |earlier| earlier.vertex(rank).context), ..vertex }
+        };
         let mut plan = GroupPlan {
             id,
             epoch: self.epoch,
             akey: spec.akey,
             multicast: GlobalId(id),
-            members: spec.members.iter().map(|&node| self.vertex(node, id)).collect(),
+            members: (0..).zip(&spec.members).map(member).collect(),
             accelerators: Vec::new(),
             names: Vec::new(),
             window: spec.window.clamp(1, MAX_WINDOW),
@@ -205,25 +272,25 @@ impl Planner {
             timers: spec.timers,
             message_cost_bytes: spec.message_cost_bytes,
             shortfall: None,
+            recover: spec.recover,
+            handover: None,
             shared: PlanCache::default(),
         };
         if served {
-            self.hang_from_accelerators(&mut plan, spec, &paths, &switches);
+            self.hang_from_accelerators(&mut plan, &usable, &paths, &switches);
         } else {
             (1..)
                 .zip(&mut plan.members[1..])
                 .for_each(|(rank, member)| member.parent = Some((rank - 1) / MEMBER_FAN_OUT));
         }
         adopt_children(&mut plan);
-        plan.shortfall = self.fit_slots(&mut plan, spec, &switches);
+        plan.shortfall = self.fit_slots(&mut plan, spec, &switches, least_slots);
         plan.names = plan.vertices().map(|(_, vertex)| self.topology.name(vertex.node).to_owned()).collect();
-        let multicast = multicast_tree(&self.topology, &plan, &paths, &switches);
-        Ok((plan, multicast))
+        (plan, paths, switches)
     }
 
     /// Checks a request, and gives the switches that its members are on.
     fn check(&self, spec: &GroupSpec) -> Result<Vec<NodeId>, PlanError> {
-        limits::GROUPS.check(self.groups.len() as u64 + 1)?;
         limits::FIRST_COLLECTIVE.check(spec.first_collective)?;
         if spec.akey >= 64 {
             return Err(PlanError::AccessKey(spec.akey));
@@ -255,8 +322,8 @@ impl Planner {
         self.slots.unwrap_or(u32::MAX).saturating_sub(self.reserved.get(&accelerator).copied().unwrap_or(0))
     }
 
-    fn usable_accelerator(&self, switch: NodeId, spec: &GroupSpec) -> Option<NodeId> {
-        let has_room = |node: NodeId| self.slots.is_none() || self.free(node) >= spec.banks();
+    fn usable_accelerator(&self, switch: NodeId, least_slots: u32) -> Option<NodeId> {
+        let has_room = |node: NodeId| self.slots.is_none() || self.free(node) >= least_slots;
         self.topology
             .accelerator_of(switch)
             .filter(|&node| self.failures.reaches_fabric(&self.topology, node) && has_room(node))
@@ -269,7 +336,7 @@ impl Planner {
     }
 
     /// Gives each member, and each accelerator, the first accelerator on its way to the root as its parent.
-    fn hang_from_accelerators(&self, plan: &mut GroupPlan, spec: &GroupSpec, paths: &Paths, switches: &[NodeId]) {
+    fn hang_from_accelerators(&self, plan: &mut GroupPlan, usable: &Usable, paths: &Paths, switches: &[NodeId]) {
         // An accelerator is worth a stop if members depend on it or if branches meet there.
         let mut below: BTreeMap<NodeId, (u32, u32)> = BTreeMap::new();
         for member in &plan.members {
@@ -278,7 +345,7 @@ impl Planner {
         let mut stops = BTreeMap::new();
         for &switch in switches.iter().rev() {
             let (mut members, mut branches) = below.get(&switch).copied().unwrap_or_default();
-            if let Some(node) = self.usable_accelerator(switch, spec).filter(|_| members > 0 || branches > 1) {
+            if let Some(node) = usable(switch).filter(|_| members > 0 || branches > 1) {
                 stops.insert(switch, node);
                 (members, branches) = (0, 1);
             }
@@ -302,12 +369,12 @@ impl Planner {
     }
 
     /// Narrows the plan to the slots that it can have, and says what it did not get.
-    fn fit_slots(&self, plan: &mut GroupPlan, spec: &GroupSpec, switches: &[NodeId]) -> Option<String> {
+    fn fit_slots(&self, plan: &mut GroupPlan, spec: &GroupSpec, switches: &[NodeId], least: u32) -> Option<String> {
         if !plan.is_accelerated() {
             let alive = |&node: &NodeId| self.failures.reaches_fabric(&self.topology, node);
             let why = match self.topology.accelerators() {
                 [] => "the fabric has no accelerator",
-                all if all.iter().any(|node| alive(node) && self.free(*node) < spec.banks()) => {
+                all if all.iter().any(|node| alive(node) && self.free(*node) < least) => {
                     "no accelerator has slots free"
                 }
                 _ => "no accelerator can be reached",
@@ -315,7 +382,7 @@ impl Planner {
             return Some(why.to_owned());
         }
         let mut notes = Vec::new();
-        let passed_over = switches.iter().filter(|&&switch| self.usable_accelerator(switch, spec).is_none());
+        let passed_over = switches.iter().filter(|&&switch| self.usable_accelerator(switch, least).is_none());
         match passed_over.filter_map(|&switch| self.topology.accelerator_of(switch)).collect::<Vec<_>>()[..] {
             [] => {}
             [node] => {
@@ -328,7 +395,7 @@ impl Planner {
         if let Some(share) = free.map(|free| (free / spec.sharing.max(1) / spec.banks()).max(1))
             && share < plan.window * plan.lanes
         {
-            plan.lanes = (share / NARROW_WINDOW.min(plan.window)).clamp(1, plan.lanes);
+            plan.lanes = (share / NARROW_WINDOW.min(plan.window)).clamp(least / spec.banks(), plan.lanes);
             plan.window = plan.window.min(share / plan.lanes);
             notes.push(format!("slots are short, so the window is {} and the lanes are {}", plan.window, plan.lanes));
         }

@@ -4,18 +4,12 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use genz_fabric::NodeId;
-use genz_fabric::topology::{LinkId, NodeKind, Topology};
+use genz_fabric::failures::Failures;
+use genz_fabric::topology::Topology;
 
 /// Searches for the centre before the best root so far is taken. Regular shapes need fewer.
 const ROOT_SEARCHES: usize = 8;
 const UNREACHED: u32 = u32::MAX;
-
-/// Dead nodes and failed links.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Failures {
-    pub nodes: BTreeSet<NodeId>,
-    pub links: BTreeSet<LinkId>,
-}
 
 /// Shortest paths from one switch to all that it can reach.
 pub struct Paths {
@@ -24,33 +18,6 @@ pub struct Paths {
     order: Vec<NodeId>,
     /// For each switch: its distance, and the next switch towards the root.
     steps: Vec<(u32, Option<NodeId>)>,
-}
-
-impl Failures {
-    /// Whether an endpoint or accelerator is alive and joined to a live switch.
-    pub fn reaches_fabric(&self, topology: &Topology, node: NodeId) -> bool {
-        let port = topology.uplink(node);
-        !self.nodes.contains(&node) && !self.nodes.contains(&port.peer) && !self.links.contains(&port.link)
-    }
-
-    /// Those that routes must avoid: only switches and the links between them lie on anyone else's path.
-    pub fn between_switches(&self, topology: &Topology) -> Self {
-        let is_switch = |node: &NodeId| topology.kind(*node) == NodeKind::Switch;
-        let links = self.links.iter().copied().filter(|&link| topology.link(link).ends.iter().all(is_switch));
-        Self { nodes: self.nodes.iter().copied().filter(is_switch).collect(), links: links.collect() }
-    }
-
-    /// The most numerous set of `endpoints` that can still reach each other.
-    pub fn survivors(&self, topology: &Topology, endpoints: &[NodeId]) -> BTreeSet<NodeId> {
-        let mut left = Vec::from_iter(endpoints.iter().copied().filter(|&node| self.reaches_fabric(topology, node)));
-        let mut largest = Vec::new();
-        while left.len() > largest.len() {
-            let paths = Paths::from(topology, self, topology.switch_of(left[0]));
-            let part = Vec::from_iter(left.extract_if(.., |node| paths.reaches(topology.switch_of(*node))));
-            largest = if part.len() > largest.len() { part } else { largest };
-        }
-        largest.into_iter().collect()
-    }
 }
 
 impl Paths {
@@ -65,7 +32,7 @@ impl Paths {
             let distance = paths.distance(switch) + 1;
             for port in topology.trunks(switch) {
                 let step = &mut paths.steps[(port.peer.0 - first_switch) as usize];
-                if step.0 == UNREACHED && !failures.nodes.contains(&port.peer) && !failures.links.contains(&port.link) {
+                if step.0 == UNREACHED && failures.allows(port) {
                     *step = (distance, Some(switch));
                     queue.push_back(port.peer);
                 }

@@ -115,7 +115,8 @@ impl<N: Node> Sim<N> {
         if self.checks_arrivals && !self.arrives_alone(channel, buffer) {
             return self.links.release(buffer);
         }
-        let to = self.links.channels[channel as usize].to;
+        let Channel { to, ref mut delivered, .. } = self.links.channels[channel as usize];
+        *delivered += 1;
         if self.topology.kind(to) == NodeKind::Switch {
             self.relay(to, channel, buffer);
         } else {
@@ -151,6 +152,7 @@ impl<N: Node> Sim<N> {
         let packet = self.links.packet(buffer);
         let is_framed = survives && Packet::new(packet).is_ok_and(|parsed| parsed.bytes().len() == packet.len());
         frame.extend(if is_framed { packet } else { &[] });
+        self.links.channels[channel as usize].delivered += u64::from(is_framed);
         if !frame.is_empty() && (!is_framed || self.links.next_arrival(channel) != Some(self.now)) {
             let frame = std::mem::take(frame);
             self.deliver_frame(channel, &frame);

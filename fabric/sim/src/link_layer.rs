@@ -1,6 +1,6 @@
 //! Packets in flight. Each sits in one buffer from its encoding to its last hop, and only the buffer's number moves.
 
-use genz_fabric::driver::{Config, Stats};
+use genz_fabric::driver::{Config, PortStats, Stats};
 use genz_fabric::link::{Delivery, Transmitter};
 use genz_fabric::topology::{Port, Topology};
 use genz_fabric::{NodeId, Time};
@@ -37,6 +37,8 @@ pub(crate) struct Channel {
     pub to_port: u32,
     first: u32,
     last: u32,
+    /// Packets that its far end has taken.
+    pub delivered: u64,
     pub transmitter: Transmitter,
 }
 
@@ -55,7 +57,8 @@ impl LinkLayer {
             let near = near.expect("a link is among the ports of its ends");
             for port in [near, &topology.ports(near.peer)[near.peer_port as usize]] {
                 let transmitter = Transmitter::new(topology, port, config);
-                channels.push(Channel { to: port.peer, to_port: port.peer_port, first: NONE, last: NONE, transmitter });
+                let (to, to_port) = (port.peer, port.peer_port);
+                channels.push(Channel { to, to_port, first: NONE, last: NONE, delivered: 0, transmitter });
             }
         }
         Self { events: EventQueue::new(), channels, buffers: Vec::new(), free: Vec::new() }
@@ -162,7 +165,8 @@ impl LinkLayer {
     }
 
     pub fn stats(&self) -> Stats {
-        let both = |pair: &[Channel]| [pair[0].transmitter.stats(), pair[1].transmitter.stats()];
+        let port = |out: &Channel, back: &Channel| PortStats { received: back.delivered, ..out.transmitter.stats() };
+        let both = |pair: &[Channel]| [port(&pair[0], &pair[1]), port(&pair[1], &pair[0])];
         Stats { links: self.channels.chunks_exact(2).map(both).collect() }
     }
 

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+pub use genz_runtime::Recovery;
 pub use genz_runtime::workload::log::Status;
 use genz_scenario::Driver;
 use serde::Serialize;
@@ -19,6 +20,7 @@ pub struct Report {
     /// What ran it.
     pub driver: Driver,
     /// First entry to last completion, divided by the rounds and, if there is one workload, by its iterations.
+    /// Those that never ran do not count.
     pub time_ns: u64,
     /// Ranks that a failure is blamed on.
     pub missing: Vec<u32>,
@@ -30,6 +32,12 @@ pub struct Report {
     pub polls: u64,
     /// Why the status is not `ok`: errors, wrong results, and who waits for whom in a stall.
     pub errors: Vec<String>,
+    /// The failures that collectives went on through, under `recover`.
+    pub recoveries: Vec<Recovery>,
+    /// What ended the run before its time: a crash, or a signal. It is not part of the JSON, which has it in `errors`.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub cut_short: Vec<String>,
     /// Whether the run stopped with ranks still waiting.
     pub stalled: bool,
     /// What a reader of the figures should know, such as which costs were free.
@@ -96,8 +104,8 @@ pub struct Workload {
     pub bytes: u64,
     /// Timed iterations asked for, over all rounds.
     pub iterations: u64,
-    /// First entry to last completion, divided by the iterations. Where several workloads take turns over several
-    /// rounds, the time in which none of its iterations was open is left out.
+    /// First entry to last completion, divided by the iterations that ran. Where several workloads take turns over
+    /// several rounds, the time in which none of its iterations was open is left out.
     pub time_ns: u64,
     /// Ended with a result.
     pub completed: u64,

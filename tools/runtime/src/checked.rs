@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use genz_accelerator::Defect;
 use genz_collective::GroupPlan;
@@ -37,6 +38,8 @@ pub struct RunOptions<'a> {
     pub observer: Option<&'a mut dyn FnMut(Observed)>,
     /// Run only this machine's part, and report on its ranks.
     pub partition: Option<&'a Partition>,
+    /// On namespaces, lets Ctrl-C and SIGTERM end the run in order, and gets the signal's number.
+    pub signal: Option<Arc<AtomicUsize>>,
 }
 
 /// One group on the fabric, and the jobs that use it.

@@ -18,4 +18,4 @@ pub mod workload;
 pub use checked::{CheckedScenario, JobGroup, RunOptions};
 pub use faults::FaultSchedule;
 pub use partition::{Partition, linger};
-pub use runner::Runner;
+pub use runner::{Recovery, Runner};

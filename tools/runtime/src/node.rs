@@ -9,7 +9,7 @@ use genz_collective::{Counters, GroupPlan};
 use genz_endpoint::{Command, Endpoint};
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
-use genz_fabric::{Node, NodeId, Time};
+use genz_fabric::{Node, NodeId, Span, Time};
 use genz_linux::{LinuxNode, Watcher};
 use genz_manager::{JoinError, Request};
 use genz_scenario::Scenario;
@@ -20,6 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::ip::{self, Ip};
 use crate::{process, setup};
 
+/// On namespaces each report wakes the supervisor, so a node leaves this long between two of its polling.
+const POLLING_REPORT_GAP: Span = Span::from_ms(25);
+
 /// An endpoint with its host, or an accelerator.
 pub struct NodeRuntime<H: Host> {
     id: NodeId,
@@ -27,6 +30,8 @@ pub struct NodeRuntime<H: Host> {
     /// An endpoint's IP side, if it has one.
     ip: Option<Box<Ip>>,
     has_own_process: bool,
+    /// How many polls it had sent when it last said so, and when it may say so again.
+    polled: (u64, Time),
     events: VecDeque<Event<H::Event>>,
 }
 
@@ -73,6 +78,8 @@ pub enum Control<C> {
     Join(Arc<GroupPlan>, u32),
     /// Forget this group. Answered by [`Event::Confirmed`].
     Leave(u32),
+    /// From the manager to an endpoint.
+    Endpoint(Command),
     /// For the host: the manager's answer to the request with this ticket.
     Answer(u64, Result<u32, JoinError>),
     /// Answer with [`Event::Inspected`].
@@ -88,7 +95,9 @@ pub enum Control<C> {
 pub enum Event<E> {
     /// It has joined or left this group.
     Confirmed(u32),
-    /// From the host to the manager.
+    /// It has been polling its peers, so a link may be losing everything.
+    Polling,
+    /// From the host or the endpoint to the manager.
     Request(Request),
     /// The answer to [`Control::Inspect`].
     Inspected(Box<Inspection>),
@@ -132,7 +141,7 @@ impl<H: Host> NodeRuntime<H> {
             }
             _ => Role::Accelerator(Box::default()),
         };
-        Self { id, role, ip: None, has_own_process: false, events: VecDeque::new() }
+        Self { id, role, ip: None, has_own_process: false, polled: (0, Time::ZERO), events: VecDeque::new() }
     }
 
     /// Plants a bug in it, if it is an accelerator.
@@ -158,19 +167,43 @@ impl<H: Host> NodeRuntime<H> {
         let mut served = false;
         while let Some(event) = endpoint.poll_event() {
             served = true;
-            host.handle_event(now, event, endpoint);
+            match event {
+                genz_endpoint::Event::Suspended { group, epoch, progress } => {
+                    self.events.push_back(Event::Request(Request::Progress { group, epoch, progress }));
+                }
+                genz_endpoint::Event::TreeBroken { group } => {
+                    self.events.push_back(Event::Request(Request::Repair { group }))
+                }
+                event => host.handle_event(now, event, endpoint),
+            }
         }
         served
     }
 
+    fn counters(&self) -> Counters {
+        match &self.role {
+            Role::Endpoint(end) => end.endpoint.counters(),
+            Role::Accelerator(accelerator) => accelerator.counters(),
+        }
+    }
+
+    /// Every loss detector polls, so this one count shows that any of them has run out of patience.
+    fn report_polling(&mut self, now: Time) {
+        let (polls, (reported, not_before)) = (self.counters().polls, self.polled);
+        if polls > reported && now >= not_before {
+            self.polled = (polls, if self.has_own_process { now + POLLING_REPORT_GAP } else { now });
+            self.events.push_back(Event::Polling);
+        }
+    }
+
     fn inspect(&self) -> Inspection {
-        let (counters, idle, waits) = match &self.role {
-            Role::Endpoint(end) => (end.endpoint.counters(), end.endpoint.is_idle(), end.endpoint.waits()),
-            Role::Accelerator(accelerator) => (accelerator.counters(), accelerator.is_idle(), accelerator.waits()),
+        let (idle, waits) = match &self.role {
+            Role::Endpoint(end) => (end.endpoint.is_idle(), end.endpoint.waits()),
+            Role::Accelerator(accelerator) => (accelerator.is_idle(), accelerator.waits()),
         };
         let peak_bytes = self.has_own_process.then(process::peak_bytes).flatten();
         let flows = self.ip.as_ref().map(|ip| ip.progress()).unwrap_or_default();
-        Inspection { counters, idle, waits, peak_bytes, flows }
+        Inspection { counters: self.counters(), idle, waits, peak_bytes, flows }
     }
 }
 
@@ -218,6 +251,7 @@ impl<H: Host> Node for NodeRuntime<H> {
                 end.endpoint.handle_control(now, Command::Join { plan, rank })
             }
             (Control::Leave(group), Role::Endpoint(end)) => end.endpoint.handle_control(now, Command::Leave { group }),
+            (Control::Endpoint(command), Role::Endpoint(end)) => end.endpoint.handle_control(now, command),
             (Control::Answer(ticket, result), Role::Endpoint(end)) => end.host.handle_answer(ticket, result),
             (Control::Host(control), Role::Endpoint(end)) => end.host.handle_control(now, control, &mut end.endpoint),
             (Control::Join(plan, vertex), Role::Accelerator(accelerator)) => {
@@ -226,7 +260,7 @@ impl<H: Host> Node for NodeRuntime<H> {
             (Control::Leave(group), Role::Accelerator(accelerator)) => {
                 accelerator.handle_control(now, genz_accelerator::Control::Leave { group });
             }
-            (Control::Answer(..) | Control::Host(_), Role::Accelerator(_)) => debug_assert!(false, "it has no host"),
+            (_, Role::Accelerator(_)) => debug_assert!(false, "only an endpoint is told this"),
         }
         self.serve(now);
     }
@@ -241,6 +275,7 @@ impl<H: Host> Node for NodeRuntime<H> {
             }
             Role::Accelerator(accelerator) => accelerator.handle_timeout(now),
         }
+        self.report_polling(now);
         self.serve(now);
     }
 

@@ -1,11 +1,14 @@
-//! What belongs to the process and not to a node: the stamp on its log lines, and its memory.
+//! What belongs to the process and not to a node: the stamp on its log lines, its signals and its memory.
 
 use std::cell::{Cell, RefCell};
 use std::fs::read_to_string;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use genz_fabric::topology::Topology;
 use genz_fabric::{NodeId, Time};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
 
 thread_local! {
     /// The node that this thread is working for, if any, and the time there.
@@ -28,6 +31,19 @@ pub(crate) fn stamp(now: Time, node: Option<NodeId>) {
 /// Says where stamps get their names from.
 pub(crate) fn name_nodes(topology: &Arc<Topology>) {
     NAMES.set(Arc::downgrade(topology));
+}
+
+/// From now on Ctrl-C and SIGTERM only leave their number in `caught`. A second one ends the process as usual.
+///
+/// Nodes must have been forked before, or they would catch them too.
+pub fn catch_signals(caught: &Arc<AtomicUsize>) -> std::io::Result<()> {
+    let is_second = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_default(signal, Arc::clone(&is_second))?;
+        flag::register(signal, Arc::clone(&is_second))?;
+        flag::register_usize(signal, Arc::clone(caught), signal as usize)?;
+    }
+    Ok(())
 }
 
 /// The most memory that this process has held, less the program's own pages, which all nodes share.

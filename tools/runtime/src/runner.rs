@@ -1,18 +1,24 @@
 //! A running fabric: it carries the nodes' reports to the manager, and the manager's orders to the nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use genz_collective::GroupPlan;
+use genz_endpoint::Command;
 use genz_fabric::driver::{self, Driver};
 use genz_fabric::topology::NodeKind;
-use genz_fabric::{NodeId, Time};
-use genz_manager::{GroupSpec, Manager, Output, PlanError, Planner, Reroute};
+use genz_fabric::{NodeId, Span, Time};
+use genz_manager::{GroupSpec, Manager, Output, PlanError, Planner, Request};
 use genz_scenario::{Error, Result, Scenario};
+use serde::{Deserialize, Serialize};
 
 use crate::node::{Control, Event, Host, Inspection, NodeRuntime};
 use crate::{process, setup};
+
+/// How often a wait on namespaces is checked for being in vain.
+const LOOK_INTERVAL: Span = Span::from_ms(100);
 
 /// Either driver, with the fabric's manager. Scenarios, `launch`, `genz up` and `genz mpirun` all run on one.
 pub struct Runner<H, D> {
@@ -20,18 +26,57 @@ pub struct Runner<H, D> {
     pub driver: D,
     /// What is asked of it reaches the nodes at the next [`Runner::step`].
     pub manager: Manager,
-    /// How each node that crashed did so, where the fabric is to outlive a crash. With `None`, a crash is an error.
-    pub crashes: Option<BTreeMap<NodeId, String>>,
+    /// What became of each node that crashed or was given up, where the fabric is to outlive that. With `None`, a
+    /// crash is an error.
+    pub casualties: Option<BTreeMap<NodeId, String>>,
+    /// How long to wait for processes that have been stopped, once nothing else is waited for. `None` is for ever.
+    pub patience: Option<Span>,
+    /// Since when each such process has been seen to be stopped, and when to look again.
+    stopped: (BTreeMap<NodeId, Time>, Time),
+    /// Whether every node runs here. Otherwise the manager does not know enough to act on silence.
+    is_whole: bool,
     host: PhantomData<H>,
 }
 
+/// A failure that the fabric's groups went on through.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// The node or the link that failed: `s4`, or `s0-s4`.
+    pub cause: String,
+    /// When it did. For a link that stayed up, this is when it was first seen to deliver nothing.
+    pub failed_ns: u64,
+    /// When every group had its new routes and plan.
+    pub resumed_ns: u64,
+}
+
+impl Recovery {
+    #[doc(hidden)]
+    pub fn new(cause: String, failed_ns: u64, resumed_ns: u64) -> Self {
+        Self { cause, failed_ns, resumed_ns }
+    }
+}
+
+impl fmt::Display for Recovery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [failed, outage] = [self.failed_ns, self.resumed_ns - self.failed_ns].map(Span::from_ns);
+        write!(f, "{} failed at {failed}, and the collectives went on {outage} later", self.cause)
+    }
+}
+
 impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
-    /// Gives a fabric its manager. `placement` is the endpoint of each rank.
-    pub fn new(driver: D, scenario: &Scenario, placement: Vec<NodeId>, reroute: Reroute) -> Self {
+    /// Gives a fabric its manager. `placement` is the endpoint of each rank. For `reroutes`, see the manager's policy.
+    pub fn new(driver: D, scenario: &Scenario, placement: Vec<NodeId>, reroutes: bool) -> Result<Self> {
         let (scenario, topology, limit) = (scenario.clone(), Arc::clone(driver.topology()), driver.window_limit());
-        let planner = Planner::new(Arc::clone(&topology), scenario.slots);
+        let is_whole = topology.nodes().iter().all(|&node| driver.runs(node));
+        let why = "--recover needs one manager for the whole fabric, and some of these nodes run elsewhere";
+        Error::refuse_first([(scenario.recover && !is_whole, why)])?;
+        let (planner, policy) =
+            (Planner::new(Arc::clone(&topology), scenario.slots), setup::policy(&scenario, reroutes));
         let tune = move |members, timeout| setup::group_spec(&scenario, &topology, members, timeout, limit);
-        Self { driver, manager: Manager::new(planner, placement, reroute, tune), crashes: None, host: PhantomData }
+        let (manager, (casualties, patience, stopped, host)) =
+            (Manager::new(planner, placement, policy, tune), Default::default());
+        Ok(Self { driver, manager, casualties, patience, stopped, is_whole, host })
     }
 
     /// Runs the fabric until a node reports something, which the manager has then seen, or gives `None` at `until`.
@@ -39,36 +84,52 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         loop {
             self.flush()?;
             let stop = self.manager.poll_deadline().map_or(until, |deadline| deadline.min(until));
-            let event = match (self.driver.next_event(stop), &mut self.crashes) {
-                (Err(driver::Error::Crashed { node, name, how }), Some(crashes)) => {
-                    tracing::error!("{name} crashed: {how}");
-                    let topology = self.driver.topology();
-                    for node in [Some(node), topology.accelerator_inside(node)].into_iter().flatten() {
-                        crashes.extend((!self.manager.is_dead(node)).then(|| (node, how.clone())));
-                        self.manager.handle_unreachable(node);
-                    }
-                    Some(driver::Event::Unreachable(node))
+            let event = match self.driver.next_event(stop) {
+                Err(driver::Error::Crashed { node, how, .. }) if self.casualties.is_some() => {
+                    Some(self.lose(node, &format!("crashed: {how}")))
                 }
-                (event, _) => event?,
+                event => event?,
             };
+            let now = self.driver.now();
+            process::stamp(now, None);
             match event {
+                Some(driver::Event::Node(_, Event::Request(Request::Repair { .. }) | Event::Polling))
+                    if !self.is_whole =>
+                {
+                    continue;
+                }
                 Some(driver::Event::Node(node, Event::Request(request))) => {
-                    self.manager.handle_request(self.driver.now(), node, request);
+                    self.manager.handle_request(now, node, request);
+                    continue;
+                }
+                Some(driver::Event::Node(_, Event::Polling)) => {
+                    if self.manager.wants_counters(now) {
+                        self.manager.handle_counters(now, &self.driver.sample_stats()?);
+                    }
                     continue;
                 }
                 Some(driver::Event::Node(node, Event::Confirmed(id))) => self.manager.handle_confirmation(node, id),
                 Some(driver::Event::Node(..)) => {}
-                Some(driver::Event::LinksDown(ref links)) => self.manager.handle_carrier(links, false),
-                Some(driver::Event::LinksUp(ref links)) => self.manager.handle_carrier(links, true),
-                Some(driver::Event::Unreachable(node)) => self.manager.handle_unreachable(node),
-                None => self.manager.handle_timeout(self.driver.now()),
+                Some(driver::Event::LinksDown(ref links)) => self.manager.handle_carrier(now, links, false),
+                Some(driver::Event::LinksUp(ref links)) => self.manager.handle_carrier(now, links, true),
+                Some(driver::Event::Unreachable(node)) => self.manager.handle_unreachable(now, node),
+                None => self.manager.handle_timeout(now),
             }
             if event.is_some() || stop == until {
                 self.flush()?;
-                process::stamp(self.driver.now(), None);
+                process::stamp(now, None);
                 return Ok(event);
             }
         }
+    }
+
+    /// The recoveries so far, with their times counted from `origin`.
+    pub fn recoveries(&self, origin: Time) -> Vec<Recovery> {
+        let named = |&genz_manager::Recovery { cause, failed, resumed }| {
+            let [failed_ns, resumed_ns] = [failed, resumed].map(|at| (at - origin).as_ns());
+            Recovery { cause: cause.name(self.driver.topology()), failed_ns, resumed_ns }
+        };
+        self.manager.recoveries().iter().map(named).collect()
     }
 
     /// Lets the fabric run until then.
@@ -88,7 +149,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
 
     /// Routes around the failures so far, and dissolves every group.
     pub fn clear(&mut self) -> Result<()> {
-        self.manager.reroute();
+        self.manager.reroute(self.driver.now());
         for group in Vec::from_iter(self.manager.groups().map(|plan| plan.id)) {
             self.manager.dissolve(group);
             self.await_confirmation(group)?;
@@ -101,21 +162,26 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         let topology = Arc::clone(self.driver.topology());
         let nodes = topology.nodes().iter().filter(|&&node| topology.kind(node) != NodeKind::Switch);
         let mut found = BTreeMap::new();
-        self.ask(nodes.map(|&node| (node, Control::Inspect)), until, |node, event| {
-            let Event::Inspected(inspection) = event else { return Ok(false) };
-            found.insert(node, *inspection);
-            Ok(true)
-        })?;
+        self.ask(
+            nodes.map(|&node| (node, Control::Inspect)),
+            |now, _| now >= until,
+            |node, event| {
+                let Event::Inspected(inspection) = event else { return Ok(false) };
+                found.insert(node, *inspection);
+                Ok(true)
+            },
+        )?;
         Ok(found)
     }
 
     /// Tells each node something, and runs the fabric until `is_done` has said so of each one's answers.
     ///
-    /// Gives the living nodes that were not done by `until`, or when the simulator had nothing left to do.
+    /// Gives the living nodes that were not done when the simulator had nothing left to do or, on namespaces, when
+    /// `is_over` said so of the time and the casualties.
     pub fn ask(
         &mut self,
         questions: impl IntoIterator<Item = (NodeId, Control<H::Control>)>,
-        until: Time,
+        is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
         mut is_done: impl FnMut(NodeId, Event<H::Event>) -> Result<bool>,
     ) -> Result<BTreeSet<NodeId>> {
         let mut waiting = BTreeSet::new();
@@ -126,7 +192,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
             }
         }
         while !waiting.is_empty() {
-            match self.step(until)? {
+            match self.step_for(&waiting, &is_over)? {
                 Some(driver::Event::Node(node, event)) => _ = is_done(node, event)? && waiting.remove(&node),
                 Some(driver::Event::Unreachable(_)) => waiting.retain(|&node| !self.manager.is_dead(node)),
                 Some(_) => {}
@@ -140,16 +206,63 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
     fn await_confirmation(&mut self, group: u32) -> Result<()> {
         loop {
             self.flush()?;
-            let Some(node) = self.manager.unconfirmed(group).find(|&node| self.driver.runs(node)) else {
-                return Ok(());
-            };
-            if self.step(Time::NEVER)?.is_none() {
-                return Err(Error::run(format_args!(
-                    "{} did not confirm its group",
-                    self.driver.topology().name(node)
-                )));
+            let waiting =
+                BTreeSet::from_iter(self.manager.unconfirmed(group).filter(|&node| self.driver.runs(node)).take(1));
+            let Some(&node) = waiting.first() else { return Ok(()) };
+            if self.step_for(&waiting, |_, _| false)?.is_none() {
+                let name = self.driver.topology().name(node);
+                return Err(Error::run(format_args!("{name} did not confirm its group")));
             }
         }
+    }
+
+    /// [`Self::step`] while these nodes are waited for. On namespaces it looks up now and then, to see if it is in vain.
+    fn step_for(
+        &mut self,
+        waiting: &BTreeSet<NodeId>,
+        is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
+    ) -> Result<Option<driver::Event<Event<H::Event>>>> {
+        if self.driver.name() == "sim" {
+            return self.step(Time::NEVER);
+        }
+        loop {
+            let (now, (since, next_look)) = (self.driver.now(), &mut self.stopped);
+            if is_over(now, self.casualties.as_ref().unwrap_or(&BTreeMap::new())) {
+                return Ok(None);
+            } else if now >= *next_look {
+                *next_look = now + LOOK_INTERVAL + Span::from_ms(waiting.len() as u64);
+                let stopped = waiting.iter().filter(|&&node| self.driver.is_stopped(node));
+                *since = stopped.map(|node| (*node, since.get(node).copied().unwrap_or(now))).collect();
+                let is_overdue =
+                    |node| since.get(node).zip(self.patience).is_some_and(|(&at, patience)| now - at >= patience);
+                if let Some(&node) = waiting.first().filter(|_| waiting.iter().all(is_overdue)) {
+                    *next_look = now;
+                    let topology = self.driver.topology();
+                    let switch = Some(topology.switch_of(node))
+                        .filter(|&switch| topology.accelerator_inside(switch) == Some(node));
+                    let node = switch.unwrap_or(node);
+                    let event = self.lose(node, "was stopped, as by SIGSTOP, and given up");
+                    self.manager.handle_unreachable(now, node);
+                    return Ok(Some(event));
+                }
+            }
+            if let Some(event) = self.step(self.stopped.1.min(now + LOOK_INTERVAL))? {
+                return Ok(Some(event));
+            }
+        }
+    }
+
+    /// Notes what became of a node, unless it was dead already.
+    fn lose<E>(&mut self, node: NodeId, what: &str) -> driver::Event<E> {
+        tracing::error!("{} {what}", self.driver.topology().name(node));
+        if let Some(casualties) = self.casualties.as_mut().filter(|_| !self.manager.is_dead(node)) {
+            casualties.insert(node, what.to_owned());
+        }
+        driver::Event::Unreachable(node)
+    }
+
+    fn command(&mut self, node: NodeId, command: Command) -> driver::Result<()> {
+        self.driver.control(node, Control::Endpoint(command))
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -158,6 +271,10 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
                 Output::Configure(control) => self.driver.configure(node, control),
                 Output::Join(plan, vertex) => self.driver.control(node, Control::Join(plan, vertex)),
                 Output::Leave(group) => self.driver.control(node, Control::Leave(group)),
+                Output::Suspend(group) => self.command(node, Command::Suspend { group }),
+                Output::Fail(group, reason) => self.command(node, Command::Fail { group, reason }),
+                Output::Announce(group, cause) => self.command(node, Command::Announce { group, cause }),
+                Output::Health(health) => self.command(node, Command::Health(health)),
                 Output::Answer(ticket, result) => self.driver.control(node, Control::Answer(ticket, result)),
             }?;
         }

@@ -8,7 +8,7 @@ use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span, text};
 use genz_linux::{LinkKind, Linux, LinuxNode, Options};
-use genz_manager::GroupSpec;
+use genz_manager::{GroupSpec, Policy};
 use genz_scenario::{Driver, Error, Execute, Result, Scenario, Workload};
 
 /// Full packets in a frame of the Linux driver's own MTU.
@@ -139,7 +139,20 @@ pub fn group_spec(
     let message_cost = overhead(scenario) * 2 + scenario.match_time;
     let message_cost_bytes = fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32;
     let timers = Timers::new(scenario.retry.unwrap_or(poll), timeout);
-    GroupSpec { window, message_cost_bytes, ..GroupSpec::new(members, timers) }
+    GroupSpec { window, message_cost_bytes, recover: scenario.recover, ..GroupSpec::new(members, timers) }
+}
+
+/// How the manager acts on failures. With recovery it `reroutes` in any case.
+pub(crate) fn policy(scenario: &Scenario, reroutes: bool) -> Policy {
+    // On namespaces everything takes its own time, and a process may have to wait for a processor.
+    let (reaction, hold_down, sweep_interval) = match scenario.driver {
+        Driver::Sim => (scenario.detect + scenario.replan, Span::from_ms(10), Span::ZERO),
+        _ => (Span::ZERO, Span::from_ms(1_000), Span::from_ms(50)),
+    };
+    match scenario.recover {
+        true => Policy { reroutes: true, reaction, hold_down: hold_down.max(reaction * 100), sweep_interval },
+        false => Policy { reroutes, sweep_interval, ..Policy::default() },
+    }
 }
 
 /// What runs schedules. In LogGP, the processor that computes is the one that pays for messages.

@@ -57,16 +57,13 @@ impl Scenario {
         text
     }
 
-    /// Every setting, for a report. One that changes nothing and is newer than release 0.1 is left out.
+    /// Every setting, for a report.
     #[doc(hidden)]
     pub fn settings(&self) -> BTreeMap<String, Value> {
         fn table<'a, T: 'a>(settings: impl Iterator<Item = &'a Setting<T>>, of: &T) -> Value {
             settings.map(|setting| (setting.key, (setting.get)(of))).collect()
         }
-        let flags = settings::of_scenario().filter(|setting| match setting.key {
-            "train-size" => self.train_size.is_some(),
-            key => key != "fail-link",
-        });
+        let flags = settings::of_scenario().filter(|setting| setting.key != "fail-link");
         let tables = [
             ("group", self.groups.iter().map(|group| table(GROUP.iter(), group)).collect()),
             ("workload", self.workloads.iter().map(|workload| table(settings::of_workload(), workload)).collect()),

@@ -70,6 +70,12 @@ pub struct Scenario {
     pub faults: Vec<Fault>,
     /// Nodes that die.
     pub kills: Vec<Kill>,
+    /// Whether collectives go on through the failure of a switch, an accelerator or a link.
+    pub recover: bool,
+    /// In the simulator, the time for a switch to report a dead link or neighbour.
+    pub detect: Span,
+    /// In the simulator, the time for the manager to answer that with new routes and plans.
+    pub replan: Span,
     /// TCP flows that compete with the workloads.
     pub flows: Vec<Flow>,
     /// Where to write a pcapng file of every link.
@@ -361,6 +367,9 @@ impl Default for Scenario {
             rounds: 1,
             faults: Vec::new(),
             kills: Vec::new(),
+            recover: false,
+            detect: Span::from_us(10),
+            replan: Span::from_us(100),
             flows: Vec::new(),
             capture: None,
             verify: true,

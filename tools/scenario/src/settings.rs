@@ -163,6 +163,9 @@ pub const FAULTS: &[Setting<Scenario>] = &[
         // It is shown among the `[[fault]]` tables.
         get: |_| Value::Null,
     },
+    field!("recover", "BOOL", recover, "Go on through the failure of a switch, an accelerator or a link"),
+    field!("detect", "TIME", detect, "In the simulator, the time for a switch to report a dead link"),
+    field!("replan", "TIME", replan, "In the simulator, the time for the manager to answer with new routes and plans"),
 ];
 
 /// The run as a whole.

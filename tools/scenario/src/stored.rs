@@ -8,11 +8,11 @@ use crate::*;
 
 const EVERY_KEY: &str = include_str!("../tests/stored/v1-every-key.toml");
 const DEFAULTS: &str = include_str!("../tests/stored/v1-defaults.toml");
-const TRAINS: &str = include_str!("../tests/stored/v1-trains.toml");
+const LATER_KEYS: &str = include_str!("../tests/stored/v1-trains-and-recovery.toml");
 
 #[test]
 fn every_key_is_in_a_stored_file() {
-    let mut file: toml::Table = TRAINS.parse().unwrap();
+    let mut file: toml::Table = LATER_KEYS.parse().unwrap();
     file.extend(EVERY_KEY.parse::<toml::Table>().unwrap());
     let has = |table: &str, key| file[table].as_array().unwrap().iter().any(|table| table.get(key).is_some());
     settings::of_scenario().for_each(|setting| assert!(file.contains_key(setting.key), "{}", setting.key));
@@ -72,7 +72,8 @@ fn every_key_keeps_its_meaning() {
     };
     assert_eq!(Scenario::from_toml(EVERY_KEY).as_ref(), Ok(&expected));
     assert_eq!(Scenario::from_toml(&expected.to_toml()), Ok(expected));
-    assert_eq!(Scenario::from_toml(TRAINS).unwrap().train_size, Some(4096));
+    let Scenario { train_size, recover, detect, replan, .. } = Scenario::from_toml(LATER_KEYS).unwrap();
+    assert_eq!((train_size, recover, detect, replan), (Some(4096), true, Span::from_us(2), Span::from_ms(1)));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! One record of any input, and the packets in it.
 
 use genz_wire::format::{Dissection, Format, Origin};
-use genz_wire::{Error, MIN_PACKET, Packet};
+use genz_wire::{Error, GlobalId, MIN_PACKET, Packet};
 
 /// An Ethernet frame of a capture, a line or dump of hex, or a packet of a trace.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,6 +14,8 @@ pub struct Frame<'a> {
     pub link: Option<&'a str>,
     /// Whether it left the interface, or the end that is named first in the link's name.
     pub outbound: Option<bool>,
+    /// The components that sent and received it on this hop, if its Ethernet addresses say so.
+    pub hop: Option<[GlobalId; 2]>,
     /// A request and its response have the same place. It is the link's number in a capture of links.
     pub place: u32,
     /// Whether it is an earlier frame seen again on another interface, as by `tcpdump -i any`.

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use deku::{DekuContainerRead, DekuRead};
 use etherparse::{EtherType, Ethernet2HeaderSlice, SingleVlanHeaderSlice};
-use genz_wire::{Error, frame};
+use genz_wire::{Error, GlobalId, frame};
 
 use crate::frame::Content;
 
@@ -56,6 +56,15 @@ impl LinkType {
             Some((frame::ETHERTYPE, payload)) => (after_ethertype(payload), sighting),
             _ => (Content::Foreign, None),
         }
+    }
+
+    /// The components whose addresses are a frame's source and destination.
+    pub(crate) fn hop(self, frame: &[u8]) -> Option<[GlobalId; 2]> {
+        let header = Ethernet2HeaderSlice::from_slice(frame).ok().filter(|_| self == Self::Ethernet)?;
+        let id = |mac @ [_, _, id @ ..]: frame::Mac| {
+            Some(GlobalId(u32::from_be_bytes(id))).filter(|&id| frame::mac(id) == mac)
+        };
+        Some([id(header.source())?, id(header.destination())?])
     }
 
     fn header(self, frame: &[u8]) -> Option<(u16, &[u8], Option<CapturePoint>)> {

@@ -128,7 +128,8 @@ fn captured<'a>(
     let (content, sighting) = link_type.open(bytes, cut > 0);
     let (time_ns, place) = (capture.time_ns(record), capture.place(record));
     let (name, outbound) = (capture.link(record), record.outbound);
-    let mut frame = Frame { time_ns, link: name, outbound, place, cut, content, ..Frame::default() };
+    let mut frame =
+        Frame { time_ns, link: name, outbound, hop: link_type.hop(bytes), place, cut, content, ..Frame::default() };
     if let (Some(sighting), Content::Framed(packets)) = (sighting, content) {
         (frame.echo, frame.outbound) = (echoes.is_echo(sighting, packets), Some(sighting.outbound));
         if let Some(index) = sighting.interface {

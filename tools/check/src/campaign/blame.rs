@@ -1,53 +1,15 @@
 //! The `blames` rule: an error names what failed, or what that cut off from the member who gets the error.
 
-use genz_collective::AbortReason;
-use genz_lab::scenario::{Dissent, Lateness};
+use genz_collective::{AbortReason, Diagnosis};
+use genz_lab::report::Visit;
+use genz_lab::scenario::Dissent;
 use genz_wire::collective::{Cause, CauseCode, Field};
 
-use super::failures::Failures;
+use super::damage::Damage;
 use super::observation::ObservedCollective;
 
-/// A way in which the product is known to break a rule. The campaign counts these and does not fail on them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum KnownFault {
-    /// A node that is alive and connected is blamed, because its route to a peer is broken.
-    HealthyNodeBlamed,
-    /// A collective times out, because a route between members that no control message takes is broken.
-    BrokenRouteNotNamed,
-    /// A mismatch names neither the member that differs nor an accelerator above it.
-    DissenterNotNamed,
-}
-
-/// How an error compares with the truth. Worse ones compare greater.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Blame {
-    Right,
-    Known(KnownFault),
-    Wrong,
-}
-
-impl KnownFault {
-    /// Its name among the paths that seeds reach.
-    pub fn path(self) -> String {
-        format!(
-            "known fault {}",
-            ["healthy-node-blamed", "broken-route-not-named", "dissenter-not-named"][self as usize]
-        )
-    }
-}
-
-impl Blame {
-    pub fn right_if(holds: bool) -> Self {
-        if holds { Self::Right } else { Self::Wrong }
-    }
-
-    fn or_known(self, fault: KnownFault, applies: bool) -> Self {
-        if self == Self::Wrong && applies { Self::Known(fault) } else { self }
-    }
-}
-
-/// P15: the cause has the field that differs, and gives each side its own value.
-pub(super) fn mismatch(collective: &ObservedCollective, dissent: &Dissent, cause: Cause) -> Blame {
+/// P15: the cause has the field that differs, names the member that differs, and gives each side its own value.
+pub(super) fn is_true_mismatch(collective: &ObservedCollective, dissent: &Dissent, cause: Cause) -> bool {
     let ObservedCollective { params, plan, members, .. } = collective;
     let (field, agreed) = match dissent.key.as_str() {
         "collective" => (Field::Kind, params.kind.code().into()),
@@ -57,49 +19,48 @@ pub(super) fn mismatch(collective: &ObservedCollective, dissent: &Dissent, cause
         _ => (Field::Count, params.count),
     };
     let member = (0..).zip(members).find(|&(_, &rank)| rank == dissent.rank).map(|(member, _)| member);
-    let mut above = std::iter::successors(member, |&vertex| plan.vertex(vertex).parent);
-    let is_named = Some(cause.rank) == member
-        || above.any(|at| (Some(at) == member || at >= plan.size()) && plan.vertex(at).address == cause.node);
+    let is_named = [Some(cause.rank), plan.rank_at(cause.node)].contains(&member);
     // A message's signature shows which field differs, but not its values.
-    let is_true = cause.first == cause.second
-        || cause.rank >= plan.size()
-        || (cause.second == u64::from(agreed)) != (Some(cause.rank) == member);
-    let is_true = is_true && cause.field == field;
-    Blame::right_if(is_true && is_named).or_known(KnownFault::DissenterNotNamed, is_true)
+    let is_true = cause.first == cause.second || (cause.second == u64::from(agreed)) != (Some(cause.rank) == member);
+    is_named && is_true && cause.field == field
 }
 
-/// P16: with nothing broken, a timeout names the ranks that are later than the timeout, and no others.
-pub(super) fn timeout(collective: &ObservedCollective, reason: &AbortReason) -> Blame {
-    let ObservedCollective { workload, members, .. } = collective;
-    let overdue = workload.late.iter().filter(|late| matches!(late.by, Lateness::Fixed(by) if by > workload.timeout));
-    let is_overdue = |rank| overdue.clone().any(|late| late.ranks.contains(rank));
-    let group_ranks = (0..).zip(members).filter(|(_, rank)| is_overdue(rank)).map(|(member, _)| member);
-    Blame::right_if(!reason.missing.is_empty() && group_ranks.eq(reason.missing.iter()))
-}
-
-/// P17: the silent node and every missing rank are dead, or cut off from `member`.
-pub(super) fn failure(
+/// P16: a timeout names those that came after it had ended or never, and nobody who came in its first half.
+///
+/// `visits` are the collective's, and `member` is the one that got the error.
+pub(super) fn is_true_timeout(
     collective: &ObservedCollective,
-    failures: &Failures,
+    visits: &[&Visit],
     member: u32,
     reason: &AbortReason,
-) -> Blame {
-    let (plan, AbortReason { cause, missing, .. }) = (&collective.plan, reason);
-    let members = || plan.members.iter().map(|member| member.node);
-    let blame = |vertex: u32| {
-        let node = plan.vertex(vertex).node;
-        let neighbours = plan.neighbours(vertex).map(|peer| plan.vertex(plan.peer(vertex, peer)).node);
-        let mut neighbours = neighbours.chain(members().filter(|_| vertex < plan.size()));
-        let is_rerouted = |other| failures.lie_between(node, other) && !failures.separate(node, other);
-        Blame::right_if(failures.separate(plan.vertex(member).node, node))
-            .or_known(KnownFault::HealthyNodeBlamed, neighbours.any(is_rerouted))
+) -> bool {
+    let visit = |member: u32| visits.iter().find(|visit| visit.rank == collective.members[member as usize]);
+    let first_ns = visits.iter().map(|visit| visit.entered_ns).min().unwrap_or(0);
+    let ended_ns = visits.iter().map(|visit| visit.done_ns).max().unwrap_or(0);
+    let ended_ns = visit(member).map_or(ended_ns, |own| own.done_ns);
+    let came_by = |ns, member| visit(member).is_some_and(|visit| visit.entered_ns <= ns);
+    let is_right = |other| match reason.missing.contains(other) {
+        true => !came_by(first_ns + collective.workload.timeout.as_ns() / 2, other),
+        false => came_by(ended_ns, other) || visit(other).is_none(),
     };
-    let silent = plan.vertices().find(|(_, vertex)| vertex.address == cause.node).map(|(vertex, _)| vertex);
-    let silent = silent.filter(|&vertex| {
-        cause.code == CauseCode::Unreachable && vertex.min(plan.size()) == cause.rank.min(plan.size())
-    });
-    let is_cut = cause.code == CauseCode::Timeout
-        && members().any(|one| members().any(|other| failures.lie_between(one, other)));
-    let Some(silent) = silent else { return Blame::Wrong.or_known(KnownFault::BrokenRouteNotNamed, is_cut) };
-    missing.iter().chain([silent]).map(blame).max().unwrap_or(Blame::Wrong)
+    !reason.missing.is_empty() && (0..collective.members.len() as u32).all(is_right)
+}
+
+/// P17: each thing that the error says has failed has, and each rank that it says is missing is lost to `member`.
+pub(super) fn is_true_failure(
+    collective: &ObservedCollective,
+    damage: &Damage,
+    member: u32,
+    (reason, diagnosis): (&AbortReason, &Diagnosis),
+) -> bool {
+    let (plan, topology) = (&collective.plan, &damage.topology);
+    let is_lost = |node| damage.separates(plan.vertex(member).node, node);
+    let has_failed = |clause: &String| {
+        clause.trim_start_matches("the link ").split(' ').next().is_some_and(|name| damage.includes(name))
+    };
+    let silent = topology.node_at(reason.cause.node).filter(|_| reason.cause.code == CauseCode::Unreachable);
+    let blames_silent = diagnosis.failed.is_empty() || diagnosis.is_node_lost;
+    (!blames_silent || silent.is_some_and(is_lost))
+        && diagnosis.failed.iter().all(has_failed)
+        && reason.missing.iter().all(|rank| is_lost(plan.vertex(rank).node))
 }

@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use genz_accelerator::Defect;
-use genz_collective::{AbortReason, CollectiveParams};
+use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
 use genz_endpoint::Error;
-use genz_lab::report::{Status, Visit};
+use genz_lab::report::{Recovery, Status, Visit};
 use genz_lab::{Kind, Op, Scenario, Skew};
 use genz_model::{Model, Problem};
 use genz_wire::collective::CauseCode;
 
-use super::blame::{self, Blame, KnownFault};
-use super::coverage;
-use super::failures::Failures;
+use super::damage::Damage;
 use super::observation::{MemberEnd, Observation, ObservedCollective};
 use super::rule::{Rule, Violation, require};
+use super::{blame, coverage};
 
 /// One seed in this many is run twice, to see that it repeats.
 const REPEATED: u64 = 16;
@@ -27,7 +26,7 @@ type Checked<T = ()> = Result<T, Violation>;
 pub struct CheckResult {
     /// Ends of collectives that were checked.
     pub ends: u64,
-    /// The paths and known faults that it reached.
+    /// The paths that it reached.
     pub paths: BTreeSet<String>,
     /// The first broken promise.
     pub violation: Option<Violation>,
@@ -37,9 +36,7 @@ pub struct CheckResult {
 pub fn check(scenario: &Scenario, defect: Option<Defect>) -> CheckResult {
     let checked = || {
         let run = observe(scenario, defect)?;
-        let checked = run.check().and_then(|known| run.check_against_others(defect).map(|()| known));
-        let mut paths = coverage::paths(&run);
-        paths.extend(checked.iter().flatten().map(|fault| fault.path()));
+        let (checked, paths) = (run.check().and_then(|()| run.check_against_others(defect)), coverage::paths(&run));
         let ends = run.collectives.values().map(|collective| collective.ends.len() as u64).sum();
         Ok(CheckResult { ends, paths, violation: checked.err() })
     };
@@ -55,39 +52,59 @@ fn observe(scenario: &Scenario, defect: Option<Defect>) -> Checked<Observation<'
 }
 
 impl Observation<'_> {
-    /// Checks the rules that need no second run, and gives the known faults that showed.
-    pub fn check(&self) -> Checked<BTreeSet<KnownFault>> {
-        let (Self { scenario, report, .. }, failures) = (self, Failures::new(self.scenario));
+    /// Checks the rules that need no second run.
+    pub fn check(&self) -> Checked {
+        let (Self { scenario, report, .. }, damage) = (self, Damage::new(self.scenario));
         self.collectives.values().try_for_each(check_results)?;
         require!(!report.stalled, Ends, "it stalled: {}", report.errors.join("; "));
-        let known = self.check_blames(&failures)?;
+        self.check_blames(&damage)?;
+        self.check_recoveries(&damage)?;
         for index in 0..scenario.workloads.len() {
-            self.check_agreement(index, &failures)?;
-            self.check_ends(index, &failures)?;
+            self.check_agreement(index, &damage)?;
+            self.check_ends(index, &damage)?;
             self.check_times(index)?;
         }
-        self.check_handlers(&failures)?;
+        self.check_handlers(&damage)?;
         let loses = scenario.faults.iter().any(|fault| fault.down || fault.loss + fault.corrupt + fault.reorder > 0.0);
         let may_resend = loses || scenario.buffer.is_some() || !scenario.kills.is_empty();
         let resent = report.retransmissions;
         require!(may_resend || resent == 0, NoNeedlessRetry, "{resent} requests were sent again");
         for node in &report.leftover {
-            require!(self.awaits_a_lost_member(node, &failures), NoStateLeft, "{node} still holds something");
+            require!(self.awaits_a_lost_member(node, &damage), NoStateLeft, "{node} still holds something");
         }
-        Ok(known)
+        Ok(())
     }
 
-    /// Whether a failure can touch this workload. Groups that are made after the last failure must keep clear of it.
-    fn is_exposed(&self, index: usize, failures: &Failures) -> bool {
+    /// Whether a failure may end this workload's collectives. Groups that are made after the last failure must keep clear
+    /// of it, and with recovery all must go on while their members are alive and connected.
+    fn is_exposed(&self, index: usize, damage: &Damage) -> bool {
         let regrouped = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
         let earlier = self.report.timeline.iter().filter(|visit| (visit.workload as usize) < regrouped);
         let made_ns = earlier.map(|visit| visit.done_ns).max().unwrap_or(0);
-        failures.last.is_some_and(|at| at.as_ns() >= made_ns)
+        let is_split =
+            |plan: &GroupPlan| plan.members.iter().any(|member| damage.separates(plan.members[0].node, member.node));
+        let plan = self.collectives.range((index, 0)..(index + 1, 0)).next().map(|(_, collective)| &*collective.plan);
+        let may_fail = plan.is_none_or(|plan| is_split(plan) || !plan.recover);
+        // A link that is up and silent is known only once something has been sent over it.
+        let is_hidden = self.scenario.faults.iter().any(|fault| fault.loss == 1.0);
+        damage.last.is_some_and(|at| at.as_ns() >= made_ns || is_hidden) && may_fail
     }
 
-    fn check_blames(&self, failures: &Failures) -> Checked<BTreeSet<KnownFault>> {
-        let mut known = BTreeSet::new();
-        for (&(index, _), collective) in &self.collectives {
+    /// The report lists only what did fail.
+    fn check_recoveries(&self, damage: &Damage) -> Checked {
+        for Recovery { cause, failed_ns, resumed_ns, .. } in &self.report.recoveries {
+            let is_true = self.scenario.recover && damage.includes(cause) && failed_ns <= resumed_ns;
+            require!(
+                is_true,
+                Blames,
+                "the report has a recovery from {cause}, between {failed_ns} and {resumed_ns} ns"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_blames(&self, damage: &Damage) -> Checked {
+        for (&(index, iteration), collective) in &self.collectives {
             let ObservedCollective { name, workload, members, .. } = collective;
             let in_group = |other: &&ObservedCollective| other.workload.group == workload.group;
             let workloads = self.scenario.workloads.iter().filter(|other| other.group == workload.group);
@@ -96,42 +113,43 @@ impl Observation<'_> {
             let (asked, ended) = (aborts.len(), self.collectives.values().filter(in_group).filter(is_aborted).count());
             let may_end = ended <= asked || aborts.iter().any(|abort| abort.all);
             require!(may_end, Blames, "{asked} aborts ended {ended} collectives of group {}", workload.group);
-            let blame = |member, reason: &AbortReason| match (reason.cause.code, workload.dissent.first()) {
+            let is_visit = |visit: &&Visit| (visit.workload as usize, visit.iteration) == (index, iteration);
+            let visits = Vec::from_iter(self.report.timeline.iter().filter(is_visit));
+            let is_exposed = self.is_exposed(index, damage);
+            let is_true = |member, reason: &AbortReason, diagnosis| match (reason.cause.code, workload.dissent.first())
+            {
                 (CauseCode::Requested, _) => {
                     let rank = members.get(reason.cause.rank as usize);
-                    Blame::right_if(aborts.iter().any(|abort| abort.all == reason.all && Some(&abort.rank) == rank))
+                    aborts.iter().any(|abort| abort.all == reason.all && Some(&abort.rank) == rank)
                 }
-                (CauseCode::Mismatch, Some(dissent)) => blame::mismatch(collective, dissent, reason.cause),
-                _ if self.is_exposed(index, failures) => blame::failure(collective, failures, member, reason),
-                (CauseCode::Timeout, _) => blame::timeout(collective, reason),
-                _ => Blame::Wrong,
+                (CauseCode::Mismatch, Some(dissent)) => blame::is_true_mismatch(collective, dissent, reason.cause),
+                (CauseCode::Timeout, _) if blame::is_true_timeout(collective, &visits, member, reason) => true,
+                _ => is_exposed && blame::is_true_failure(collective, damage, member, (reason, diagnosis)),
             };
-            for (member, error) in
-                collective.ends.iter().filter_map(|end| Some((end.member, end.result.as_ref().err()?)))
-            {
-                let blame = if let Error::Ended { reason, .. } = error { blame(member, reason) } else { Blame::Wrong };
-                let rank = members[member as usize];
-                require!(blame != Blame::Wrong, Blames, "{name}: rank {rank}'s error names the wrong cause: {error}");
-                if let Blame::Known(fault) = blame {
-                    known.insert(fault);
-                }
+            for MemberEnd { member, result, .. } in &collective.ends {
+                let Err(error) = result else { continue };
+                let rank = members[*member as usize];
+                let is_true =
+                    matches!(error, Error::Ended { reason, diagnosis } if is_true(*member, reason, diagnosis));
+                require!(is_true, Blames, "{name}: rank {rank}'s error names the wrong cause: {error}");
             }
         }
-        Ok(known)
+        Ok(())
     }
 
     /// P13 and P15.
-    fn check_agreement(&self, index: usize, failures: &Failures) -> Checked {
+    fn check_agreement(&self, index: usize, damage: &Damage) -> Checked {
         for (_, collective) in self.collectives.range((index, 0)..(index + 1, 0)) {
             let ObservedCollective { name, ends, params, workload, .. } = collective;
             let reasons: Vec<_> = collective.abort_reasons().map(|(_, reason)| reason).collect();
             // With another root rank, a host algorithm can leave every member with nothing to receive and compare.
             let is_seen = |key: &str| self.is_accelerated(index) || key != "root";
-            let must_fail = workload.dissent.iter().any(|dissent| is_seen(&dissent.key));
+            let must_fail =
+                workload.dissent.iter().any(|dissent| is_seen(&dissent.key)) && !self.is_exposed(index, damage);
             require!(!must_fail || !reasons.is_empty(), Mismatch, "{name}: nobody was told of the mismatch");
             // In a skewed collective the others may finish before the dissenter comes.
             let decided_once = self.is_accelerated(index)
-                && !self.is_exposed(index, failures)
+                && !self.is_exposed(index, damage)
                 && (params.skew == Skew::Wait || workload.dissent.is_empty());
             let (alike, all) = (reasons.iter().filter(|&&reason| reason == reasons[0]).count(), ends.len());
             let agreed = reasons.is_empty() || alike == all;
@@ -141,15 +159,15 @@ impl Observation<'_> {
     }
 
     /// Each member ends each collective once, unless it is dead or has been told that its group has failed.
-    fn check_ends(&self, index: usize, failures: &Failures) -> Checked {
+    fn check_ends(&self, index: usize, damage: &Damage) -> Checked {
         let workload = &self.scenario.workloads[index];
         let made = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
-        let mut stopped: BTreeSet<_> = self.dead_ranks(failures).collect();
+        let mut stopped: BTreeSet<_> = self.dead_ranks(damage).collect();
         for (_, other) in self.collectives.range((made, 0)..(index + 1, 0)) {
             let failed = other.abort_reasons().filter(|_| other.workload.group == workload.group);
             stopped.extend(failed.map(|(member, _)| other.members[member as usize]));
         }
-        stopped.retain(|_| self.is_exposed(index, failures));
+        stopped.retain(|_| self.is_exposed(index, damage));
         let members = self.report.workloads[index].members as usize;
         for iteration in 0..workload.iterations {
             let name = format_args!("workload {index}, iteration {iteration}");
@@ -185,7 +203,7 @@ impl Observation<'_> {
     }
 
     /// P8: every receiver of a collective with CH has one call. Whether a lone requester has one is left open.
-    fn check_handlers(&self, failures: &Failures) -> Checked {
+    fn check_handlers(&self, damage: &Damage) -> Checked {
         let mut bounds = BTreeMap::<u32, (u64, u64)>::new();
         for collective in self.collectives.values().filter(|collective| collective.workload.ch) {
             for (rank, end) in collective.successes() {
@@ -195,7 +213,7 @@ impl Observation<'_> {
             }
         }
         // A dead endpoint never hands over its count.
-        for row in self.report.ranks.iter().filter(|row| self.dead_ranks(failures).all(|rank| rank != row.rank)) {
+        for row in self.report.ranks.iter().filter(|row| self.dead_ranks(damage).all(|rank| rank != row.rank)) {
             let (rank, calls) = (row.rank, row.handler_calls);
             let (least, most) = bounds.get(&rank).copied().unwrap_or_default();
             let due = least..=most;
@@ -204,23 +222,23 @@ impl Observation<'_> {
         Ok(())
     }
 
-    fn dead_ranks(&self, failures: &Failures) -> impl Iterator<Item = u32> {
-        let is_dead = |name: &str| failures.dead.iter().any(|&node| failures.topology.name(node) == name);
+    fn dead_ranks(&self, damage: &Damage) -> impl Iterator<Item = u32> {
+        let is_dead = |name: &str| damage.lasting.nodes.iter().any(|&node| damage.topology.name(node) == name);
         self.report.ranks.iter().filter(move |row| is_dead(&row.node)).map(|row| row.rank)
     }
 
     /// A tree root keeps a skewed collective until every member has collected it (P20). If one is lost before that and
     /// nobody is waiting, only the group's next collective would find out.
-    fn awaits_a_lost_member(&self, node: &str, failures: &Failures) -> bool {
+    fn awaits_a_lost_member(&self, node: &str, damage: &Damage) -> bool {
         let regrouped = self.scenario.workloads.iter().rposition(|workload| workload.regroup).unwrap_or(0);
         self.collectives.range((regrouped, 0)..).any(|(&(index, _), ObservedCollective { plan, params, .. })| {
             let mut tree_root = plan.vertices().filter(|(_, vertex)| vertex.parent.is_none());
             let is_broken = |(_, vertex): (u32, &genz_collective::Vertex)| {
-                vertex.parent.is_some_and(|parent| failures.lie_between(vertex.node, plan.vertex(parent).node))
+                vertex.parent.is_some_and(|parent| damage.lies_between(vertex.node, plan.vertex(parent).node))
             };
-            tree_root.any(|(_, vertex)| failures.topology.name(vertex.node) == node)
+            tree_root.any(|(_, vertex)| damage.topology.name(vertex.node) == node)
                 && params.skew != Skew::Wait
-                && self.is_exposed(index, failures)
+                && self.is_exposed(index, damage)
                 && plan.vertices().any(is_broken)
         })
     }
@@ -239,7 +257,8 @@ impl Observation<'_> {
             rounds && !params.is_phased() && !workload.regroup
         };
         let ordered: Vec<_> = self.collectives.iter().filter(is_ordered).collect();
-        if ordered.is_empty() {
+        // A new tree rounds floats differently.
+        if ordered.is_empty() || self.scenario.recover && Damage::new(self.scenario).all != Default::default() {
             return Ok(());
         }
         let mut calm = self.scenario.clone();

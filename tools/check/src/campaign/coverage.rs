@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
+use genz_lab::report::{Recovery, Visit};
+use genz_lab::scenario::Fault;
+
 use super::observation::{Observation, ObservedCollective};
 
 pub(super) fn paths(run: &Observation) -> BTreeSet<String> {
@@ -11,6 +14,20 @@ pub(super) fn paths(run: &Observation) -> BTreeSet<String> {
     run.report.counters.iter().for_each(|(name, &count)| reached(count > 0, &format_args!("counted {name}")));
     reached(run.report.retransmissions > 0, &"counted retransmissions");
     reached(run.report.polls > 0, &"counted polls");
+    let recoveries = &run.report.recoveries;
+    for Recovery { cause, failed_ns, .. } in recoveries {
+        let is_silent = |fault: &Fault| fault.link.as_ref() == Some(cause) && fault.loss == 1.0;
+        let what = match cause.as_bytes() {
+            _ if run.scenario.faults.iter().any(is_silent) => "a silent link",
+            name if name.contains(&b'-') => "a link",
+            [b'a', ..] => "an accelerator",
+            _ => "a switch",
+        };
+        reached(true, &format_args!("recovery from {what}"));
+        let is_under_way = |other: &Recovery| (other.failed_ns + 1..other.resumed_ns).contains(failed_ns);
+        reached(recoveries.iter().any(is_under_way), &"recovery from a failure during another");
+    }
+    reached(run.report.ranks.len() > 100, &"setup over 100 ranks");
     for (&(index, _), collective) in &run.collectives {
         let ObservedCollective { workload, params, partials, members, .. } = collective;
         let (report, succeeded) = (&run.report.workloads[index], collective.successes().next().is_some());
@@ -20,6 +37,13 @@ pub(super) fn paths(run: &Observation) -> BTreeSet<String> {
         reached(succeeded, &format_args!("skew {} by {by}", params.skew));
         let as_asked = run.is_accelerated(index) && report.fallback.is_none();
         reached(succeeded && as_asked, &format_args!("transfer {}", params.transfer));
+        let is_interrupted = |visit: &Visit| {
+            let stay = visit.entered_ns..visit.done_ns;
+            visit.workload as usize == index && recoveries.iter().any(|recovery| stay.contains(&recovery.resumed_ns))
+        };
+        let has_recovered = succeeded && run.report.timeline.iter().any(is_interrupted);
+        reached(has_recovered, &format_args!("recovery of {} by {by}", params.kind));
+        reached(has_recovered, &format_args!("recovery of skew {} by {by}", params.skew));
         reached(report.fallback.is_some(), &"setup a fallback or a shortfall");
         reached(workload.outstanding > 1 && workload.iterations > 1, &"setup several outstanding");
         reached(workload.group != run.scenario.workloads[0].group, &"setup several groups");

@@ -5,7 +5,7 @@
 mod blame;
 mod checkers;
 mod coverage;
-mod failures;
+mod damage;
 mod generate;
 mod observation;
 mod rule;
@@ -21,7 +21,6 @@ use std::time::{Duration, Instant};
 pub use genz_accelerator::Defect;
 use serde::Serialize;
 
-pub use self::blame::KnownFault;
 pub use self::checkers::{CheckResult, check};
 pub use self::generate::scenario;
 pub use self::observation::{MemberEnd, Observation, ObservedCollective};
@@ -38,7 +37,7 @@ pub struct Findings {
     pub seeds: u64,
     /// Ends of collectives that were judged, one for each member.
     pub ends: u64,
-    /// How many seeds reached each path or known fault, by its name.
+    /// How many seeds reached each path, by its name.
     pub paths: BTreeMap<String, u64>,
     /// The first violation of each failing seed.
     pub failures: BTreeMap<u64, Violation>,

@@ -67,7 +67,7 @@ impl<'a> Observation<'a> {
             ends.push(MemberEnd { member: seen.member, contributors, responders: seen.responders, result });
         };
         let report =
-            genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), partition: None })?;
+            genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), ..RunOptions::default() })?;
         Ok(Self { scenario, report, collectives })
     }
 

@@ -9,12 +9,11 @@ use super::rule::{Rule, Violation};
 
 const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.faults.clear(),
-    |scenario| scenario.faults.truncate(1),
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.loss = 0.0),
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.duplicate = 0.0),
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.reorder = 0.0),
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.corrupt = 0.0),
-    |scenario| scenario.kills.clear(),
+    |scenario| scenario.recover = false,
     |scenario| scenario.buffer = None,
     |scenario| scenario.train_size = None,
     |scenario| scenario.window = None,
@@ -80,5 +79,7 @@ fn simpler(scenario: &Scenario) -> Vec<Scenario> {
     let fewer = workloads.clone().map(|nth| with(&|scenario| drop(scenario.workloads.remove(nth))));
     let plainer = workloads
         .flat_map(|nth| OF_WORKLOAD.iter().map(move |change| with(&|scenario| change(&mut scenario.workloads[nth]))));
-    fewer.chain(OF_SCENARIO.iter().map(|change| with(change))).chain(plainer).collect()
+    let faults = (0..scenario.faults.len()).map(|nth| with(&|scenario| drop(scenario.faults.remove(nth))));
+    let kills = (0..scenario.kills.len()).map(|nth| with(&|scenario| drop(scenario.kills.remove(nth))));
+    fewer.chain(faults).chain(kills).chain(OF_SCENARIO.iter().map(|change| with(change))).chain(plainer).collect()
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use genz_capture::Frame;
-use genz_collective::AbortReason;
+use genz_collective::recovery::Announcement;
+use genz_collective::{AbortReason, Diagnosis};
+use genz_lab::report::Recovery;
 use genz_wire::collective::{CauseCode, Kind, Skew};
 use genz_wire::{Error, GlobalId};
 
@@ -73,8 +75,14 @@ impl Explainer {
             self.close_oldest();
         }
         let (caveats, stragglers) = (self.caveats(), stragglers(&self.explanation.collectives));
+        let recovery = |(&announcement, &seen_ns): (&Announcement, &u64)| {
+            let failed_ns = seen_ns.saturating_sub(announcement.outage.as_ns());
+            Recovery::new(self.observer.nodes.culprit(announcement), failed_ns, seen_ns)
+        };
+        let mut recoveries = Vec::from_iter(self.observer.announcements.iter().map(recovery));
+        recoveries.sort_by_key(|recovery| recovery.failed_ns);
         let (trees, links) = (self.observer.nodes.trees(), self.observer.nodes.loads());
-        Explanation { version: VERSION, stragglers, trees, links, caveats, ..self.explanation }
+        Explanation { version: VERSION, stragglers, recoveries, trees, links, caveats, ..self.explanation }
     }
 
     fn caveats(&self) -> Vec<String> {
@@ -175,7 +183,7 @@ impl Explainer {
             retries: open.nodes.values().map(|activity| activity.retries).sum(),
             polls: open.polls,
             outcome,
-            abort: open.abort.as_ref().map(|abort| self.describe(abort)),
+            abort: open.abort.as_ref().map(|abort| self.describe(abort, &known)),
             absent: absent.map(|&(id, _)| member(id)).collect(),
             unanswered,
             member_times: drawn.filter_map(times).collect(),
@@ -247,9 +255,10 @@ impl Explainer {
         (owed.into_iter().map(name).collect(), data)
     }
 
-    fn describe(&self, ObservedAbort { all, cause, missing, .. }: &ObservedAbort) -> String {
-        AbortReason { all: *all, cause: *cause, missing: missing.iter().collect() }
-            .describe(&self.observer.nodes.name(cause.node))
+    fn describe(&self, ObservedAbort { all, cause, missing, .. }: &ObservedAbort, known: &KnownMembers) -> String {
+        let (node, node_rank) = (self.observer.nodes.name(cause.node), known.ranks.get(&cause.node).copied().flatten());
+        let reason = AbortReason { all: *all, cause: *cause, missing: missing.iter().collect() };
+        reason.describe(&Diagnosis { node, node_rank, ..Diagnosis::default() })
     }
 }
 

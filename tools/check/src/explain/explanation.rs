@@ -1,5 +1,6 @@
 //! What `genz explain` finds, as its JSON has it.
 
+use genz_lab::report::Recovery;
 use genz_wire::collective::{Algorithm, DataType, Kind, Op, Skew};
 use serde::Serialize;
 
@@ -18,6 +19,8 @@ pub struct Explanation {
     pub collectives: Vec<CollectiveSummary>,
     /// Who came last, most often first.
     pub stragglers: Vec<StragglerTotal>,
+    /// The failures that collectives went on through, oldest first.
+    pub recoveries: Vec<Recovery>,
     /// Busiest first.
     pub links: Vec<LinkLoad>,
     /// Each group's fan-in, where the links' names place its nodes.

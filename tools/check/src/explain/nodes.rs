@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use genz_capture::Frame;
+use genz_collective::recovery::Announcement;
 use genz_wire::GlobalId;
 
 use super::explanation::{FanInTree, LinkLoad};
@@ -10,7 +11,7 @@ use super::explanation::{FanInTree, LinkLoad};
 /// One direction of one link: an index into the loads.
 pub(super) type LinkIndex = usize;
 
-/// The low 16 bits of a group's id, which is all that a Write MSG has, and its epoch.
+/// The low 16 bits of a group's id, which is all that a Write MSG has, and its first epoch.
 pub(super) type GroupKey = (u16, u16);
 
 #[derive(Default)]
@@ -26,6 +27,12 @@ pub(super) struct Nodes {
     first_links: HashMap<GlobalId, LinkIndex>,
     /// How many components are first seen on each link.
     sources: Vec<u32>,
+    /// The names of the components at the ends of links, which is all that shows a switch's id.
+    link_ends: HashMap<GlobalId, String>,
+    /// For each epoch that a recovery began, the group's first.
+    first_epochs: HashMap<GroupKey, u16>,
+    /// By group id and sender: the epoch and the context of its latest request.
+    contexts: HashMap<(u16, GlobalId), (u16, u32)>,
     pub accelerators: BTreeSet<GlobalId>,
     pub groups: BTreeMap<GroupKey, ObservedGroup>,
 }
@@ -41,6 +48,8 @@ pub(super) struct ObservedGroup {
     pub parents: BTreeMap<GlobalId, GlobalId>,
     /// The greatest responder count.
     pub size: u32,
+    /// The epoch of its latest recovery.
+    pub resumed: Option<u16>,
 }
 
 impl Nodes {
@@ -50,6 +59,7 @@ impl Nodes {
         let index = links.get(name).copied().unwrap_or_else(|| {
             links.insert(name.to_owned(), self.loads.len());
             let (from, to) = frame.ends().map(|(from, to)| (from.to_owned(), to.to_owned())).unzip();
+            self.link_ends.extend(frame.hop.into_iter().flatten().zip(from.iter().chain(&to).cloned()));
             self.switches.extend(if frame.outbound == Some(true) { to.clone() } else { from.clone() });
             let link = frame.link.map_or_else(|| format!("interface {}", frame.place), str::to_owned);
             self.loads.push(LinkLoad { link, from, to, packets: 0, bytes: 0 });
@@ -59,6 +69,39 @@ impl Nodes {
         self.loads[index].packets += 1;
         self.loads[index].bytes += bytes as u64;
         index
+    }
+
+    /// Notes who has sent a request, and gives the group that this shows to have recovered, if it does.
+    ///
+    /// A member keeps its context through a recovery, and gets another in each new group (P23).
+    pub fn note_context(&mut self, group: u16, epoch: u16, sender: GlobalId, context: u32) -> Option<GroupKey> {
+        let (earlier, _) = self.contexts.insert((group, sender), (epoch, context)).filter(|last| last.1 == context)?;
+        let is_new = !self.groups.contains_key(&(group, epoch)) && !self.first_epochs.contains_key(&(group, epoch));
+        let key = Some(self.key(group, earlier)).filter(|_| is_new && epoch.wrapping_sub(earlier).cast_signed() > 0)?;
+        self.first_epochs.insert((group, epoch), key.1);
+        let observed = self.groups.entry(key).or_default();
+        (observed.resumed, observed.parents) = (Some(epoch), BTreeMap::new());
+        Some(key)
+    }
+
+    pub fn key(&self, group: u16, epoch: u16) -> GroupKey {
+        (group, self.first_epochs.get(&(group, epoch)).copied().unwrap_or(epoch))
+    }
+
+    /// The group of a packet of its tree. `None` if it has left that tree, so that nobody heeds the packet.
+    pub fn current(&self, group: u16, epoch: u16) -> Option<GroupKey> {
+        let key = self.key(group, epoch);
+        self.groups.get(&key).and_then(|group| group.resumed).is_none_or(|latest| latest == epoch).then_some(key)
+    }
+
+    /// What an announcement says has failed.
+    pub fn culprit(&self, Announcement { nodes, is_link, .. }: Announcement) -> String {
+        let [one, other] = nodes.map(|id| self.link_ends.get(&id).cloned().unwrap_or_else(|| self.name(id)));
+        match self.link_ends.contains_key(&nodes[0]) {
+            _ if is_link => format!("{one}-{other}"),
+            false if nodes[0] != nodes[1] => format!("the accelerator at {other}"),
+            _ => one,
+        }
     }
 
     /// How far along its path a packet is: 0 where it is first seen.

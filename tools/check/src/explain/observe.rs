@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use genz_collective::recovery::Announcement;
 use genz_collective::{COLLECTED, CollectiveParams, MAX_WINDOW, Segments};
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
 use genz_wire::ack::{Ack, reason};
@@ -37,6 +38,8 @@ pub(super) struct Observer {
     pub channels: HashMap<MessageFlowKey, MessageFlow>,
     /// The shortest time from a request to its answer: the scale on which a delay is judged.
     pub round_trip_ns: Option<u64>,
+    /// Each with when it was first seen. Every group that recovers sends the same one.
+    pub announcements: BTreeMap<Announcement, u64>,
 }
 
 /// All that has been seen of one collective.
@@ -148,7 +151,19 @@ impl Observer {
 
     fn collective(&mut self, now_ns: u64, hop: usize, packet: &Collective<'_>) {
         let head = &packet.head;
-        let key = ((head.group as u16, head.epoch), head.collective);
+        let recovered = Some(head)
+            .filter(|head| !head.response)
+            .and_then(|head| self.nodes.note_context(head.group as u16, head.epoch, head.header.src, head.reqctxid));
+        if let Some(group) = recovered {
+            // What was asked of the old tree is owed no answer.
+            self.open.iter_mut().filter(|(key, _)| key.0 == group).for_each(|(_, open)| open.exchanges.clear());
+        }
+        if let Some(announcement) = Announcement::of(packet) {
+            self.announcements.entry(announcement).or_insert(now_ns);
+            return;
+        }
+        let Some(group) = self.nodes.current(head.group as u16, head.epoch) else { return };
+        let key = (group, head.collective);
         self.learn_roles(key.0, packet);
         let open = self.open(key);
         open.group = head.group;
@@ -200,7 +215,8 @@ impl Observer {
     fn acknowledgment(&mut self, now_ns: u64, hop: usize, ack: &Ack) {
         let (Some(next), header) = (ack.next, ack.header) else { return };
         if let Some(Acked { group, epoch, collective, segment, kind, flow, phase, .. }) = Acked::from_next(&next) {
-            let open = self.open.get_mut(&((group as u16, epoch), collective));
+            let open =
+                self.nodes.current(group as u16, epoch).and_then(|group| self.open.get_mut(&(group, collective)));
             if let Some(open) = open.filter(|_| ack.reason != reason::RESP_NOT_READY_0) {
                 let key = ExchangeKey::of(&Head { header, response: true, kind, flow, phase, ..Head::default() });
                 let exchange = open.exchanges.entry(key).or_default();
@@ -228,6 +244,7 @@ impl Observer {
     fn message(&mut self, now_ns: u64, hop: usize, message: &WriteMsg<'_>) {
         let Some(label) = message.rcvtag.and_then(Label::parse) else { return };
         let (group, src, dst) = ((message.reqctxid as u16, label.epoch), message.header.src, message.header.dst);
+        self.nodes.note_context(group.0, group.1, src, message.reqctxid);
         let envelope = message.next.and_then(|next| Envelope::parse(label.word, next));
         let fresh = || MessageFlow { first_sent_ns: Some(now_ns), ..MessageFlow::default() };
         let messages = match label.role {

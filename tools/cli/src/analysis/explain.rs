@@ -83,6 +83,10 @@ fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result
     if let more @ 1.. = explanation.collectives.len() - listed.len() {
         lines.push(format!("  These are the slowest and those that went wrong; --all lists the other {more}."));
     }
+    if !explanation.recoveries.is_empty() {
+        lines.extend(["".into(), "Recoveries".into()]);
+        lines.extend(explanation.recoveries.iter().map(|recovery| format!("  {recovery}")));
+    }
     if explanation.collectives.len() > 1 && !explanation.stragglers.is_empty() {
         lines.extend(["".into(), "Habitual stragglers".into()]);
         lines.extend(aligned(

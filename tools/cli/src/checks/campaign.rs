@@ -43,6 +43,8 @@ enum Plant {
     NoDuplicateCheck,
     /// Floats are added as they arrive, not in tree order
     FloatsOnArrival,
+    /// After a recovery, a packet of the old epoch is accepted
+    OldEpoch,
 }
 
 #[derive(serde::Serialize)]
@@ -86,6 +88,7 @@ impl Campaign {
         self.plant.map(|plant| match plant {
             Plant::NoDuplicateCheck => Defect::NoDuplicateCheck,
             Plant::FloatsOnArrival => Defect::FloatsOnArrival,
+            Plant::OldEpoch => Defect::OldEpoch,
         })
     }
 

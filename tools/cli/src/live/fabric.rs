@@ -5,6 +5,7 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{self, Stdio};
+use std::sync::Arc;
 
 use genz_fabric::driver::Faults;
 use genz_fabric::units::parse_chance;
@@ -342,8 +343,10 @@ fn node(args: &Node) -> Result<Status, Failure> {
     };
     let mut scenario = single::scenario(what, &args.flags)?;
     scenario.driver = args.links.link.into();
-    single::print_report(
-        &genz_lab::run_with(&scenario, RunOptions { partition: Some(&partition), ..RunOptions::default() })?,
-        args.json,
-    )
+    let signal = Arc::default();
+    let options =
+        RunOptions { partition: Some(&partition), signal: Some(Arc::clone(&signal)), ..RunOptions::default() };
+    let ending = single::print_report(&genz_lab::run_with(&scenario, options)?, args.json);
+    single::end_by(&signal);
+    ending
 }

@@ -49,6 +49,7 @@ pub fn status(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         let accelerators = if group.accelerators.is_empty() { "none".to_owned() } else { group.accelerators.join(" ") };
         writeln!(out, "group {}: members {}; accelerators {accelerators}", group.id, group.members.join(" "))?;
     }
+    status.recoveries.iter().try_for_each(|recovery| writeln!(out, "recovered: {recovery}"))?;
     status
         .nodes
         .iter()

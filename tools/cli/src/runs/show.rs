@@ -64,8 +64,11 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
         "path",
         workload.path.clone() + &workload.fallback.as_ref().map(|why| format!(" ({why})")).unwrap_or_default(),
     )?;
-    let each =
-        if workload.iterations > 1 { format!(" each, over {} iterations", workload.iterations) } else { "".into() };
+    let each = match workload.iterations {
+        1 => String::new(),
+        all if workload.status == Status::Failed => format!(" each, over those of the {all} iterations that ran"),
+        all => format!(" each, over {all} iterations"),
+    };
     line("time", time(workload.time_ns) + &each)?;
     if !workload.result.is_empty() {
         let gathers = matches!(workload.collective.as_str(), "gather" | "all-gather" | "all-to-all");
@@ -159,7 +162,9 @@ fn flows(out: &mut dyn Write, report: &Report) -> Result<()> {
 fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
     writeln!(out)?;
     report.notes.iter().try_for_each(|note| writeln!(out, "note: {}", plain(note)))?;
-    report.errors.iter().try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;
+    report.recoveries.iter().try_for_each(|recovery| writeln!(out, "recovered: {}", plain(&recovery.to_string())))?;
+    let errors = report.errors.iter().filter(|error| !report.cut_short.contains(error));
+    errors.into_iter().try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;
     let mut facts =
         vec![time(report.time_ns), counted(report.retransmissions, "retransmission"), counted(report.polls, "poll")];
     facts.extend(report.peak_node_bytes.map(|bytes| format!("at most {:.1} MiB a node", bytes as f64 / 1048576.0)));

@@ -1,17 +1,19 @@
 //! `genz run` and `genz sim`.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, report};
-use genz_runtime::setup;
+use genz_runtime::{RunOptions, setup};
 use genz_schedule::goal;
 
 use super::flags::RunFlags;
 use super::{logs, show};
 use crate::analysis::PictureFlags;
 use crate::failure::{Failure, Status};
-use crate::output::{print, print_json};
+use crate::output::{note, plain, print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,17 +45,28 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     scenario.capture.iter().try_for_each(|capture| args.pictures.spare(capture, "capture"))?;
     args.pictures.check()?;
     logs::start(args.log);
-    let report = genz_lab::run(&scenario)?;
+    let signal = Arc::new(AtomicUsize::new(0));
+    let report =
+        genz_lab::run_with(&scenario, RunOptions { signal: Some(Arc::clone(&signal)), ..RunOptions::default() })?;
     let ending = print_report(&report, args.json);
     if args.pictures.wanted() {
         args.pictures.write_runs(&*setup::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
     }
+    end_by(&signal);
     ending
+}
+
+/// Ends the process by the signal that was caught, if one was, so that a shell's loop ends too.
+pub fn end_by(signal: &AtomicUsize) {
+    if let signal @ 1.. = signal.load(Ordering::Relaxed) {
+        let _ = signal_hook::low_level::emulate_default_handler(signal as i32);
+    }
 }
 
 /// Prints a report, and gives how its run ended.
 pub fn print_report(report: &report::Report, json: bool) -> Result<Status, Failure> {
     let printed = if json { print_json(report) } else { print(|out| show::report(out, report)) };
+    report.cut_short.iter().for_each(|why| note(format_args!("error: {}", plain(why))));
     Status::of(report.status == report::Status::Ok).after(printed)
 }
 

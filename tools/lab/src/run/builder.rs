@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use genz_collective::Diagnosis;
 use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
 use genz_fabric::{NodeId, Span, Time};
 use genz_runtime::CheckedScenario;
@@ -14,7 +15,7 @@ use super::counting::{Snapshot, count};
 use super::verifier::Verifier;
 use crate::report::{self, Report, Status, Visit};
 
-/// About how many stays a timeline holds for each workload, and in at most how many iterations.
+/// About how many entries a timeline holds for each workload, and in at most how many iterations.
 const VISITS: u64 = 1 << 16;
 const VISITED_ITERATIONS: u64 = 256;
 
@@ -84,6 +85,12 @@ impl<'a> ReportBuilder<'a> {
         self.report.errors.extend(waits.take(SPELLED_OUT).map(|(node, wait)| format!("{}: {wait}", name(node))));
     }
 
+    /// Notes what ended the run before its time.
+    pub fn cut_short(&mut self, why: String) {
+        self.report.cut_short.push(why.clone());
+        self.fail(why);
+    }
+
     pub fn has_failed(&self) -> bool {
         self.report.status == Status::Failed
     }
@@ -124,23 +131,24 @@ impl<'a> ReportBuilder<'a> {
     fn error(&mut self, rank: u32, job: u32, error: &genz_endpoint::Error) {
         let members = &self.verifiers[job as usize].members;
         let mut words = error.to_string();
-        if let genz_endpoint::Error::Ended { reason, node, .. } = error {
+        if let genz_endpoint::Error::Ended { reason, diagnosis } = error {
             // An endpoint knows only ranks in the group.
             let rank_at = |member: u32| members.get(member as usize).copied();
-            let mut reason = reason.clone();
+            let (mut reason, node_rank) = (reason.clone(), diagnosis.node_rank.and_then(rank_at));
             reason.missing = reason.missing.iter().filter_map(rank_at).collect();
             reason.cause.rank = rank_at(reason.cause.rank).unwrap_or(reason.cause.rank);
-            words = reason.describe(node);
-            // A node falls silent with its switch. Only an accelerator on that switch can tell which has failed.
+            words = reason.describe(&Diagnosis { node_rank, ..Diagnosis::clone(diagnosis) });
+            // Where the manager knows of no failure, only an accelerator on a silent node's switch can tell the two apart.
             let topology = &self.checked.topology;
             let silent = topology.node_at(reason.cause.node).filter(|_| reason.cause.code == CauseCode::Unreachable);
             let is_watched =
                 |node| topology.accelerator_of(topology.switch_of(node)).is_some_and(|watcher| watcher != node);
-            if let Some(node) = silent.filter(|&node| !is_watched(node)) {
+            if let Some(node) = silent.filter(|&node| !is_watched(node) && diagnosis.failed.is_empty()) {
                 let switch = topology.name(topology.switch_of(node));
                 words += &format!(" (it, its switch {switch} or the way there has failed)");
             }
-            self.deadlocked |= reason.cause.code == CauseCode::Timeout && reason.missing.is_empty();
+            self.deadlocked |=
+                reason.cause.code == CauseCode::Timeout && reason.missing.is_empty() && diagnosis.failed.is_empty();
             if !reason.is_abort() {
                 self.blames.entry(rank).or_insert_with(|| reason.missing.iter().collect());
             }
@@ -153,9 +161,12 @@ impl<'a> ReportBuilder<'a> {
     fn finish_times(&mut self) {
         let spans = || self.verifiers.iter().filter_map(|verifier| verifier.timing.span());
         let whole = spans().map(|(first, _)| first).min().zip(spans().map(|(_, last)| last).max());
-        let job_set = &self.checked.job_set;
-        let iterations = if let [job] = &job_set.jobs[..] { job.workload.iterations } else { 1 };
-        self.report.time_ns = whole.map_or(0, |(first, last)| ((last - first) / (job_set.rounds * iterations)).as_ns());
+        let jobs = &self.checked.job_set.jobs;
+        let turns = self.verifiers.iter().zip(jobs).map(|(verifier, job)| {
+            verifier.timing.iterations.div_ceil(if jobs.len() == 1 { 1 } else { job.workload.iterations })
+        });
+        let turns = turns.max().unwrap_or(0).max(1);
+        self.report.time_ns = whole.map_or(0, |(first, last)| ((last - first) / turns).as_ns());
         self.report.timeline.sort_by_key(|visit| (visit.rank, visit.entered_ns, visit.workload, visit.iteration));
     }
 
@@ -177,10 +188,14 @@ impl<'a> ReportBuilder<'a> {
             self.waits.iter().flat_map(|(rank, waits)| waits.iter().map(move |wait| format!("rank {rank}: {wait}")));
         self.report.errors.extend(waits.take(if self.deadlocked { SPELLED_OUT } else { 0 }));
         for &rank in dead {
-            self.report.ranks[rank as usize].error.get_or_insert_with(|| "its endpoint was killed".into());
+            let why =
+                if self.report.cut_short.is_empty() { "its endpoint was killed" } else { "its endpoint was lost" };
+            self.report.ranks[rank as usize].error.get_or_insert_with(|| why.into());
+        }
+        if self.report.missing.is_empty() {
+            self.report.missing = dead.to_vec();
         }
         if !dead.is_empty() && !self.has_failed() {
-            self.report.missing = dead.to_vec();
             self.fail(format!("{} died before the run had ended", some_ranks(dead)));
         }
     }

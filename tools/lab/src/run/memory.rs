@@ -6,8 +6,8 @@ use genz_scenario::{Driver, Error, Result};
 use genz_wire::collective::Algorithm;
 
 /// Refuses a run that cannot fit, before any of its buffers exist.
-pub(crate) fn check(job_set: &JobSet, topology: &Topology) -> Result<()> {
-    let needed = estimate(job_set, topology);
+pub(crate) fn check(job_set: &JobSet, topology: &Topology, recover: bool) -> Result<()> {
+    let needed = estimate(job_set, topology, recover);
     match genz_runtime::process::available_bytes().filter(|&available| needed > available) {
         None => Ok(()),
         Some(available) => {
@@ -19,7 +19,7 @@ pub(crate) fn check(job_set: &JobSet, topology: &Topology) -> Result<()> {
     }
 }
 
-fn estimate(job_set: &JobSet, topology: &Topology) -> u64 {
+fn estimate(job_set: &JobSet, topology: &Topology, recover: bool) -> u64 {
     let node_bytes: u64 = if job_set.driver == Driver::Sim { 6 << 10 } else { 1 << 20 };
     let parts: usize = job_set.jobs.iter().map(|job| job_set.groups[job.group].ranks.len()).sum();
     let nodes = topology.len() as u64 * node_bytes + parts as u64 * 1024;
@@ -40,6 +40,9 @@ fn estimate(job_set: &JobSet, topology: &Topology) -> u64 {
         let total = job.warmup() + job.workload.iterations * job_set.rounds;
         // The model has its own inputs. After a single iteration they take the place of the ranks'.
         let copies = u64::from(job_set.verify && total > 1) + u64::from(job.workload.input.is_some());
+        // Members keep a copy for each lane, and need one more to help others through a recovery.
+        let is_retained = recover && job.params.algorithm == Algorithm::Accelerator;
+        let copies = copies + u64::from(is_retained) * (total.min(u64::from(job.depth()) + 1) + 1);
         (inputs + outputs + carried).saturating_mul(total.min(job.depth().into())) + inputs * copies
     });
     jobs.fold(nodes, u64::saturating_add)

@@ -10,16 +10,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use genz_capture::AtomicFile;
+use genz_collective::Timers;
 use genz_fabric::driver::Driver;
 use genz_fabric::{NodeId, Span, Time, limits};
 use genz_linux::Options;
-use genz_manager::Reroute;
 use genz_runtime::ip::Ip;
 use genz_runtime::node::{Control, Event, Inspection, NodeRuntime};
 use genz_runtime::workload::{Assignment, WorkloadControl, WorkloadDriver, WorkloadEvent};
-use genz_runtime::{CheckedScenario, RunOptions, Runner, setup};
+use genz_runtime::{CheckedScenario, RunOptions, Runner, process, setup};
 use genz_scenario::{Error, Result, Scenario, rank_list};
 use genz_sim::Sim;
 
@@ -47,7 +48,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 
 /// [`run`] with what the `genz` command adds to it. It may change in any release.
 #[doc(hidden)]
-pub fn run_with(scenario: &Scenario, RunOptions { defect, observer, partition }: RunOptions) -> Result<Report> {
+pub fn run_with(scenario: &Scenario, RunOptions { defect, observer, partition, signal }: RunOptions) -> Result<Report> {
     let mut checked = CheckedScenario::new(scenario)?;
     if partition.is_some() && checked.generations().len() > 1 {
         return Err(Error::input("`regroup` needs one manager for the whole fabric: use `genz run` or `genz sim`"));
@@ -64,11 +65,13 @@ pub fn run_with(scenario: &Scenario, RunOptions { defect, observer, partition }:
     let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _));
     if scenario.driver == genz_scenario::Driver::Sim {
         let driver = Sim::new(Arc::clone(topology), setup::driver_config(scenario), make)?;
-        ScenarioRun::new(&checked, driver, &ranks, report).run(partition.as_ref())
+        ScenarioRun::new(&checked, driver, &ranks, report)?.run(partition.as_ref())
     } else {
         let options = partition.clone().unwrap_or_else(|| setup::linux_options(scenario));
         let driver = setup::linux(scenario, topology, options, make)?;
-        ScenarioRun::new(&checked, driver, &ranks, report).run(partition.as_ref())
+        signal.iter().try_for_each(process::catch_signals).map_err(Error::run)?;
+        let run = ScenarioRun::new(&checked, driver, &ranks, report)?;
+        ScenarioRun { signal: signal.unwrap_or_default(), ..run }.run(partition.as_ref())
     }
 }
 
@@ -83,7 +86,7 @@ fn prepare(checked: &mut CheckedScenario, is_partitioned: bool, report_all: bool
         let within = limits::PROCESSES.check((topology.endpoints().len() + topology.switches().len()) as u64);
         within.map_err(|error| Error::input(format_args!("{error}; use `genz sim`")))?;
     }
-    memory::check(job_set, topology)?;
+    memory::check(job_set, topology, scenario.recover)?;
     let job_set = Arc::get_mut(job_set).expect("no node has the jobs yet");
     job_set.report_all = report_all;
     job_set.read_inputs()?;
@@ -108,6 +111,8 @@ struct ScenarioRun<'a, D> {
     /// The counters when the clock started, once it has.
     baseline: Option<Snapshot>,
     dead: BTreeSet<u32>,
+    /// The number of a signal that has been caught, or 0.
+    signal: Arc<AtomicUsize>,
 }
 
 impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
@@ -116,27 +121,39 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
         driver: D,
         ranks: &'a BTreeMap<NodeId, u32>,
         report: ReportBuilder<'a>,
-    ) -> Self {
-        let runner = Runner::new(driver, checked.scenario, checked.nodes.clone(), Reroute::OnRequest);
-        Self { checked, runner, ranks, report, baseline: None, dead: BTreeSet::new() }
+    ) -> Result<Self> {
+        let mut runner = Runner::new(driver, checked.scenario, checked.nodes.clone(), false)?;
+        let give_up = Timers::new(Span::ZERO, checked.job_set.longest_timeout()).give_up;
+        (runner.casualties, runner.patience) = (Some(BTreeMap::new()), Some(give_up));
+        Ok(Self { checked, runner, ranks, report, baseline: None, dead: BTreeSet::new(), signal: Arc::default() })
     }
 
     /// `partition` is this machine's part, if others run the rest.
     fn run(mut self, partition: Option<&Options>) -> Result<Report> {
         for generation in self.checked.generations() {
-            let members = self.make_groups(generation, partition.is_some())?;
+            let members = self.make_groups(generation.clone(), partition.is_some())?;
             let at = self.start(&members)?;
             let origin = self.report.origin;
             self.run_jobs(&members, || WorkloadControl::Start { at, origin })?;
             self.collect(&members)?;
+            self.report.verifiers[generation]
+                .iter_mut()
+                .for_each(|verifier| verifier.note_plans(self.runner.manager.groups()));
+            if self.is_cut_short()(Time::ZERO, self.runner.casualties.as_ref().unwrap_or(&BTreeMap::new())) {
+                break;
+            }
         }
+        let notes = self.report_casualties();
         self.run_flows(None)?;
         if let Some(options) = partition.filter(|_| !self.report.has_failed()) {
             genz_runtime::linger(&mut self.runner, options, self.checked.job_set.longest_timeout())?;
         }
         let nodes = self.settle()?;
+        let origin = self.report.origin;
         let after = Snapshot { nodes, links: self.runner.driver.finish()? };
         let mut report = self.report.finish(&self.baseline.unwrap_or_default(), &after, &Vec::from_iter(self.dead));
+        report.recoveries = self.runner.recoveries(origin);
+        report.notes.extend(notes);
         if let Some(options) = partition {
             report.ranks.retain(|row| !options.elsewhere.contains(&self.checked.nodes[row.rank as usize]));
             report.notes.push(match rank_list(&Vec::from_iter(report.ranks.iter().map(|row| row.rank))) {
@@ -145,6 +162,33 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             });
         }
         Ok(report)
+    }
+
+    /// The test for a run that cannot go on: a signal has come, or a node has crashed that it cannot do without.
+    fn is_cut_short(&self) -> impl Fn(Time, &BTreeMap<NodeId, String>) -> bool + use<'a, D> {
+        let (signal, ranks, recover) = (Arc::clone(&self.signal), self.ranks, self.checked.scenario.recover);
+        move |_, casualties| {
+            signal.load(Ordering::Relaxed) != 0 || casualties.keys().any(|node| !recover || ranks.contains_key(node))
+        }
+    }
+
+    /// Reports the signal and the casualties that ended the run, and gives notes on those that did not.
+    fn report_casualties(&mut self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for (node, what) in self.runner.casualties.iter().flatten() {
+            let words = format!("{} {what}", self.checked.topology.name(*node));
+            if self.checked.scenario.recover && !self.ranks.contains_key(node) {
+                notes.push(words);
+                continue;
+            }
+            self.report.cut_short(words);
+            let survivors = self.runner.manager.survivors();
+            self.dead.extend(self.ranks.iter().filter(|(node, _)| !survivors.contains(node)).map(|(_, &rank)| rank));
+        }
+        if self.signal.load(Ordering::Relaxed) != 0 {
+            self.report.cut_short("the run was interrupted; its figures and its capture go as far as it came".into());
+        }
+        notes
     }
 
     /// Makes the groups of these jobs among the survivors, has their members make buffers, and gives their endpoints.
@@ -216,7 +260,12 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
     }
 
     fn run_jobs(&mut self, members: &[NodeId], control: impl Fn() -> WorkloadControl) -> Result<()> {
-        let mut stuck = self.tell(members.iter().map(|&node| (node, control())))?;
+        let (mut stuck, running) =
+            self.tell_until(members.iter().map(|&node| (node, control())), self.is_cut_short())?;
+        match self.is_simulated() {
+            true => stuck.extend(running.iter().map(|node| self.ranks[node])),
+            false => self.tell(running.into_iter().map(|node| (node, WorkloadControl::Stop)))?,
+        }
         if !stuck.is_empty() {
             stuck.sort_unstable();
             self.report.stall(&stuck, &self.runner.inspect(Time::NEVER)?);
@@ -236,11 +285,20 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
         Ok(())
     }
 
-    /// Sends these to workload drivers, and takes their logs until they are done. Returns the ranks that never will be.
-    fn tell(&mut self, controls: impl Iterator<Item = (NodeId, WorkloadControl)>) -> Result<Vec<u32>> {
+    /// Sends these to workload drivers, and takes their logs until they are done.
+    fn tell(&mut self, controls: impl Iterator<Item = (NodeId, WorkloadControl)>) -> Result<()> {
+        self.tell_until(controls, |_, _| false).map(drop)
+    }
+
+    /// The same, until `is_over`. Gives the ranks that have stalled, and the nodes that were not done.
+    fn tell_until(
+        &mut self,
+        controls: impl Iterator<Item = (NodeId, WorkloadControl)>,
+        is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
+    ) -> Result<(Vec<u32>, BTreeSet<NodeId>)> {
         let mut stuck = Vec::new();
         let controls = controls.map(|(node, control)| (node, Control::Host(control)));
-        let silent = self.runner.ask(controls, Time::NEVER, |node, event| {
+        let running = self.runner.ask(controls, is_over, |node, event| {
             let Event::Host(event) = event else { return Ok(false) };
             match event {
                 WorkloadEvent::Log(log) => return self.report.take(self.ranks[&node], *log).map(|()| false),
@@ -249,8 +307,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             }
             Ok(true)
         })?;
-        stuck.extend(silent.iter().map(|node| self.ranks[node]));
-        Ok(stuck)
+        Ok((stuck, running))
     }
 
     /// Lets the last acknowledgments and control messages arrive, for a bounded time, and gives the nodes' state then.

@@ -16,6 +16,8 @@ pub(super) struct Timing {
     /// Iterations that some members have yet to report.
     pending: BTreeMap<u64, Vec<Interval>>,
     span: Option<(Time, Time)>,
+    /// How many iterations any member has ended.
+    pub iterations: u64,
     /// The time in which some iteration was open, and when the latest to be closed ended.
     busy: (Span, Time),
     duration: Spread,
@@ -46,11 +48,12 @@ impl Timing {
     pub fn add(&mut self, rank: u32, record: &Record, members: usize) {
         let Record { iteration, entered, partial, done, .. } = *record;
         self.span = Some(self.span.map_or((entered, done), |(first, last)| (first.min(entered), last.max(done))));
-        let stays = self.pending.entry(iteration).or_default();
-        stays.push(Interval { rank, entered, partial, done });
-        if stays.len() == members {
-            let stays = self.pending.remove(&iteration).unwrap_or_default();
-            self.close(&stays);
+        self.iterations = self.iterations.max(iteration + 1);
+        let intervals = self.pending.entry(iteration).or_default();
+        intervals.push(Interval { rank, entered, partial, done });
+        if intervals.len() == members {
+            let intervals = self.pending.remove(&iteration).unwrap_or_default();
+            self.close(&intervals);
         }
     }
 
@@ -63,11 +66,11 @@ impl Timing {
     ///
     /// A workload that `takes_turns` with others is not charged for the time between its iterations.
     pub fn finish(mut self, workload: &mut report::Workload, takes_turns: bool) {
-        for stays in std::mem::take(&mut self.pending).values() {
-            self.close(stays);
+        for intervals in std::mem::take(&mut self.pending).values() {
+            self.close(intervals);
         }
         let whole = self.span.map_or(Span::ZERO, |(first, last)| last - first);
-        workload.time_ns = ((if takes_turns { self.busy.0 } else { whole }) / workload.iterations).as_ns();
+        workload.time_ns = ((if takes_turns { self.busy.0 } else { whole }) / self.iterations.max(1)).as_ns();
         workload.duration = self.duration.summary().unwrap_or_default();
         workload.arrival_skew = self.arrival_skew.summary().unwrap_or_default();
         workload.punctual_wait = self.punctual_wait.summary().unwrap_or_default();
@@ -78,10 +81,10 @@ impl Timing {
         workload.last.truncate(STRAGGLERS);
     }
 
-    fn close(&mut self, stays: &[Interval]) -> Option<()> {
-        let first = stays.iter().map(|stay| stay.entered).min()?;
-        let last = stays.iter().max_by_key(|stay| (stay.entered, stay.rank))?;
-        let done = stays.iter().map(|stay| stay.done).max()?;
+    fn close(&mut self, intervals: &[Interval]) -> Option<()> {
+        let first = intervals.iter().map(|interval| interval.entered).min()?;
+        let last = intervals.iter().max_by_key(|interval| (interval.entered, interval.rank))?;
+        let done = intervals.iter().map(|interval| interval.done).max()?;
         let skew = last.entered - first;
         self.busy = (self.busy.0 + (done - first.max(self.busy.1)), done.max(self.busy.1));
         self.duration.add(done - first);
@@ -90,10 +93,10 @@ impl Timing {
         if skew > Span::ZERO {
             *self.last.entry(last.rank).or_default() += 1;
         }
-        let punctual = || stays.iter().filter(|stay| stay.entered <= first + skew / 2);
-        let waited: u128 = punctual().map(|stay| u128::from((stay.done - stay.entered).as_ps())).sum();
+        let punctual = || intervals.iter().filter(|interval| interval.entered <= first + skew / 2);
+        let waited: u128 = punctual().map(|interval| u128::from((interval.done - interval.entered).as_ps())).sum();
         self.punctual_wait.add(Span::from_ps((waited / punctual().count() as u128) as u64));
-        self.to_partial.add(punctual().filter_map(|stay| stay.partial).max()? - first);
+        self.to_partial.add(punctual().filter_map(|interval| interval.partial).max()? - first);
         Some(())
     }
 }

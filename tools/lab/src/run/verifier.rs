@@ -77,6 +77,18 @@ impl<'a> Verifier<'a> {
         }
     }
 
+    /// Says so if the group has lost its accelerators under this workload. `groups` are the plans now in force.
+    pub fn note_plans<'p>(&mut self, mut groups: impl Iterator<Item = &'p Arc<GroupPlan>>) {
+        let plan = groups.find(|plan| self.plan.as_ref().is_some_and(|first| first.id == plan.id));
+        if let Some((plan, handover)) = plan.and_then(|plan| Some((plan, plan.handover.as_ref()?)))
+            && self.report.path == Algorithm::Accelerator.name()
+            && self.timing.span().is_some_and(|(_, end)| end > handover.since && !plan.is_accelerated())
+        {
+            describe_path(&mut self.report, plan, &self.params);
+            self.report.fallback = Some("it began on accelerators, and the group lost them".into());
+        }
+    }
+
     pub fn record(&mut self, rank: u32, record: &Record) {
         self.timing.add(rank, record, self.members.len());
         self.report.status = self.report.status.max(record.status);

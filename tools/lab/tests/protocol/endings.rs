@@ -205,7 +205,7 @@ fn p17_a_dead_accelerator_is_named_on_both_sides_and_a_new_group_avoids_it() {
         bench.post_all(params(Kind::AllReduce, 100_000));
         bench.settle();
         (0..6).for_each(|rank| assert_eq!(ended(&bench.take_one(rank)).1, format!("{name} does not answer")));
-        bench.manager.handle_unreachable(dead);
+        bench.manager.handle_unreachable(bench.sim.now(), dead);
         bench.regroup(0..6);
         assert!(bench.plan.is_accelerated());
         works_afterwards(&mut bench);

@@ -8,7 +8,7 @@ use genz_endpoint::{Command, Completion, Endpoint, Error, Event, Post};
 use genz_fabric::driver::{Config, Driver};
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
-use genz_manager::{GroupSpec, Manager, Output, Planner, Reroute};
+use genz_manager::{GroupSpec, Manager, Output, Planner, Policy};
 use genz_sim::Sim;
 use genz_wire::Packet;
 use genz_wire::collective::{Collective, DataType, Head, Kind};
@@ -58,7 +58,7 @@ impl Bench {
         };
         let mut sim = Sim::new(topology.clone(), config, make).unwrap();
         let planner = Planner::new(topology.clone(), None);
-        let mut manager = Manager::new(planner, Vec::new(), Reroute::OnRequest, |members, _| spec(members));
+        let mut manager = Manager::new(planner, Vec::new(), Policy::default(), |members, _| spec(members));
         let mut spec = spec(topology.endpoints().to_vec());
         adjust(&mut spec);
         let plan = create(&mut sim, &mut manager, &spec);
@@ -257,9 +257,9 @@ pub fn head(packet: &[u8]) -> Option<Head> {
 }
 
 /// The abort reason and its words.
-pub fn ended(completion: &Completion) -> (&AbortReason, &str) {
+pub fn ended(completion: &Completion) -> (&AbortReason, String) {
     match &completion.result {
-        Err(Error::Ended { reason, message, .. }) => (reason, message),
+        Err(error @ Error::Ended { reason, .. }) => (reason, error.to_string()),
         other => panic!("it was not ended: {other:?}"),
     }
 }

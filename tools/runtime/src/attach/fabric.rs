@@ -1,27 +1,27 @@
 //! A fabric that exists for one set of programs, with the faults of its scenario.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use genz_fabric::driver::{self, Driver, Stats};
 use genz_fabric::topology::Topology;
-use genz_fabric::{NodeId, Span};
+use genz_fabric::{NodeId, Span, Time};
 use genz_linux::Linux;
-use genz_manager::Reroute;
 use genz_scenario::{Error, Result, Scenario};
-use tempfile::TempDir;
 
+use super::folder::JobFolder;
 use super::host::{AttachHost, socket_path};
 use super::sessions::AttachEvent;
 use super::stragglers::Stragglers;
 use crate::node::{Event, NodeRuntime};
-use crate::{FaultSchedule, Runner, setup};
+use crate::{FaultSchedule, Recovery, Runner, setup};
 
 /// A fabric on namespaces, to which processes of this user can attach.
 pub struct JobFabric {
     runner: Runner<AttachHost, Linux<NodeRuntime<AttachHost>>>,
     stragglers: Stragglers,
-    folder: TempDir,
+    folder: JobFolder,
 }
 
 /// Starts a fabric for programs on the driver that `drive` makes. Given a folder, its endpoints listen there.
@@ -36,19 +36,16 @@ pub fn start<D: Driver<NodeRuntime<AttachHost>>>(
     let mut driver = drive(&topology, &|node| NodeRuntime::new(scenario, &topology, node, host(node)))?;
     let origin = driver.now();
     faults.apply(&mut driver, origin)?;
-    Ok(Runner::new(driver, scenario, placement, Reroute::AtOnce))
+    let mut runner = Runner::new(driver, scenario, placement, true)?;
+    runner.casualties = scenario.recover.then(BTreeMap::new);
+    Ok(runner)
 }
 
 impl JobFabric {
     /// Starts the scenario's fabric.
     pub fn open(scenario: &Scenario) -> Result<Self> {
-        // A socket's path holds 107 bytes, and LD_PRELOAD no path with a space or a colon.
-        let is_plain = |text: &str| text.starts_with('/') && text.len() <= 64 && !text.contains([' ', ':']);
-        let parent =
-            Some(std::env::temp_dir()).filter(|path| path.to_str().is_some_and(is_plain)).unwrap_or("/tmp".into());
-        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        let folder = tempfile::Builder::new().prefix("genz-").permissions(private).tempdir_in(&parent);
-        let folder = folder.map_err(|cause| Error::run(format_args!("cannot make a folder for sockets: {cause}")))?;
+        let folder = JobFolder::create()
+            .map_err(|cause| Error::run(format_args!("cannot make a folder for sockets: {cause}")))?;
         let runner = start(scenario, Some(folder.path()), |topology, make| {
             setup::linux(scenario, topology, setup::linux_options(scenario), make)
         })?;
@@ -72,6 +69,11 @@ impl JobFabric {
             self.step(Span::from_ms(10))?;
         }
         Ok(())
+    }
+
+    /// The failures that its groups have gone on through.
+    pub fn recoveries(&self) -> Vec<Recovery> {
+        self.runner.recoveries(Time::ZERO)
     }
 
     /// Stops the fabric. Gives its counters, and how many collectives each rank was the last to enter.

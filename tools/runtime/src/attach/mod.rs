@@ -1,6 +1,7 @@
 //! The fabric's side of programs: the attach socket, each endpoint's sessions, and a fabric made for one job.
 
 mod fabric;
+mod folder;
 mod host;
 mod server;
 mod sessions;

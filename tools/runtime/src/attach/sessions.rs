@@ -132,6 +132,7 @@ impl SessionTable {
             }
             Event::Sent { token, result, .. } => (token, result.map(|()| Reply::Done), Buffer::default()),
             Event::Received { token, result, buffer, .. } => (token, result.map(Reply::Received), buffer),
+            Event::Suspended { .. } | Event::TreeBroken { .. } => unreachable!("these go to the manager"),
         };
         self.finish(ticket, result.map_err(Error::from_endpoint), output);
     }

@@ -8,8 +8,8 @@ use genz_fabric::{NodeId, Time};
 /// Counts, from the entry times that members report in batches, in memory that does not grow with the job.
 #[derive(Default)]
 pub struct Stragglers {
-    /// By group id and epoch.
-    groups: BTreeMap<(u32, u16), Entries>,
+    /// By group id and the context of rank 0, which tells a group from an earlier one and outlasts a recovery.
+    groups: BTreeMap<(u32, u32), Entries>,
     counts: BTreeMap<NodeId, u64>,
 }
 
@@ -23,7 +23,8 @@ struct Entries {
 impl Stragglers {
     /// Takes the times at which a member entered its next collectives, and whether those were its last.
     pub fn add(&mut self, plan: &GroupPlan, node: NodeId, times: &[Time], is_last: bool) {
-        let Entries { reported, latest } = self.groups.entry((plan.id, plan.epoch)).or_insert_with(|| Entries {
+        let key = (plan.id, plan.members[0].context);
+        let Entries { reported, latest } = self.groups.entry(key).or_insert_with(|| Entries {
             reported: plan.members.iter().map(|member| (member.node, 0)).collect(),
             latest: VecDeque::new(),
         });
@@ -39,7 +40,7 @@ impl Stragglers {
         latest.drain(..known).for_each(|(_, node)| *self.counts.entry(node).or_default() += 1);
         reported.values_mut().for_each(|count| *count -= known);
         if reported.is_empty() {
-            self.groups.remove(&(plan.id, plan.epoch));
+            self.groups.remove(&key);
         }
     }
 

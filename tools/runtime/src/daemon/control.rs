@@ -14,12 +14,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::RuntimeDir;
+use crate::Recovery;
 
 /// The version of the requests and of [`Status`].
 pub const VERSION: u32 = 1;
 
 /// Longer than the supervisor itself waits for a node, with time to write out a large capture.
 const ANSWER_TIME: Duration = Duration::from_secs(180);
+/// How often a client that waits looks whether the supervisor has been stopped.
+const STOP_CHECK: Duration = Duration::from_millis(200);
 /// A supervisor that has not even taken a request to go down by now is killed.
 const DOWN_TIME: Duration = Duration::from_secs(5);
 
@@ -83,6 +86,9 @@ pub struct Status {
     pub groups: Vec<GroupStatus>,
     /// Every link outside a switch.
     pub links: Vec<LinkStatus>,
+    /// The failures that its groups have gone on through.
+    #[serde(default)]
+    pub recoveries: Vec<Recovery>,
 }
 
 /// One node of a [`Status`].
@@ -154,7 +160,7 @@ impl RuntimeDir {
     /// Asks the supervisor, and gives its answer.
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let mut connection = self.send(request).map_err(|error| self.unreachable(&error))?;
-        read_answer(&mut connection, ANSWER_TIME).map_err(|error| self.unreachable(&error))?
+        self.read_answer(&mut connection, ANSWER_TIME).map_err(|error| self.unreachable(&error))?
     }
 
     /// Ends the fabric in whatever state it is, and gives whether there was anything to end.
@@ -163,8 +169,8 @@ impl RuntimeDir {
             return Ok(false);
         }
         let answer = self.send(Request::Down).and_then(|mut connection| {
-            read_answer::<()>(&mut connection, DOWN_TIME)?.map_err(io::Error::other)?;
-            read_answer::<()>(&mut connection, ANSWER_TIME)
+            self.read_answer::<()>(&mut connection, DOWN_TIME)?.map_err(io::Error::other)?;
+            self.read_answer::<()>(&mut connection, ANSWER_TIME)
         });
         if let Ok(outcome) = answer {
             return outcome.map(|()| true);
@@ -179,9 +185,34 @@ impl RuntimeDir {
     }
 
     fn send(&self, request: Request) -> io::Result<BufReader<UnixStream>> {
+        self.check_running()?;
         let mut stream = UnixStream::connect(self.control_socket())?;
         stream.write_all(&line(&Envelope { version: VERSION, request })?)?;
         Ok(BufReader::new(stream))
+    }
+
+    fn read_answer<T: DeserializeOwned>(
+        &self,
+        from: &mut BufReader<UnixStream>,
+        within: Duration,
+    ) -> io::Result<Result<T>> {
+        let deadline = Instant::now() + within;
+        from.get_ref().set_read_timeout(Some(STOP_CHECK))?;
+        while from.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) && Instant::now() < deadline {
+            self.check_running()?;
+        }
+        from.get_ref().set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(STOP_CHECK)))?;
+        parse_answer(from)
+    }
+
+    /// A supervisor that has been stopped would never answer.
+    fn check_running(&self) -> io::Result<()> {
+        match self.supervisor().filter(|pid| genz_linux::is_stopped(pid.as_raw().cast_unsigned())) {
+            Some(pid) => {
+                Err(io::Error::other(format!("its supervisor is stopped, and `kill -CONT {pid}` lets it go on")))
+            }
+            None => Ok(()),
+        }
     }
 
     fn unreachable(&self, error: &io::Error) -> Error {
@@ -232,11 +263,6 @@ pub fn parse_answer<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<
     let answer: Result<T, Refusal> = serde_json::from_str(&line)?;
     Ok(answer
         .map_err(|Refusal { message, bad_input }| if bad_input { Error::Input(message) } else { Error::Run(message) }))
-}
-
-fn read_answer<T: DeserializeOwned>(from: &mut BufReader<UnixStream>, within: Duration) -> io::Result<Result<T>> {
-    from.get_ref().set_read_timeout(Some(within))?;
-    parse_answer(from)
 }
 
 fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {

@@ -10,7 +10,6 @@ use genz_fabric::driver::{Driver, Faults};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{NodeId, Span, Time};
 use genz_linux::{LinkKind, Linux, interface_name};
-use genz_manager::Reroute;
 use genz_scenario::{Error, Result, Scenario};
 
 use super::NameLock;
@@ -55,8 +54,8 @@ impl Supervisor {
         driver.tolerate_silence(INSPECTION_TIME);
         let origin = driver.now();
         schedule.apply(&mut driver, origin)?;
-        let mut runner = Runner::new(driver, scenario, placement, Reroute::AtOnce);
-        runner.crashes = Some(BTreeMap::new());
+        let mut runner = Runner::new(driver, scenario, placement, true)?;
+        runner.casualties = Some(BTreeMap::new());
         Ok(Self {
             faults: vec![None; topology.links().len()],
             capture: scenario.capture.clone(),
@@ -107,6 +106,7 @@ impl Supervisor {
             nodes: topology.nodes().iter().map(|&node| self.describe(node, inspections.get(&node))).collect(),
             groups: groups.collect(),
             links: links.collect(),
+            recoveries: self.runner.recoveries(self.origin),
         })
     }
 
@@ -167,7 +167,7 @@ impl Supervisor {
             name: self.topology.name(node).to_owned(),
             kind,
             state,
-            cause: end.flatten().cloned(),
+            cause: end.flatten().map(str::to_owned),
             pid: self.runner.driver.pid(node).filter(|_| end.is_none()),
             rank: self.runner.manager.placement().iter().position(|&placed| placed == node).map(|rank| rank as u32),
             ip: (kind == NodeKind::Endpoint && self.no_ip.is_none()).then(|| ip::address(node)),
@@ -177,8 +177,11 @@ impl Supervisor {
     }
 
     /// Whether a node has ended, and how if it crashed.
-    fn end_of(&self, node: NodeId) -> Option<Option<&String>> {
-        self.runner.manager.is_dead(node).then(|| self.runner.crashes.as_ref()?.get(&node))
+    fn end_of(&self, node: NodeId) -> Option<Option<&str>> {
+        let how = |node| self.runner.casualties.as_ref()?.get(&node)?.strip_prefix("crashed: ");
+        let switch = Some(self.topology.switch_of(node))
+            .filter(|&switch| self.topology.accelerator_inside(switch) == Some(node));
+        self.runner.manager.is_dead(node).then(|| how(node).or_else(|| how(switch?)))
     }
 
     /// The node with this name and its process, if it runs here.

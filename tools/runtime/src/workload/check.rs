@@ -9,7 +9,7 @@ use genz_collective::CollectiveParams;
 use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
 use genz_scenario::{Dissent, Driver, Error, Group, Quorum, Result, Scenario, Workload, rank_list, settings, unknown};
-use genz_schedule::{Schedule, algorithms, goal};
+use genz_schedule::{Action, Schedule, algorithms, goal};
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
 use super::arrivals::Arrivals;
@@ -150,7 +150,10 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
         let last = groups.iter().flat_map(|group| &group.ranks).max().map_or(0, |&last| last);
         require("arrivals", rank <= last, format_args!("the arrivals have rank {rank}, but the last rank is {last}"))?;
     }
-    Ok(Job { workload, group, stage, params, dissent, bytes, schedules, inputs: None, arrivals })
+    let steps = schedules.iter().flat_map(|schedule| &schedule.steps);
+    let computing =
+        steps.fold(Span::ZERO, |sum, step| if let Action::Calc(span) = step.action { sum + span } else { sum });
+    Ok(Job { workload, group, stage, params, dissent, bytes, schedules, computing, inputs: None, arrivals })
 }
 
 fn check_pace(workload: &Workload, rounds: u64) -> Result<(), Refusal> {

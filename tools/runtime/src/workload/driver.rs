@@ -11,11 +11,12 @@ use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Endpoint, Error, E
 use genz_fabric::rng::mix;
 use genz_fabric::time::earliest;
 use genz_fabric::{Node, Span, Time};
+use genz_scenario::Workload;
 use genz_wire::collective::{CauseCode, Skew};
 use serde::{Deserialize, Serialize};
 
 use super::log::{DigestSet, Log, Record, Sample, Status, Totals, digest, status};
-use super::{JobSet, problem};
+use super::{Job, JobSet, problem};
 use crate::node::{self, Host};
 
 /// What the supervisor tells a workload driver.
@@ -28,6 +29,8 @@ pub enum WorkloadControl {
     WarmUp,
     /// Run the timed ones from `at`. Aborts count from `origin`. Answered by [`WorkloadEvent::Finished`] or [`WorkloadEvent::Stalled`].
     Start { at: Time, origin: Time },
+    /// Enter no more collectives. If it was running, it then says [`WorkloadEvent::Finished`].
+    Stop,
     /// Free the inputs, to make room for the model's. Answered by [`WorkloadEvent::Finished`].
     Release,
     /// Hand over the rest. Answered by a [`WorkloadEvent::Log`] and [`WorkloadEvent::Finished`].
@@ -233,6 +236,8 @@ impl Host for WorkloadDriver {
             }
             WorkloadControl::WarmUp => self.start(now, None),
             WorkloadControl::Start { at, origin } => self.start(at, Some(origin)),
+            WorkloadControl::Stop if self.mode == Mode::Idle => {}
+            WorkloadControl::Stop => self.stop(WorkloadEvent::Finished),
             WorkloadControl::Release => {
                 self.states.iter_mut().for_each(|state| (state.inputs, state.outputs) = Default::default());
                 self.stop(WorkloadEvent::Finished);
@@ -340,10 +345,10 @@ impl JobState {
     }
 
     /// When the rank's wait begins to look like a deadlock, and when it is certainly a defect: every collective is to
-    /// end by its timeout.
+    /// end by its timeout, which does not count the time that a schedule computes.
     fn alarms(&self, shared: &RankState) -> Option<[Time; 2]> {
-        let timeout = shared.job_set.jobs[self.job()].workload.timeout;
-        let waits = [timeout - timeout / 4, timeout * 3 + Span::from_ms(30_000)];
+        let Job { workload: Workload { timeout, .. }, computing, .. } = shared.job_set.jobs[self.job()];
+        let waits = [timeout - timeout / 4, timeout * 3 + computing + Span::from_ms(30_000)];
         (self.finished < self.entered).then(|| waits.map(|wait| self.waiting_since + wait))
     }
 

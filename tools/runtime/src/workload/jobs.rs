@@ -53,6 +53,8 @@ pub struct Job {
     pub bytes: u64,
     /// A GOAL file's schedules, by rank in the group.
     pub schedules: Vec<Arc<Schedule>>,
+    /// All the computation in them.
+    pub computing: Span,
     /// What was read from the input folder, by rank.
     pub(super) inputs: Option<BTreeMap<u32, Vec<u8>>>,
     pub(super) arrivals: Option<Arrivals>,

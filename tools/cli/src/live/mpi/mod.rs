@@ -74,13 +74,16 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     let status = job.end().map_err(Failure::run)?;
     served?;
     let mut summary = Summary::read(fabric.folder());
+    let recoveries: String =
+        fabric.recoveries().iter().map(|recovery| format!("genz: recovered: {recovery}\n")).collect();
     let stats;
     (stats, summary.last_counts) = fabric.close()?;
 
     let (driver, packets) = (scenario.driver, stats.total().packets);
     let ending = if status.success() { String::new() } else { format!("genz: mpirun failed ({status})\n") };
     // Standard output is the program's.
-    let _ = write!(io::stderr(), "genz: {summary}genz: links carried {packets} packets, on {driver}\n{ending}");
+    let _ =
+        write!(io::stderr(), "genz: {summary}genz: links carried {packets} packets, on {driver}\n{recoveries}{ending}");
     Ok(if status.success() { Status::Success } else { Status::Failed })
 }
 

@@ -1,20 +1,22 @@
 //! An endpoint's membership of one group: its collectives in order, and its vertex of the group's tree.
 
+mod recovery;
+
 use std::sync::Arc;
 
-use genz_collective::{AbortReason, CollectiveParams, Coordinator, Directive, GroupPlan, Peer, RankSet};
+use genz_collective::{AbortReason, CollectiveParams, Coordinator, Directive, GroupPlan, Peer, RankSet, STILL_MOVING};
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time, limits};
 use genz_reduce::Flags;
 use genz_schedule::algorithms;
 use genz_wire::ack::reason;
-use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow};
+use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Kind};
 use genz_wire::multicast::Encap;
 use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET, Packet};
 
 use crate::memory::TransferId;
-use crate::offload::{Offload, Run};
+use crate::offload::{EAGER_LIMIT, Offload, Run};
 use crate::operation::{EngineState, Operation};
 use crate::queue::OperationQueue;
 use crate::shared::Shared;
@@ -29,6 +31,8 @@ pub struct Context {
     /// Set once the group is of no more use here.
     failure: Option<Box<Error>>,
     knows_accelerator: bool,
+    /// Whether it has told the manager that this plan's tree is broken.
+    awaits_repair: bool,
     /// While the program waits for a message: when to check on the group next, and when to stop checking.
     message_watch: Option<(Time, Time)>,
 }
@@ -40,6 +44,7 @@ impl Context {
             queue: OperationQueue::new(plan.first_collective, plan.lanes),
             failure: None,
             knows_accelerator: !plan.encapsulate,
+            awaits_repair: false,
             message_watch: None,
             plan,
             rank,
@@ -73,6 +78,12 @@ impl Context {
                 EngineState::Remote(_) => "reads or writes of other members' memory",
                 EngineState::Schedule => match offload.waits_for(self.id(), collective) {
                     ranks if ranks.is_empty() => "its schedule's own work",
+                    ranks if offload.awaits_receive(self.id()) => {
+                        let why = format!(
+                            "a send of over {EAGER_LIMIT} bytes, the eager limit, ends only when its receive is posted"
+                        );
+                        return format!("{}: {why}", self.plan.describe_wait(collective, ranks));
+                    }
                     ranks => return self.plan.describe_wait(collective, ranks),
                 },
                 _ if operation.is_present() => "its next phase to be activated",
@@ -88,7 +99,7 @@ impl Context {
         if let Some(failure) = self.failure() {
             return Err(failure.clone());
         }
-        let open = self.queue.next - self.queue.oldest();
+        let open = self.queue.posted_and_open();
         limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
         post.params = post.params.normalised();
         let sizes = Sizes::of(&post.params, self.rank, self.plan.size())?;
@@ -116,6 +127,7 @@ impl Context {
         tracing::debug!(group = self.plan.id, collective, kind = %post.params.kind, count = post.params.count, "posted");
         self.coordinator.note_started(collective);
         self.update(now, collective, shared, |operation, cx| operation.post(cx, post, sizes));
+        self.check_tree(false, shared);
     }
 
     pub fn enter(&mut self, now: Time, token: u64, shared: &mut Shared) {
@@ -153,6 +165,8 @@ impl Context {
             operation.end(cx, error.clone());
             operation.advance(cx, false);
         }
+        // Otherwise the engine would poll the dead for ever.
+        shared.offload.leave(self.id());
         shared.messages.fail(self.plan.id, &error, &mut shared.events);
         (self.failure, self.message_watch) = (Some(Box::new(error)), None);
     }
@@ -189,8 +203,14 @@ impl Context {
         let head = &packet.head;
         // P1: a stranger's packet changes nothing, and gets no answer.
         let Some(peer) = self.plan.admit(head, self.rank) else { return false };
+        if self.coordinator.is_suspended() {
+            return false;
+        }
         self.knows_accelerator = true;
         if head.flow == Flow::Notice {
+            if matches!(head.kind, Kind::Abort | Kind::RollCall) {
+                self.note_movement(now, shared);
+            }
             train.for_each(packet, |packet| {
                 self.coordinator.handle_packet(now, peer, packet, &self.queue);
                 self.settle(now, shared);
@@ -240,7 +260,7 @@ impl Context {
     ) -> bool {
         let collective = self.coordinator.unwrap_collective(id.collective);
         let collective = collective.filter(|_| (id.epoch, header.akey) == (self.plan.epoch, self.plan.akey));
-        let Some(collective) = collective else { return false };
+        let Some(collective) = collective.filter(|_| !self.coordinator.is_suspended()) else { return false };
         if let Some(EngineState::Remote(remote)) = self.queue.get_mut(collective).map(|operation| &mut operation.engine)
         {
             remote.response(now, &self.plan, header.src, id, data.0, data.1);
@@ -272,12 +292,9 @@ impl Context {
         } else {
             CollectiveParams::differing_field(ours.signature(), signature)
         };
-        self.request_abort(
-            now,
-            collective,
-            Cause { field, ..self.coordinator.cause_at(CauseCode::Mismatch, rank) },
-            shared,
-        );
+        let node = self.plan.vertex(self.rank).address;
+        let cause = Cause { field, node, ..self.coordinator.cause_at(CauseCode::Mismatch, rank) };
+        self.request_abort(now, collective, cause, shared);
     }
 
     pub fn handle_timeout(&mut self, now: Time, shared: &mut Shared) {
@@ -314,6 +331,9 @@ impl Context {
     /// since other members may be waiting for it in order to get on with the oldest.
     #[inline]
     fn poll_operations(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+        if self.coordinator.is_suspended() {
+            return None;
+        }
         let (plan, mut width) = (&*self.plan, self.plan.window);
         for (_, operation) in self.queue.active_mut() {
             let len = match &mut operation.engine {
@@ -339,6 +359,13 @@ impl Context {
         let (header, descriptor, cause) = (request.head.header, request.descriptor(), request.cause());
         let len = request.head.encode(descriptor.as_ref(), cause.as_ref(), request.payload, &mut inner);
         Encap { header, reliable: false, inner: &inner[..len] }.encode(space)
+    }
+
+    /// Works out whether this member's data has moved lately, which a roll call is about to ask.
+    fn note_movement(&mut self, now: Time, shared: &Shared) {
+        let streams = self.queue.active().filter_map(|(_, operation)| operation.engine.last_progress());
+        let last = streams.chain(shared.offload.last_progress(self.id())).max();
+        self.queue.is_moving = last.is_some_and(|at| now - at <= self.plan.timers.timeout / 4);
     }
 
     fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, shared: &mut Shared) {
@@ -380,8 +407,10 @@ impl Context {
                 self.apply(now, directive, shared);
             } else if let Some((collective, request)) = shared.requests.pop_front() {
                 self.forward(now, collective, request, shared);
-            } else if self.queue.retire() {
-                shared.offload.retire(self.id(), self.queue.oldest());
+            } else if self.queue.retire(&self.plan) {
+                if !self.coordinator.is_suspended() {
+                    shared.offload.retire(self.id(), self.queue.oldest());
+                }
                 let newly_active = self.queue.last_active();
                 if self.queue.get(newly_active).is_some() {
                     self.change(now, newly_active, shared, |_, _| {});
@@ -397,22 +426,20 @@ impl Context {
             _ if self.failure.is_some() => {}
             Directive::Stop(_) => {}
             Directive::End(collective, reason) => {
-                let error = Error::ended(&shared.topology, reason);
+                let error = shared.error(now, &self.plan, self.rank, reason);
                 self.change(now, collective, shared, |operation, cx| operation.end(cx, error));
             }
-            Directive::Fail(reason) => {
-                self.fail(now, Error::ended(&shared.topology, reason), shared);
-                // Otherwise the engine would poll the dead for ever.
-                shared.offload.leave(self.id());
+            Directive::Fail(reason) => self.fail(now, shared.error(now, &self.plan, self.rank, reason), shared),
+            Directive::Extend(collective) if self.queue.get(collective).is_some() => {
+                self.change(now, collective, shared, |operation, _| operation.extend_timeout(now));
             }
+            Directive::Extend(_) => {}
             Directive::Activate(collective, phase, params, members) => {
                 self.change(now, collective, shared, |operation, cx| operation.activate(cx, phase, *params, members));
             }
-            Directive::Compare(collective, theirs) => {
-                let ours = self.queue.params(collective);
-                if let Some(cause) =
-                    ours.and_then(|ours| self.coordinator.disagreement((&theirs, None), (ours, self.rank)))
-                {
+            Directive::Compare(collective, theirs, origin) => {
+                let ours = self.queue.params(collective).map(|ours| (ours, Some(self.rank)));
+                if let Some(cause) = ours.and_then(|ours| self.coordinator.disagreement([(&theirs, origin), ours])) {
                     self.coordinator.request_abort(now, collective, cause, &self.queue);
                 }
             }
@@ -420,19 +447,26 @@ impl Context {
     }
 
     fn forward(&mut self, now: Time, collective: u64, request: ControlRequest, shared: &mut Shared) {
+        match request {
+            ControlRequest::Keepalive(_) => self.check_tree(true, shared),
+            ControlRequest::Overdue | ControlRequest::GiveUp => self.note_movement(now, shared),
+            _ => {}
+        }
         let (coordinator, queue) = (&mut self.coordinator, &self.queue);
         let timeout = coordinator.cause(CauseCode::Timeout);
         match request {
             ControlRequest::Ready(params) => coordinator.report_ready(now, collective, *params, queue),
             ControlRequest::Done(phase) => coordinator.report_done(now, collective, phase, queue),
             ControlRequest::Keepalive(params) => coordinator.keepalive(now, collective, params.map(|params| *params)),
+            ControlRequest::Busy => coordinator.report_busy(now, collective),
             ControlRequest::LastCall => coordinator.last_call(now, collective),
             ControlRequest::Overdue => coordinator.request_abort(now, collective, timeout, queue),
             ControlRequest::Mismatch(cause) => coordinator.request_abort(now, collective, cause, queue),
             // P16: not knowing how this collective ended, the member cannot safely reuse its lane.
             ControlRequest::GiveUp => {
-                let reason = AbortReason { all: true, cause: timeout, missing: RankSet::new() };
-                self.fail(now, Error::ended(&shared.topology, reason), shared);
+                let cause = Cause { second: if queue.is_moving { STILL_MOVING } else { 0 }, ..timeout };
+                let reason = AbortReason { all: true, cause, missing: RankSet::new() };
+                self.fail(now, shared.error(now, &self.plan, self.rank, reason), shared);
             }
         }
     }

@@ -1,16 +1,23 @@
 //! The manager's state machine. Like a node it does no I/O: `handle_*` puts in, and `poll_*` takes out.
 
+mod recovery;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use genz_collective::GroupPlan;
+use genz_collective::recovery::Progress;
+use genz_collective::{AbortReason, GroupPlan, Health};
+use genz_fabric::driver::Stats;
+use genz_fabric::failures::Element;
 use genz_fabric::switch::SwitchControl;
-use genz_fabric::topology::{LinkId, NodeKind};
+use genz_fabric::time::earliest;
+use genz_fabric::topology::LinkId;
 use genz_fabric::{NodeId, Span, Time};
+use genz_wire::collective::Cause;
 
 use crate::join::{self, JoinError, PendingJoin, Request};
+use crate::monitor::{Monitor, Policy, Report};
 use crate::planner::{Change, GroupSpec, PlanError, Planner};
-use crate::tree::Failures;
 
 /// Makes and dissolves a fabric's groups, and keeps them and its routes off the failures that nodes report.
 pub struct Manager {
@@ -19,9 +26,11 @@ pub struct Manager {
     placement: Vec<NodeId>,
     /// Gives the window and timers for a program's group of these members, with this timeout.
     tune: Box<dyn Fn(Vec<NodeId>, Span) -> GroupSpec + Send>,
-    reroute: Reroute,
-    /// What the switches were last told to route around.
-    avoided: Failures,
+    monitor: Monitor,
+    /// What the switches and the endpoints were last told.
+    health: Arc<Health>,
+    /// The nodes whose channels have closed. Nobody waits for them, even before that takes effect on plans.
+    dead: BTreeSet<NodeId>,
     /// Groups that not all members have asked for yet, oldest first.
     pending: Vec<PendingJoin>,
     /// Groups that all members have asked for, and that some node has yet to confirm.
@@ -30,16 +39,32 @@ pub struct Manager {
     users: BTreeMap<u32, BTreeSet<NodeId>>,
     /// How many joins and leaves of a group id each node has yet to confirm.
     unconfirmed: BTreeMap<(u32, NodeId), u32>,
+    /// The groups that are between two plans.
+    suspended: BTreeMap<u32, Suspension>,
+    /// The groups whose members have been told that they cannot go on.
+    failed: BTreeSet<u32>,
+    /// The failures that groups are recovering from, each with its time.
+    causes: Vec<(Element, Time)>,
+    recoveries: Vec<Recovery>,
     outputs: VecDeque<(NodeId, Output)>,
 }
 
-/// When routes follow the failures.
+/// A group whose members have been told to leave its tree.
+struct Suspension {
+    /// By rank, from those that have answered.
+    progress: BTreeMap<u32, Progress>,
+    deadline: Time,
+}
+
+/// A failure that the fabric's groups have gone on through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reroute {
-    /// As soon as one is reported or repaired.
-    AtOnce,
-    /// Only at [`Manager::reroute`], so that a scenario can show what a failure does to its collectives.
-    OnRequest,
+pub struct Recovery {
+    /// What failed.
+    pub cause: Element,
+    /// When it did or, for a link that kept its carrier, when it was first seen to deliver nothing.
+    pub failed: Time,
+    /// When every group had its new routes and plan.
+    pub resumed: Time,
 }
 
 /// What the manager tells a node. A group's switches come before its vertices.
@@ -51,6 +76,14 @@ pub enum Output {
     Join(Arc<GroupPlan>, u32),
     /// Forget this group, and confirm it.
     Leave(u32),
+    /// Leave this group's tree, and answer with a [`Request::Progress`].
+    Suspend(u32),
+    /// This group cannot go on.
+    Fail(u32, AbortReason),
+    /// Tell your neighbours in this group of a recovery.
+    Announce(u32, Cause),
+    /// What has failed, and what the routes avoid.
+    Health(Arc<Health>),
     /// The answer to the [`Request::Join`] with this ticket: the group's id, or why there is none.
     Answer(u64, Result<u32, JoinError>),
 }
@@ -60,12 +93,26 @@ impl Manager {
     pub fn new(
         planner: Planner,
         placement: Vec<NodeId>,
-        reroute: Reroute,
+        policy: Policy,
         tune: impl Fn(Vec<NodeId>, Span) -> GroupSpec + Send + 'static,
     ) -> Self {
-        let tune = Box::new(tune);
-        let (avoided, pending, forming, users, unconfirmed, outputs) = Default::default();
-        Self { planner, placement, tune, reroute, avoided, pending, forming, users, unconfirmed, outputs }
+        Self {
+            planner,
+            placement,
+            tune: Box::new(tune),
+            monitor: Monitor::new(policy),
+            health: Arc::default(),
+            dead: BTreeSet::new(),
+            pending: Vec::new(),
+            forming: BTreeMap::new(),
+            users: BTreeMap::new(),
+            unconfirmed: BTreeMap::new(),
+            suspended: BTreeMap::new(),
+            failed: BTreeSet::new(),
+            causes: Vec::new(),
+            recoveries: Vec::new(),
+            outputs: VecDeque::new(),
+        }
     }
 
     /// Makes a group. It can be used once none of its nodes is [`unconfirmed`](Self::unconfirmed).
@@ -77,25 +124,20 @@ impl Manager {
     /// Dissolves a group, if it exists.
     pub fn dissolve(&mut self, group: u32) {
         self.users.remove(&group);
+        self.suspended.remove(&group);
+        self.failed.remove(&group);
         if let Some(change) = self.planner.dissolve(group) {
             self.apply(change, |_, _| Output::Leave(group));
         }
     }
 
     /// Routes around all that has failed, and over all that has come back.
-    pub fn reroute(&mut self) {
-        let (topology, failures) = (self.planner.topology(), &self.planner.failures);
-        let avoided = failures.between_switches(topology);
-        if avoided != self.avoided {
-            let (nodes, links) = (Vec::from_iter(avoided.nodes.clone()), Vec::from_iter(avoided.links.clone()));
-            let control = SwitchControl::Avoid { nodes, links };
-            let living = topology.switches().iter().filter(|switch| !avoided.nodes.contains(switch));
-            self.outputs.extend(living.map(|&switch| (switch, Output::Configure(control.clone()))));
-            self.avoided = avoided;
-        }
+    pub fn reroute(&mut self, now: Time) {
+        let failures = self.monitor.advance(now, Time::NEVER);
+        self.handle_change(now, failures.unwrap_or_default(), true);
     }
 
-    /// Takes a program's request from its endpoint.
+    /// Takes a request from an endpoint.
     pub fn handle_request(&mut self, now: Time, node: NodeId, request: Request) {
         match request {
             Request::Join { ticket, key, timeout, ranks } => {
@@ -108,6 +150,11 @@ impl Manager {
                 !join.tickets.is_empty()
             }),
             Request::Release { group } => self.release(group, node),
+            Request::Progress { group, epoch, progress } => self.handle_progress(now, node, (group, epoch), *progress),
+            Request::Repair { group } if self.planner.group(group).is_some_and(|plan| plan.is_accelerated()) => {
+                self.suspend(now, group);
+            }
+            Request::Repair { .. } => {}
         }
     }
 
@@ -120,20 +167,45 @@ impl Manager {
     }
 
     /// Switches have lost the carrier on these links, or have it again.
-    pub fn handle_carrier(&mut self, links: &[LinkId], is_up: bool) {
-        let down = &mut self.planner.failures.links;
-        let changed = links.iter().filter(|&link| if is_up { down.remove(link) } else { down.insert(*link) }).count();
-        if changed > 0 && self.reroute == Reroute::AtOnce {
-            self.reroute();
+    pub fn handle_carrier(&mut self, now: Time, links: &[LinkId], is_up: bool) {
+        for &link in links {
+            self.monitor.report(
+                now,
+                now,
+                if is_up { Report::Carrier(link) } else { Report::Failed(Element::Link(link)) },
+            );
         }
+        self.take_reports(now);
     }
 
-    /// A node has stopped for good. Nobody waits for it any more.
-    pub fn handle_unreachable(&mut self, node: NodeId) {
-        self.planner.failures.nodes.insert(node);
-        if self.planner.topology().kind(node) == NodeKind::Switch && self.reroute == Reroute::AtOnce {
-            self.reroute();
+    /// Says whether it is time to read the ports' counters, given that a node has been polling in vain.
+    pub fn wants_counters(&self, now: Time) -> bool {
+        now >= self.monitor.next_sweep
+    }
+
+    /// Takes the ports' counters, which show a link that has its carrier and delivers nothing.
+    pub fn handle_counters(&mut self, now: Time, stats: &Stats) {
+        // Without recovery there is no hurry: the link need only be known by the time that a node is given up.
+        let wanted =
+            self.groups().map(|plan| if plan.recover { plan.timers.poll } else { plan.timers.give_up / 16 }).min();
+        let interval = wanted.unwrap_or_default().max(self.monitor.policy.sweep_interval);
+        self.monitor.next_sweep = now + interval;
+        self.monitor.sweep(now, self.planner.topology(), stats, interval);
+        self.take_reports(now);
+    }
+
+    /// A node has stopped for good, with the accelerator inside it if it is a switch. Nobody waits for them any more.
+    pub fn handle_unreachable(&mut self, now: Time, node: NodeId) {
+        for node in [Some(node), self.planner.topology().accelerator_inside(node)].into_iter().flatten() {
+            if self.dead.insert(node) {
+                self.monitor.report(now, now, Report::Failed(Element::Node(node)));
+                self.forget(node);
+            }
         }
+        self.take_reports(now);
+    }
+
+    fn forget(&mut self, node: NodeId) {
         self.unconfirmed.retain(|&(_, silent), _| silent != node);
         for group in Vec::from_iter(self.users.keys().copied()) {
             self.grant_if_confirmed(group);
@@ -145,8 +217,10 @@ impl Manager {
         }
     }
 
-    /// Fails the groups that have not formed in time, naming who was missing.
+    /// Acts on the failures that are due, and fails the groups that have not formed in time, naming who was missing.
     pub fn handle_timeout(&mut self, now: Time) {
+        self.take_reports(now);
+        self.give_up_suspended(now);
         for join in Vec::from_iter(self.pending.extract_if(.., |join| join.deadline <= now)) {
             let missing = join.ranks(|member| !join.tickets.contains_key(&member)).unwrap_or_default();
             self.answer(&join, &Err(JoinError::Missing(missing)));
@@ -165,7 +239,8 @@ impl Manager {
 
     /// When [`Manager::handle_timeout`] is next needed.
     pub fn poll_deadline(&self) -> Option<Time> {
-        self.pending.iter().chain(self.forming.values()).map(|join| join.deadline).min()
+        let joins = self.pending.iter().chain(self.forming.values()).map(|join| join.deadline);
+        earliest(joins.chain(self.suspended.values().map(|group| group.deadline)).min(), self.monitor.deadline())
     }
 
     /// The groups that exist, by id.
@@ -185,12 +260,23 @@ impl Manager {
 
     /// Whether a node is known to have stopped.
     pub fn is_dead(&self, node: NodeId) -> bool {
-        self.planner.failures.nodes.contains(&node)
+        self.dead.contains(&node)
     }
 
     /// The ranks' endpoints that can still reach each other. If the fabric has split, the most numerous part.
     pub fn survivors(&self) -> BTreeSet<NodeId> {
-        self.planner.failures.survivors(self.planner.topology(), &self.placement)
+        let (topology, failed) = (self.planner.topology(), self.monitor.failed());
+        let (partitions, mut parts) = (failed.partitions(topology), BTreeMap::<_, Vec<_>>::new());
+        for (rank, &node) in self.placement.iter().enumerate() {
+            failed.partition_of(topology, &partitions, node).inspect(|&part| parts.entry(part).or_default().push(rank));
+        }
+        let largest = parts.into_values().min_by_key(|ranks| (std::cmp::Reverse(ranks.len()), ranks[0]));
+        largest.into_iter().flatten().map(|rank| self.placement[rank]).collect()
+    }
+
+    /// The failures that groups have gone on through, oldest first.
+    pub fn recoveries(&self) -> &[Recovery] {
+        &self.recoveries
     }
 
     /// Takes one member's request, and makes the group if it was the last.
@@ -255,13 +341,27 @@ impl Manager {
 
     fn apply(&mut self, change: Change, output: impl Fn(&Arc<GroupPlan>, u32) -> Output) -> Arc<GroupPlan> {
         let Change { plan, switches } = change;
+        self.configure(switches);
+        self.tell(&plan, plan.vertices().map(|(number, _)| number), output);
+        plan
+    }
+
+    fn configure(&mut self, switches: impl IntoIterator<Item = (NodeId, SwitchControl)>) {
         self.outputs.extend(switches.into_iter().map(|(switch, control)| (switch, Output::Configure(control))));
-        for (number, vertex) in plan.vertices() {
-            if !self.is_dead(vertex.node) {
-                *self.unconfirmed.entry((plan.id, vertex.node)).or_default() += 1;
-                self.outputs.push_back((vertex.node, output(&plan, number)));
+    }
+
+    /// Has these vertices join or leave, and notes that they owe a confirmation.
+    fn tell(
+        &mut self,
+        plan: &Arc<GroupPlan>,
+        vertices: impl Iterator<Item = u32>,
+        output: impl Fn(&Arc<GroupPlan>, u32) -> Output,
+    ) {
+        for (number, node) in vertices.map(|number| (number, plan.vertex(number).node)) {
+            if !self.is_dead(node) {
+                *self.unconfirmed.entry((plan.id, node)).or_default() += 1;
+                self.outputs.push_back((node, output(plan, number)));
             }
         }
-        plan
     }
 }

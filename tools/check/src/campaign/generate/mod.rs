@@ -6,10 +6,12 @@
 use genz_collective::CollectiveParams;
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
-use genz_lab::scenario::{Abort, Dissent, Execute, Fault, Group, Kill, Late, Lateness, Quorum, Workload};
+use genz_lab::scenario::{Execute, Group, Late, Lateness, Quorum, Workload};
 use genz_lab::{Activate, Algorithm, DataType, Filter, Kind, Op, Scenario, Skew, Span, Transfer, Trigger};
 use genz_reduce::Reduction;
 use genz_schedule::algorithms;
+
+mod troubles;
 
 const TIMEOUT: Span = Span::from_ms(40);
 /// Links number their random streams from 0.
@@ -33,13 +35,7 @@ pub fn scenario(seed: u64) -> Scenario {
     if random.chance(0.8) {
         random.link_faults(&mut scenario, &topology);
     }
-    match random.within(0, 19) {
-        0..=4 => random.aborts(&mut scenario),
-        5..=6 => random.mismatch(&mut scenario),
-        7..=9 => random.death(&mut scenario, &topology),
-        10 => random.timeout(&mut scenario),
-        _ => {}
-    }
+    random.troubles(&mut scenario, &topology);
     scenario
 }
 
@@ -75,6 +71,9 @@ impl Generator {
 
     fn shape(&mut self) -> String {
         let (a, b) = (self.within(2, 3), self.within(1, 4));
+        if self.chance(0.005) {
+            return self.large_shape();
+        }
         match self.within(0, 15) {
             0..=2 => format!("star:{}", self.within(1, 9)),
             3..=6 => format!("tree:{a}x{b}"),
@@ -84,6 +83,19 @@ impl Generator {
             11..=12 => format!("ring:{}", 2 + b),
             13 => format!("mesh:{a}x2"),
             _ => format!("torus:{a}x3"),
+        }
+    }
+
+    /// Up to 200 endpoints.
+    fn large_shape(&mut self) -> String {
+        let (a, b) = (self.within(4, 10), self.within(4, 20));
+        match self.within(0, 5) {
+            0 => format!("star:{}", a * b),
+            1 => format!("tree:{}x2x{b}", a / 2),
+            2 => format!("clos:{a}x{b}x{}", self.within(2, 4)),
+            3 => format!("fat-tree:{}", self.one_of(&[6, 8])),
+            4 => format!("mesh:{a}x{}", b / 2),
+            _ => format!("torus:{a}x{}", 2 + b / 4),
         }
     }
 
@@ -139,7 +151,7 @@ impl Generator {
             self.maybe(0.3, |random| random.within(1, 5)).filter(|_| workload.algorithm == Algorithm::Ring);
         workload.transfer = self.mostly_first(0.4, Transfer::ALL);
         workload.ch = self.chance(0.3);
-        workload.iterations = self.one_of(&[1, 1, 2, 3, 6]);
+        workload.iterations = self.one_of(if group.ranks.len() > 16 { &[1, 2] } else { &[1, 1, 2, 3, 6] });
         workload.outstanding = self.one_of(&[1, 1, 2, 5]);
         self.skew(&mut workload, group);
         workload
@@ -199,100 +211,5 @@ impl Generator {
                 workload.count = (self.within(800, 8000) / size).into();
             }
         }
-    }
-
-    fn link_faults(&mut self, scenario: &mut Scenario, topology: &Topology) {
-        let mut fault = Fault::default();
-        fault.loss = self.one_of(&[0.0, 0.01, 0.03, 0.1, 0.2]);
-        fault.duplicate = self.one_of(&[0.0, 0.0, 0.02, 0.2]);
-        fault.reorder = self.one_of(&[0.0, 0.0, 0.05, 0.3]);
-        fault.corrupt = self.one_of(&[0.0, 0.0, 0.01, 0.05]);
-        fault.link = self.maybe(0.15, |random| random.link(topology));
-        if fault.loss + fault.corrupt > 0.04 || self.chance(0.3) {
-            fault.until = Some(Span::from_us(self.within(20, 2500).into()));
-        }
-        scenario.faults.extend(Some(fault).filter(|fault| *fault != Fault::default()));
-        if self.chance(0.1) {
-            let mut outage = self.outage(topology);
-            outage.until = Some(outage.from + Span::from_ns(1) + self.moment());
-            scenario.faults.push(outage);
-        }
-        // A queue this short drops packets when several ports feed one.
-        scenario.buffer = self.maybe(0.08, |random| random.one_of(&[1024, 4096]));
-    }
-
-    fn link(&mut self, topology: &Topology) -> String {
-        let ports = topology.ports(self.one_of(topology.switches())).iter();
-        let links: Vec<_> = ports.map(|port| port.link).filter(|&link| !topology.link(link).internal).collect();
-        topology.link_name(self.one_of(&links))
-    }
-
-    fn outage(&mut self, topology: &Topology) -> Fault {
-        let mut outage = Fault::default();
-        (outage.link, outage.from, outage.down) = (Some(self.link(topology)), self.moment(), true);
-        outage
-    }
-
-    /// One of the workloads, and its group's members.
-    fn any_workload<'a>(&mut self, scenario: &'a mut Scenario) -> (&'a mut Workload, &'a [u32]) {
-        let nth = self.0.below(scenario.workloads.len() as u64) as usize;
-        let workload = &mut scenario.workloads[nth];
-        let group =
-            scenario.groups.iter().find(|group| group.name == workload.group).expect("every workload has a group");
-        (workload, &group.ranks)
-    }
-
-    fn aborts(&mut self, scenario: &mut Scenario) {
-        for _ in 0..self.one_of(&[1, 1, 2, 4]) {
-            let (workload, members) = self.any_workload(scenario);
-            let abort = if self.chance(0.35) { Abort::all } else { Abort::one };
-            workload.aborts.push(abort(self.one_of(members), self.moment()));
-            // A scenario file lists them by kind, and must give the same scenario back.
-            workload.aborts.sort_by_key(|abort| abort.all);
-        }
-    }
-
-    fn mismatch(&mut self, scenario: &mut Scenario) {
-        let (workload, members) = self.any_workload(scenario);
-        let params = CollectiveParams::new(workload.collective, 0);
-        let other_root = members.iter().find(|&&rank| Some(rank) != workload.root);
-        let other_type = if workload.data_type == DataType::U32 { "i32" } else { "u32" };
-        let has_data = params.kind != Kind::Barrier;
-        let choices = [
-            has_data.then(|| ("count", (workload.count + self.one_of(&[1, 100])).to_string())),
-            (has_data && workload.op != Op::ReproSum).then(|| ("type", other_type.into())),
-            params.reduces().then(|| ("op", if workload.op == Op::Min { "max" } else { "min" }.into())),
-            other_root.filter(|_| params.is_rooted()).map(|root| ("root", root.to_string())),
-            (workload.algorithm == Algorithm::Accelerator && workload.filter.is_none())
-                .then(|| ("collective", if params.kind == Kind::AllReduce { "reduce" } else { "all-reduce" }.into())),
-        ];
-        let choices: Vec<(&str, String)> = choices.into_iter().flatten().collect();
-        if members.len() > 1 && !choices.is_empty() {
-            let (key, value) = self.0.pick(&choices);
-            workload.dissent.push(Dissent::new(self.one_of(members), *key, value));
-        }
-    }
-
-    /// Kills a node or cuts a link for good. The survivors then make their groups again, and go on.
-    fn death(&mut self, scenario: &mut Scenario, topology: &Topology) {
-        let serves = |switch| {
-            scenario.accelerators.as_ref().is_none_or(|list| list.split(',').any(|name| name == topology.name(switch)))
-        };
-        let accelerators: Vec<_> =
-            topology.accelerators().iter().copied().filter(|&node| serves(topology.switch_of(node))).collect();
-        match self.one_of(&[topology.endpoints(), topology.endpoints(), &accelerators, topology.switches(), &[]]) {
-            [] => scenario.faults.push(self.outage(topology)),
-            nodes => scenario.kills.push(Kill::new(topology.name(self.one_of(nodes)), self.moment())),
-        }
-        let mut after = self.workload(&scenario.groups[0]);
-        after.regroup = true;
-        scenario.workloads.push(after);
-    }
-
-    fn timeout(&mut self, scenario: &mut Scenario) {
-        scenario.workloads.truncate(1);
-        let (workload, members) = self.any_workload(scenario);
-        workload.late.push(Late::fixed(self.one_of(members), TIMEOUT + TIMEOUT / 2));
-        workload.iterations = 1;
     }
 }
