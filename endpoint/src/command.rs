@@ -81,6 +81,8 @@ pub enum Event {
     Suspended { group: u32, epoch: u16, progress: Box<Progress> },
     /// A host algorithm needs a tree for its control messages, and the accelerators' has broken.
     TreeBroken { group: u32 },
+    /// A death has ended the group for this member.
+    GroupFailed { group: u32, reason: AbortReason },
     /// The first phase of a two-phase collective has ended, with this rank in it.
     Partial { group: u32, token: u64, at: Time, contributors: RankSet, output: Buffer },
     /// A collective has ended. Every post gets exactly one.

@@ -21,7 +21,7 @@ use crate::operation::{EngineState, Operation};
 use crate::queue::OperationQueue;
 use crate::shared::Shared;
 use crate::shared::{ControlRequest, OpContext};
-use crate::{AbortTarget, Buffer, Error, Path, Post, Sizes};
+use crate::{AbortTarget, Buffer, Error, Event, Path, Post, Sizes};
 
 pub struct Context {
     pub plan: Arc<GroupPlan>,
@@ -164,6 +164,11 @@ impl Context {
             }
             operation.end(cx, error.clone());
             operation.advance(cx, false);
+        }
+        if let Error::Ended { reason, diagnosis } = &error
+            && (reason.cause.code == CauseCode::Unreachable || !diagnosis.failed.is_empty())
+        {
+            shared.events.push_back(Event::GroupFailed { group: self.plan.id, reason: reason.clone() });
         }
         // Otherwise the engine would poll the dead for ever.
         shared.offload.leave(self.id());

@@ -277,7 +277,7 @@ impl Operation {
         if now >= timer.next_keepalive {
             timer.next_keepalive = now + timers.ping_interval();
             cx.request(ControlRequest::Keepalive(params.map(Box::new)));
-            if cx.shared.offload.is_computing(cx.context(), cx.collective) {
+            if program_waits && cx.shared.offload.is_computing(cx.context(), cx.collective) {
                 (timer.since, timer.alarms) = (now, 0);
                 cx.request(ControlRequest::Busy);
             }

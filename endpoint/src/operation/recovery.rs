@@ -13,7 +13,7 @@ use genz_reduce::{Flags, Reduction};
 use genz_schedule::algorithms::{self, Job};
 use genz_wire::collective::{Algorithm, DataType, Kind, Op};
 
-use super::state::{AgreedParams, EngineState, Helper, Operation, Redo, Reported, Retained};
+use super::state::{AgreedParams, EngineState, Helper, Operation, Redo, Retained, WaitTimer};
 use super::work::{WorkSummary, run_of};
 use crate::offload::Run;
 use crate::shared::{ControlRequest, OpContext};
@@ -60,7 +60,9 @@ impl Operation {
 
     /// Gets ready to go on under the new plan in `cx`.
     pub fn restart(&mut self, cx: &mut OpContext) {
-        (self.timer, self.reported, self.early) = (None, Reported::Nothing, Default::default());
+        (self.reported, self.early) = Default::default();
+        // Work that starts again gets its whole timeout again.
+        self.timer = self.timer.filter(|_| !cx.plan.recover).map(|timer| WaitTimer { alarms: 0, ..timer });
         if matches!(self.engine, EngineState::Ended) {
             return;
         }

@@ -75,6 +75,8 @@ pub struct Coordinator {
     channel: ControlChannel,
     replies: BTreeMap<MessageKey, PendingReply>,
     answered: VecDeque<(Arc<ControlMessage>, u32)>,
+    /// The serial number of the latest roll call. Answers are remembered by it, so a new tree root must not repeat it.
+    roll_call: u16,
     /// Sets of ranks that are still coming in, each with the chunks seen.
     assembling: BTreeMap<MessageKey, (RankSet, RankSet)>,
     /// Each with its reason, once that has come.
@@ -116,6 +118,7 @@ impl Coordinator {
             channel: ControlChannel::default(),
             replies: BTreeMap::new(),
             answered: VecDeque::new(),
+            roll_call: 0,
             assembling: BTreeMap::new(),
             ended: BTreeMap::new(),
             dead: BTreeSet::new(),
@@ -303,7 +306,7 @@ impl Coordinator {
             tracing::warn!(group = self.plan.id, node = self.plan.name(vertex), "no answer");
             if peer == Peer::Parent {
                 // What is left of the tree on this side needs a root to tell it so (P17).
-                self.root = Some(Box::default());
+                self.root = Some(Box::new(TreeRoot::after(self.roll_call)));
             } else {
                 unanswered.into_iter().for_each(|key| self.add_reply(now, key, None, data));
             }
@@ -444,6 +447,7 @@ impl Coordinator {
         if message.kind != Kind::RollCall {
             self.obey(&message);
         } else if let Some(cause) = &mut reply.cause {
+            self.roll_call = message.phase;
             (cause.first, cause.second) = status.map_or((u64::MAX, 0), |member| (member.oldest, member.next));
             match (cause.code, status, message.cause) {
                 // P16: a timeout names the ranks that had not entered.
@@ -556,7 +560,9 @@ impl Coordinator {
         if !reason.all && !self.stop(collective, data) {
             return;
         } else if !reason.all && reason.cause.code != CauseCode::Timeout {
-            return self.send_abort(now, collective, &reason, data);
+            // P23: what is left of an All-Abort is asked for again one collective at a time.
+            let all = self.plan.handover.is_some() && reason.is_abort() && reason.cause.first > 0;
+            return self.send_abort(now, collective, &AbortReason { all, ..reason }, data);
         }
         // P14, P16, P17: a roll call finds who is missing, and what has been posted.
         let (cause, chunks) = (Some(reason.cause), self.chunks(Some(reason.cause)));

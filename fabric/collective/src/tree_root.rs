@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use genz_wire::collective::{CauseCode, Kind};
+use genz_wire::collective::{Cause, CauseCode, Kind};
 
 use crate::control::ControlMessage;
 use crate::phases::PhaseScheduler;
-use crate::{AbortReason, GroupPlan, RankSet, STILL_MOVING};
+use crate::{AbortReason, GroupPlan, NO_NODE, RankSet, STILL_MOVING};
 
 #[derive(Debug, Default)]
 pub struct TreeRoot {
@@ -21,6 +21,11 @@ pub struct TreeRoot {
 }
 
 impl TreeRoot {
+    /// One that takes over from a root whose roll calls had come this far, and may have gone further elsewhere.
+    pub fn after(serial: u16) -> Self {
+        Self { serial: (serial + 0x100) % 0x1000, ..Self::default() }
+    }
+
     /// Takes a message that has come up the tree, and gives the abort that it asks for, if that is to be heeded.
     pub fn handle_message(&mut self, plan: &GroupPlan, message: &ControlMessage, ended: bool) -> Option<AbortReason> {
         let abort = |all, cause| Some(AbortReason { all, cause, missing: RankSet::new() });
@@ -32,6 +37,14 @@ impl TreeRoot {
             (Kind::Abort, Some(cause), _) if cause.code == CauseCode::Unreachable => {
                 (self.failing, self.phases) = (true, PhaseScheduler::default());
                 return abort(true, cause);
+            }
+            // P15: an activation does not say whose parameters it has.
+            (Kind::Abort, Some(cause), _) if (cause.code, cause.node) == (CauseCode::Mismatch, NO_NODE) => {
+                let witness = self.phases.params(message.collective).and_then(|(_, witness)| witness);
+                return abort(
+                    false,
+                    Cause { node: witness.map_or(NO_NODE, |rank| plan.vertex(rank).address), ..cause },
+                );
             }
             (Kind::Abort, Some(cause), _) => return abort(false, cause),
             (Kind::AllAbort, Some(cause), _) if cause.rank < plan.size() => {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use genz_collective::RankSet;
 use genz_collective::recovery::Progress;
+use genz_collective::{AbortReason, RankSet};
 use genz_fabric::{NodeId, Span, Time};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,8 @@ pub enum Request {
     Progress { group: u32, epoch: u16, progress: Box<Progress> },
     /// Give this group a tree of its members, since its accelerators' tree is broken.
     Repair { group: u32 },
+    /// A death has ended this group for the endpoint.
+    Failed { group: u32, reason: AbortReason },
 }
 
 /// Why a group was not made. Ranks are those of the group that was asked for.

@@ -35,7 +35,7 @@ pub(crate) struct Monitor {
     reports: VecDeque<(Time, Time, Report)>,
     /// Dead nodes, and links without a carrier.
     failed: Failures,
-    silent: BTreeSet<LinkId>,
+    pub silent: BTreeSet<LinkId>,
     /// For each link that has failed and returned: how often, when it last did, and until when it is held down.
     returned: BTreeMap<LinkId, (u32, Time, Option<Time>)>,
     /// For each direction of a link that has lost or still holds packets.
@@ -53,9 +53,10 @@ pub(crate) enum Report {
 
 /// One direction's counters when its far end was first seen with this count.
 struct Sample {
-    at: Time,
     sent: u64,
     received: u64,
+    /// When it was first seen to have taken [`SILENT_PACKETS`] more.
+    suspected: Option<Time>,
     is_silent: bool,
 }
 
@@ -78,11 +79,12 @@ impl Monitor {
                 let (sent, received) = (ends[side].packets, ends[1 - side].received);
                 let known = self.samples.remove(&(link, side));
                 was_silent |= known.as_ref().is_some_and(|sample| sample.is_silent);
-                let fresh = Sample { at: now, sent, received, is_silent: false };
+                let fresh = Sample { sent, received, suspected: None, is_silent: false };
                 let mut sample = known.filter(|sample| sample.received == received).unwrap_or(fresh);
-                // One end's counters may be a sweep older than the other's.
-                sample.is_silent = sent >= sample.sent + SILENT_PACKETS && now - sample.at >= interval * 3;
-                let since = Some(sample.at).filter(|_| sample.is_silent && !is_explained);
+                sample.suspected = sample.suspected.or((sent >= sample.sent + SILENT_PACKETS).then_some(now));
+                // Those packets may be on their way, and one end's counters may be a sweep older than the other's.
+                sample.is_silent = sample.suspected.is_some_and(|at| now - at >= interval * 2);
+                let since = sample.suspected.filter(|_| sample.is_silent && !is_explained);
                 self.samples.extend((sent > received && !is_explained).then_some(((link, side), sample)));
                 since
             });
@@ -128,7 +130,7 @@ impl Monitor {
     /// What routes and plans are to keep off: the failures, and the doubtful links that nobody needs.
     ///
     /// A silent link shows that it works again only by carrying packets, so one that is needed stays in use.
-    pub fn unusable(&self, topology: &Topology) -> Failures {
+    pub fn unusable(&mut self, topology: &Topology) -> Failures {
         let held = self.returned.iter().filter(|(_, (.., until))| until.is_some()).map(|(&link, _)| link);
         let ends = |link| topology.link(link).ends;
         let is_open = |&link: &LinkId| {
@@ -145,6 +147,8 @@ impl Monitor {
                 && partitions.join(topology, ends(link))
             {
                 unusable.links.remove(&link);
+                // Otherwise it would be dropped again, though it works, when another's hold-down ends.
+                self.returned.entry(link).and_modify(|(.., held)| *held = None);
             }
         }
         unusable

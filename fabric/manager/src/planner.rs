@@ -1,5 +1,6 @@
 //! From a topology, its failures and its free slots to a group's plan.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use genz_fabric::NodeId;
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::switch::SwitchControl;
-use genz_fabric::topology::{NodeKind, Topology};
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_wire::GlobalId;
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +88,8 @@ pub struct Planner {
     slots: Option<u32>,
     reserved: BTreeMap<NodeId, u32>,
     pub(crate) failures: Failures,
+    /// Links that deliver nothing, and that only a group with no other way uses.
+    pub(crate) silent: BTreeSet<LinkId>,
     groups: BTreeMap<u32, Reservation>,
     epoch: u16,
     /// How many groups each node has been in.
@@ -135,6 +138,7 @@ impl Planner {
             slots,
             reserved: BTreeMap::new(),
             failures: Failures::default(),
+            silent: BTreeSet::new(),
             groups: BTreeMap::new(),
             epoch: 1,
             keyed: false,
@@ -153,11 +157,25 @@ impl Planner {
         self.check(&self.groups[&id].spec).is_ok()
     }
 
-    /// Whether a group has lost an accelerator, or part of its multicast tree.
-    pub(crate) fn is_damaged(&self, id: u32) -> bool {
-        let Reservation { plan, tree, .. } = &self.groups[&id];
-        tree.iter().any(|&element| self.failures.contains(element))
-            || plan.accelerators.iter().any(|vertex| !self.failures.reaches_fabric(&self.topology, vertex.node))
+    /// The accelerators that a group has lost, and the parts of its multicast tree.
+    pub(crate) fn damage(&self, id: u32) -> BTreeSet<Element> {
+        let Reservation { plan, tree, spec } = &self.groups[&id];
+        let (topology, failures) = (&self.topology, self.avoided_by(spec));
+        let lost =
+            plan.accelerators.iter().map(|vertex| vertex.node).filter(|&node| !failures.reaches_fabric(topology, node));
+        tree.iter().copied().filter(|&element| failures.contains(element)).chain(lost.map(Element::Node)).collect()
+    }
+
+    /// The failures, and the silent links too if the group's members are connected without them.
+    fn avoided_by(&self, spec: &GroupSpec) -> Cow<'_, Failures> {
+        if self.silent.is_subset(&self.failures.links) {
+            return Cow::Borrowed(&self.failures);
+        }
+        let all = Failures { links: &self.failures.links | &self.silent, ..self.failures.clone() };
+        let partitions = all.partitions(&self.topology);
+        let part = |&member| all.partition_of(&self.topology, &partitions, member);
+        let is_connected = spec.members.iter().all(|member| part(member) == part(&spec.members[0]));
+        if is_connected { Cow::Owned(all) } else { Cow::Borrowed(&self.failures) }
     }
 
     /// Gives a connected group a new tree and a new epoch. The changes undo the old plan, and make the new.
@@ -241,7 +259,8 @@ impl Planner {
         serving.retain(|&switch| usable(switch).is_some());
         // Among equally central roots the least loaded wins, which spreads groups over a Clos's spines.
         serving.sort_by_key(|&switch| Reverse(topology.accelerator_of(switch).map(|node| self.free(node))));
-        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &self.failures, candidates, leaves);
+        let failures = self.avoided_by(spec);
+        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &failures, candidates, leaves);
         let accelerated = centre(&serving);
         let served = accelerated.is_some();
         let paths = accelerated.or_else(|| centre(topology.switches())).expect("the members are connected");

@@ -174,6 +174,9 @@ impl<H: Host> NodeRuntime<H> {
                 genz_endpoint::Event::TreeBroken { group } => {
                     self.events.push_back(Event::Request(Request::Repair { group }))
                 }
+                genz_endpoint::Event::GroupFailed { group, reason } => {
+                    self.events.push_back(Event::Request(Request::Failed { group, reason }))
+                }
                 event => host.handle_event(now, event, endpoint),
             }
         }

@@ -93,9 +93,10 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
             let now = self.driver.now();
             process::stamp(now, None);
             match event {
-                Some(driver::Event::Node(_, Event::Request(Request::Repair { .. }) | Event::Polling))
-                    if !self.is_whole =>
-                {
+                Some(driver::Event::Node(
+                    _,
+                    Event::Request(Request::Repair { .. } | Request::Failed { .. }) | Event::Polling,
+                )) if !self.is_whole => {
                     continue;
                 }
                 Some(driver::Event::Node(node, Event::Request(request))) => {

@@ -151,7 +151,8 @@ pub(crate) fn policy(scenario: &Scenario, reroutes: bool) -> Policy {
     };
     match scenario.recover {
         true => Policy { reroutes: true, reaction, hold_down: hold_down.max(reaction * 100), sweep_interval },
-        false => Policy { reroutes, sweep_interval, ..Policy::default() },
+        false if reroutes => Policy { reroutes, sweep_interval, ..Policy::default() },
+        false => Policy { reaction, sweep_interval, ..Policy::default() },
     }
 }
 

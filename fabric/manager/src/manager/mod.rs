@@ -41,6 +41,8 @@ pub struct Manager {
     unconfirmed: BTreeMap<(u32, NodeId), u32>,
     /// The groups that are between two plans.
     suspended: BTreeMap<u32, Suspension>,
+    /// The groups that have failed for some member, each with when to tell the rest.
+    failing: BTreeMap<u32, (Time, AbortReason)>,
     /// The groups whose members have been told that they cannot go on.
     failed: BTreeSet<u32>,
     /// The failures that groups are recovering from, each with its time.
@@ -108,6 +110,7 @@ impl Manager {
             users: BTreeMap::new(),
             unconfirmed: BTreeMap::new(),
             suspended: BTreeMap::new(),
+            failing: BTreeMap::new(),
             failed: BTreeSet::new(),
             causes: Vec::new(),
             recoveries: Vec::new(),
@@ -125,6 +128,7 @@ impl Manager {
     pub fn dissolve(&mut self, group: u32) {
         self.users.remove(&group);
         self.suspended.remove(&group);
+        self.failing.remove(&group);
         self.failed.remove(&group);
         if let Some(change) = self.planner.dissolve(group) {
             self.apply(change, |_, _| Output::Leave(group));
@@ -155,6 +159,7 @@ impl Manager {
                 self.suspend(now, group);
             }
             Request::Repair { .. } => {}
+            Request::Failed { group, reason } => self.handle_failure(now, group, reason),
         }
     }
 
@@ -240,7 +245,9 @@ impl Manager {
     /// When [`Manager::handle_timeout`] is next needed.
     pub fn poll_deadline(&self) -> Option<Time> {
         let joins = self.pending.iter().chain(self.forming.values()).map(|join| join.deadline);
-        earliest(joins.chain(self.suspended.values().map(|group| group.deadline)).min(), self.monitor.deadline())
+        let groups =
+            self.suspended.values().map(|group| group.deadline).chain(self.failing.values().map(|&(at, _)| at));
+        earliest(joins.chain(groups).min(), self.monitor.deadline())
     }
 
     /// The groups that exist, by id.

@@ -26,6 +26,7 @@ impl Manager {
     pub(super) fn handle_change(&mut self, now: Time, failures: Vec<(Element, Time)>, reroutes: bool) {
         let topology = Arc::clone(self.planner.topology());
         let usable_until_now = std::mem::replace(&mut self.planner.failures, self.monitor.unusable(&topology));
+        self.planner.silent.clone_from(&self.monitor.silent);
         let (before, unusable) = (Arc::clone(&self.health), &self.planner.failures);
         let (nodes, links) = (&unusable.nodes - &usable_until_now.nodes, &unusable.links - &usable_until_now.links);
         let lost = Failures { nodes, links };
@@ -44,14 +45,16 @@ impl Manager {
             if let Some(rank) = self.lost_for_good(&plan) {
                 self.fail(&plan, unreachable(&plan, rank, [rank].into_iter().collect()));
             } else if self.planner.is_connected(plan.id) {
-                let obstacles = before.in_tree(&topology, &lost, &plan);
-                let is_broken = self.planner.is_damaged(plan.id) || !obstacles.is_empty();
-                if is_broken {
+                let obstacles = &before.in_tree(&topology, &lost, &plan) | &self.planner.damage(plan.id);
+                if !obstacles.is_empty() {
                     self.suspend(now, plan.id);
                 }
-                let is_cause = |element| self.health.avoided.contains(element) || obstacles.contains(&element);
+                let is_rerouted = |element| lost.contains(element) && self.health.avoided.contains(element);
                 causes.extend(
-                    failures.iter().filter(|&&(element, _)| lost.contains(element) && is_cause(element)).copied(),
+                    failures
+                        .iter()
+                        .filter(|(element, _)| is_rerouted(*element) || obstacles.contains(element))
+                        .copied(),
                 );
             }
         }
@@ -79,7 +82,8 @@ impl Manager {
         }
     }
 
-    /// Fails the groups whose members have not all answered, or not come back within reach, in time.
+    /// Fails the groups whose members have not all answered, or not come back within reach, in time, and those
+    /// that have failed by themselves.
     pub(super) fn give_up_suspended(&mut self, now: Time) {
         for (group, suspension) in Vec::from_iter(self.suspended.extract_if(.., |_, group| group.deadline <= now)) {
             let plan = Arc::clone(self.planner.group(group).expect("a suspension ends with its group"));
@@ -87,7 +91,17 @@ impl Manager {
             let cut_off = self.apart(&plan, self.monitor.failed());
             self.fail(&plan, unreachable(&plan, silent.first().or(cut_off).unwrap_or(plan.size() - 1), silent));
         }
+        for (group, (_, reason)) in Vec::from_iter(self.failing.extract_if(.., |_, (at, _)| *at <= now)) {
+            self.fail(&Arc::clone(self.planner.group(group).expect("a failure ends with its group")), reason);
+        }
         self.record_if_resumed(now);
+    }
+
+    /// The tree tells the members of a death (P17). Later the manager clears up whatever that did not reach.
+    pub(super) fn handle_failure(&mut self, now: Time, group: u32, reason: AbortReason) {
+        if let Some(plan) = self.planner.group(group).filter(|_| !self.failed.contains(&group)) {
+            self.failing.entry(group).or_insert((now + plan.timers.give_up, reason));
+        }
     }
 
     fn resume_if_ready(&mut self, now: Time, group: u32) {
@@ -121,6 +135,7 @@ impl Manager {
     /// Ends a group for every member, since its tree may be in no state to.
     fn fail(&mut self, plan: &Arc<GroupPlan>, reason: AbortReason) {
         self.suspended.remove(&plan.id);
+        self.failing.remove(&plan.id);
         self.failed.insert(plan.id);
         self.outputs.extend(plan.members.iter().map(|member| (member.node, Output::Fail(plan.id, reason.clone()))));
         self.tell(plan, accelerators(plan), |plan, _| Output::Leave(plan.id));

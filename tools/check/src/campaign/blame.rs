@@ -50,17 +50,20 @@ pub(super) fn is_true_timeout(
 pub(super) fn is_true_failure(
     collective: &ObservedCollective,
     damage: &Damage,
-    member: u32,
+    (member, at_ns): (u32, u64),
     (reason, diagnosis): (&AbortReason, &Diagnosis),
 ) -> bool {
     let (plan, topology) = (&collective.plan, &damage.topology);
-    let is_lost = |node| damage.separates(plan.vertex(member).node, node);
     let has_failed = |clause: &String| {
-        clause.trim_start_matches("the link ").split(' ').next().is_some_and(|name| damage.includes(name))
+        clause.trim_start_matches("the link ").split(' ').next().is_some_and(|name| damage.includes(name, at_ns))
     };
     let silent = topology.node_at(reason.cause.node).filter(|_| reason.cause.code == CauseCode::Unreachable);
     let blames_silent = diagnosis.failed.is_empty() || diagnosis.is_node_lost;
-    (!blames_silent || silent.is_some_and(is_lost))
-        && diagnosis.failed.iter().all(has_failed)
-        && reason.missing.iter().all(|rank| is_lost(plan.vertex(rank).node))
+    let holds_at = |ns| {
+        let is_lost = damage.is_lost(plan.vertex(member).node, ns);
+        (!blames_silent || silent.is_some_and(&is_lost))
+            && reason.missing.iter().all(|rank| is_lost(plan.vertex(rank).node))
+    };
+    // A group that has failed gives the same error ever after, even if a link has come back since.
+    diagnosis.failed.iter().all(has_failed) && damage.starts().filter(|&ns| ns <= at_ns).any(holds_at)
 }

@@ -81,8 +81,9 @@ impl Observation<'_> {
         let regrouped = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
         let earlier = self.report.timeline.iter().filter(|visit| (visit.workload as usize) < regrouped);
         let made_ns = earlier.map(|visit| visit.done_ns).max().unwrap_or(0);
-        let is_split =
-            |plan: &GroupPlan| plan.members.iter().any(|member| damage.separates(plan.members[0].node, member.node));
+        let is_split = |plan: &GroupPlan| {
+            plan.members.iter().map(|member| member.node).any(damage.is_lost(plan.members[0].node, u64::MAX))
+        };
         let plan = self.collectives.range((index, 0)..(index + 1, 0)).next().map(|(_, collective)| &*collective.plan);
         let may_fail = plan.is_none_or(|plan| is_split(plan) || !plan.recover);
         // A link that is up and silent is known only once something has been sent over it.
@@ -93,7 +94,7 @@ impl Observation<'_> {
     /// The report lists only what did fail.
     fn check_recoveries(&self, damage: &Damage) -> Checked {
         for Recovery { cause, failed_ns, resumed_ns, .. } in &self.report.recoveries {
-            let is_true = self.scenario.recover && damage.includes(cause) && failed_ns <= resumed_ns;
+            let is_true = self.scenario.recover && damage.includes(cause, *failed_ns) && failed_ns <= resumed_ns;
             require!(
                 is_true,
                 Blames,
@@ -124,7 +125,11 @@ impl Observation<'_> {
                 }
                 (CauseCode::Mismatch, Some(dissent)) => blame::is_true_mismatch(collective, dissent, reason.cause),
                 (CauseCode::Timeout, _) if blame::is_true_timeout(collective, &visits, member, reason) => true,
-                _ => is_exposed && blame::is_true_failure(collective, damage, member, (reason, diagnosis)),
+                _ => {
+                    let own = visits.iter().find(|visit| visit.rank == members[member as usize]);
+                    let at_ns = own.map_or(u64::MAX, |visit| visit.done_ns);
+                    is_exposed && blame::is_true_failure(collective, damage, (member, at_ns), (reason, diagnosis))
+                }
             };
             for MemberEnd { member, result, .. } in &collective.ends {
                 let Err(error) = result else { continue };
@@ -192,7 +197,10 @@ impl Observation<'_> {
             // One that is queued behind others starts its clock when a lane comes free.
             let ahead = visits().filter(|other| other.rank == rank && other.iteration < iteration);
             let freed_ns = ahead.map(|other| other.done_ns).filter(|&ns| ns <= done_ns).max();
-            let took_ns = done_ns - entered_ns.max(freed_ns.unwrap_or(0));
+            // So does one that a recovery starts again.
+            let resumed_ns =
+                self.report.recoveries.iter().map(|recovery| recovery.resumed_ns).filter(|&ns| ns <= done_ns);
+            let took_ns = done_ns - resumed_ns.chain(freed_ns).fold(entered_ns, u64::max);
             require!(took_ns <= workload.timeout.as_ns(), Ends, "{name} took {took_ns} ns, past its timeout");
             if (workload.collective, workload.skew, status) == (Kind::Barrier, Skew::Wait, Status::Ok) {
                 let early = visits().any(|other| other.iteration == iteration && other.entered_ns > done_ns);
@@ -257,15 +265,21 @@ impl Observation<'_> {
             rounds && !params.is_phased() && !workload.regroup
         };
         let ordered: Vec<_> = self.collectives.iter().filter(is_ordered).collect();
-        // A new tree rounds floats differently.
-        if ordered.is_empty() || self.scenario.recover && Damage::new(self.scenario).all != Default::default() {
+        if ordered.is_empty() {
             return Ok(());
         }
         let mut calm = self.scenario.clone();
         (calm.faults, calm.kills) = Default::default();
         calm.workloads.iter_mut().for_each(|workload| (workload.late, workload.aborts) = Default::default());
         let calm = observe(&calm, defect)?;
-        for (key, collective @ ObservedCollective { name, .. }) in ordered {
+        // Another tree or algorithm rounds floats differently.
+        let has_moved = |index: usize| {
+            self.report.workloads[index].fallback != calm.report.workloads[index].fallback
+                || calm.is_accelerated(index) && !self.report.recoveries.is_empty()
+        };
+        for (key, collective @ ObservedCollective { name, .. }) in
+            ordered.into_iter().filter(|(key, _)| !has_moved(key.0))
+        {
             let theirs = || calm.collectives.get(key).into_iter().flat_map(ObservedCollective::successes);
             let differs = |(rank, end): (u32, &MemberEnd)| theirs().any(|other| other.0 == rank && other.1 != end);
             let same = !collective.successes().any(differs);

@@ -7,55 +7,70 @@ use genz_fabric::routes::Routes;
 use genz_fabric::topology::Topology;
 use genz_fabric::{NodeId, Span};
 use genz_lab::Scenario;
-use genz_lab::scenario::Fault;
 
 /// The truth about a scenario's failures, read from the scenario and not from the manager.
 pub(super) struct Damage {
     pub topology: Arc<Topology>,
-    /// The nodes that it kills, and the links that it cuts or silences and never restores.
+    /// Each death, and each time that a link is down or loses everything, with its start and any end.
+    outages: Vec<(Element, Span, Option<Span>)>,
+    /// Those that never end.
     pub lasting: Failures,
-    /// Those, and the links that come back.
-    pub all: Failures,
-    /// When the last of the lasting ones happens, if there is any.
+    /// When the last of those begins, if there is any.
     pub last: Option<Span>,
-    routes: Arc<Routes>,
-    detours: Arc<Routes>,
+    /// How long the news of a link's return takes.
+    reaction: Span,
 }
 
 impl Damage {
     /// The scenario must have run, so that its names are known to be good.
     pub fn new(scenario: &Scenario) -> Self {
         let topology = genz_runtime::setup::topology(scenario).expect("the scenario has run");
-        let outages = || scenario.faults.iter().filter(|fault| fault.down || fault.loss == 1.0);
-        let cuts = || outages().filter(|fault| fault.until.is_none());
-        let link = |fault: &Fault| topology.find_link(fault.link.as_ref()?);
-        let killed = scenario.kills.iter().filter_map(|kill| topology.find(&kill.node));
-        let nodes = killed.flat_map(|node| [Some(node), topology.accelerator_inside(node)]).flatten().collect();
-        let lasting = Failures { nodes, links: cuts().filter_map(link).collect() };
-        let all = Failures { links: outages().filter_map(link).collect(), ..lasting.clone() };
-        let last = cuts().map(|fault| fault.from).chain(scenario.kills.iter().map(|kill| kill.at)).max();
-        let routes = Routes::new(Arc::clone(&topology));
-        Self { detours: routes.avoiding(&lasting), topology, lasting, all, last, routes }
+        let mut outages = Vec::new();
+        for fault in scenario.faults.iter().filter(|fault| fault.down || fault.loss == 1.0) {
+            let link = fault.link.as_ref().and_then(|name| topology.find_link(name));
+            outages.extend(link.map(|link| (Element::Link(link), fault.from, fault.until)));
+        }
+        for kill in &scenario.kills {
+            let nodes = topology.find(&kill.node).map(|node| [Some(node), topology.accelerator_inside(node)]);
+            outages.extend(nodes.into_iter().flatten().flatten().map(|node| (Element::Node(node), kill.at, None)));
+        }
+        let lasting = || outages.iter().filter(|(.., until)| until.is_none());
+        let (last, lasting) = (lasting().map(|&(_, from, _)| from).max(), failures(lasting()));
+        Self { topology, outages, lasting, last, reaction: scenario.detect + scenario.replan }
     }
 
-    /// Whether the node or link with this name fails at some time.
-    pub fn includes(&self, name: &str) -> bool {
-        let element = self.topology.find(name).map(Element::Node).or(self.topology.find_link(name).map(Element::Link));
-        element.is_some_and(|element| self.all.contains(element))
+    /// When each failure begins, in nanoseconds.
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        self.outages.iter().map(|(_, from, _)| from.as_ns())
     }
 
-    /// Whether one of the two is dead, or no path at all is left between them.
-    pub fn separates(&self, one: NodeId, other: NodeId) -> bool {
-        self.blocks(&self.detours, one, other)
+    /// Whether the node or link with this name has failed at some time up to then.
+    pub fn includes(&self, name: &str, by_ns: u64) -> bool {
+        let named = self.topology.find(name).map(Element::Node).or(self.topology.find_link(name).map(Element::Link));
+        self.outages.iter().any(|&(element, from, _)| Some(element) == named && from.as_ns() <= by_ns)
     }
 
-    /// Whether it lies on the route that packets take between the two, either way, though another path may be left.
+    /// The test of whether a node is dead or has no path from `from`, as far as anyone can know at that time.
+    pub fn is_lost(&self, from: NodeId, at_ns: u64) -> impl Fn(NodeId) -> bool {
+        let holds = |&&(_, start, until): &&(_, Span, Option<Span>)| {
+            start.as_ns() <= at_ns && until.is_none_or(|until| at_ns <= (until + self.reaction).as_ns())
+        };
+        let failed = failures(self.outages.iter().filter(holds));
+        let partitions = failed.partitions(&self.topology);
+        let part = move |node| failed.partition_of(&self.topology, &partitions, node);
+        move |node| part(node).is_none() || part(node) != part(from)
+    }
+
+    /// Whether a lasting failure lies on the first route between the two, either way, though another may be left.
     pub fn lies_between(&self, one: NodeId, other: NodeId) -> bool {
-        self.blocks(&self.routes, one, other) || self.blocks(&self.routes, other, one)
+        let routes = Routes::new(Arc::clone(&self.topology));
+        let is_broken = |from, to| routes.path(from, to).is_none_or(|path| self.lasting.first_on(&path).is_some());
+        is_broken(one, other) || is_broken(other, one)
     }
+}
 
-    fn blocks(&self, routes: &Routes, from: NodeId, to: NodeId) -> bool {
-        let is_broken = |path: Vec<_>| self.lasting.first_on(&path).is_some();
-        self.lasting.nodes.contains(&from) || from != to && routes.path(from, to).is_none_or(is_broken)
-    }
+fn failures<'a>(outages: impl Iterator<Item = &'a (Element, Span, Option<Span>)>) -> Failures {
+    let mut failures = Failures::default();
+    outages.for_each(|&(element, ..)| _ = failures.set(element, true));
+    failures
 }

@@ -132,7 +132,9 @@ impl SessionTable {
             }
             Event::Sent { token, result, .. } => (token, result.map(|()| Reply::Done), Buffer::default()),
             Event::Received { token, result, buffer, .. } => (token, result.map(Reply::Received), buffer),
-            Event::Suspended { .. } | Event::TreeBroken { .. } => unreachable!("these go to the manager"),
+            Event::Suspended { .. } | Event::TreeBroken { .. } | Event::GroupFailed { .. } => {
+                unreachable!("these go to the manager")
+            }
         };
         self.finish(ticket, result.map_err(Error::from_endpoint), output);
     }
