@@ -3,8 +3,8 @@
 use genz_check::campaign::{self, Defect, Rule};
 
 #[test]
-fn a_few_hundred_seeds_break_no_promise_and_reach_every_path() {
-    let findings = campaign::run(0..400, None, 2.try_into().unwrap(), |_, _| {});
+fn some_hundred_seeds_break_no_promise_and_reach_every_path() {
+    let findings = campaign::run(0..800, None, 2.try_into().unwrap(), |_, _| {});
     if let Some((seed, violation)) = findings.failures.first_key_value() {
         panic!("seed {seed} breaks {violation}\nreplay: genz campaign --seed {seed} --seeds 1");
     }
@@ -14,6 +14,7 @@ fn a_few_hundred_seeds_break_no_promise_and_reach_every_path() {
         .filter(|kind| !kind.is_control())
         .map(|kind| format!("collective {kind}")))
     .chain(genz_lab::Skew::ALL.iter().map(|skew| format!("skew {skew}")))
+    .chain(genz_lab::Skew::ALL.iter().map(|skew| format!("recovery of skew {skew}")))
     .chain(["requested", "requested for all", "timeout", "mismatch", "unreachable"].map(|end| format!("end {end}")));
     let paths = (both_ways.flat_map(|what| by(&what)))
         .chain(genz_lab::Algorithm::ALL.iter().map(|algorithm| format!("algorithm {algorithm}")))
@@ -25,6 +26,10 @@ fn a_few_hundred_seeds_break_no_promise_and_reach_every_path() {
                 "counted trains_combined",
                 "end success after regrouping",
                 "end abort too late",
+                "recovery from a switch",
+                "recovery from an accelerator",
+                "recovery from a link",
+                "recovery from a silent link",
             ]
             .map(String::from),
         );
@@ -47,6 +52,15 @@ fn planted_bugs_are_caught_and_shrunk() {
         let (smaller, violation) = campaign::shrink(scenario, Some(defect), violation);
         assert_eq!((smaller.workloads.len(), violation.rule), (1, rule));
     }
+}
+
+#[test]
+fn a_recovery_that_accepts_the_old_epoch_is_caught() {
+    let mut racing = (0..20_000)
+        .map(campaign::scenario)
+        .filter(|scenario| scenario.recover && scenario.detect == genz_lab::Span::ZERO);
+    let caught = racing.find(|scenario| campaign::check(scenario, Some(Defect::OldEpoch)).violation.is_some());
+    assert_eq!(campaign::check(&caught.expect("no seed caught it"), None).violation, None);
 }
 
 #[test]

@@ -227,3 +227,25 @@ fn a_campaign_prints_a_command_that_replays_its_failure() {
     let (scenario, _) = run(&folder, &format!("{replay} --scenario"), 0);
     assert!(scenario.starts_with("# Breaks ") && scenario.contains("[[workload]]"), "{scenario}");
 }
+
+#[test]
+fn a_recovery_is_found_and_its_collective_is_one() {
+    for (failure, cause) in
+        [("--kill s4", "s4"), ("--fail-link s0-s4", "s0-s4"), ("--kill a4", "the accelerator at s4")]
+    {
+        let folder = TempDir::new().unwrap();
+        run(
+            &folder,
+            &format!("sim all-reduce --topology clos:4x2x2 --count 9K --recover {failure}@3us --capture r.pcapng"),
+            0,
+        );
+        let found = explained(&folder, "r.pcapng");
+        let ([collective], [recovery]) =
+            (&found["collectives"].as_array().unwrap()[..], &found["recoveries"].as_array().unwrap()[..])
+        else {
+            panic!("{found}");
+        };
+        assert_eq!((&collective["outcome"], &recovery["cause"]), (&json!("completed"), &json!(cause)));
+        assert_eq!(recovery["resumed_ns"].as_u64().unwrap() - recovery["failed_ns"].as_u64().unwrap(), 110_000);
+    }
+}

@@ -58,6 +58,11 @@ impl Manager {
                 );
             }
         }
+        // An accelerator that went with its switch is no second failure.
+        causes.retain(|cause, _| match *cause {
+            Element::Node(node) => topology.switch_of(node) == node || !self.is_dead(topology.switch_of(node)),
+            Element::Link(_) => true,
+        });
         self.causes.extend(causes);
         Vec::from_iter(self.suspended.keys().copied()).into_iter().for_each(|group| self.resume_if_ready(now, group));
         self.record_if_resumed(now);

@@ -25,6 +25,15 @@ fn pid_of(family: &[(i32, String)], name: &str) -> i32 {
     family.iter().find(|(_, found)| found == name).unwrap().0
 }
 
+/// Waits until the warm-up is over.
+fn await_packets(family: &[(i32, String)]) {
+    let switch = format!("/proc/{}/net/dev", pid_of(family, "genz:s0"));
+    let frames = |line: &str| line.split_whitespace().nth(2)?.parse::<u64>().ok().filter(|_| line.contains("s0-s1"));
+    eventually("packets to flow", || {
+        fs::read_to_string(&switch).unwrap().lines().find_map(frames).filter(|&count| count > 12)
+    });
+}
+
 #[test]
 fn nothing_is_left_after_ctrl_c_or_sigkill() {
     if !namespaces() {
@@ -34,16 +43,14 @@ fn nothing_is_left_after_ctrl_c_or_sigkill() {
     for (signal, sign) in [(Signal::SIGINT, -1), (Signal::SIGKILL, 1), (Signal::SIGKILL, -1)] {
         let folder = tempfile::tempdir().unwrap();
         let (run, family) = long_run(&format!("--capture {}/run.pcapng", folder.path().display()));
-        let switch = format!("/proc/{}/net/dev", pid_of(&family, "genz:s0"));
-        let has_received = |line: &str| line.contains("s0-s1") && line.split_whitespace().nth(1) != Some("0");
-        eventually("packets to flow", || fs::read_to_string(&switch).unwrap().lines().any(has_received).then_some(()));
+        await_packets(&family);
         assert_eq!(family.len(), 9, "{family:?}");
         // Only their processes hold the namespaces, and only those hold the interfaces.
         assert!(!fs::read_to_string("/proc/self/net/dev").unwrap().contains("s0-s1"));
         send(sign * run.pid(), signal);
         assert!(!run.finish().status.success());
         await_end(&family);
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), usize::from(signal == Signal::SIGINT));
     }
 }
 
@@ -60,16 +67,41 @@ fn nothing_is_left_after_success_or_failure() {
 }
 
 #[test]
-fn a_crashed_node_ends_the_run_and_is_named() {
+fn a_crash_a_stopped_node_or_a_signal_ends_the_run_with_its_report_and_its_capture() {
     if !namespaces() {
         return;
     }
-    let (run, family) = long_run("");
-    send(pid_of(&family, "genz:e2"), Signal::SIGKILL);
-    let output = run.finish();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && said.contains("e2 crashed: it was killed by SIGKILL"), "{said}");
-    await_end(&family);
+    for (node, signal, said) in [
+        (Some("genz:e2"), Signal::SIGKILL, "e2 crashed: it was killed by SIGKILL"),
+        (Some("genz:e2"), Signal::SIGSTOP, "e2 was stopped"),
+        (None, Signal::SIGTERM, "interrupted"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let capture = folder.path().join("run.pcapng");
+        let (run, family) = long_run(&format!("--timeout 2s --json --capture {}", capture.display()));
+        await_packets(&family);
+        send(node.map_or(run.pid(), |name| pid_of(&family, name)), signal);
+        let output = run.finish();
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(!output.status.success() && report["errors"].to_string().contains(said), "{}", report["errors"]);
+        assert_eq!(report["missing"], serde_json::json!(Vec::from_iter(node.map(|_| 2))), "{signal}");
+        assert!(expect(genz().arg("explain").arg(capture), 0).0.contains("all-reduce"));
+        await_end(&family);
+    }
+}
+
+#[test]
+fn collectives_recover_on_namespaces() {
+    if !namespaces() {
+        return;
+    }
+    for (failure, cause) in [("--kill s4", "s4"), ("--kill a1", "a1"), ("--fail-link s0-s4", "s0-s4")] {
+        for work in ["all-reduce", "all-gather --algorithm direct", "reduce --skew two-phase --late 1=9ms"] {
+            let line = format!("run {work} --topology clos:4x2x2 --count 4000 --iterations 12 --compute 5ms");
+            let report = report(&format!("{line} --recover {failure}@20ms"), 0);
+            assert_eq!(report["recoveries"][0]["cause"], cause, "{line}");
+        }
+    }
 }
 
 #[test]

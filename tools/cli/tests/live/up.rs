@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use genz_lab::Op;
 use genz_lab::program::Member;
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -209,6 +210,31 @@ fn a_crashed_a_killed_and_a_stopped_node_are_reported_and_down_ends_them_all() {
     );
     site.ok("down");
     assert!(family.iter().all(|&(pid, _)| !lives(pid)) && site.is_empty());
+}
+
+#[test]
+fn a_program_sees_only_a_delay_when_a_spine_crashes_and_a_link_goes_silent() {
+    let Some(site) = Site::up("--topology clos:2x1x3 --recover") else { return };
+    let socket = |rank| site.ok(&format!("exec e{rank} -- printenv GENZ_SOCKET"));
+    let members = [0, 1].map(|rank| Member::attach_to(socket(rank).trim()).unwrap());
+    let worlds = members.each_ref().map(Member::world).map(|world| world.wait().unwrap());
+    let troubles: [&dyn Fn(); 2] =
+        [&|| send(pid(&site.node("s2")), Signal::SIGKILL), &|| drop(site.ok("fault --link s0-s3 --loss 100%"))];
+    for trouble in troubles {
+        let early = worlds[0].all_reduce(&[1; 999], Op::Sum);
+        trouble();
+        assert_eq!(*worlds[1].all_reduce(&[2; 999], Op::Sum).wait().unwrap(), [3; 999]);
+        assert_eq!(*early.wait().unwrap(), [3; 999]);
+    }
+}
+
+#[test]
+fn status_does_not_wait_for_a_stopped_supervisor() {
+    let Some(site) = Site::up("--topology star:1") else { return };
+    send(pid(&site.status()), Signal::SIGSTOP);
+    site.fails("status", 1, "stopped");
+    site.ok("down");
+    assert!(site.is_empty());
 }
 
 #[test]

@@ -239,6 +239,36 @@ fn hpc_challenge_gives_the_same_verdicts() {
 }
 
 #[test]
+fn a_program_goes_on_when_its_accelerators_die() {
+    let Some(program) = Program::build("mpich", &["paths.c"]) else { return };
+    let flags = ["--recover", "--kill", "a0@1s", "--kill", "a1@1200ms", "--kill", "a2@1400ms"];
+    program.says(&flags, "-n 4 ./program steady", 0, "offloaded and 0 not");
+}
+
+#[test]
+fn the_folder_of_a_killed_job_goes_with_the_next() {
+    if !have("mpirun.mpich") || !namespaces() {
+        return;
+    }
+    let temporary = tempfile::tempdir_in("/tmp").unwrap();
+    let folders = || {
+        fs::read_dir(&temporary)
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with("genz-"))
+            .count()
+    };
+    let launcher = temporary.path().join("launcher");
+    fs::write(&launcher, "#!/bin/sh\nkill -KILL $PPID\n").unwrap();
+    fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut killed = mpirun(launcher.to_str().unwrap(), &["--mpicc", "mpicc.mpich"]);
+    assert!(!killed.args(["-n", "1", "true"]).env("TMPDIR", temporary.path()).status().unwrap().success());
+    assert_eq!(folders(), 1);
+    expect(mpirun("mpirun.mpich", &[]).args(["-n", "1", "true"]).env("TMPDIR", temporary.path()), 0);
+    assert_eq!(folders(), 0);
+}
+
+#[test]
 fn a_failing_program_gives_status_1() {
     if have("mpirun.mpich") && namespaces() {
         let (_, err) = expect(mpirun("mpirun.mpich", &[]).args(["-n", "1", "false"]), 1);

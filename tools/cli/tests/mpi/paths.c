@@ -45,6 +45,19 @@ static void late(int is_odd_one) {
     }
 }
 
+/* Sums in place for two seconds by rank 0's clock, so that failures come in their midst. */
+static void steady(void) {
+    static long values[5000];
+    double start = MPI_Wtime();
+    for (int goes_on = 1, round = 0; goes_on; round++) {
+        for (int at = 0; at < 5000; at++) values[at] = at + round;
+        MPI_Allreduce(MPI_IN_PLACE, values, 5000, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+        for (int at = 0; at < 5000; at++) expect(values[at], (at + round) * size_of(MPI_COMM_WORLD), "a sum in place");
+        goes_on = MPI_Wtime() - start < 2;
+        MPI_Bcast(&goes_on, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    }
+}
+
 /* The halves of one job connect as two jobs would. */
 static void connect_halves(void) {
     char port[MPI_MAX_PORT_NAME] = "";
@@ -80,6 +93,7 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "own-operator")) own_operator(is_odd_one);
     if (!strcmp(argv[1], "no-descriptors")) no_descriptors(is_odd_one);
     if (!strcmp(argv[1], "late")) late(is_odd_one);
+    if (!strcmp(argv[1], "steady")) steady();
     if (!strcmp(argv[1], "file")) file();
     if (!strcmp(argv[1], "connect")) connect_halves();
     if (!strcmp(argv[1], "absent") && is_odd_one) sleep(30);

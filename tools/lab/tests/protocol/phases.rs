@@ -90,7 +90,7 @@ fn a_late_member_that_disagrees_with_a_finished_quorum_alone_gets_the_error() {
     bench.post(2, CollectiveParams { count: 7, ..params });
     bench.settle();
     assert!(bench.take_one(0).result.is_ok());
-    assert_eq!(ended(&bench.take_one(2)).1, "members disagree on the count: rank 2 has 7, and another member has 200");
+    assert_eq!(ended(&bench.take_one(2)).1, "members disagree on the count: rank 2 has 7, and rank 0 has 200");
 }
 
 #[test]

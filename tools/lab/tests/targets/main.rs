@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod corners;
+mod failures;
 mod skew;
 
 use genz_lab::report::Status;

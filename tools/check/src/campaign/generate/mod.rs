@@ -196,9 +196,14 @@ impl Generator {
         }
     }
 
-    /// Turns trains on. They need a window of several segments and long vectors, and only plain reductions form them.
+    /// Turns trains on. Only plain reductions form them.
     fn trains(&mut self, scenario: &mut Scenario) {
         scenario.train_size = Some(self.one_of(&[1024, 2048, 4096, 16_384]));
+        self.lengthen(scenario);
+    }
+
+    /// Keeps several segments of long vectors in flight, mostly to accelerators.
+    fn lengthen(&mut self, scenario: &mut Scenario) {
         scenario.window = self.maybe(0.6, |random| random.one_of(&[2, 3, 5, 8, 16]));
         for workload in &mut scenario.workloads {
             let size = workload.data_type.size() as u32;

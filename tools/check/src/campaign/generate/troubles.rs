@@ -27,8 +27,11 @@ impl Generator {
         troubles.sort();
         troubles.dedup_by(|one, other| one == other && *one < Flap);
         scenario.recover = self.chance(if troubles.last() >= Some(&Flap) { 0.65 } else { 0.15 });
-        // A manager that is quick leaves packets of the old epoch on their way.
-        if self.chance(0.7) {
+        if scenario.recover && self.chance(0.3) {
+            // A manager that is this quick leaves packets of the old epoch on their way.
+            (scenario.detect, scenario.replan) = (Span::ZERO, Span::from_ns(self.within(0, 300).into()));
+            self.lengthen(scenario);
+        } else if self.chance(0.7) {
             [scenario.detect, scenario.replan] = [(); 2].map(|()| self.moment() / self.one_of(&[1, 4, 1000]));
         }
         for &trouble in &troubles {
