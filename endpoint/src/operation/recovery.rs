@@ -27,6 +27,7 @@ impl Operation {
         CollectiveProgress {
             is_accelerated: self.is_accelerated(),
             is_over: self.is_over(),
+            posted: self.params().copied(),
             activations,
             held: self.held,
         }

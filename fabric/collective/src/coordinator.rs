@@ -139,7 +139,9 @@ impl Coordinator {
             let Some(activations) = &resumption.activations else { continue };
             let ((phase, members), params) = (activations.latest(), Box::new(activations.params));
             this.directives.push_back(Directive::Activate(collective, phase, params, members.clone()));
-            this.root.iter_mut().for_each(|root| root.phases.adopt(collective, activations, plan.size()));
+            this.root
+                .iter_mut()
+                .for_each(|root| root.phases.adopt(collective, activations, resumption.witness, plan.size()));
         }
         this
     }

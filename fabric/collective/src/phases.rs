@@ -52,11 +52,11 @@ impl PhaseScheduler {
     }
 
     /// Takes over a collective whose latest phase an earlier tree root started. Its members say again how far they are.
-    pub fn adopt(&mut self, collective: u64, activations: &Activations, size: u32) {
+    pub fn adopt(&mut self, collective: u64, activations: &Activations, witness: Option<u32>, size: u32) {
         let ((phase, members), params) = (activations.latest(), activations.params);
         let members = CountedSet::of(members.clone());
         let last = members.len == size || params.skew == Skew::Quorum && phase > 0;
-        let ready = if last { CountedSet::default() } else { members.clone() };
+        let ready = if last { CountedSet::of(witness.into_iter().collect()) } else { members.clone() };
         let running = Some(RunningPhase { phase, members, done: CountedSet::default(), last });
         self.open.insert(collective, (params, PhaseState { ready, running, ..PhaseState::default() }));
     }

@@ -32,6 +32,8 @@ pub struct CollectiveProgress {
     pub is_accelerated: bool,
     /// Whether its program has had its completion, and its engine has nothing left to do.
     pub is_over: bool,
+    /// What its program posted, while that waits.
+    pub posted: Option<CollectiveParams>,
     /// Of a skewed collective.
     pub activations: Option<Activations>,
     /// The latest result that it has.
@@ -76,6 +78,8 @@ pub struct Handover {
 pub struct Resumption {
     /// All that any member had heard of. The last phase is the one that runs.
     pub activations: Option<Activations>,
+    /// A member that posted what the phases were started with, to name in a mismatch (P15).
+    pub witness: Option<u32>,
     /// A member that has the result of that phase, where others lack it (P24).
     pub holder: Option<(u32, HeldResult)>,
     /// Whether some member has the final result, so that it is too late for an abort (P13).
@@ -171,5 +175,8 @@ fn resume(plan: &GroupPlan, members: &[Progress], collective: u64, mut all: Opti
     let holder = holder.filter(|_| (0..).zip(members).any(is_lacking));
     let is_committed =
         members.iter().any(|member| is_accelerated(member) && held(member).is_some_and(|held| held.is_final));
-    (all.is_some() || holder.is_some()).then_some(Resumption { activations: all, holder, is_committed })
+    let posted = |member: &Progress| member.collectives.get(&collective)?.posted;
+    let witness = all.as_ref().and_then(|all| members.iter().position(|member| posted(member) == Some(all.params)));
+    let witness = witness.map(|rank| rank as u32);
+    (all.is_some() || holder.is_some()).then_some(Resumption { activations: all, witness, holder, is_committed })
 }

@@ -101,11 +101,18 @@ impl Monitor {
     }
 
     /// Lets the reports take effect that are due by `until`. Gives the failures among them, if anything has changed.
-    pub fn advance(&mut self, now: Time, until: Time) -> Option<Vec<(Element, Time)>> {
+    pub fn advance(&mut self, now: Time, until: Time, topology: &Topology) -> Option<Vec<(Element, Time)>> {
         let ended = self.returned.values_mut().filter_map(|(.., held)| held.take_if(|held| *held <= now));
         let (mut has_changed, mut failures) = (ended.count() > 0, Vec::new());
         while let Some((since, _, report)) = self.reports.pop_front_if(|(_, due, _)| *due <= until) {
             let (element, has_failed, is_news) = match report {
+                // A dead node explains its links' silence.
+                Report::Silent(link, _)
+                    if topology.link(link).ends.iter().any(|end| self.failed.nodes.contains(end)) =>
+                {
+                    has_changed |= self.silent.remove(&link);
+                    continue;
+                }
                 Report::Failed(element) => (element, true, self.failed.set(element, true)),
                 Report::Carrier(link) => (Element::Link(link), false, self.failed.links.remove(&link)),
                 Report::Silent(link, true) => (Element::Link(link), true, self.silent.insert(link)),

@@ -47,6 +47,8 @@ pub struct Manager {
     failed: BTreeSet<u32>,
     /// The failures that groups are recovering from, each with its time.
     causes: Vec<(Element, Time)>,
+    /// Failures that came while some group was cut apart, and that it has yet to get around.
+    postponed: Vec<(Element, Time)>,
     recoveries: Vec<Recovery>,
     outputs: VecDeque<(NodeId, Output)>,
 }
@@ -113,6 +115,7 @@ impl Manager {
             failing: BTreeMap::new(),
             failed: BTreeSet::new(),
             causes: Vec::new(),
+            postponed: Vec::new(),
             recoveries: Vec::new(),
             outputs: VecDeque::new(),
         }
@@ -137,7 +140,7 @@ impl Manager {
 
     /// Routes around all that has failed, and over all that has come back.
     pub fn reroute(&mut self, now: Time) {
-        let failures = self.monitor.advance(now, Time::NEVER);
+        let failures = self.monitor.advance(now, Time::NEVER, self.planner.topology());
         self.handle_change(now, failures.unwrap_or_default(), true);
     }
 

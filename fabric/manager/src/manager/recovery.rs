@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genz_collective::recovery::{Announcement, Handover, Progress};
-use genz_collective::{AbortReason, GroupPlan, NO_RANK, RankSet};
+use genz_collective::{AbortReason, GroupPlan, NO_RANK, RankSet, Vertex};
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::{NodeId, Time};
@@ -17,13 +17,13 @@ use super::{Manager, Output, Recovery, Suspension};
 
 impl Manager {
     pub(super) fn take_reports(&mut self, now: Time) {
-        if let Some(failures) = self.monitor.advance(now, now) {
+        if let Some(failures) = self.monitor.advance(now, now, self.planner.topology()) {
             self.handle_change(now, failures, self.monitor.policy.reroutes);
         }
     }
 
     /// Brings routes, endpoints and groups up to date with the monitor. `failures` are the new ones.
-    pub(super) fn handle_change(&mut self, now: Time, failures: Vec<(Element, Time)>, reroutes: bool) {
+    pub(super) fn handle_change(&mut self, now: Time, mut failures: Vec<(Element, Time)>, reroutes: bool) {
         let topology = Arc::clone(self.planner.topology());
         let usable_until_now = std::mem::replace(&mut self.planner.failures, self.monitor.unusable(&topology));
         self.planner.silent.clone_from(&self.monitor.silent);
@@ -40,7 +40,14 @@ impl Manager {
             self.outputs.extend(self.placement.iter().map(|&node| (node, Output::Health(Arc::clone(&self.health)))));
         }
 
-        let mut causes = BTreeMap::new();
+        let is_dead = |member: &Vertex| self.health.failed.nodes.contains(&member.node);
+        let deserted = |plan: &&Arc<GroupPlan>| !self.failed.contains(&plan.id) && plan.members.iter().all(is_dead);
+        // No member is left to tell the accelerators.
+        for plan in Vec::from_iter(self.groups().filter(deserted).cloned()) {
+            self.fail(&plan, unreachable(&plan, 0, RankSet::all(plan.size())));
+        }
+        failures.append(&mut self.postponed);
+        let (mut causes, mut is_any_apart) = (BTreeMap::new(), false);
         for plan in self.recovering() {
             if let Some(rank) = self.lost_for_good(&plan) {
                 self.fail(&plan, unreachable(&plan, rank, [rank].into_iter().collect()));
@@ -56,8 +63,11 @@ impl Manager {
                         .filter(|(element, _)| is_rerouted(*element) || obstacles.contains(element))
                         .copied(),
                 );
+            } else {
+                is_any_apart = true;
             }
         }
+        self.postponed.extend(failures.iter().filter(|(element, _)| is_any_apart && !causes.contains_key(element)));
         // An accelerator that went with its switch is no second failure.
         causes.retain(|cause, _| match *cause {
             Element::Node(node) => topology.switch_of(node) == node || !self.is_dead(topology.switch_of(node)),
