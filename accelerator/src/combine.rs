@@ -23,6 +23,7 @@ pub struct Contributions {
     pub arrived: u32,
     pub responders: u32,
     pub ch: bool,
+    pub ecn: bool,
     pub flags: Flags,
     /// Where order matters: the first child whose payload has not been combined.
     pub turn: u32,
@@ -72,6 +73,8 @@ impl Contributions {
         self.responders = self.responders.saturating_add(head.responders);
         // P8: one requester's `ch` is enough.
         self.ch |= head.ch;
+        // P26: all go at the pace of the slowest, so all hear of its congestion.
+        self.ecn |= head.header.ecn;
         self.flags |= Flags { overflow: head.overflow, invalid: head.invalid };
         true
     }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use genz_collective::{Peer, PollTimer, RankSet, Segments};
 use genz_fabric::Time;
 use genz_reduce::Flags;
-use genz_wire::MAX_PAYLOAD;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Collective, Descriptor, Head};
 use genz_wire::train::Train;
+use genz_wire::{Header, MAX_PAYLOAD};
 
 use crate::combine::{Combiner, Contributions, ReorderBuffer};
 use crate::env::GroupEnv;
@@ -97,7 +97,8 @@ impl FanIn {
         self.abandon(env);
         let expected = only.as_ref().map_or(env.tree.children(), |only| only.len());
         let Self { slots, replay, early, .. } = take(self);
-        *self = Self { stream, only, expected, slots, replay, early, ..Self::default() };
+        let poll_timer = PollTimer::patient(env.tree.vertex);
+        *self = Self { stream, only, expected, slots, replay, early, poll_timer, ..Self::default() };
     }
 
     /// Frees the slots in use, and tells each child that waits on one (P9).
@@ -360,15 +361,17 @@ impl FanIn {
     fn resend(&mut self, segment: u32, env: &mut GroupEnv) {
         if let Some(index) = self.awaited(env.tree, segment) {
             env.counters.retransmissions += 1;
-            self.poll_timer.progress(env.now, &env.tree.plan.timers, true);
+            self.poll_timer.activity(env.now, &env.tree.plan.timers);
             self.send_up(self.combined(index), env.pool.slice(&self.slots[index].sum, 0..1), env);
         }
     }
 
     /// The request that stands for all the children's.
     fn combined(&self, index: usize) -> Head {
-        let Contributions { responders, ch, flags: Flags { overflow, invalid }, .. } = self.slots[index].contributions;
-        Head { responders, ch, overflow, invalid, ..self.replay[index].first }
+        let Contributions { responders, ch, ecn, flags: Flags { overflow, invalid }, .. } =
+            self.slots[index].contributions;
+        let first = self.replay[index].first;
+        Head { header: Header { ecn, ..first.header }, responders, ch, overflow, invalid, ..first }
     }
 
     fn send_up(&self, head: Head, sums: Payload, env: &mut GroupEnv) {
@@ -377,6 +380,11 @@ impl FanIn {
 
     /// Takes the parent's results for slots that await them.
     fn take_results(&mut self, head: Head, results: Payload, env: &mut GroupEnv) {
+        // P10: results keep their order, so there is no need to wait for the timer to ask about a gap.
+        let overtaken = (0..head.segment).rev().take_while(|&segment| self.awaited(env.tree, segment).is_some());
+        if let Some(segments) = Segments::of(&Vec::from_iter(overtaken)) {
+            env.poll(Peer::Parent, &self.combined(env.tree.slot_of(segments.first)), &segments);
+        }
         self.sent_up -= results.count();
         self.poll_timer.progress(env.now, &env.tree.plan.timers, self.sent_up > 0);
         self.finish(head, results, env);

@@ -78,6 +78,9 @@ impl FanOut {
             }
             return;
         }
+        if self.open == 0 {
+            self.poll_timer = PollTimer::patient(env.tree.vertex);
+        }
         self.descriptor = self.descriptor.or(packet.descriptor());
         let mut answered = self.slots[index].take().map(|old| old.answered).unwrap_or_default();
         answered.clear();
@@ -104,7 +107,15 @@ impl FanOut {
                 env.counters.retransmissions += 1;
                 self.repeat(slot, Recipients::One(peer), env);
             }
-            return self.poll_timer.progress(env.now, &env.tree.plan.timers, self.open > 0);
+            return if self.open > 0 {
+                self.poll_timer.activity(env.now, &env.tree.plan.timers)
+            };
+        }
+        // P10: responses keep their order, so there is no need to wait for the timer to ask about a gap.
+        let is_owed = |segment: &u32| self.slot(tree, *segment).is_some_and(|slot| !slot.answered.contains(position));
+        let overtaken = (0..head.segment).rev().take_while(is_owed);
+        if let Some(segments) = Segments::of(&Vec::from_iter(overtaken)).filter(|_| is_owed(&head.segment)) {
+            env.poll(peer, &Head { response: false, ..*head }, &segments);
         }
         let slot = self.slots.get_mut(env.tree.slot_of(head.segment)).and_then(Option::as_mut);
         let slot = slot.filter(|slot| slot.request.segment == head.segment && !slot.answered.contains(position));
@@ -114,6 +125,7 @@ impl FanOut {
         };
         slot.answered.insert(position);
         slot.responders = slot.responders.saturating_add(head.responders);
+        slot.request.header.ecn |= head.header.ecn;
         slot.waiting -= 1;
         if slot.waiting == 0 {
             env.pool.free(std::mem::take(&mut slot.payload));

@@ -4,9 +4,13 @@ use genz_collective::{CollectiveParams, GroupPlan};
 use genz_fabric::limits;
 use genz_reduce::Reduction;
 use genz_schedule::algorithms;
+use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 
 use crate::{Error, Path};
+
+/// An all-to-all with less than this from each member is bound by latency, whichever way it goes.
+const SHORT_EXCHANGE_BYTES: usize = 4 << 10;
 
 /// The lengths in bytes of one rank's buffers.
 #[derive(Clone, Copy, Debug)]
@@ -62,14 +66,19 @@ impl Sizes {
 impl Path {
     /// The path of a collective with these parameters in this group.
     pub fn of(plan: &GroupPlan, params: &CollectiveParams) -> Self {
+        let block_bytes = params.count as usize * params.data_type.size();
+        let is_long_exchange = (params.kind, params.transfer) == (Kind::AllToAll, Transfer::Inline)
+            && block_bytes * plan.size() as usize > SHORT_EXCHANGE_BYTES;
         let unserved = match params.algorithm {
             Algorithm::Accelerator if !plan.is_accelerated() => Some("no accelerator serves the group"),
             Algorithm::Accelerator if params.is_phased() && !plan.skewed => {
                 Some("the group has reserved no slots for skewed collectives")
             }
+            Algorithm::Accelerator if is_long_exchange && plan.messages.carries_all_to_all => {
+                Some("an all-to-all combines nothing, and one tree would leave the other paths idle")
+            }
             _ => None,
         };
-        let block_bytes = params.count as usize * params.data_type.size();
         let algorithm =
             unserved.map_or(params.algorithm, |_| algorithms::fallback(params.kind, block_bytes, plan.size()));
         let inline = match params.transfer {
@@ -82,6 +91,20 @@ impl Path {
         let transfer = inline.map_or(params.transfer, |_| Transfer::Inline);
         Self { algorithm, transfer, fallback: unserved.or(inline) }
     }
+}
+
+/// How many segments of an accelerated collective go through slots, in a group of `size`.
+pub fn slot_segments(params: &CollectiveParams, size: u32) -> u32 {
+    let reduction = Reduction::new(params.data_type, params.op, params.filter).ok().filter(|_| params.reduces());
+    let pieces = params.count.div_ceil((MAX_PAYLOAD / carried_size(params, reduction)) as u32);
+    let segments = match params.kind {
+        // Each member's reference is a segment.
+        _ if params.transfer != Transfer::Inline && !params.reduces() => size,
+        Kind::AllGather | Kind::ReduceScatter => pieces.saturating_mul(size),
+        Kind::Scatter | Kind::Gather | Kind::AllToAll => 1,
+        _ => pieces,
+    };
+    segments.max(1)
 }
 
 /// Bytes in an element as packets carry it.

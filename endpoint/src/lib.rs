@@ -22,8 +22,8 @@ mod stream;
 pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
 pub use endpoint::Endpoint;
-pub use layout::Sizes;
+pub use layout::{Sizes, slot_segments};
 #[doc(hidden)]
 pub use offload::packet as write_msg;
-pub use offload::{Costs, Execute, Gaps};
+pub use offload::{Costs, EAGER_LIMIT, Execute, Gaps};
 pub use shared::Config;

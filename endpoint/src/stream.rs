@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use genz_collective::{CollectiveParams, Counters, GroupPlan, Peer, PollTimer, Segments, Window};
+use genz_collective::{CollectiveParams, Congestion, Counters, GroupPlan, Peer, PollTimer, Segments, Window};
 use genz_fabric::Time;
 use genz_fabric::cache::copy_around;
 use genz_reduce::{Flags, Reduction};
@@ -108,7 +108,7 @@ impl Stream {
             pieces,
             flow,
             window: Window::new(requests),
-            poll_timer: PollTimer::default(),
+            poll_timer: PollTimer::patient(rank),
             template,
             polls: Vec::new(),
             replies: VecDeque::new(),
@@ -169,12 +169,21 @@ impl Stream {
             counters.duplicates += 1;
         } else if head.poll {
             for segment in Segments::named(head, payload) {
-                self.index(head.route, segment).inspect(|&index| self.window.lose(index));
-                // Loss is no reason to back off, as lateness is.
-                self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
+                if let Some(index) = self.index(head.route, segment).filter(|&index| self.window.awaits(index)) {
+                    self.window.lose(index, &plan.timers);
+                    self.poll_timer.activity(now, &plan.timers);
+                }
             }
         } else if let Some(index) = self.index(head.route, head.segment).filter(|&index| self.window.awaits(index)) {
             if self.store(index, head, payload) {
+                if head.header.ecn {
+                    self.window.slow_down(Congestion::Mark);
+                }
+                // P10: answers keep their order, so there is no need to wait for the timer to ask about a gap.
+                let stride = if self.flow == Flow::Addressed { self.size - 1 } else { 1 };
+                if self.window.overtaken(index, stride).next().is_some() {
+                    self.poll(self.window.overtaken(index, stride).collect());
+                }
                 self.window.answer(index);
                 self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
                 self.turn_to_fan_in();
@@ -187,7 +196,7 @@ impl Stream {
     /// Takes a train of results in one go, if they are the oldest that are awaited and need no more than copying.
     #[inline]
     pub fn results(&mut self, now: Time, plan: &GroupPlan, head: &Head, train: Train<'_>) -> bool {
-        let is_result = (head.flow, self.flow, head.poll) == (Flow::FanIn, Flow::FanIn, false)
+        let is_result = (head.flow, self.flow, head.poll || head.header.ecn) == (Flow::FanIn, Flow::FanIn, false)
             && self.spec.pattern == Kind::AllReduce
             && self.spec.part.is_some_and(|part| part.reduction.is_plain());
         let (first, count) = (head.segment as usize, train.run().count());
@@ -208,12 +217,16 @@ impl Stream {
 
     /// P10: the timer only polls.
     pub fn handle_timeout(&mut self, now: Time, plan: &GroupPlan) {
-        if !self.poll_timer.expired(now, &plan.timers) {
-            return;
+        if self.poll_timer.expired(now, &plan.timers) {
+            self.polls.clear();
+            self.poll(self.window.in_flight().collect());
         }
-        let mut owed: Vec<_> = self.window.in_flight().map(|index| self.destination(index)).collect();
+    }
+
+    /// Asks about these requests.
+    fn poll(&mut self, requests: Vec<u32>) {
+        let mut owed: Vec<_> = requests.into_iter().map(|index| self.destination(index)).collect();
         owed.sort_unstable();
-        self.polls.clear();
         for peer in owed.chunk_by(|a, b| a.0 == b.0) {
             let segments: Vec<u32> = peer.iter().map(|&(_, segment)| segment).collect();
             let route = peer[0].0.map(|target| Route { target, origin: self.rank });
@@ -221,13 +234,13 @@ impl Stream {
         }
     }
 
-    /// The next packet, with at most `width` requests unanswered (P3). Replies leave in their requests' order (P11).
+    /// The next packet, within one of this many `shares` of the window (P3). Replies leave in their requests' order (P11).
     #[inline]
     pub fn poll_transmit(
         &mut self,
         now: Time,
         plan: &GroupPlan,
-        width: u32,
+        shares: u32,
         space: &mut [u8],
         counters: &mut Counters,
     ) -> Option<usize> {
@@ -250,6 +263,7 @@ impl Stream {
             counters.polls += 1;
             return send(Head { poll: true, route, segment: segments.first, ..head }, None, segments.bitmap(), space);
         }
+        let width = (if self.flow == Flow::Addressed { plan.message_window() } else { plan.window } / shares).max(1);
         // Where a window leaves as one frame, a last round of a few segments would cost as much as a full one.
         let width = if space.len() > MAX_PACKET { self.window.evenly(width) } else { width };
         let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);

@@ -65,8 +65,10 @@ pub trait Driver<N: Node> {
     /// Stops the fabric, completes the capture and gives the final counters.
     fn finish(&mut self) -> Result<Stats>;
 
-    /// How many packets one peer may have in flight before buffers overflow, if they are bounded.
-    fn window_limit(&self) -> Option<u32>;
+    /// How many packets one peer may have in flight before the machine's own buffers overflow, if it has any.
+    fn window_limit(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// What the nodes report out of band.
@@ -130,6 +132,8 @@ pub struct Config {
     pub train_bytes: Option<u32>,
     /// Whether switches copy multicast packets.
     pub replicate: bool,
+    /// The length of queue past which a switch sets ECN, if not half of a buffer that drops.
+    pub ecn_bytes: Option<u64>,
 }
 
 /// The chance of each fault, for each packet on a link.
@@ -226,6 +230,7 @@ impl Default for Config {
             packets_per_frame: None,
             train_bytes: None,
             replicate: true,
+            ecn_bytes: None,
         }
     }
 }

@@ -46,6 +46,8 @@ pub const NAME_BYTES: Limit = Limit { what: "bytes in a name", max: 64 };
 pub const PROCESSES: Limit = Limit { what: "nodes on namespaces", max: 1 << 12 };
 /// One rank's input or result.
 pub const VECTOR_BYTES: Limit = Limit { what: "bytes in one rank's vector", max: 1 << 34 };
+/// Packets in flight for one collective or to one peer.
+pub const WINDOW: Limit = Limit { what: "packets in a window", max: 1 << 20 };
 /// Groups on one fabric at one time.
 pub const GROUPS: Limit = Limit { what: "groups", max: 1 << 16 };
 /// The `count` of a collective: the wire has 32 bits for it.

@@ -143,7 +143,7 @@ impl Transmitter {
             byte_time: rate.map_or(0, |rate| rate.time_for(1 << FRACTION_BITS).as_ps()),
             delay,
             longest_wait: drain_time(link.buffer),
-            marking_wait: drain_time(link.buffer.map(|bytes| bytes / 2)),
+            marking_wait: drain_time(config.ecn_bytes.or(link.buffer.map(|bytes| bytes / 2))),
             peak_wait: Span::ZERO,
             cut_through: false,
             payload_only: false,

@@ -268,7 +268,7 @@ impl Context {
         let Some(collective) = collective.filter(|_| !self.coordinator.is_suspended()) else { return false };
         if let Some(EngineState::Remote(remote)) = self.queue.get_mut(collective).map(|operation| &mut operation.engine)
         {
-            remote.response(now, &self.plan, header.src, id, data.0, data.1);
+            remote.response(now, &self.plan, header, id, data.0, data.1);
             if remote.is_done() {
                 self.update(now, collective, shared, |_, _| {});
             }
@@ -339,17 +339,17 @@ impl Context {
         if self.coordinator.is_suspended() {
             return None;
         }
-        let (plan, mut width) = (&*self.plan, self.plan.window);
+        let (plan, mut shares) = (&*self.plan, 1);
         for (_, operation) in self.queue.active_mut() {
             let len = match &mut operation.engine {
-                EngineState::Stream(stream) => stream.poll_transmit(now, plan, width, space, &mut shared.counters),
-                EngineState::Remote(remote) => remote.poll_transmit(now, plan, width, space, &mut shared.counters),
+                EngineState::Stream(stream) => stream.poll_transmit(now, plan, shares, space, &mut shared.counters),
+                EngineState::Remote(remote) => remote.poll_transmit(now, plan, shares, space, &mut shared.counters),
                 _ => continue,
             };
             if len.is_some() {
                 return len;
             }
-            width = (plan.window / plan.lanes).max(1);
+            shares = plan.lanes;
         }
         None
     }

@@ -80,7 +80,7 @@ impl Context {
         shared.offload.resend(self.id(), was_cut_off);
         for (_, operation) in self.queue.active_mut() {
             if let EngineState::Remote(remote) = &mut operation.engine {
-                remote.resend(was_cut_off);
+                remote.resend(&self.plan, was_cut_off);
             }
         }
     }

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use genz_collective::{Counters, GroupPlan, PollTimer, Window};
+use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, Window};
 use genz_fabric::Time;
 use genz_wire::collective::Transfer;
 use genz_wire::memory::{LdmRead, Read, Write};
-use genz_wire::{GlobalId, Header, MAX_PAYLOAD};
+use genz_wire::{Header, MAX_PAYLOAD};
 
 use super::Reference;
 use crate::Buffer;
@@ -99,7 +99,7 @@ impl Remote {
             blocks,
             block_bytes,
             pieces,
-            poll_timer: PollTimer::default(),
+            poll_timer: PollTimer::prompt(rank),
             unsent_polls: Vec::new(),
             polled: BTreeMap::new(),
             polls: 0,
@@ -119,36 +119,45 @@ impl Remote {
     }
 
     /// Takes all that is in flight to these ranks for lost.
-    pub fn resend(&mut self, is_chosen: impl Fn(u32) -> bool) {
+    pub fn resend(&mut self, plan: &GroupPlan, is_chosen: impl Fn(u32) -> bool) {
         let lost = self.window.in_flight().filter(|index| is_chosen(self.blocks[(index / self.pieces) as usize].peer));
-        Vec::from_iter(lost).into_iter().for_each(|index| self.window.lose(index));
+        Vec::from_iter(lost).into_iter().for_each(|index| self.window.lose(index, &plan.timers));
     }
 
-    /// Takes an answer from `source`: the bytes at `offset` in what was read, or none for a write or a poll.
+    /// Takes an answer: the bytes at `offset` in what was read, or none for a write or a poll.
     pub fn response(
         &mut self,
         now: Time,
         plan: &GroupPlan,
-        source: GlobalId,
+        header: &Header,
         id: TransferId,
         offset: u32,
         payload: &[u8],
     ) {
         let index = id.index.saturating_add(offset / MAX_PAYLOAD as u32);
         let block = if id.poll == 0 { index / self.pieces.max(1) } else { id.index };
-        let from_peer = |block: &&Block| plan.members[block.peer as usize].address == source;
+        let from_peer = |block: &&Block| plan.members[block.peer as usize].address == header.src;
         // P1: an answer counts only if it comes from the member that was asked.
         let Some(&Block { here, .. }) = self.blocks.get(block as usize).filter(from_peer) else { return };
         if id.poll != 0 {
             if let Some((_, (_, lost))) = self.polled.extract_if(block..=block, |_, poll| poll.0 == id.poll).next() {
-                lost.into_iter().for_each(|index| self.window.lose(index));
-                self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
+                lost.into_iter().for_each(|index| self.window.lose(index, &plan.timers));
+                if self.window.is_waiting() {
+                    self.poll_timer.activity(now, &plan.timers);
+                }
             }
             return;
         }
         let bytes = self.bytes(index, 1);
         let expected = if self.transfer == Transfer::Write { 0 } else { bytes.len() };
         if payload.len() == expected && self.window.answer(index) {
+            if header.ecn {
+                self.window.slow_down(Congestion::Mark);
+            }
+            // P10: one peer's answers keep their order.
+            let is_overtaken =
+                self.window.overtaken(index, 1).next().is_some_and(|earlier| earlier / self.pieces == block);
+            self.unsent_polls.extend((is_overtaken && !self.polled.contains_key(&block)).then_some(block));
             self.buffer.write(here + bytes.start, payload);
             self.poll_timer.progress(now, &plan.timers, self.window.is_waiting());
         }
@@ -165,7 +174,7 @@ impl Remote {
         &mut self,
         now: Time,
         plan: &GroupPlan,
-        width: u32,
+        shares: u32,
         space: &mut [u8],
         counters: &mut Counters,
     ) -> Option<usize> {
@@ -177,6 +186,7 @@ impl Remote {
             let (header, there, next) = self.request(plan, block, block, self.polls);
             return Some(Read { header, rkey: Some(there.rkey), addr: there.address, size: 0, next }.encode(space));
         }
+        let width = self.window.width(plan.message_window() / shares).max(1);
         let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
         let (index, run) = lost.map(|index| (index, 1)).or_else(|| self.next_run(width))?;
         self.poll_timer.arm(now, &plan.timers);

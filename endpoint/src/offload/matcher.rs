@@ -9,7 +9,7 @@ use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 
 use super::match_list::{MatchList, Pattern};
-use super::outbox::{CREDIT_PER_MESSAGE, EAGER_LIMIT};
+use super::outbox::eager_part;
 use super::packet::{Envelope, Label, Role, Scope};
 use super::run::{Event, Runs, StepEvent, StepRef};
 use super::transport::Transport;
@@ -40,6 +40,7 @@ struct Incoming {
     envelope: Envelope,
     /// How much comes unasked; `None` for an offer.
     eager: Option<usize>,
+    credit: usize,
     received: usize,
     /// How much is to come in all.
     end: usize,
@@ -139,11 +140,12 @@ impl Matcher {
             Role::Data => {}
             _ => {
                 let envelope = Envelope::parse(label.word, write.next?)?;
-                let eager =
-                    (label.role == Role::Put).then(|| envelope.length.min(usize::from(write.msgsz) * MAX_PAYLOAD));
-                (eager <= Some(EAGER_LIMIT) && !self.incoming.contains_key(&id)).then_some(())?;
+                let scale = if envelope.is_wide { transport.channels[channel].outbox.scale } else { 1 };
+                let (eager, credit) = (label.role == Role::Put).then(|| eager_part(envelope.length, scale)).unzip();
+                (!self.incoming.contains_key(&id)).then_some(())?;
                 let (from, place) = (transport.channels[channel].rank, Placement::Unexpected(Vec::new()));
-                let message = Incoming { id, from, envelope, eager, received: 0, end: eager.unwrap_or(0), place };
+                let (credit, end) = (credit.unwrap_or(0), eager.unwrap_or(0));
+                let message = Incoming { id, from, envelope, eager, credit, received: 0, end, place };
                 self.begin(message, write.payload, transport, runs);
             }
         }
@@ -193,7 +195,7 @@ impl Matcher {
     }
 
     fn begin(&mut self, mut message: Incoming, payload: &[u8], transport: &mut Transport, runs: &mut Runs) {
-        transport.channels[message.id.0].backlog.hold(message.credit());
+        transport.channels[message.id.0].backlog.hold(message.credit);
         let Envelope { scope, signature, tag, .. } = message.envelope;
         let Some(scope) = self.locate(scope) else { return message.settle(0, transport) };
         if let Some(&run) = self.running.get(&scope).filter(|&&run| runs.active[run].run.signature != signature) {
@@ -225,10 +227,6 @@ impl Incoming {
         matches!(self.place, Placement::Receive(step, _) if step.run == run)
     }
 
-    fn credit(&self) -> usize {
-        self.eager.map_or(0, |bytes| bytes + CREDIT_PER_MESSAGE)
-    }
-
     /// Gives it to its receive, with what has come so far. Says whether the receive takes it.
     fn attach(&mut self, step: StepRef, transport: &mut Transport, runs: &mut Runs) -> bool {
         debug_assert!(matches!(self.place, Placement::Unexpected(_)), "a message is matched twice");
@@ -250,7 +248,7 @@ impl Incoming {
     /// Ends its stay in the backlog: returns its credit, and asks for as much as there is `room` for.
     fn settle(&mut self, room: usize, transport: &mut Transport) {
         let (channel, msgid) = self.id;
-        transport.channels[channel].backlog.release(self.credit());
+        transport.channels[channel].backlog.release(self.credit);
         if self.eager != Some(self.envelope.length) {
             let wanted = room.min(self.envelope.length);
             self.end = self.end.max(wanted);

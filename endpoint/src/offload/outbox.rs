@@ -8,7 +8,7 @@ use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::WriteMsg;
 
 use super::packet::{Envelope, Label, MASK_24, MAX_WRITE_BYTES, Role, precedes};
-use super::run::{Runs, StepEvent, StepRef};
+use super::run::{Run, Runs, StepEvent, StepRef};
 use crate::Buffer;
 
 /// The longest message that is sent whole before its receive is known to be posted.
@@ -29,6 +29,8 @@ pub struct Outbox {
     queue: VecDeque<Outgoing>,
     /// Messages that wait to be asked for.
     parked: BTreeMap<u32, Outgoing>,
+    /// The plan's `eager_scale`, at least 1.
+    pub scale: usize,
     next_id: u32,
     spent: u32,
     returned: u32,
@@ -45,6 +47,8 @@ pub struct Outgoing {
     sent: usize,
     /// The bytes of the Write MSG now leaving.
     write: Range<usize>,
+    /// How much goes unasked.
+    eager: usize,
     /// How much the receiver takes, once that is known.
     wanted: Option<usize>,
 }
@@ -57,7 +61,19 @@ enum Source {
     Copy(Buffer),
 }
 
+/// How much of a message goes unasked, and the credit that this takes. `scale` is 1 unless the message is wide.
+pub fn eager_part(length: usize, scale: usize) -> (usize, usize) {
+    // A long message begins eagerly too, which hides the round trip of its rendezvous.
+    let eager =
+        if length <= EAGER_LIMIT { length } else { length.min(EAGER_LIMIT / MAX_PAYLOAD * MAX_PAYLOAD * scale) };
+    (eager, eager / scale + CREDIT_PER_MESSAGE)
+}
+
 impl Outbox {
+    pub fn new(scale: u32) -> Self {
+        Self { scale: scale.max(1) as usize, ..Self::default() }
+    }
+
     pub fn push(&mut self, message: Outgoing) {
         self.queue.push_back(Outgoing { id: self.next_id, ..message });
         self.next_id = self.next_id.wrapping_add(1);
@@ -119,7 +135,7 @@ impl Outbox {
         }
         let (role, is_alone) = (self.open()?, self.queue.len() == 1);
         let message = &mut self.queue[0];
-        let ask = is_alone && message.sent + MAX_PAYLOAD >= message.write.end.max(message.wanted.unwrap_or(0));
+        let ask = is_alone && message.sent + MAX_PAYLOAD >= message.end();
         let len = message.transmit(role, runs, |label, write| encode(Label { ask, ..label }, write));
         if !message.go_on(runs)
             && let Some(message) = self.queue.pop_front().filter(|message| message.wanted.is_none())
@@ -132,18 +148,15 @@ impl Outbox {
     /// Decides how the first message of the queue begins, when its first packet is about to leave.
     fn open(&mut self) -> Option<Role> {
         let message = self.queue.front_mut()?;
-        if message.envelope.is_none() {
-            return Some(Role::Data);
-        }
-        let is_short = message.length <= EAGER_LIMIT;
-        // A long message begins eagerly too, which hides the round trip of its rendezvous.
-        let eager = if is_short { message.length } else { EAGER_LIMIT / MAX_PAYLOAD * MAX_PAYLOAD };
-        let price = eager + CREDIT_PER_MESSAGE;
+        let Some(envelope) = &mut message.envelope else { return Some(Role::Data) };
+        envelope.is_wide &= self.scale > 1;
+        let (eager, price) = eager_part(message.length, if envelope.is_wide { self.scale } else { 1 });
         if self.spent.wrapping_sub(self.returned) as usize + price > CREDIT {
             return Some(Role::Offer);
         }
         self.spent = self.spent.wrapping_add(price as u32);
-        (message.write, message.wanted) = (0..eager, is_short.then_some(eager));
+        (message.write, message.eager) = (0..eager.min(MAX_WRITE_BYTES), eager);
+        message.wanted = (eager == message.length).then_some(eager);
         Some(Role::Put)
     }
 }
@@ -155,8 +168,9 @@ impl Outgoing {
             unreachable!("only sends are transmitted")
         };
         let (state, length) = (&runs.active[step.run], from.len);
-        let envelope =
-            Envelope { scope: state.scope(), signature: state.run.signature, tag, length, flags: state.flags };
+        // A program or a GOAL file can tell where the eager limit lies, and an algorithm cannot.
+        let (Run { signature, exact: is_wide, .. }, flags) = (&state.run, state.flags);
+        let envelope = Envelope { scope: state.scope(), signature: *signature, tag, length, flags, is_wide: *is_wide };
         let source = if buffered && length <= EAGER_LIMIT {
             runs.ready.push_back(StepEvent::Complete(step));
             let bytes = state.buffer(from.buffer).bytes().and_then(|bytes| bytes.get(from.range()));
@@ -164,12 +178,17 @@ impl Outgoing {
         } else {
             Source::Step(step, from)
         };
-        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, wanted: None }
+        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, eager: 0, wanted: None }
     }
 
     /// As a multicast, which goes whole without being asked for.
     pub fn unasked(self, id: u32) -> Self {
         Self { id, write: 0..self.length.min(MAX_WRITE_BYTES), wanted: Some(self.length), ..self }
+    }
+
+    /// How much is to be sent, as far as is known.
+    fn end(&self) -> usize {
+        self.eager.max(self.wanted.unwrap_or(0))
     }
 
     pub fn is_of(&self, run: usize) -> bool {
@@ -199,7 +218,7 @@ impl Outgoing {
     #[inline]
     pub fn go_on(&mut self, runs: &mut Runs) -> bool {
         if self.sent == self.write.end {
-            self.write = self.sent..self.wanted.unwrap_or(0).clamp(self.sent, self.sent + MAX_WRITE_BYTES);
+            self.write = self.sent..self.end().clamp(self.sent, self.sent + MAX_WRITE_BYTES);
         }
         debug_assert!(self.sent <= self.write.end && self.write.end <= self.length, "a message overruns its length");
         let more = self.sent < self.write.end;

@@ -39,6 +39,8 @@ pub struct Label {
     pub role: Role,
     /// The sender asks for an acknowledgment.
     pub ask: bool,
+    /// In a report: a packet has come with ECN set since the last.
+    pub echo: bool,
     /// Part of the [`Envelope`] in a message's first packet, and the credit returned in a report.
     pub word: u32,
 }
@@ -59,6 +61,8 @@ pub struct Envelope {
     pub tag: u32,
     pub length: usize,
     pub flags: Flags,
+    /// Whether its eager part is as long as the plan's `eager_scale` allows.
+    pub is_wide: bool,
 }
 
 /// The NEXT of an acknowledgment.
@@ -79,7 +83,7 @@ impl Label {
     /// A label that the channel has yet to number.
     #[inline]
     pub fn new(role: Role, word: u32) -> Self {
-        Self { sequence: 0, epoch: 0, role, ask: false, word }
+        Self { sequence: 0, epoch: 0, role, ask: false, echo: false, word }
     }
 
     #[inline]
@@ -87,12 +91,20 @@ impl Label {
         const ROLES: [Role; 7] = [Role::Put, Role::Offer, Role::Data, Role::Get, Role::Poll, Role::Report, Role::Gap];
         let [sequence, middle, word] = words(&rcvtag);
         let role = *ROLES.get((middle >> 16 & 0xf) as usize)?;
-        Some(Self { sequence, epoch: middle as u16, role, ask: middle >> 20 & 1 == 1, word })
+        Some(Self {
+            sequence,
+            epoch: middle as u16,
+            role,
+            ask: middle >> 20 & 1 == 1,
+            echo: middle >> 21 & 1 == 1,
+            word,
+        })
     }
 
     #[inline]
     pub fn encode(self) -> [u8; 12] {
-        bytes(&[self.sequence, u32::from(self.epoch) | (self.role as u32) << 16 | u32::from(self.ask) << 20, self.word])
+        let flags = u32::from(self.ask) << 20 | u32::from(self.echo) << 21;
+        bytes(&[self.sequence, u32::from(self.epoch) | (self.role as u32) << 16 | flags, self.word])
     }
 }
 
@@ -110,7 +122,14 @@ impl Envelope {
         let bit = |at: u32| word >> at & 1 == 1;
         let run = Scope::Run { collective: collective.into(), phase: word as u16 };
         let scope = if bit(24) { Scope::Program } else { run };
-        Some(Self { scope, signature, tag, length, flags: Flags { overflow: bit(25), invalid: bit(26) } })
+        Some(Self {
+            scope,
+            signature,
+            tag,
+            length,
+            flags: Flags { overflow: bit(25), invalid: bit(26) },
+            is_wide: bit(27),
+        })
     }
 
     /// The label's word, and NEXT.
@@ -120,7 +139,8 @@ impl Envelope {
             Scope::Run { collective, phase } => (collective as u32, u32::from(phase)),
         };
         let length = self.length as u64;
-        let flags = u32::from(self.flags.overflow) << 25 | u32::from(self.flags.invalid) << 26;
+        let flags =
+            u32::from(self.flags.overflow) << 25 | u32::from(self.flags.invalid) << 26 | u32::from(self.is_wide) << 27;
         let next = bytes(&[collective, self.signature, self.tag, length as u32]);
         (word | ((length >> 32) as u32 & 0xff) << 16 | flags, next)
     }
@@ -177,14 +197,15 @@ mod tests {
 
     #[test]
     fn the_layouts_are_pinned() {
-        let label = Label { sequence: 0x0403_0201, epoch: 0x0605, role: Role::Data, ask: true, word: 0x0c0b_0a09 };
+        let label =
+            Label { sequence: 0x0403_0201, epoch: 0x0605, role: Role::Data, ask: true, echo: false, word: 0x0c0b_0a09 };
         assert_eq!(label.encode(), [1, 2, 3, 4, 5, 6, 0x12, 0, 9, 10, 11, 12]);
         assert_eq!(Label::parse(label.encode()), Some(label));
         assert_eq!(Label::parse([0xff; 12]), None);
 
         let scope = Scope::Run { collective: 1, phase: 5 };
         let flags = Flags { overflow: false, invalid: true };
-        let envelope = Envelope { scope, signature: 2, tag: 3, length: 0x06_0000_0004, flags };
+        let envelope = Envelope { scope, signature: 2, tag: 3, length: 0x06_0000_0004, flags, is_wide: false };
         let (word, next) = envelope.encode();
         assert_eq!((word, next), (0x0406_0005, [1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 4, 0, 0, 0]));
         assert_eq!(Envelope::parse(word, next), Some(envelope));

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
-use genz_collective::{Counters, GroupPlan, PollTimer, RankSet, Timers};
+use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
 use genz_fabric::Time;
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
@@ -53,6 +53,10 @@ pub struct Channel {
     sender: Sender,
     receiver: Receiver,
     owed: PendingAck,
+    /// Whether a packet has come with ECN set since the last report.
+    is_marked: bool,
+    /// Whether the peer has polled since its last numbered packet. The next may be one sent again, which cannot ask.
+    was_polled: bool,
     /// Whether it stands in [`Transport::turns`].
     has_turn: bool,
     timers: Timers,
@@ -128,9 +132,7 @@ impl Transport {
         let chosen =
             self.channels_of(context).filter(|(_, channel)| !channel.sender.is_idle() && is_chosen(channel.rank));
         for index in Vec::from_iter(chosen.map(|(index, _)| index)) {
-            let sender = &mut self.channels[index].sender;
-            let stamp = sender.stamp();
-            sender.find_lost(&RankSet::new(), Some(stamp));
+            self.channels[index].sender.lose_all();
             self.wake(index);
         }
     }
@@ -158,16 +160,26 @@ impl Transport {
         let (label, write) = parse(packet)?;
         let index = self.admit(&write.header, write.rspctxid, write.reqctxid, label.epoch)?;
         match label.role {
-            Role::Poll => self.owe(index, |owed| owed.report = Some(write.msgid)),
+            Role::Poll => {
+                let channel = &mut self.channels[index];
+                channel.was_polled = channel.timers.backs_off;
+                self.owe(index, |owed| owed.report = Some(write.msgid));
+            }
             Role::Report | Role::Gap => {
                 self.acknowledge(now, index, label.sequence, label.word)?;
                 let poll_stamp = (label.role == Role::Report).then_some(write.msgid);
-                self.channels[index].sender.find_lost(&RankSet::from_bitmap(write.payload), poll_stamp);
+                let Channel { sender, timers, .. } = &mut self.channels[index];
+                if sender.find_lost(&RankSet::from_bitmap(write.payload), poll_stamp) && timers.backs_off {
+                    sender.slow_down(Congestion::Loss);
+                } else if label.echo {
+                    sender.slow_down(Congestion::Mark);
+                }
                 self.wake(index);
             }
             Role::Put | Role::Offer | Role::Data | Role::Get => {
                 let channel = &mut self.channels[index];
-                let had_gap = channel.receiver.has_gap();
+                let (had_gap, was_polled) = (channel.receiver.has_gap(), std::mem::take(&mut channel.was_polled));
+                channel.is_marked |= write.header.ecn;
                 if !channel.backlog.is_full() && channel.receiver.accept(label.sequence, packet.bytes()) {
                     deliver(self, index, label, &write);
                     while let Some(early) = self.channels[index].receiver.next_early() {
@@ -175,7 +187,7 @@ impl Transport {
                         deliver(self, index, label, &write);
                     }
                 }
-                if label.ask || had_gap != self.channels[index].receiver.has_gap() {
+                if label.ask || was_polled || had_gap != self.channels[index].receiver.has_gap() {
                     self.owe(index, |owed| owed.ack = Some(write.header.tag));
                 }
             }
@@ -259,14 +271,16 @@ impl Transport {
             self.channels.insert(Channel {
                 rank,
                 addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, header },
-                outbox: Outbox::default(),
+                outbox: Outbox::new(plan.messages.eager_scale),
                 backlog: Backlog::default(),
-                sender: Sender::new(plan.window),
-                receiver: Receiver::default(),
+                sender: Sender::new(plan.message_window()),
+                receiver: Receiver::new(plan.message_window()),
+                is_marked: false,
+                was_polled: false,
                 owed: PendingAck::default(),
                 has_turn: false,
                 timers: plan.timers,
-                poll_timer: PollTimer::default(),
+                poll_timer: PollTimer::prompt(own_rank << 16 ^ rank),
                 armed: Time::NEVER,
                 silent_since: Time::ZERO,
             })
@@ -291,18 +305,11 @@ impl Transport {
         let count = channel.sender.acknowledge(expected, &mut self.copies)?;
         channel.outbox.refund(returned);
         if count > 0 {
-            self.note_progress(now, index);
+            channel.poll_timer.progress(now, &channel.timers, true);
+            self.arm(index);
+            self.wake(index);
         }
         Some(())
-    }
-
-    #[inline]
-    fn note_progress(&mut self, now: Time, index: usize) {
-        let channel = &mut self.channels[index];
-        channel.silent_since = now;
-        channel.poll_timer.progress(now, &channel.timers, true);
-        self.arm(index);
-        self.wake(index);
     }
 
     #[inline]
@@ -333,12 +340,13 @@ impl Transport {
     }
 
     fn transmit_owed(&mut self, index: usize, space: &mut [u8]) -> usize {
-        let Channel { addressing, backlog, sender, receiver, owed, .. } = &mut self.channels[index];
+        let Channel { addressing, backlog, sender, receiver, owed, is_marked, .. } = &mut self.channels[index];
         debug_assert_ne!(*owed, PendingAck::default(), "an urgent channel owes nothing");
         let (tag, stamp, expected) = (owed.ack.take(), owed.report.take(), receiver.expected());
+        let echo = (tag.is_some() || stamp.is_some()) && std::mem::take(is_marked);
         let mut unnumbered = |role, msgid, payload: &[u8]| {
             let write = WriteMsg { unreliable: true, msgid, msgsz: 1, payload, ..WriteMsg::default() };
-            addressing.encode(Label { sequence: expected, ..Label::new(role, backlog.returned) }, write, space)
+            addressing.encode(Label { sequence: expected, echo, ..Label::new(role, backlog.returned) }, write, space)
         };
         if tag.is_none() && stamp.is_none() {
             owed.poll = false;
@@ -349,7 +357,7 @@ impl Transport {
             self.urgent.push_back(index);
         }
         // A report would have the peer resend what a full backlog can only refuse again.
-        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap()) {
+        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap() || echo) {
             let role = if stamp.is_some() { Role::Report } else { Role::Gap };
             return unnumbered(role, stamp.unwrap_or(0), receiver.held().chunk(0));
         }
@@ -364,11 +372,13 @@ impl Transport {
     fn transmit_numbered(&mut self, now: Time, index: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
         let Channel { addressing, outbox, sender, has_turn, .. } = &mut self.channels[index];
         debug_assert!(*has_turn, "a channel sends out of turn");
+        let was_idle = sender.is_idle();
         *has_turn = false;
         let len = if let Some(len) = sender.resend(&self.copies, space) {
             self.counters.retransmissions += 1;
             // What has been lost once may be lost again, and a poll right behind it finds out in one round trip.
-            if !sender.has_lost() {
+            // In a queue so full that the window has closed, that would only keep it full.
+            if !sender.has_lost() && sender.width() > 1 {
                 self.owe(index, |owed| owed.poll = true);
             }
             len
@@ -382,7 +392,15 @@ impl Transport {
         } else {
             return None;
         };
-        self.note_progress(now, index);
+        let Channel { poll_timer, timers, silent_since, .. } = &mut self.channels[index];
+        *silent_since = now;
+        if was_idle {
+            poll_timer.progress(now, timers, true)
+        } else {
+            poll_timer.activity(now, timers)
+        }
+        self.arm(index);
+        self.wake(index);
         Some(len)
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use genz_collective::{MAX_WINDOW, RankSet};
+use genz_collective::{Congestion, CongestionWindow, POLL_SPAN, RankSet};
 
 use super::packet::precedes;
 
@@ -29,9 +29,11 @@ pub struct Sender {
     /// The sequence number of the first packet in `flight`.
     base: u32,
     flight: VecDeque<Unacked>,
+    /// Oldest first.
     lost: VecDeque<u32>,
     stamp: u32,
     unasked: u32,
+    congestion: CongestionWindow,
 }
 
 #[derive(Debug)]
@@ -44,8 +46,9 @@ struct Unacked {
 }
 
 /// The receiving end.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Receiver {
+    window: u32,
     expected: u32,
     early: BTreeMap<u32, Box<[u8]>>,
 }
@@ -68,20 +71,33 @@ impl RetransmitBuffer {
 
 impl Sender {
     pub fn new(window: u32) -> Self {
-        let window = window.clamp(1, MAX_WINDOW);
-        Self { window, base: 0, flight: VecDeque::new(), lost: VecDeque::new(), stamp: 0, unasked: 0 }
+        let (base, flight, lost, stamp, unasked, congestion) = Default::default();
+        Self { window: window.max(1), base, flight, lost, stamp, unasked, congestion }
     }
 
     pub fn next_sequence(&self) -> u32 {
         self.base.wrapping_add(self.flight.len() as u32)
     }
 
+    /// A window that has just shrunk may hold only packets that ask for no acknowledgment, so one more must follow them.
+    #[inline]
     pub fn has_room(&self) -> bool {
-        self.flight.len() < self.window as usize
+        self.flight.len() < self.width() as usize || self.flight.len() <= self.unasked as usize
     }
 
+    /// Whether a lost packet may be sent again now.
+    #[inline]
     pub fn has_lost(&self) -> bool {
-        !self.lost.is_empty()
+        self.lost.front().is_some_and(|sequence| sequence.wrapping_sub(self.base) < self.width())
+    }
+
+    pub fn slow_down(&mut self, sign: Congestion) {
+        self.congestion.shrink(sign, self.flight.len() as u32);
+    }
+
+    #[inline]
+    pub fn width(&self) -> u32 {
+        self.congestion.width(self.window)
     }
 
     /// Whether every packet has been acknowledged.
@@ -93,7 +109,7 @@ impl Sender {
     #[inline]
     pub fn asks(&mut self, pausing: bool) -> bool {
         self.unasked += 1;
-        let asks = pausing || self.unasked >= (self.window / 4).min(MAX_RUN);
+        let asks = pausing || self.unasked >= (self.width() / 4).min(MAX_RUN);
         if asks {
             self.unasked = 0;
         }
@@ -109,7 +125,7 @@ impl Sender {
     /// Records the packet numbered [`Sender::next_sequence`].
     #[inline]
     pub fn sent(&mut self, packet: &[u8], copies: &mut RetransmitBuffer) {
-        debug_assert!(self.has_room(), "a packet is sent beyond the window");
+        debug_assert!(self.flight.len() < self.window as usize, "a packet is sent beyond the window");
         let (copy, len, stamp) = (copies.keep(packet), packet.len() as u16, self.stamp());
         self.flight.push_back(Unacked { copy, len, queued: false, first_stamp: stamp, last_stamp: stamp });
     }
@@ -123,26 +139,41 @@ impl Sender {
         copies.free.extend(self.flight.drain(..count).map(|flight| flight.copy));
         self.lost.retain(|&sequence| !precedes(sequence, expected));
         self.base = expected;
+        self.congestion.grow(count as u32);
         Some(count)
     }
 
-    /// Queues what a report shows to be lost. `held` counts from the oldest packet in flight.
-    pub fn find_lost(&mut self, held: &RankSet, poll_stamp: Option<u32>) {
-        let is_held = |index: usize| held.contains(index as u32);
+    /// Queues what a report shows to be lost, and says whether that is anything. `held` counts from the oldest packet in
+    /// flight.
+    pub fn find_lost(&mut self, held: &RankSet, poll_stamp: Option<u32>) -> bool {
+        let covered = self.flight.len().min(POLL_SPAN as usize);
         // A packet that was sent twice may have arrived from its first sending, which therefore is all it proves.
-        let newest = || (0..self.flight.len()).rfind(|&index| is_held(index)).map(|at| self.flight[at].first_stamp);
+        let newest = || (0..covered).rfind(|&index| held.contains(index as u32)).map(|at| self.flight[at].first_stamp);
         // A Gap that holds none of the packets in flight proves nothing.
-        let Some(proof) = poll_stamp.or_else(newest) else { return };
-        for (index, flight) in self.flight.iter_mut().enumerate() {
-            if !is_held(index) && !flight.queued && precedes(flight.last_stamp, proof) {
+        poll_stamp.or_else(newest).is_some_and(|proof| self.lose(covered, held, proof))
+    }
+
+    /// Takes all that is in flight for lost.
+    pub fn lose_all(&mut self) {
+        let proof = self.stamp();
+        self.lose(self.flight.len(), &RankSet::new(), proof);
+    }
+
+    fn lose(&mut self, covered: usize, held: &RankSet, proof: u32) -> bool {
+        let (known, base) = (self.lost.len(), self.base);
+        for (index, flight) in (0..).zip(&mut self.flight).take(covered) {
+            if !held.contains(index) && !flight.queued && precedes(flight.last_stamp, proof) {
                 flight.queued = true;
-                self.lost.push_back(self.base.wrapping_add(index as u32));
+                self.lost.push_back(base.wrapping_add(index));
             }
         }
+        self.lost.make_contiguous().sort_unstable_by_key(|sequence| sequence.wrapping_sub(base));
+        self.lost.len() > known
     }
 
     /// Writes the next lost packet again.
     pub fn resend(&mut self, copies: &RetransmitBuffer, space: &mut [u8]) -> Option<usize> {
+        self.has_lost().then_some(())?;
         let index = self.lost.pop_front()?.wrapping_sub(self.base) as usize;
         let stamp = self.stamp();
         let flight = &mut self.flight[index];
@@ -155,6 +186,10 @@ impl Sender {
 }
 
 impl Receiver {
+    pub fn new(window: u32) -> Self {
+        Self { window: window.max(POLL_SPAN), expected: 0, early: BTreeMap::new() }
+    }
+
     pub fn expected(&self) -> u32 {
         self.expected
     }
@@ -169,7 +204,7 @@ impl Receiver {
         let ahead = sequence.wrapping_sub(self.expected);
         if ahead == 0 {
             self.expected = self.expected.wrapping_add(1);
-        } else if ahead < MAX_WINDOW {
+        } else if ahead < self.window {
             self.early.entry(sequence).or_insert_with(|| packet.into());
         }
         ahead == 0
@@ -186,9 +221,10 @@ impl Receiver {
         Some(packet)
     }
 
-    /// The packets that came early, counted from the expected one.
+    /// The packets that came early, counted from the expected one, as far as a report reaches.
     pub fn held(&self) -> RankSet {
-        self.early.keys().map(|sequence| sequence.wrapping_sub(self.expected)).collect()
+        let ahead = self.early.range(self.expected..).chain(self.early.range(..self.expected));
+        ahead.map(|(sequence, _)| sequence.wrapping_sub(self.expected)).take_while(|&ahead| ahead < POLL_SPAN).collect()
     }
 }
 
@@ -206,7 +242,7 @@ mod tests {
         let first = u32::MAX - 1;
         let mut copies = RetransmitBuffer::default();
         let mut sender = Sender { base: first, stamp: first, ..Sender::new(8) };
-        let mut receiver = Receiver { expected: first, ..Receiver::default() };
+        let mut receiver = Receiver { expected: first, ..Receiver::new(8) };
         (0..5).for_each(|byte| sender.sent(&[byte], &mut copies));
         assert!(receiver.accept(first, &[0]));
         assert!(!receiver.accept(first.wrapping_add(3), &[3]));

@@ -144,7 +144,7 @@ impl Operation {
         let key = |segment: u32| (head.phase, head.route.map_or(0, |route| route.origin), segment);
         if !head.poll {
             // Each origin spreads one window over its targets.
-            if self.early.len() < 2 * (cx.plan.window + cx.plan.size()) as usize {
+            if self.early.len() < 2 * (cx.plan.window.max(cx.plan.message_window()) + cx.plan.size()) as usize {
                 self.early.insert(key(head.segment), (*head, payload.to_vec()));
             }
             return;

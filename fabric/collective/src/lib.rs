@@ -2,6 +2,7 @@
 //! and recovery.
 
 mod abort;
+mod congestion;
 mod control;
 mod coordinator;
 mod health;
@@ -14,14 +15,15 @@ pub mod retry;
 mod tree_root;
 
 pub use abort::{AbortReason, Diagnosis, NO_NODE, NO_RANK, STILL_MOVING};
+pub use congestion::{Congestion, CongestionWindow};
 pub use control::PingKind;
 pub use coordinator::{Coordinator, DataPlane, Directive, MemberStatus};
 pub use health::Health;
 pub use params::{CollectiveParams, Phase};
 pub use phases::COLLECTED;
-pub use plan::{GroupPlan, Peer, PlanCache, Vertex, destination_context, unwrap_collective};
+pub use plan::{GroupPlan, MessageTuning, Peer, PlanCache, Vertex, destination_context, unwrap_collective};
 pub use ranks::RankSet;
-pub use retry::{Counters, MAX_WINDOW, PollTimer, Segments, Timers, Window};
+pub use retry::{Counters, POLL_SPAN, PollTimer, Segments, Timers, Window};
 
 /// Collectives of one group that a member may have open, as a length.
 pub const MAX_OPEN: usize = genz_fabric::limits::OPEN_COLLECTIVES.max as usize;

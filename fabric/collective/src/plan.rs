@@ -44,8 +44,12 @@ pub struct GroupPlan {
     pub first_collective: u64,
     /// When to poll, and when to give up.
     pub timers: Timers,
-    /// How many bytes a member's link carries in the time that one message costs it. Pipelines size their tiles by it.
-    pub message_cost_bytes: u32,
+    /// How its members send messages to each other.
+    pub messages: MessageTuning,
+    /// How many sets of lanes hold slots: one for waiting collectives, one for skewed ones, or none.
+    pub banks: u32,
+    /// Whether its slots are so few that a host algorithm would be faster.
+    pub is_starved: bool,
     /// Why it has fewer accelerators or slots than it asked for.
     pub shortfall: Option<String>,
     /// Whether members keep what they need to finish their collectives under another plan (P24).
@@ -55,6 +59,19 @@ pub struct GroupPlan {
     /// What one rank has worked out from the plan and the others can use.
     #[serde(skip)]
     pub shared: PlanCache,
+}
+
+/// What suits a group's messages, and its other traffic that takes no slots, to the fabric.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct MessageTuning {
+    /// Packets that may be unanswered at once, if not as many as the group's window.
+    pub window: Option<u32>,
+    /// How many times the eager limit an algorithm's message may send unasked, so as to fill a long, fast link.
+    pub eager_scale: u32,
+    /// How many bytes a member's link carries in the time that one message costs it. Pipelines size their tiles by it.
+    pub cost_bytes: u32,
+    /// Whether a long all-to-all goes as messages, which take every path, and not along the one tree.
+    pub carries_all_to_all: bool,
 }
 
 /// A member or an accelerator, and its place in the tree.
@@ -92,7 +109,13 @@ impl GroupPlan {
 
     /// Slots that it holds on each of its accelerators.
     pub fn slots(&self) -> u32 {
-        self.window * self.lanes * (1 + u32::from(self.skewed))
+        self.window.saturating_mul(self.lanes * self.banks)
+    }
+
+    /// The window of traffic that takes no slots.
+    #[inline]
+    pub fn message_window(&self) -> u32 {
+        self.messages.window.unwrap_or(self.window)
     }
 
     /// Members, then accelerators, each with its number.
@@ -187,7 +210,7 @@ impl GroupPlan {
         let (from, to) = (self.vertex(vertex), self.vertex(self.peer(vertex, peer)));
         // The tag is only the low bits of the packet's identity; nothing is matched on it (P2).
         let tag = (head.segment.wrapping_add(head.collective << 6) & 0xfff) as u16;
-        head.header = Header { akey: self.akey, tag, ..Header::new(from.address, to.address) };
+        head.header = Header { akey: self.akey, tag, ecn: head.header.ecn, ..Header::new(from.address, to.address) };
         (head.reqctxid, head.rspctxid) =
             if head.response { (to.context, from.context) } else { (from.context, to.context) };
         (head.group, head.epoch) = (self.id, self.epoch);

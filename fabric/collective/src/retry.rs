@@ -4,19 +4,20 @@
 //! unanswered segments. The poll travels behind them, so the responder's reply says for certain which ones it is not
 //! working on, and only those are sent again.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::AddAssign;
 
+use genz_fabric::rng::mix;
 use genz_fabric::{Span, Time};
 use genz_wire::ack::Ack;
 use genz_wire::collective::Head;
 use serde::{Deserialize, Serialize};
 
-use crate::RankSet;
 use crate::ranks::CHUNK_RANKS;
+use crate::{Congestion, CongestionWindow, RankSet};
 
-/// The widest window: one poll's bitmap covers it.
-pub const MAX_WINDOW: u32 = CHUNK_RANKS;
+/// The segments that one poll's bitmap covers. In a wider window, the rest wait for a later poll.
+pub const POLL_SPAN: u32 = CHUNK_RANKS;
 
 /// When a group's nodes poll and give up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub struct Timers {
     pub give_up: Span,
     /// The longest that a rank stays in one collective.
     pub timeout: Span,
+    /// Whether queues can overflow, so that a loss is a reason to back off (P26).
+    pub backs_off: bool,
 }
 
 /// What a node has done, for reports.
@@ -56,7 +59,13 @@ pub struct Counters {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PollTimer {
     since: Time,
+    /// When it last sent data or had any answer.
+    active: Time,
     deadline: Option<Time>,
+    /// Sets its pauses apart from those of other requesters that lost their packets in the same queue.
+    salt: u32,
+    /// Whether the peer may be waiting for a late member, which is no reason to back off quickly.
+    is_patient: bool,
 }
 
 /// A requester's view of requests `0..total`, of which a window's worth may be unanswered.
@@ -67,7 +76,8 @@ pub struct Window {
     base: u32,
     /// The state of each request from `base` on that has been sent.
     flight: VecDeque<RequestState>,
-    again: VecDeque<u32>,
+    again: BTreeSet<u32>,
+    congestion: CongestionWindow,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +114,7 @@ impl Timers {
     /// Timers that first poll after `poll`, which should be a few idle round trips.
     pub fn new(poll: Span, timeout: Span) -> Self {
         let poll = poll.max(Span::from_ns(1));
-        Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout }
+        Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout, backs_off: false }
     }
 
     /// The pause before the next poll, after `waited` without progress (P12).
@@ -137,6 +147,16 @@ impl Timers {
 }
 
 impl PollTimer {
+    /// The timer of a requester whose peer may be late.
+    pub fn patient(salt: u32) -> Self {
+        Self { salt, is_patient: true, ..Self::default() }
+    }
+
+    /// The timer of a requester whose peer answers at once.
+    pub fn prompt(salt: u32) -> Self {
+        Self { salt, ..Self::default() }
+    }
+
     /// Starts the timer unless it is running.
     #[inline]
     pub fn arm(&mut self, now: Time, timers: &Timers) {
@@ -148,16 +168,42 @@ impl PollTimer {
     /// Notes an answer: the timer starts afresh if more are `awaited`, and stops if not.
     #[inline]
     pub fn progress(&mut self, now: Time, timers: &Timers, awaited: bool) {
-        *self = Self { since: now, deadline: awaited.then_some(now + timers.poll) };
+        (self.since, self.active, self.deadline) = (now, now, awaited.then_some(now + timers.poll));
+    }
+
+    /// Notes a packet sent, or news of a loss. Where queues overflow that is no progress, and the pauses go on growing.
+    #[inline]
+    pub fn activity(&mut self, now: Time, timers: &Timers) {
+        match self.deadline {
+            Some(_) if timers.backs_off => {
+                self.active = now;
+                self.deadline = Some(now + self.pause(now, timers));
+            }
+            _ => self.progress(now, timers, true),
+        }
     }
 
     /// Whether a poll is due. If so, the timer is set for the next one.
     pub fn expired(&mut self, now: Time, timers: &Timers) -> bool {
         let due = self.deadline.is_some_and(|deadline| deadline <= now);
         if due {
-            self.deadline = Some(now + timers.backoff(now - self.since));
+            self.deadline = Some(now + self.pause(now, timers));
         }
         due
+    }
+
+    fn pause(&self, now: Time, timers: &Timers) -> Span {
+        if !timers.backs_off {
+            return timers.backoff(now - self.since);
+        }
+        // Polls share the queue that lost the data, so they must thin out quickly, and not all come at once.
+        // A peer that has long been silent must have many chances to answer before it is given up.
+        let is_eager = self.is_patient || now - self.active > timers.give_up / 4;
+        let waited = now - self.since;
+        let pause =
+            if is_eager { timers.backoff(waited) } else { (waited / 4).min(timers.give_up / 8).max(timers.poll) };
+        let pause = pause.as_ps();
+        Span::from_ps(pause / 2 + 1 + mix(now.as_ps() ^ mix(self.salt.into())) % pause)
     }
 
     /// When it last had news, or began to wait, if it waits.
@@ -178,10 +224,14 @@ impl Window {
         Self { total, ..Self::default() }
     }
 
-    /// The next lost request to send again.
+    /// The oldest lost request, to send again, unless congestion holds it back.
     #[inline]
     pub fn next_lost(&mut self) -> Option<u32> {
-        while let Some(index) = self.again.pop_front() {
+        while let Some(&index) = self.again.first() {
+            if index.saturating_sub(self.base) >= self.width(u32::MAX) {
+                break;
+            }
+            self.again.pop_first();
             if self.shift(index, RequestState::Lost, RequestState::Sent) {
                 return Some(index);
             }
@@ -189,11 +239,29 @@ impl Window {
         None
     }
 
+    /// How much of a window of `width` congestion leaves.
+    #[inline]
+    pub fn width(&self, width: u32) -> u32 {
+        self.congestion.width(width)
+    }
+
+    /// Narrows the window.
+    pub fn slow_down(&mut self, sign: Congestion) {
+        self.congestion.shrink(sign, self.flight.len() as u32);
+    }
+
+    /// The unanswered requests that the answer to `index` has overtaken, where every `stride`th takes the same path.
+    #[inline]
+    pub fn overtaken(&self, index: u32, stride: u32) -> impl Iterator<Item = u32> {
+        let earlier = std::iter::successors(index.checked_sub(stride), move |index| index.checked_sub(stride));
+        earlier.take_while(|index| self.flight.get(index.wrapping_sub(self.base) as usize) == Some(&RequestState::Sent))
+    }
+
     /// The next new request, if fewer than `width` lie between it and the oldest unanswered one (P3).
     #[inline]
     pub fn next_new(&mut self, width: u32) -> Option<u32> {
         let index = self.base + self.flight.len() as u32;
-        (index < self.total && index - self.base < width).then(|| {
+        (index < self.total && index - self.base < self.width(width)).then(|| {
             self.flight.push_back(RequestState::Sent);
             index
         })
@@ -208,13 +276,13 @@ impl Window {
     /// How many more new requests [`Self::next_new`] would give.
     #[inline]
     pub fn room(&self, width: u32) -> u32 {
-        width.min(self.total - self.base).saturating_sub(self.flight.len() as u32)
+        self.width(width).min(self.total - self.base).saturating_sub(self.flight.len() as u32)
     }
 
     /// Takes that many new requests at once.
     #[inline]
     pub fn take_new(&mut self, count: usize) {
-        debug_assert!(count <= self.room(u32::MAX) as usize, "more requests are sent than there are");
+        debug_assert!(count <= self.room(u32::MAX) as usize, "more requests are sent than there is room for");
         self.flight.resize(self.flight.len() + count, RequestState::Sent);
     }
 
@@ -229,6 +297,7 @@ impl Window {
     pub fn answer(&mut self, index: u32) -> bool {
         let awaited = self.awaits(index);
         if awaited {
+            self.congestion.grow(1);
             self.flight[(index - self.base) as usize] = RequestState::Answered;
             while self.flight.front() == Some(&RequestState::Answered) {
                 self.flight.pop_front();
@@ -245,6 +314,7 @@ impl Window {
         let are_oldest = first == self.base && awaited == count && count > 0;
         if are_oldest {
             self.flight.drain(..count - 1);
+            self.congestion.grow(count as u32 - 1);
             self.base += count as u32 - 1;
             self.answer(self.base);
         }
@@ -252,9 +322,12 @@ impl Window {
     }
 
     /// Queues `index` to be sent again, unless it has been answered meanwhile.
-    pub fn lose(&mut self, index: u32) {
+    pub fn lose(&mut self, index: u32, timers: &Timers) {
         if self.shift(index, RequestState::Sent, RequestState::Lost) {
-            self.again.push_back(index);
+            self.again.insert(index);
+            if timers.backs_off {
+                self.slow_down(Congestion::Loss);
+            }
         }
     }
 
@@ -285,7 +358,7 @@ impl Segments {
     /// A poll for these segments, or `None` if there are none. Any beyond one bitmap wait for a later poll.
     pub fn of(segments: &[u32]) -> Option<Self> {
         let first = *segments.iter().min()?;
-        let offsets = segments.iter().map(|segment| segment - first).filter(|&offset| offset < MAX_WINDOW).collect();
+        let offsets = segments.iter().map(|segment| segment - first).filter(|&offset| offset < POLL_SPAN).collect();
         Some(Self { first, offsets })
     }
 
@@ -345,7 +418,7 @@ mod tests {
     fn a_lost_request_is_resent_once_and_not_at_all_if_its_answer_comes() {
         let mut window = Window::new(2);
         while window.next_new(2).is_some() {}
-        [0, 1, 1].into_iter().for_each(|index| window.lose(index));
+        [0, 1, 1].into_iter().for_each(|index| window.lose(index, &Timers::new(Span::ZERO, Span::ZERO)));
         window.answer(0);
         assert_eq!((window.next_lost(), window.next_lost()), (Some(1), None));
     }
@@ -353,7 +426,7 @@ mod tests {
     #[test]
     fn a_second_of_lateness_costs_few_polls() {
         let timers = Timers::new(Span::from_us(50), Span::from_ms(30_000));
-        let (mut poll_timer, mut polls) = (PollTimer::default(), 0);
+        let (mut poll_timer, mut polls) = (PollTimer::patient(0), 0);
         poll_timer.arm(Time::ZERO, &timers);
         while let Some(now) = poll_timer.deadline().filter(|&now| now < Time::ZERO + Span::from_ms(1_000)) {
             polls += u32::from(poll_timer.expired(now, &timers));

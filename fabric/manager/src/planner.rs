@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use genz_collective::recovery::Handover;
-use genz_collective::{GroupPlan, MAX_WINDOW, PlanCache, Timers, Vertex};
+use genz_collective::{GroupPlan, MessageTuning, PlanCache, Timers, Vertex};
 use genz_fabric::NodeId;
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::limits::{self, Exceeded};
@@ -19,8 +19,6 @@ use crate::tree::Paths;
 
 /// Children of a member in the tree of a group without accelerators.
 const MEMBER_FAN_OUT: u32 = 16;
-/// When slots are short, lanes are given up before the window falls below this.
-const NARROW_WINDOW: u32 = 64;
 const MAX_LANES: u32 = 1 << 10;
 
 /// Gives a switch's accelerator, if a group can use it.
@@ -37,8 +35,14 @@ pub struct GroupSpec {
     pub window: u32,
     /// The most collectives to run at once.
     pub lanes: u32,
-    /// Whether to reserve slots for skewed collectives too.
+    /// Whether accelerators are to carry collectives that run in phases.
     pub skewed: bool,
+    /// Whether they are to carry others. A group that needs neither holds no slots.
+    pub waiting: bool,
+    /// The most segments that any of its collectives sends through slots.
+    pub segments: u32,
+    /// Whether to do without accelerators whose slots are so few that a host algorithm is faster.
+    pub slot_fallback: bool,
     /// Where slots are limited, how many groups are to share what is free, this one among them.
     pub sharing: u32,
     /// Whether members reach their first accelerator by multicast encapsulation.
@@ -47,8 +51,8 @@ pub struct GroupSpec {
     pub first_collective: u64,
     /// When to poll, and when to give up.
     pub timers: Timers,
-    /// See [`GroupPlan::message_cost_bytes`].
-    pub message_cost_bytes: u32,
+    /// See [`GroupPlan::messages`].
+    pub messages: MessageTuning,
     /// See [`GroupPlan::recover`].
     pub recover: bool,
 }
@@ -115,17 +119,29 @@ impl GroupSpec {
             window: 1024,
             lanes: 8,
             skewed: true,
+            waiting: true,
+            segments: u32::MAX,
+            slot_fallback: false,
             sharing: 1,
             encapsulate: false,
             first_collective: 0,
-            message_cost_bytes: 0,
+            messages: MessageTuning::default(),
             recover: false,
             timers,
         }
     }
 
     fn banks(&self) -> u32 {
-        1 + u32::from(self.skewed)
+        u32::from(self.waiting) + u32::from(self.skewed)
+    }
+
+    /// Whether a host algorithm would beat accelerators that had only this window.
+    ///
+    /// Both are counted in round trips. The whole window is about two, and a host sends the vector twice.
+    fn is_starved_by(&self, window: u32) -> bool {
+        let by_hosts =
+            4 * u64::from(self.segments) / u64::from(self.window) + 2 * u64::from(self.members.len().ilog2());
+        u64::from(self.segments.div_ceil(window)) > by_hosts.max(1)
     }
 }
 
@@ -184,7 +200,7 @@ impl Planner {
         let leaves = self.check(&spec).expect("the group is connected");
         let undone = self.dissolve(id).expect("the group exists");
         // Others' slots are theirs already, so there is nothing to leave for them.
-        let spec = GroupSpec { lanes: undone.plan.lanes, window: undone.plan.window, sharing: 1, ..spec };
+        let spec = GroupSpec { lanes: undone.plan.lanes, sharing: 1, ..spec };
         let made = self.reserve(&spec, &leaves, Some((&undone.plan, handover)));
         [undone, made]
     }
@@ -221,7 +237,13 @@ impl Planner {
 
     fn reserve(&mut self, spec: &GroupSpec, leaves: &[NodeId], earlier: Option<(&GroupPlan, Handover)>) -> Change {
         let (earlier, handover) = earlier.unzip();
-        let (plan, paths, switches) = self.plan(spec, leaves, earlier);
+        // Members must agree on each collective's path whenever they post it, so host algorithms are never left again.
+        let may_accelerate = earlier.is_none_or(|earlier| earlier.is_accelerated() && earlier.recover);
+        let (mut plan, mut paths, mut switches) = self.plan(spec, leaves, earlier, may_accelerate);
+        if plan.is_starved && spec.slot_fallback {
+            (plan, paths, switches) = self.plan(spec, leaves, earlier, false);
+            plan.shortfall = Some("slots are so short that a host algorithm is faster".into());
+        }
         let multicast = multicast_tree(&self.topology, &plan, &paths, &switches);
         let plan = Arc::new(GroupPlan { handover, ..plan });
         self.epoch = self.epoch.wrapping_add(1);
@@ -249,10 +271,9 @@ impl Planner {
         spec: &GroupSpec,
         leaves: &[NodeId],
         earlier: Option<&GroupPlan>,
+        may_accelerate: bool,
     ) -> (GroupPlan, Paths, Vec<NodeId>) {
         let topology = &*self.topology;
-        // Members must agree on each collective's path whenever they post it, so host algorithms are never left again.
-        let may_accelerate = earlier.is_none_or(|earlier| earlier.is_accelerated() && earlier.recover);
         let least_slots = spec.banks() * earlier.map_or(1, |earlier| earlier.lanes);
         let usable = |switch| self.usable_accelerator(switch, least_slots).filter(|_| may_accelerate);
         let mut serving: Vec<NodeId> = topology.switches().to_vec();
@@ -283,13 +304,15 @@ impl Planner {
             members: (0..).zip(&spec.members).map(member).collect(),
             accelerators: Vec::new(),
             names: Vec::new(),
-            window: spec.window.clamp(1, MAX_WINDOW),
+            window: spec.window.clamp(1, limits::WINDOW.max as u32),
             lanes: spec.lanes.clamp(1, MAX_LANES),
             skewed: spec.skewed,
             encapsulate: spec.encapsulate && served,
             first_collective: spec.first_collective,
             timers: spec.timers,
-            message_cost_bytes: spec.message_cost_bytes,
+            messages: spec.messages,
+            banks: spec.banks(),
+            is_starved: false,
             shortfall: None,
             recover: spec.recover,
             handover: None,
@@ -303,6 +326,7 @@ impl Planner {
                 .for_each(|(rank, member)| member.parent = Some((rank - 1) / MEMBER_FAN_OUT));
         }
         adopt_children(&mut plan);
+        plan.window = earlier.map_or(plan.window, |earlier| earlier.window);
         plan.shortfall = self.fit_slots(&mut plan, spec, &switches, least_slots);
         plan.names = plan.vertices().map(|(_, vertex)| self.topology.name(vertex.node).to_owned()).collect();
         (plan, paths, switches)
@@ -411,11 +435,15 @@ impl Planner {
                 .push(format!("{} accelerators are full or have failed, so their switches only relay", nodes.len())),
         }
         let free = plan.accelerators.iter().map(|vertex| self.free(vertex.node)).min().filter(|_| self.slots.is_some());
-        if let Some(share) = free.map(|free| (free / spec.sharing.max(1) / spec.banks()).max(1))
-            && share < plan.window * plan.lanes
-        {
-            plan.lanes = (share / NARROW_WINDOW.min(plan.window)).clamp(least / spec.banks(), plan.lanes);
-            plan.window = plan.window.min(share / plan.lanes);
+        let Some(share) = free.and_then(|free| (free / spec.sharing.max(1)).checked_div(spec.banks())) else {
+            return (!notes.is_empty()).then(|| notes.join("; "));
+        };
+        plan.window = plan.window.min(spec.segments.max(1));
+        if share.max(1) < plan.window.saturating_mul(plan.lanes) {
+            // A lane beside the first helps only once that has its whole window.
+            plan.lanes = (share / plan.window).clamp(least / spec.banks(), plan.lanes);
+            plan.window = plan.window.min((share / plan.lanes).max(1));
+            plan.is_starved = spec.is_starved_by(plan.window);
             notes.push(format!("slots are short, so the window is {} and the lanes are {}", plan.window, plan.lanes));
         }
         (!notes.is_empty()).then(|| notes.join("; "))

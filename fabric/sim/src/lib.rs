@@ -361,11 +361,6 @@ impl<N: Node> Driver<N> for Sim<N> {
         self.capture(None)?;
         self.stats()
     }
-
-    fn window_limit(&self) -> Option<u32> {
-        let smallest = self.topology.links().iter().filter_map(|link| link.buffer).min()?;
-        Some((smallest / MAX_PACKET as u64).clamp(1, u32::MAX.into()) as u32)
-    }
 }
 
 /// An endpoint or an accelerator, and what the event queue holds for it.

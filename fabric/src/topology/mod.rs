@@ -271,6 +271,12 @@ impl Topology {
         self.spec.hosts.keys().map(String::as_str)
     }
 
+    /// Whether these endpoints are on several switches, of a fabric that is no tree.
+    pub fn has_many_paths(&self, endpoints: &[NodeId]) -> bool {
+        let is_spread = endpoints.iter().any(|&endpoint| self.switch_of(endpoint) != self.switch_of(endpoints[0]));
+        is_spread && self.links.len() >= self.len()
+    }
+
     /// An upper bound on the links that a packet crosses from one node to another.
     pub fn diameter_hops(&self) -> u32 {
         self.diameter_hops

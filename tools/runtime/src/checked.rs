@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use genz_accelerator::Defect;
-use genz_collective::GroupPlan;
+use genz_collective::{CollectiveParams, GroupPlan, MessageTuning};
+use genz_endpoint::slot_segments;
 use genz_fabric::NodeId;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_manager::{GroupSpec, Planner};
-use genz_scenario::{Error, Result, Scenario};
-use genz_wire::collective::Skew;
+use genz_scenario::{Driver, Error, Result, Scenario};
+use genz_wire::collective::{Algorithm, Skew};
 
 use crate::workload::JobSet;
 use crate::workload::log::Observed;
@@ -101,19 +102,28 @@ impl<'a> CheckedScenario<'a> {
     }
 
     fn group(&self, jobs: Vec<usize>, present: &dyn Fn(u32) -> bool, limit: Option<u32>) -> Option<JobGroup> {
-        let workloads = || jobs.iter().map(|&job| &self.job_set.jobs[job].workload);
         let first = &self.job_set.jobs[jobs[0]];
         let group = &self.job_set.groups[first.group];
         let members: Vec<_> = group.ranks.iter().copied().filter(|&rank| present(rank)).collect();
         let nodes = members.iter().map(|&rank| self.nodes[rank as usize]).collect();
         let spec = setup::group_spec(self.scenario, &self.topology, nodes, first.workload.timeout, limit);
-        let skewed = workloads().any(|workload| workload.skew != Skew::Wait);
+        let all_params = || {
+            jobs.iter().map(|&job| &self.job_set.jobs[job]).flat_map(|job| job.dissent.values().chain([&job.params]))
+        };
+        let accelerated = || all_params().filter(|params| params.algorithm == Algorithm::Accelerator);
         // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
-        let lanes = if skewed { spec.lanes } else { 1 };
+        let lanes = if all_params().any(|params| params.skew != Skew::Wait) { spec.lanes } else { 1 };
+        // Only a simulation or a shaped link gains by more paths, and an external node expects the tree.
+        let carries_all_to_all = self.topology.has_many_paths(&spec.members)
+            && self.topology.spec().external.is_empty()
+            && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
         let spec = GroupSpec {
             akey: group.tenant,
-            lanes: jobs.iter().map(|&job| self.job_set.jobs[job].depth() + 1).fold(lanes, u32::max),
-            skewed,
+            lanes: jobs.iter().map(|&job| self.job_set.jobs[job].depth()).fold(lanes, u32::max),
+            skewed: accelerated().any(CollectiveParams::is_phased),
+            waiting: accelerated().any(|params| !params.is_phased()),
+            segments: accelerated().map(|params| slot_segments(params, members.len() as u32)).max().unwrap_or(0),
+            messages: MessageTuning { carries_all_to_all, ..spec.messages },
             encapsulate: group.encapsulate,
             first_collective: group.first_collective,
             ..spec

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use genz_collective::{MAX_WINDOW, Timers};
+use genz_collective::{MessageTuning, POLL_SPAN, Timers};
+use genz_endpoint::EAGER_LIMIT;
 use genz_fabric::driver::{Config, Costs};
 use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
-use genz_fabric::{NodeId, Span, text};
+use genz_fabric::{NodeId, Span, limits, text};
 use genz_linux::{LinkKind, Linux, LinuxNode, Options};
 use genz_manager::{GroupSpec, Policy};
 use genz_scenario::{Driver, Error, Execute, Result, Scenario, Workload};
@@ -27,6 +28,7 @@ pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
         ),
         (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
     ])?;
+    limits::WINDOW.check(scenario.window.unwrap_or(0).into()).map_err(Error::input)?;
     let mut spec = spec(scenario)?;
     spec.rate = scenario.rate.map(Rate::from_bps).or(spec.rate);
     spec.delay = scenario.delay.map(Duration).or(spec.delay);
@@ -70,6 +72,7 @@ pub fn driver_config(scenario: &Scenario) -> Config {
         packets_per_frame: scenario.packets_per_frame,
         train_bytes: scenario.train_size.map(|size| size as u32),
         replicate: scenario.replicate,
+        ecn_bytes: scenario.ecn,
         ..Config::default()
     }
 }
@@ -115,10 +118,17 @@ pub fn group_spec(
     window_limit: Option<u32>,
 ) -> GroupSpec {
     let round_trip = round_trip(scenario, topology);
-    let fastest = members.iter().map(|&member| topology.link(topology.uplink(member).link).rate).max();
-    let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip)) / genz_wire::MAX_PAYLOAD as u64;
+    let ports = members.iter().flat_map(|&member| topology.ports(member));
+    let fastest = ports.map(|port| topology.link(port.link).rate).max();
+    let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip));
+    let is_simulated = scenario.driver == Driver::Sim;
+    // A loss takes two more round trips to repair, through which the window must keep the link busy.
+    let is_lossy = scenario.faults.iter().any(|fault| fault.loss + fault.corrupt > 0.0);
     let (window, poll) = match scenario.driver {
-        Driver::Sim => (in_flight.clamp(64, 1 << 20) as u32, round_trip * 4),
+        Driver::Sim => {
+            let packets = (in_flight / genz_wire::MAX_PAYLOAD as u64).max(64) << u8::from(is_lossy);
+            (packets.min(limits::WINDOW.max / 2) as u32, round_trip * 4)
+        }
         _ => {
             // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open
             // collectives. Each poll timer wakes a process, so they are slower still unless packets are meant to be lost.
@@ -126,7 +136,7 @@ pub fn group_spec(
             let is_lossy = !scenario.faults.is_empty() || scenario.buffer.is_some();
             let shaped = topology.links().iter().any(|link| link.delay_given);
             let window = if shaped {
-                MAX_WINDOW
+                POLL_SPAN
             } else {
                 (FRAME_PACKETS * (GROUP_FRAMES / members.len().max(1)).clamp(1, 4)) as u32
             };
@@ -134,12 +144,22 @@ pub fn group_spec(
             (window, round_trip * 4 + (timeout / 1024).clamp(scheduling, longest))
         }
     };
-    let window = scenario.window.unwrap_or(window.min(window_limit.unwrap_or(u32::MAX)));
+    let suited = window.min(window_limit.unwrap_or(u32::MAX));
+    // Nodes of release 0.1 may take part on namespaces, and know of no wider window.
+    let window = scenario.window.unwrap_or(suited).min(if is_simulated { u32::MAX } else { POLL_SPAN });
     // An endpoint in a pipeline pays for a receive and a send.
     let message_cost = overhead(scenario) * 2 + scenario.match_time;
-    let message_cost_bytes = fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32;
-    let timers = Timers::new(scenario.retry.unwrap_or(poll), timeout);
-    GroupSpec { window, message_cost_bytes, recover: scenario.recover, ..GroupSpec::new(members, timers) }
+    let messages = MessageTuning {
+        // A message crosses the whole fabric, where a segment goes half way, and only some packets are acknowledged.
+        window: Some(if is_simulated && scenario.window.is_none() { 2 * window } else { window }),
+        eager_scale: if is_simulated { in_flight.div_ceil(EAGER_LIMIT as u64).min(1 << 12) as u32 } else { 1 },
+        cost_bytes: fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32,
+        carries_all_to_all: false,
+    };
+    let backs_off = topology.links().iter().any(|link| link.buffer.is_some());
+    let timers = Timers { backs_off, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
+    let Scenario { recover, slot_fallback, .. } = *scenario;
+    GroupSpec { window, messages, recover, slot_fallback, ..GroupSpec::new(members, timers) }
 }
 
 /// How the manager acts on failures. With recovery it `reroutes` in any case.

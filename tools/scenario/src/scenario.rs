@@ -28,10 +28,14 @@ pub struct Scenario {
     pub delay: Option<Span>,
     /// Of each link's queue, in bytes.
     pub buffer: Option<u64>,
+    /// The bytes in a queue past which a switch sets ECN. `None` is half of a buffer that drops.
+    pub ecn: Option<u64>,
     /// Which switches have an accelerator: `all`, `none`, or a list. `None` is all, unless a topology file says.
     pub accelerators: Option<String>,
     /// Segments that each accelerator can hold.
     pub slots: Option<u32>,
+    /// Whether a group does without accelerators whose slots are so few that a host algorithm is faster.
+    pub slot_fallback: bool,
     /// Whether switches copy multicast packets.
     pub replicate: bool,
     /// A switch's time to relay a packet, in the simulator.
@@ -348,6 +352,8 @@ impl Default for Scenario {
             buffer: None,
             accelerators: None,
             slots: None,
+            ecn: None,
+            slot_fallback: false,
             replicate: true,
             switch_latency: Span::ZERO,
             accelerator_latency: Span::ZERO,

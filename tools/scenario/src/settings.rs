@@ -99,12 +99,19 @@ pub const FABRIC: &[Setting<Scenario>] = &[
     field!("delay", "TIME", delay, "Of each link, one way [default: 500ns; on namespaces, none]"),
     field!("buffer", "SIZE", buffer as size, "Of each link's queue, past which packets drop [default: no limit]"),
     field!(
+        "ecn",
+        "SIZE",
+        ecn as size,
+        "The queue past which senders are told to slow down [default: half a buffer that drops]"
+    ),
+    field!(
         "accelerators",
         "WHICH",
         accelerators as accelerators,
         "Switches that have an accelerator: all, none, or a list [default: all]"
     ),
     field!("slots", "N", slots, "Segments that each accelerator can hold [default: enough for every group]"),
+    field!("slot-fallback", "BOOL", slot_fallback, "Use a host algorithm where slots are so few that it is faster"),
     field!("replicate", "BOOL", replicate, "Let switches copy multicast packets"),
     field!("mtu", "SIZE", mtu as mtu, "The longest Ethernet payload [default: the link's largest]"),
     field!("packets-per-frame", "N", packets_per_frame, "The most packets in one frame [default: all that fit]"),

@@ -256,7 +256,7 @@ impl Call<'_> {
     /// A block as the tiles of a pipeline `depth` links long, to be dealt out in turn to `trees` trees.
     fn tiles(&self, depth: usize, trees: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         // Filling the pipeline takes `depth` tiles' time, and each tile costs about this much more than its bytes.
-        let cost_bytes = (self.plan.message_cost_bytes as usize).max(1 << 10);
+        let cost_bytes = (self.plan.messages.cost_bytes as usize).max(1 << 10);
         let best = (self.bytes().saturating_mul(depth * trees) / cost_bytes).isqrt();
         // In smaller tiles, an endpoint's processor would be slower than its link.
         let tiles = match (self.tiles, best.min(self.bytes() / cost_bytes)) {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use genz_collective::recovery::Announcement;
-use genz_collective::{COLLECTED, CollectiveParams, MAX_WINDOW, Segments};
+use genz_collective::{COLLECTED, CollectiveParams, POLL_SPAN, Segments};
 use genz_endpoint::write_msg::{Envelope, Label, Receipt, Role, Scope};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Cause, CauseCode, Collective, Field, Flow, Head, Kind};
@@ -393,7 +393,7 @@ impl SparseSet {
 /// The ranks in a control message's bitmap.
 fn ranks<'a>(packet: &Collective<'a>) -> impl Iterator<Item = u32> + use<'a> {
     // A control message's `segment` counts whole bitmaps, where a poll's counts bits.
-    let first = Head { segment: packet.head.segment.saturating_mul(MAX_WINDOW), ..packet.head };
+    let first = Head { segment: packet.head.segment.saturating_mul(POLL_SPAN), ..packet.head };
     Segments::named(&first, packet.payload).filter(|&rank| rank < MOST_RANKS)
 }
 
