@@ -25,5 +25,5 @@ pub use endpoint::Endpoint;
 pub use layout::{Sizes, slot_segments};
 #[doc(hidden)]
 pub use offload::packet as write_msg;
-pub use offload::{Costs, EAGER_LIMIT, Execute, Gaps};
+pub use offload::{Costs, EAGER_LIMIT, Execute, LogGp};
 pub use shared::Config;

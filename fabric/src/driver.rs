@@ -160,10 +160,9 @@ pub struct Costs {
     pub accelerator_latency: Span,
     /// How fast an accelerator takes packet bytes in, if slower than its port.
     pub accelerator_rate: Option<Rate>,
-    /// A switch starts to relay a packet when its first byte arrives, not its last.
-    pub cut_through: bool,
-    /// Only payload bytes take time on a link, as in LogGP. Headers and acknowledgments are free.
-    pub payload_only: bool,
+    /// Makes the links LogGP's. Switches cut through, only payload takes time, and messages take none, since their
+    /// endpoints charge for them.
+    pub loggp: bool,
 }
 
 /// What the links have carried.

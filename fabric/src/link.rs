@@ -63,8 +63,8 @@ impl Transmitter {
             _ => (link.rate, Span::ZERO),
         };
         Self {
-            cut_through: costs.cut_through && peer == NodeKind::Switch,
-            payload_only: costs.payload_only,
+            cut_through: costs.loggp && peer == NodeKind::Switch,
+            payload_only: costs.loggp,
             ..Self::shaped(topology, port, config, Some(rate), link.delay + latency)
         }
     }
@@ -92,6 +92,17 @@ impl Transmitter {
         self.counters.bytes += packet.len() as u64;
         let at = if self.cut_through { start } else { end } + self.delay;
         if self.faulty { self.inject_faults(at, packet) } else { Some(Delivery { at, held: false, twice: false }) }
+    }
+
+    /// Offers a packet that takes no time, and passes those that do.
+    pub fn send_at_once(&mut self, now: Time, packet: &mut [u8]) -> Option<Delivery> {
+        self.counters.packets += 1;
+        self.counters.bytes += packet.len() as u64;
+        if self.faulty {
+            self.inject_faults(now, packet)
+        } else {
+            Some(Delivery { at: now, held: false, twice: false })
+        }
     }
 
     /// When everything offered so far will have left.

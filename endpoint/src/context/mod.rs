@@ -16,7 +16,7 @@ use genz_wire::train::Train;
 use genz_wire::{Header, MAX_PACKET, Packet};
 
 use crate::memory::TransferId;
-use crate::offload::{EAGER_LIMIT, Offload, Run};
+use crate::offload::{Offload, Run};
 use crate::operation::{EngineState, Operation};
 use crate::queue::OperationQueue;
 use crate::shared::Shared;
@@ -76,16 +76,18 @@ impl Context {
                     return self.plan.describe_wait(collective, [self.plan.peer(self.rank, Peer::Parent)]);
                 }
                 EngineState::Remote(_) => "reads or writes of other members' memory",
-                EngineState::Schedule => match offload.waits_for(self.id(), collective) {
-                    ranks if ranks.is_empty() => "its schedule's own work",
-                    ranks if offload.awaits_receive(self.id()) => {
-                        let why = format!(
-                            "a send of over {EAGER_LIMIT} bytes, the eager limit, ends only when its receive is posted"
-                        );
-                        return format!("{}: {why}", self.plan.describe_wait(collective, ranks));
+                EngineState::Schedule => {
+                    match (offload.waits_for(self.id(), collective), offload.awaits_receive(self.id())) {
+                        (ranks, _) if ranks.is_empty() => "its schedule's own work",
+                        (ranks, Some(limit)) => {
+                            let why = format!(
+                                "a send of over {limit} bytes, the eager limit, ends only when its receive is posted"
+                            );
+                            return format!("{}: {why}", self.plan.describe_wait(collective, ranks));
+                        }
+                        (ranks, None) => return self.plan.describe_wait(collective, ranks),
                     }
-                    ranks => return self.plan.describe_wait(collective, ranks),
-                },
+                }
                 _ if operation.is_present() => "its next phase to be activated",
                 _ => "this endpoint's own program",
             };

@@ -3,6 +3,11 @@
 use genz_fabric::units::Rate;
 use genz_fabric::{Span, Time};
 
+use super::loggp::LogGp;
+
+/// The longest message that is sent whole before its receive is known to be posted.
+pub const EAGER_LIMIT: usize = 65_535;
+
 /// The costs of running a schedule. By default everything is free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Costs {
@@ -14,8 +19,8 @@ pub struct Costs {
     pub reduce_rate: Option<Rate>,
     /// Which processor runs the schedule.
     pub execute: Execute,
-    /// Makes the interface LogGP's: it takes one message at a time, and an eager send is over once `o` is paid.
-    pub gaps: Option<Gaps>,
+    /// Makes the endpoint part of a LogGOPS machine.
+    pub loggp: Option<LogGp>,
 }
 
 /// Which processor runs a schedule.
@@ -28,29 +33,14 @@ pub enum Execute {
     Host,
 }
 
-/// How long a message keeps a LogGP interface from taking the next.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gaps {
-    /// LogGP's `g`.
-    pub per_message: Span,
-    /// LogGP's `G`, for each byte after the first.
-    pub per_byte: Span,
-}
-
 impl Costs {
-    /// The endpoint of a LogGP machine. There the processor that computes is the one that pays `o`.
-    pub fn loggp(overhead: Span, per_message: Span, per_byte: Span) -> Self {
-        Self { overhead, execute: Execute::Host, gaps: Some(Gaps { per_message, per_byte }), ..Self::default() }
+    /// The longest message that a program can send before its receive is posted.
+    pub fn eager_limit(&self) -> usize {
+        self.loggp.map_or(EAGER_LIMIT, |machine| machine.eager_limit)
     }
 
     pub(super) fn reduce_time(&self, bytes: usize) -> Span {
         self.reduce_rate.map_or(Span::ZERO, |rate| rate.time_for(bytes as u64))
-    }
-}
-
-impl Gaps {
-    pub(super) fn after(self, bytes: usize) -> Span {
-        self.per_message + self.per_byte * (bytes as u64).saturating_sub(1)
     }
 }
 
@@ -61,10 +51,13 @@ pub struct Processors {
 }
 
 impl Processors {
+    pub fn free_at(&self, cpu: u8) -> Time {
+        self.free_at.get(usize::from(cpu)).copied().unwrap_or(Time::ZERO)
+    }
+
     /// Books `cost` on a processor, and gives the moment at which the work begins.
     pub fn book(&mut self, cpu: u8, now: Time, cost: Span) -> Time {
-        let cpu = usize::from(cpu);
-        let start = self.free_at.get(cpu).map_or(now, |&free_at| free_at.max(now));
+        let (start, cpu) = (self.free_at(cpu).max(now), usize::from(cpu));
         if cost > Span::ZERO {
             self.free_at.resize(self.free_at.len().max(cpu + 1), Time::ZERO);
             self.free_at[cpu] = start + cost;

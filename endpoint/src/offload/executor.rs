@@ -3,12 +3,14 @@
 //! It knows nothing of packets. A step that needs a message becomes a [`Request`].
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 
+use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_schedule::{Action, Step};
 
 use super::costs::{Costs, Execute, Processors};
+use super::loggp::{Arbiter, LogGp, Needs, Offer, Work};
 use super::match_list::Pattern;
 use super::run::{RunState, Runs, StepEvent, StepRef};
 
@@ -18,25 +20,25 @@ pub struct Executor {
     pub costs: Costs,
     pub host: Processors,
     engine: Processors,
-    interfaces: Vec<LogGpInterface>,
-    /// Events that wait for their time. The serial number breaks ties.
-    timed: BinaryHeap<Reverse<(Time, u64, StepEvent)>>,
+    /// Events that wait for their time, each with when it was set. The serial number breaks ties.
+    timed: BinaryHeap<Reverse<(Time, u64, StepEvent, Time)>>,
     serial: u64,
+    /// Only a LogGOPS machine uses it.
+    arbiter: Arbiter,
+    /// When the arbiter next has work that can begin.
+    arbitrate_at: Option<Time>,
+    /// When the work began whose end has caused the events that are ready.
+    cause: Option<Time>,
 }
 
 /// What the executor needs done before it goes on.
 pub enum Request {
     Send(StepRef),
     Receive(StepRef, Pattern),
+    /// Show the matcher a message, which will have been paid for by then.
+    Admit(Offer, Time),
     /// All the required steps of this run have completed.
     Finish(usize),
-}
-
-/// The sends that wait for an interface's gap to pass.
-#[derive(Debug, Default)]
-struct LogGpInterface {
-    free_at: Time,
-    waiting: VecDeque<StepRef>,
 }
 
 impl Executor {
@@ -54,31 +56,47 @@ impl Executor {
 
     /// Forgets the steps of a run that have yet to complete.
     pub fn withdraw(&mut self, run: usize) {
-        use StepEvent::{Complete, Deliver, Reopen, Start, Transmit, Trigger};
-        let stays = |event: &StepEvent| match event {
-            Trigger(step) | Start(step) | Transmit(step) | Deliver(step) | Complete(step) => step.run != run,
-            Reopen(_) => true,
-        };
-        self.runs.ready.retain(stays);
-        self.timed.retain(|Reverse((.., event))| stays(event));
-        self.interfaces.iter_mut().for_each(|interface| interface.waiting.retain(|step| step.run != run));
+        self.runs.ready.retain(|event| event.step().run != run);
+        self.timed.retain(|Reverse((_, _, event, _))| event.step().run != run);
+        self.arbiter.retain(|work| !matches!(work, Work::Send(step) | Work::Calc(step) if step.run == run));
+    }
+
+    /// Holds a message that has come to a LogGOPS machine, until its latency has passed and it has a processor.
+    pub fn hold(&mut self, now: Time, offer: Offer, [cpu, nic]: [u8; 2]) {
+        let needs = Needs { is_on_host: self.costs.execute == Execute::Host, cpu, interface: Some((true, nic)) };
+        let sent = Time::ZERO + ((now - Time::ZERO) - self.costs.overhead);
+        self.arbiter.push(needs, [sent, now + self.costs.loggp.unwrap_or_default().latency], Work::Arrival(offer));
+    }
+
+    /// Forgets the messages that it holds for a context.
+    pub fn leave(&mut self, context: u32) {
+        self.arbiter.retain(|work| !matches!(work, Work::Arrival(offer) if offer.context == context));
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.runs.active.is_empty() && self.arbiter.work().next().is_none()
     }
 
     /// Whether a step of a run has the host's processor, or waits for it.
     pub fn is_computing(&self, run: usize) -> bool {
         let is_ours = |event| matches!(event, StepEvent::Transmit(step) | StepEvent::Complete(step) if step.run == run && self.is_on_host(step));
-        self.timed.iter().any(|&Reverse((.., event))| is_ours(event))
+        self.timed.iter().any(|&Reverse((_, _, event, _))| is_ours(event))
     }
 
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
-        self.timed.peek().map(|&Reverse((at, ..))| at)
+        earliest(self.timed.peek().map(|&Reverse((at, ..))| at), self.arbitrate_at)
     }
 
     /// Makes the earliest timed event ready if it is due, and gives its time.
     pub fn expire(&mut self, now: Time) -> Option<Time> {
         let at = self.deadline().filter(|&at| at <= now)?;
-        self.runs.ready.extend(self.timed.pop().map(|Reverse((.., event))| event));
+        if self.timed.peek().is_some_and(|first| first.0.0 == at)
+            && let Some(Reverse((_, _, event, set_at))) = self.timed.pop()
+        {
+            self.runs.ready.push_back(event);
+            self.cause = Some(set_at);
+        }
         Some(at)
     }
 
@@ -86,9 +104,16 @@ impl Executor {
     #[inline]
     pub fn poll_request(&mut self, now: Time) -> Option<Request> {
         loop {
-            let event = self.runs.ready.pop_front()?;
-            if let Some(request) = self.handle(now, event) {
-                return Some(request);
+            let request = match (self.runs.ready.pop_front(), self.costs.loggp) {
+                (Some(event), _) => self.handle(now, event),
+                (None, None) => return None,
+                (None, Some(machine)) => {
+                    let (needs, work) = self.arbitrate(now)?;
+                    self.begin(now, machine, needs, work)
+                }
+            };
+            if request.is_some() {
+                return request;
             }
         }
     }
@@ -100,7 +125,8 @@ impl Executor {
             StepEvent::Trigger(step) => return self.trigger(now, step),
             StepEvent::Start(StepRef { run, index }) => active[run].graph.start(index, |next| trigger(run, next)),
             StepEvent::Transmit(step) => return Some(Request::Send(step)),
-            StepEvent::Deliver(step) => {
+            StepEvent::Deliver(step, Some(paid)) => self.schedule(now, paid, StepEvent::Complete(step)),
+            StepEvent::Deliver(step, None) => {
                 let cost = self.costs.matching + self.costs.overhead;
                 let start = self.book_processor(now, step, cost);
                 self.schedule(now, start + cost, StepEvent::Complete(step));
@@ -109,13 +135,12 @@ impl Executor {
                 active[run].graph.complete(index, |next| trigger(run, next));
                 return active[run].graph.is_finished().then_some(Request::Finish(run));
             }
-            StepEvent::Reopen(nic) => self.admit_sends(now, nic),
         }
         None
     }
 
     fn trigger(&mut self, now: Time, step: StepRef) -> Option<Request> {
-        let &Step { action, nic, .. } = self.runs.step(step);
+        let &Step { action, .. } = self.runs.step(step);
         let (state, ready) = (&mut self.runs.active[step.run], &mut self.runs.ready);
         let mut receive = |multicast, from, tag| {
             ready.push_back(StepEvent::Start(step));
@@ -124,14 +149,7 @@ impl Executor {
         match action {
             Action::Recv { from, tag, .. } => return receive(false, from, tag),
             Action::RecvMulticast { from, tag, .. } => return receive(true, Some(from), Some(tag)),
-            Action::Send { .. } | Action::Multicast { .. } if self.costs.gaps.is_some() => {
-                self.interfaces.resize_with(self.interfaces.len().max(usize::from(nic) + 1), LogGpInterface::default);
-                let interface = &mut self.interfaces[usize::from(nic)];
-                interface.waiting.push_back(step);
-                if interface.waiting.len() == 1 {
-                    self.admit_sends(now, nic);
-                }
-            }
+            Action::Send { .. } if self.costs.loggp.is_some() => self.queue(now, step, Work::Send(step)),
             Action::Send { .. } | Action::Multicast { .. } => {
                 self.occupy(now, step, self.costs.overhead, StepEvent::Transmit(step));
             }
@@ -149,31 +167,68 @@ impl Executor {
                 ready.extend([StepEvent::Start(step), StepEvent::Complete(step)]);
             }
             Action::Calc(Span::ZERO) => ready.extend([StepEvent::Start(step), StepEvent::Complete(step)]),
-            Action::Calc(span) => _ = self.occupy(now, step, span, StepEvent::Complete(step)),
+            Action::Calc(_) if self.costs.loggp.is_some() => self.queue(now, step, Work::Calc(step)),
+            Action::Calc(span) => self.occupy(now, step, span, StepEvent::Complete(step)),
         }
         None
     }
 
-    /// Begins the sends that a LogGP interface can take by now.
-    fn admit_sends(&mut self, now: Time, nic: u8) {
-        let index = usize::from(nic);
-        while let Some(&step) = self.interfaces[index].waiting.front() {
-            if self.interfaces[index].free_at > now {
-                return self.schedule(now, self.interfaces[index].free_at, StepEvent::Reopen(nic));
-            }
-            self.interfaces[index].waiting.pop_front();
-            let start = self.occupy(now, step, self.costs.overhead, StepEvent::Transmit(step));
-            let bytes = self.runs.step(step).action.reads().map_or(0, |region| region.len);
-            self.interfaces[index].free_at = start + self.costs.gaps.unwrap_or_default().after(bytes);
-        }
+    fn queue(&mut self, now: Time, step: StepRef, work: Work) {
+        let &Step { cpu, nic, .. } = self.runs.step(step);
+        let interface = matches!(work, Work::Send(_)).then_some((false, nic));
+        let needs = Needs { is_on_host: self.is_on_host(step), cpu, interface };
+        self.arbiter.push(needs, [self.cause.unwrap_or(now), now], work);
     }
 
-    /// Starts a step when its processor is free, and goes on to `then` once `cost` is paid. Gives the start.
-    fn occupy(&mut self, now: Time, step: StepRef, cost: Span, then: StepEvent) -> Time {
+    /// Chooses work to begin, once all that ends at this instant has said what follows it.
+    fn arbitrate(&mut self, now: Time) -> Option<(Needs, Work)> {
+        (self.cause, self.arbitrate_at) = (None, None);
+        if self.deadline().is_some_and(|at| at <= now) {
+            return None;
+        }
+        let free_at = |needs: Needs| if needs.is_on_host { &self.host } else { &self.engine }.free_at(needs.cpu);
+        self.arbiter.pop(now, free_at).map_err(|later| self.arbitrate_at = later).ok()
+    }
+
+    /// Begins work whose processor and interface are free.
+    fn begin(&mut self, now: Time, machine: LogGp, needs: Needs, work: Work) -> Option<Request> {
+        let (bytes, per_byte, fixed) = match work {
+            Work::Calc(step) => {
+                let Action::Calc(span) = self.runs.step(step).action else { unreachable!("it was queued as one") };
+                self.occupy(now, step, span, StepEvent::Complete(step));
+                return None;
+            }
+            Work::Send(step) => {
+                let bytes = self.runs.step(step).action.reads().map_or(0, |region| region.len);
+                (bytes, machine.overhead_per_byte, self.costs.overhead)
+            }
+            Work::Arrival(offer) => (
+                offer.length,
+                machine.overhead_per_byte.max(machine.gap_per_byte),
+                self.costs.overhead + self.costs.matching,
+            ),
+        };
+        let cost = fixed + LogGp::bytes_time(bytes, per_byte);
+        if needs.is_on_host { &mut self.host } else { &mut self.engine }.book(needs.cpu, now, cost);
+        self.arbiter.hold(needs, now + machine.gap + LogGp::bytes_time(bytes, machine.gap_per_byte));
+        match work {
+            Work::Arrival(offer) => return Some(Request::Admit(offer, now + cost)),
+            Work::Send(step) | Work::Calc(step) => {
+                self.schedule(now, now, StepEvent::Start(step));
+                self.schedule(now, now + fixed, StepEvent::Transmit(step));
+                if bytes <= machine.eager_limit {
+                    self.schedule(now, now + cost, StepEvent::Complete(step));
+                }
+            }
+        }
+        None
+    }
+
+    /// Starts a step when its processor is free, and goes on to `then` once `cost` is paid.
+    fn occupy(&mut self, now: Time, step: StepRef, cost: Span, then: StepEvent) {
         let start = self.book_processor(now, step, cost);
         self.schedule(now, start, StepEvent::Start(step));
         self.schedule(now, start + cost, then);
-        start
     }
 
     fn book_processor(&mut self, now: Time, step: StepRef, cost: Span) -> Time {
@@ -189,7 +244,7 @@ impl Executor {
             self.runs.ready.push_back(event);
         } else {
             self.serial += 1;
-            self.timed.push(Reverse((at, self.serial, event)));
+            self.timed.push(Reverse((at, self.serial, event, now)));
         }
     }
 }

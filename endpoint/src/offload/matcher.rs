@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use genz_collective::unwrap_collective;
+use genz_fabric::Time;
 use genz_schedule::Region;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
@@ -41,6 +42,8 @@ struct Incoming {
     /// How much comes unasked; `None` for an offer.
     eager: Option<usize>,
     credit: usize,
+    /// See [`StepEvent::Deliver`].
+    paid: Option<Time>,
     received: usize,
     /// How much is to come in all.
     end: usize,
@@ -125,7 +128,7 @@ impl Matcher {
     pub fn handle_write(
         &mut self,
         channel: usize,
-        label: Label,
+        (label, paid): (Label, Option<Time>),
         write: &WriteMsg,
         transport: &mut Transport,
         runs: &mut Runs,
@@ -145,7 +148,7 @@ impl Matcher {
                 (!self.incoming.contains_key(&id)).then_some(())?;
                 let (from, place) = (transport.channels[channel].rank, Placement::Unexpected(Vec::new()));
                 let (credit, end) = (credit.unwrap_or(0), eager.unwrap_or(0));
-                let message = Incoming { id, from, envelope, eager, credit, received: 0, end, place };
+                let message = Incoming { id, from, envelope, eager, credit, paid, received: 0, end, place };
                 self.begin(message, write.payload, transport, runs);
             }
         }
@@ -169,7 +172,7 @@ impl Matcher {
             runs.active[step.run].write(*into, *received, write.payload);
             *received += write.payload.len();
             if *received >= into.len {
-                runs.ready.push_back(StepEvent::Deliver(*step));
+                runs.ready.push_back(StepEvent::Deliver(*step, None));
                 self.multicasts.remove(&from);
             }
         }
@@ -276,7 +279,7 @@ impl Incoming {
             }
             Placement::Receive(step, into) => {
                 runs.active[step.run].write(into, offset, payload);
-                runs.ready.extend((self.received == self.end).then_some(StepEvent::Deliver(step)));
+                runs.ready.extend((self.received == self.end).then_some(StepEvent::Deliver(step, self.paid)));
                 self.received == self.end
             }
         }

@@ -3,13 +3,14 @@
 //! It has three parts, which share only the buffers and queues of [`run`]. A program's own send or receive is a run of
 //! one step.
 //!
-//! - The [`executor`] starts steps when the counters of [`graph`] trigger them, and charges [`costs`].
+//! - The [`executor`] starts steps when the counters of [`graph`] trigger them, and charges [`costs`], or as [`loggp`] does.
 //! - Each context's [`matcher`] pairs incoming messages with receives, through a [`match_list`].
 //! - The [`transport`] cuts messages into packets in an [`outbox`], and makes them reliable with a [`window`].
 
 mod costs;
 mod executor;
 mod graph;
+mod loggp;
 mod match_list;
 mod matcher;
 mod outbox;
@@ -28,15 +29,16 @@ use genz_collective::{Counters, GroupPlan};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 use genz_schedule::{Action, Area, Region};
-use genz_wire::message::MulticastWriteMsg;
+use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::{Class, Packet};
 
-pub use self::costs::{Costs, Execute, Gaps};
+pub use self::costs::{Costs, EAGER_LIMIT, Execute};
 use self::executor::{Executor, Request};
+pub use self::loggp::LogGp;
+use self::loggp::Offer;
 use self::matcher::Matcher;
-pub use self::outbox::EAGER_LIMIT;
 use self::outbox::Outgoing;
-use self::packet::Scope;
+use self::packet::{Envelope, Role, Scope};
 pub use self::run::{Event, Run};
 use self::run::{Origin, RunState};
 use self::transport::Transport;
@@ -70,6 +72,7 @@ impl Offload {
             self.remove(run);
         }
         self.matchers.remove(&context);
+        self.executor.leave(context);
         self.transport.leave(context);
     }
 
@@ -107,9 +110,10 @@ impl Offload {
         self.transport.channels_of(context).filter_map(|(_, channel)| channel.last_progress()).max()
     }
 
-    /// Whether a send of a context has left as far as it may, and waits for its receive to be posted.
-    pub fn awaits_receive(&self, context: u32) -> bool {
-        self.transport.channels_of(context).any(|(_, channel)| channel.outbox.has_long_parked())
+    /// The eager limit, if a longer send of a context waits for its receive to be posted.
+    pub fn awaits_receive(&self, context: u32) -> Option<usize> {
+        let limit = self.executor.costs.eager_limit();
+        self.transport.channels_of(context).any(|(_, channel)| channel.outbox.has_parked_over(limit)).then_some(limit)
     }
 
     /// Whether a collective's schedule has work under way on the host's processor.
@@ -140,8 +144,20 @@ impl Offload {
     pub fn handle_packet(&mut self, now: Time, packet: Packet) {
         match packet.class() {
             Class::WriteMsg => self.transport.handle_write(now, packet, |transport, channel, label, write| {
-                let matcher = joined(&mut self.matchers, transport.channels[channel].addressing.context);
-                matcher.handle_write(channel, label, write, transport, &mut self.executor.runs);
+                let (context, msgid) = (transport.channels[channel].addressing.context, write.msgid);
+                if let (Role::Offer, Some(_), Some(next), &[cpu, nic]) =
+                    (label.role, self.executor.costs.loggp, write.next, write.payload)
+                {
+                    let length = Envelope::parse(label.word, next).map_or(0, |envelope| envelope.length);
+                    return self.executor.hold(now, Offer { context, channel, label, msgid, next, length }, [cpu, nic]);
+                }
+                joined(&mut self.matchers, context).handle_write(
+                    channel,
+                    (label, None),
+                    write,
+                    transport,
+                    &mut self.executor.runs,
+                );
             }),
             Class::Ack => self.transport.handle_ack(now, packet),
             Class::MulticastWriteMsg => self.handle_multicast(packet),
@@ -200,7 +216,7 @@ impl Offload {
     /// Whether nothing is running, waiting to be received, to be sent or to be acknowledged.
     pub fn is_idle(&self) -> bool {
         let nothing_comes = self.matchers.values().all(|matcher| matcher.is_idle());
-        nothing_comes && self.executor.runs.active.is_empty() && self.transport.is_idle()
+        nothing_comes && self.executor.is_idle() && self.transport.is_idle()
     }
 
     fn handle_multicast(&mut self, packet: Packet) -> Option<()> {
@@ -231,12 +247,19 @@ impl Offload {
             let Executor { runs, costs, .. } = &mut self.executor;
             match request {
                 Request::Send(step) => {
-                    let message = Outgoing::new(step, costs.gaps.is_some(), runs);
+                    let message = Outgoing::new(step, costs, runs);
                     self.transport.send(runs.active[step.run].run.context, runs.step(step).action.peer(), message);
                 }
                 Request::Receive(step, wanted) => {
                     let matcher = joined(&mut self.matchers, runs.active[step.run].run.context);
                     matcher.post(step, wanted, &mut self.transport, runs);
+                }
+                Request::Admit(Offer { context, channel, label, msgid, next, .. }, paid) => {
+                    let (write, matcher) = (
+                        WriteMsg { msgid, next: Some(next), ..WriteMsg::default() },
+                        joined(&mut self.matchers, context),
+                    );
+                    matcher.handle_write(channel, (label, Some(paid)), &write, &mut self.transport, runs);
                 }
                 Request::Finish(run) => self.finish(run),
             }

@@ -3,16 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use genz_schedule::{Action, Region};
+use genz_schedule::{Action, Region, Step};
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::WriteMsg;
 
+use super::costs::{Costs, EAGER_LIMIT};
 use super::packet::{Envelope, Label, MASK_24, MAX_WRITE_BYTES, Role, precedes};
 use super::run::{Run, Runs, StepEvent, StepRef};
 use crate::Buffer;
-
-/// The longest message that is sent whole before its receive is known to be posted.
-pub const EAGER_LIMIT: usize = 65_535;
 
 /// How many bytes of unexpected eager messages a receiver holds for each peer.
 pub const CREDIT: usize = 512 << 10;
@@ -47,6 +45,8 @@ pub struct Outgoing {
     sent: usize,
     /// The bytes of the Write MSG now leaving.
     write: Range<usize>,
+    /// On a LogGOPS machine, the processor and the interface that it is for. It then goes as an offer, which names them.
+    place: Option<[u8; 2]>,
     /// How much goes unasked.
     eager: usize,
     /// How much the receiver takes, once that is known.
@@ -88,8 +88,8 @@ impl Outbox {
         !self.is_ready() && self.parked.is_empty()
     }
 
-    pub fn has_long_parked(&self) -> bool {
-        self.parked.values().any(|message| message.length > EAGER_LIMIT)
+    pub fn has_parked_over(&self, length: usize) -> bool {
+        self.parked.values().any(|message| message.length > length)
     }
 
     /// Whether a send of this run has yet to leave.
@@ -151,7 +151,7 @@ impl Outbox {
         let Some(envelope) = &mut message.envelope else { return Some(Role::Data) };
         envelope.is_wide &= self.scale > 1;
         let (eager, price) = eager_part(message.length, if envelope.is_wide { self.scale } else { 1 });
-        if self.spent.wrapping_sub(self.returned) as usize + price > CREDIT {
+        if message.place.is_some() || self.spent.wrapping_sub(self.returned) as usize + price > CREDIT {
             return Some(Role::Offer);
         }
         self.spent = self.spent.wrapping_add(price as u32);
@@ -162,23 +162,24 @@ impl Outbox {
 }
 
 impl Outgoing {
-    /// The message of a send or a multicast. If it is `buffered` and short, it is copied and its step completes at once.
-    pub fn new(step: StepRef, buffered: bool, runs: &mut Runs) -> Self {
-        let (Action::Send { tag, from, .. } | Action::Multicast { tag, from }) = runs.step(step).action else {
+    /// The message of a send or a multicast. A short send of a LogGOPS machine is copied, and the executor completes it.
+    pub fn new(step: StepRef, costs: &Costs, runs: &Runs) -> Self {
+        let &Step { action, cpu, nic, .. } = runs.step(step);
+        let place = costs.loggp.and(action.peer()).map(|_| [cpu, nic]);
+        let (Action::Send { tag, from, .. } | Action::Multicast { tag, from }) = action else {
             unreachable!("only sends are transmitted")
         };
         let (state, length) = (&runs.active[step.run], from.len);
         // A program or a GOAL file can tell where the eager limit lies, and an algorithm cannot.
         let (Run { signature, exact: is_wide, .. }, flags) = (&state.run, state.flags);
         let envelope = Envelope { scope: state.scope(), signature: *signature, tag, length, flags, is_wide: *is_wide };
-        let source = if buffered && length <= EAGER_LIMIT {
-            runs.ready.push_back(StepEvent::Complete(step));
+        let source = if place.is_some() && length <= costs.eager_limit() {
             let bytes = state.buffer(from.buffer).bytes().and_then(|bytes| bytes.get(from.range()));
             Source::Copy(bytes.map_or(Buffer::Absent(length), |bytes| bytes.to_vec().into()))
         } else {
             Source::Step(step, from)
         };
-        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, eager: 0, wanted: None }
+        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, place, eager: 0, wanted: None }
     }
 
     /// As a multicast, which goes whole without being asked for.
@@ -209,7 +210,11 @@ impl Outgoing {
         let woff = ((self.sent - self.write.start) / MAX_PAYLOAD) as u16;
         // 0 stands for 2,048.
         let msgsz = self.write.len().div_ceil(MAX_PAYLOAD).max(1) as u16 & 0x7ff;
-        let payload = if len == 0 { &[] } else { buffer.read(start, len) };
+        let payload = match &self.place {
+            Some(place) if next.is_some() => place,
+            _ if len == 0 => &[][..],
+            _ => buffer.read(start, len),
+        };
         self.sent += len;
         encode(label, WriteMsg { msgid: self.id, woff, msgsz, payload, next, ..WriteMsg::default() })
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_fabric::Span;
+use genz_fabric::{Span, Time};
 use genz_reduce::{Flags, Reduction};
 use genz_schedule::{Action, Area, Region, Schedule, Step, StepId};
 use slab::Slab;
@@ -84,7 +84,7 @@ pub struct StepRef {
     pub index: StepId,
 }
 
-/// What happens next to a step, or to an interface.
+/// What happens next to a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StepEvent {
     /// Its counter has reached the threshold.
@@ -93,11 +93,9 @@ pub enum StepEvent {
     Start(StepRef),
     /// The overhead of a send is paid.
     Transmit(StepRef),
-    /// The message of a receive is whole.
-    Deliver(StepRef),
+    /// The message of a receive is whole. A LogGOPS machine has been paying for it since it came, until then.
+    Deliver(StepRef, Option<Time>),
     Complete(StepRef),
-    /// The gap after a LogGP interface's last message is over.
-    Reopen(u8),
 }
 
 impl Run {
@@ -105,6 +103,17 @@ impl Run {
     pub(super) fn single(context: u32, action: Action) -> Self {
         let schedule = Arc::new(Schedule { steps: vec![Step::new(action)], scratch_bytes: 0 });
         Self { context, schedule, ..Self::default() }
+    }
+}
+
+impl StepEvent {
+    pub fn step(self) -> StepRef {
+        let (Self::Trigger(step)
+        | Self::Start(step)
+        | Self::Transmit(step)
+        | Self::Deliver(step, _)
+        | Self::Complete(step)) = self;
+        step
     }
 }
 
@@ -117,8 +126,10 @@ impl Runs {
 
 impl RunState {
     pub fn new(run: Run, origin: Origin) -> Self {
-        // A run whose buffers only have lengths gets such a scratch buffer too.
-        let is_absent = [&run.input, &run.output, &run.partial].into_iter().any(Buffer::is_absent);
+        // A run whose buffers only have lengths gets such a scratch buffer too, and so does one with no data at all.
+        let buffers = [&run.input, &run.output, &run.partial];
+        let is_absent =
+            buffers.into_iter().any(Buffer::is_absent) || !run.exact && buffers.into_iter().all(Buffer::is_empty);
         let (scratch, graph) = (Buffer::zeroed(run.schedule.scratch_bytes, is_absent), Graph::new(&run.schedule));
         Self { run, flags: Flags::default(), received: (0, 0, 0), origin, scratch, graph }
     }

@@ -462,12 +462,15 @@ fn a_multicast_is_received_whole_or_not_at_all() {
 
 #[test]
 fn loggp_spaces_messages_by_the_gap_and_charges_both_ends() {
-    let costs = Costs::loggp(Span::from_ns(150), Span::from_ns(400), Span::from_ns(2));
+    let machine =
+        LogGp { gap: Span::from_ns(400), gap_per_byte: Span::from_ns(2), eager_limit: 11, ..LogGp::default() };
+    let costs = Costs { overhead: Span::from_ns(150), loggp: Some(machine), ..Costs::default() };
     let mut star = Star::new(3, Costs { matching: Span::from_ns(7), ..costs });
     star.start(0, run(0, vec![Step::new(send(1, 11)), Step::new(send(2, 11))]));
     (1..3).for_each(|rank| star.start(rank, one(0, recv(0, 11))));
     star.settle();
-    let trip = 150 + 100 + 7 + 150;
+    // These links take their time, which a LogGOPS machine's do not: the offer, the request and the data each cross one.
+    let trip = 150 + 3 * 100;
     assert_eq!([0, 1, 2].map(|rank| star.finished(rank)[0].0), [420 + 150, trip, 420 + trip]);
 }
 

@@ -12,6 +12,8 @@ pub(crate) enum EventKind {
     Fault,
     /// The first packet in line on a channel arrives.
     Arrival,
+    /// The oldest packet that takes no time arrives.
+    Instant,
     /// The packet in a buffer arrives out of line.
     Reordered,
     /// A node's timer runs out.
@@ -42,8 +44,14 @@ pub(crate) struct EventQueue {
 /// An event's time above its kind, above its number.
 type Key = u128;
 
-const KINDS: [EventKind; 5] =
-    [EventKind::Fault, EventKind::Arrival, EventKind::Reordered, EventKind::Timer, EventKind::PortReady];
+const KINDS: [EventKind; 6] = [
+    EventKind::Fault,
+    EventKind::Arrival,
+    EventKind::Instant,
+    EventKind::Reordered,
+    EventKind::Timer,
+    EventKind::PortReady,
+];
 const BUCKETS: usize = 4096;
 const BUCKET_BITS: u32 = 10;
 

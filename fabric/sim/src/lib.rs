@@ -106,6 +106,7 @@ impl<N: Node> Sim<N> {
         debug_assert!(at >= self.now, "virtual time never goes back");
         let (channel, buffer) = match kind {
             EventKind::Arrival => (number, self.links.take_first(number)),
+            EventKind::Instant => self.links.take_instant(),
             EventKind::Reordered => (self.links.channel_of_reordered(number), number),
             EventKind::PortReady => return self.port_ready(at, number as usize),
             EventKind::Timer => return self.timer(at, number as usize),

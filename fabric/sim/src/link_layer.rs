@@ -1,10 +1,15 @@
 //! Packets in flight. Each sits in one buffer from its encoding to its last hop, and only the buffer's number moves.
 
+use std::collections::VecDeque;
+
 use genz_fabric::driver::{Config, PortStats, Stats};
 use genz_fabric::link::{Delivery, Transmitter};
 use genz_fabric::topology::{Port, Topology};
 use genz_fabric::{NodeId, Time};
-use genz_wire::MAX_PACKET;
+use genz_wire::ack::Ack;
+use genz_wire::collective::Acked;
+use genz_wire::message::WriteMsg;
+use genz_wire::{Class, MAX_PACKET, Packet};
 
 use crate::event_queue::{EventKind, EventQueue};
 
@@ -29,6 +34,8 @@ pub(crate) struct LinkLayer {
     buffers: Vec<PacketBuffer>,
     /// Reused last in, first out, so that the buffers in use stay in the cache.
     free: Vec<u32>,
+    /// On a LogGP machine, the packets of messages, each with its channel.
+    instant: Option<VecDeque<(u32, u32)>>,
 }
 
 /// One direction of a link. Its packets wait in line, and only the first is in the event queue.
@@ -61,7 +68,13 @@ impl LinkLayer {
                 channels.push(Channel { to, to_port, first: NONE, last: NONE, delivered: 0, transmitter });
             }
         }
-        Self { events: EventQueue::new(), channels, buffers: Vec::new(), free: Vec::new() }
+        Self {
+            events: EventQueue::new(),
+            channels,
+            buffers: Vec::new(),
+            free: Vec::new(),
+            instant: config.costs.loggp.then(VecDeque::new),
+        }
     }
 
     /// Lends `encode` the space for a packet, and gives the buffer if it wrote one.
@@ -98,12 +111,33 @@ impl LinkLayer {
     /// Puts a packet on a channel, which takes over its buffer.
     #[inline]
     pub fn send(&mut self, now: Time, channel: u32, buffer: u32) {
+        if self.instant.is_some() && is_of_message(self.packet(buffer)) {
+            return self.send_at_once(now, channel, buffer);
+        }
         let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
         match self.channels[channel as usize].transmitter.send(now, &mut bytes[..*len as usize]) {
             Some(Delivery { at, held: false, twice: false }) => self.line_up(at, channel, buffer),
             Some(delivery) => self.schedule(delivery, channel, buffer),
             None => self.release(buffer),
         }
+    }
+
+    #[cold]
+    fn send_at_once(&mut self, now: Time, channel: u32, buffer: u32) {
+        let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
+        match self.channels[channel as usize].transmitter.send_at_once(now, &mut bytes[..*len as usize]) {
+            Some(Delivery { held: false, twice: false, .. }) => {
+                self.instant.get_or_insert_default().push_back((channel, buffer));
+                self.events.push(now, EventKind::Instant, 0);
+            }
+            Some(delivery) => self.schedule(Delivery { held: true, ..delivery }, channel, buffer),
+            None => self.release(buffer),
+        }
+    }
+
+    /// Takes the oldest packet that takes no time, and gives its channel and its buffer.
+    pub fn take_instant(&mut self) -> (u32, u32) {
+        self.instant.as_mut().and_then(VecDeque::pop_front).expect("each has its event")
     }
 
     /// Puts copies of packets on a channel, to arrive with the last of them unless a fault holds one back.
@@ -208,6 +242,16 @@ impl LinkLayer {
         self.buffers.push(PacketBuffer { at: Time::ZERO, next: NONE, len: 0, bytes: [0; MAX_PACKET] });
         self.buffers.len() as u32 - 1
     }
+}
+
+/// Whether a packet belongs to the endpoints' reliable messages.
+fn is_of_message(packet: &[u8]) -> bool {
+    let is_one = Packet::new(packet).and_then(|packet| match packet.class() {
+        Class::WriteMsg => WriteMsg::parse(packet).map(|write| write.rcvtag.is_some()),
+        Class::Ack => Ack::parse(packet).map(|ack| ack.next.as_ref().and_then(Acked::from_next).is_none()),
+        _ => Ok(false),
+    });
+    is_one.unwrap_or(false)
 }
 
 const NONE: u32 = u32::MAX;

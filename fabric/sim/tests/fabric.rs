@@ -116,7 +116,7 @@ fn packets_take_the_time_that_rates_delays_and_costs_give() {
     for (to, costs, times) in [
         ("e1", free, [600, 800]),
         ("e1", Costs { switch_latency: Span::from_ns(30), ..free }, [630, 830]),
-        ("e1", Costs { cut_through: true, payload_only: true, ..free }, [376, 552]),
+        ("e1", Costs { loggp: true, ..free }, [376, 552]),
         ("a0", free, [400, 600]),
         ("a0", Costs { accelerator_latency: Span::from_ns(7), accelerator_rate, ..free }, [707, 1107]),
     ] {

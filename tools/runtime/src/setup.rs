@@ -10,7 +10,7 @@ use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span, limits, text};
 use genz_linux::{LinkKind, Linux, LinuxNode, Options};
 use genz_manager::{GroupSpec, Policy};
-use genz_scenario::{Driver, Error, Execute, Result, Scenario, Workload};
+use genz_scenario::{Driver, Error, Execute, LogGp, Result, Scenario, Workload};
 
 /// Full packets in a frame of the Linux driver's own MTU.
 const FRAME_PACKETS: usize = 219;
@@ -64,13 +64,12 @@ pub fn driver_config(scenario: &Scenario) -> Config {
             switch_latency: scenario.switch_latency,
             accelerator_latency: scenario.accelerator_latency,
             accelerator_rate: scenario.accelerator_rate.map(Rate::from_bps),
-            cut_through: scenario.loggp.is_some(),
-            payload_only: scenario.loggp.is_some(),
+            loggp: scenario.loggp.is_some(),
         },
         capture: scenario.capture.clone(),
         mtu: scenario.mtu,
         packets_per_frame: scenario.packets_per_frame,
-        train_bytes: scenario.train_size.map(|size| size as u32),
+        train_bytes: scenario.train_size.filter(|_| scenario.loggp.is_none()).map(|size| size as u32),
         replicate: scenario.replicate,
         ecn_bytes: scenario.ecn,
         ..Config::default()
@@ -98,14 +97,18 @@ pub fn linux<N: LinuxNode>(
 
 /// What an endpoint's work costs.
 pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
-    let mut costs = match scenario.loggp {
-        Some(machine) => genz_endpoint::Costs::loggp(machine.overhead, machine.gap, machine.gap_per_byte),
-        None => genz_endpoint::Costs { overhead: scenario.overhead, ..Default::default() },
-    };
-    costs.matching = scenario.match_time;
-    costs.reduce_rate = scenario.host_reduce_rate.map(Rate::from_bps);
+    let loggp = scenario.loggp.map(|LogGp { latency, gap, gap_per_byte, overhead_per_byte, eager_limit, .. }| {
+        let eager_limit = eager_limit.map_or(EAGER_LIMIT, |bytes| bytes as usize);
+        genz_endpoint::LogGp { latency, gap, gap_per_byte, overhead_per_byte, eager_limit }
+    });
     let is_on_host = execute(scenario) == Execute::Host;
-    costs.execute = if is_on_host { genz_endpoint::Execute::Host } else { genz_endpoint::Execute::Offload };
+    let costs = genz_endpoint::Costs {
+        overhead: overhead(scenario),
+        matching: scenario.match_time,
+        reduce_rate: scenario.host_reduce_rate.map(Rate::from_bps),
+        execute: if is_on_host { genz_endpoint::Execute::Host } else { genz_endpoint::Execute::Offload },
+        loggp,
+    };
     genz_endpoint::Config { costs, timing_only: scenario.timing_only }
 }
 

@@ -127,6 +127,10 @@ pub struct LogGp {
     pub gap: Span,
     /// G, for each byte of payload.
     pub gap_per_byte: Span,
+    /// O, a processor's time for each byte.
+    pub overhead_per_byte: Span,
+    /// S, the longest message that is sent eagerly. `None` is 65,535 bytes.
+    pub eager_limit: Option<u64>,
 }
 
 /// Some ranks that run collectives together.

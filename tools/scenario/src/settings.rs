@@ -140,7 +140,12 @@ pub const COSTS: &[Setting<Scenario>] = &[
         execute,
         "What runs a schedule: offload, or host, where computation delays it [default: offload]"
     ),
-    field!("loggp", "L=,o=,g=,G=", loggp, "Make a star this LogGP machine, in ns: L=2500,o=1500,g=1000,G=6"),
+    field!(
+        "loggp",
+        "L=,o=,g=,G=",
+        loggp,
+        "Make a star this LogGP machine, in ns: L=2500,o=1500,g=1000,G=6, and if wanted O=0,S=65535"
+    ),
     field!("train-size", "SIZE", train_size as size, "Move packets in trains of up to this size [default: one by one]"),
 ];
 

@@ -55,7 +55,13 @@ fn every_key_keeps_its_meaning() {
         overhead: ns(500),
         match_time: ns(20),
         execute: Some(Execute::Host),
-        loggp: Some(LogGp { latency: ns(2500), overhead: ns(1500), gap: ns(1000), gap_per_byte: Span::from_ps(40) }),
+        loggp: Some(LogGp {
+            latency: ns(2500),
+            overhead: ns(1500),
+            gap: ns(1000),
+            gap_per_byte: Span::from_ps(40),
+            ..LogGp::default()
+        }),
         kills: vec![Kill::new("e3", ms(2)), Kill::new("a4", ns(1000))],
         rounds: 2,
         flows: vec![Flow::new("e0", "e5"), Flow { bytes: Some(10 << 20), start: ms(1), ..Flow::new("e1", "e6") }],

@@ -262,22 +262,32 @@ fn lateness(text: &str) -> Result<Lateness, String> {
 impl Text for LogGp {
     fn read(text: &str) -> Result<Self, String> {
         let wrong = || format!("{text:?} does not give all four parameters, in ns, as L=2500,o=1500,g=1000,G=6");
-        let mut given = [None; 4];
+        let (mut given, mut eager_limit) = ([None; 5], None);
         for part in text.split(',') {
-            let (name, value) = part.split_once('=').ok_or_else(wrong)?;
-            // Only g and G differ by their case.
-            let names = [["L", "l"], ["o", "O"], ["g", "g"], ["G", "G"]];
-            let index = names.iter().position(|names| names.contains(&name.trim())).ok_or_else(wrong)?;
-            let unit = if value.trim().parse::<f64>().is_ok() { "ns" } else { "" };
-            given[index] = Some(Span::read(&format!("{}{unit}", value.trim()))?);
+            let (name, value) =
+                part.split_once('=').map(|(name, value)| (name.trim(), value.trim())).ok_or_else(wrong)?;
+            if name.eq_ignore_ascii_case("S") {
+                eager_limit = size::read(value)?;
+                continue;
+            }
+            let names = [["L", "l"], ["o", "o"], ["g", "g"], ["G", "G"], ["O", "O"]];
+            let index = names.iter().position(|names| names.contains(&name)).ok_or_else(wrong)?;
+            let unit = if value.parse::<f64>().is_ok() { "ns" } else { "" };
+            given[index] = Some(Span::read(&format!("{value}{unit}"))?);
         }
-        let [Some(latency), Some(overhead), Some(gap), Some(gap_per_byte)] = given else { return Err(wrong()) };
-        Ok(Self { latency, overhead, gap, gap_per_byte })
+        // Without an `o`, an `O` is that in capitals.
+        given[1] = given[1].or_else(|| given[4].take());
+        let [Some(latency), Some(overhead), Some(gap), Some(gap_per_byte), per_byte] = given else {
+            return Err(wrong());
+        };
+        Ok(Self { latency, overhead, gap, gap_per_byte, overhead_per_byte: per_byte.unwrap_or_default(), eager_limit })
     }
 
     fn show(&self) -> Value {
         let [l, o, g, big] = [self.latency, self.overhead, self.gap, self.gap_per_byte].map(exact);
-        format!("L={l},o={o},g={g},G={big}").into()
+        let per_byte = (self.overhead_per_byte > Span::ZERO).then(|| format!(",O={}", exact(self.overhead_per_byte)));
+        let limit = self.eager_limit.map(|bytes| format!(",S={bytes}"));
+        format!("L={l},o={o},g={g},G={big}{}{}", per_byte.unwrap_or_default(), limit.unwrap_or_default()).into()
     }
 }
 

@@ -158,6 +158,15 @@ mod tests {
     }
 
     #[test]
+    fn the_spellings_of_loggopsim_are_read() {
+        let plain = two_ranks("a: send 8b to 1 tag 4294967295 cpu 1", "b: recv 8b from 0 tag -1");
+        for send in ["a: send 8 b to 1 tag -1 cpu 1", "a:send8bto1tag18446744073709551615cpu1"] {
+            let text = two_ranks(send, "b: recv 8b from0 tag 4294967295").replace("rank ", "rank");
+            assert_eq!(parse(text.as_bytes()), parse(plain.as_bytes()));
+        }
+    }
+
+    #[test]
     fn what_is_written_reads_back_the_same() {
         let goal = parse(SAMPLE.as_bytes()).unwrap();
         let mut text = Vec::new();
@@ -170,8 +179,8 @@ mod tests {
     fn a_mistake_is_named_with_its_line() {
         for (statements, expected) in [
             ("a: sned 8b to 1", "line 3: expected `send`, `recv` or `calc`, found `sned`"),
-            ("a: send 8 to 1", "line 3: expected a size of at most 1 GiB, such as `8b`, found `8`"),
-            ("a: send 9999999999b to 1", "line 3: expected a size of at most 1 GiB"),
+            ("a: send 8 to 1", "line 3: expected a size of at most 16 GiB, such as `8b`, found `8`"),
+            ("a: send 99999999999b to 1", "line 3: expected a size of at most 16 GiB"),
             ("\r\n\r\na: send 8b to 2", "line 5: expected a rank from 0 to 1, found `2`"),
             ("a: send 8b to -1", "line 3: expected a rank from 0 to 1, found `-1`"),
             ("a: calc 1.5", "line 3: expected a whole number of nanoseconds, found `1.5`"),

@@ -14,7 +14,7 @@ use crate::{Action, Area, Region};
 /// The most ranks that a file may have.
 const MAX_RANKS: u32 = 1 << 16;
 /// The longest message that a file may have.
-const MAX_MESSAGE_BYTES: usize = 1 << 30;
+const MAX_MESSAGE_BYTES: usize = genz_fabric::limits::VECTOR_BYTES.max as usize;
 
 /// `rank R { ... }`.
 pub(super) struct Block<'a> {
@@ -33,7 +33,7 @@ pub(super) fn file(text: &str) -> Result<(u32, Vec<Block<'_>>), ParseError<'_>> 
     let mut words = Words { rest: text };
     words.keyword("num_ranks")?;
     let expected = format!("a number of ranks from 1 to {MAX_RANKS}");
-    let ranks = words.value(&expected, |word| word.parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks)))?;
+    let ranks = words.number(&expected, |ranks| (1..=MAX_RANKS).contains(ranks))?;
     let mut grammar = Grammar { words, ranks, a_rank: format!("a rank from 0 to {}", ranks - 1) };
     let mut blocks = Vec::new();
     while !grammar.words.peek()?.is_empty() {
@@ -63,7 +63,7 @@ impl<'a> Grammar<'a> {
     fn statement(&mut self) -> Result<Statement<'a>, ParseError<'a>> {
         let first = self.words.value("a label, an operation or `}`", label)?;
         if self.words.skip(":")? {
-            let verb = self.words.next()?;
+            let verb = self.words.part(char::is_alphabetic)?;
             return self.operation(first, Some(first), verb);
         }
         for (keyword, only_started) in [("requires", false), ("irequires", true)] {
@@ -88,9 +88,9 @@ impl<'a> Grammar<'a> {
         let (mut cpu, mut nic) = (0, 0);
         loop {
             if self.words.option("cpu")? {
-                cpu = self.words.number("a number from 0 to 255")?;
+                cpu = self.words.number("a number from 0 to 255", |_| true)?;
             } else if self.words.option("nic")? {
-                nic = self.words.number("a number from 0 to 255")?;
+                nic = self.words.number("a number from 0 to 255", |_| true)?;
             } else if self.words.option("tag")? {
                 self.tag(&mut action)?;
             } else {
@@ -109,33 +109,38 @@ impl<'a> Grammar<'a> {
             "recv" => {
                 let into = self.size()?;
                 self.words.keyword("from")?;
-                let from = if self.words.skip("-1")? { None } else { Some(self.rank()?) };
+                let from = self.words.number(&self.a_rank, |&rank: &i64| (-1..self.ranks.into()).contains(&rank))?;
+                let from = u32::try_from(from).ok();
                 Ok(Action::Recv { from, tag: Some(0), into })
             }
-            "calc" => Ok(Action::Calc(Span::from_ns(self.words.number("a whole number of nanoseconds")?))),
+            "calc" => Ok(Action::Calc(Span::from_ns(self.words.number("a whole number of nanoseconds", |_| true)?))),
             _ => Err(unexpected(verb, "`send`, `recv` or `calc`")),
         }
     }
 
     fn tag(&mut self, action: &mut Action) -> Result<(), ParseError<'a>> {
-        const A_TAG: &str = "a tag from 0 to 4294967295";
+        let at = self.words.rest;
+        // LogGOPSim keeps the low 32 bits, and a receive with all of them set takes any tag.
+        let low = self.words.number("a tag, or -1", |tag: &i128| (-1..=u64::MAX.into()).contains(tag))? as u32;
         match action {
-            Action::Send { tag, .. } => *tag = self.words.number(A_TAG)?,
-            Action::Recv { tag, .. } => {
-                *tag = if self.words.skip("-1")? { None } else { Some(self.words.number(A_TAG)?) };
-            }
-            _ => return Err(ParseError { at: self.words.rest, message: "a `calc` has no tag".into() }),
+            Action::Send { tag, .. } => *tag = low,
+            Action::Recv { tag, .. } => *tag = Some(low).filter(|&tag| tag != u32::MAX),
+            _ => return Err(ParseError { at, message: "a `calc` has no tag".into() }),
         }
         Ok(())
     }
 
     fn rank(&mut self) -> Result<u32, ParseError<'a>> {
-        self.words.value(&self.a_rank, |word| word.parse().ok().filter(|&rank| rank < self.ranks))
+        self.words.number(&self.a_rank, |&rank| rank < self.ranks)
     }
 
     fn size(&mut self) -> Result<Region, ParseError<'a>> {
-        let bytes = |word: &str| word.strip_suffix(['b', 'B'])?.parse().ok().filter(|&len| len <= MAX_MESSAGE_BYTES);
-        Ok(Region::new(Area::Scratch, 0, self.words.value("a size of at most 1 GiB, such as `8b`", bytes)?))
+        const A_SIZE: &str = "a size of at most 16 GiB, such as `8b`";
+        let (at, len) = (self.words.peek()?, self.words.number(A_SIZE, |&len| len <= MAX_MESSAGE_BYTES)?);
+        if !self.words.prefix("b")? {
+            return Err(unexpected(at, A_SIZE));
+        }
+        Ok(Region::new(Area::Scratch, 0, len))
     }
 }
 
@@ -173,19 +178,37 @@ impl<'a> Words<'a> {
         Ok(found)
     }
 
-    /// As `skip`, unless the word is a label that begins the next statement.
+    /// Takes the first `len` bytes of the next word. LogGOPSim needs no space between a keyword and a number.
+    fn split(&mut self, len: usize) -> Result<&'a str, ParseError<'a>> {
+        let start = nom::Offset::offset(self.rest, self.peek()?);
+        let (part, rest) = self.rest[start..].split_at(len);
+        self.rest = rest;
+        Ok(part)
+    }
+
+    /// The start of the next word, as far as it `fits`, or else all of it.
+    fn part(&mut self, fits: impl Fn(char) -> bool) -> Result<&'a str, ParseError<'a>> {
+        let word = self.peek()?;
+        self.split(word.find(|c| !fits(c)).filter(|&len| len > 0).unwrap_or(word.len()))
+    }
+
+    /// Takes the keyword if the next word begins with it.
+    fn prefix(&mut self, keyword: &str) -> Result<bool, ParseError<'a>> {
+        let found = self.peek()?.get(..keyword.len()).is_some_and(|start| start.eq_ignore_ascii_case(keyword));
+        self.split(if found { keyword.len() } else { 0 }).map(|_| found)
+    }
+
+    /// As `prefix`, unless the word is a label that begins the next statement.
     fn option(&mut self, keyword: &str) -> Result<bool, ParseError<'a>> {
         let mut ahead = *self;
-        if !ahead.skip(keyword)? || ahead.skip(":")? || ahead.skip("requires")? || ahead.skip("irequires")? {
-            return Ok(false);
-        }
-        *self = ahead;
-        Ok(true)
+        let is_label =
+            ahead.next().is_ok() && (ahead.skip(":")? || ahead.skip("requires")? || ahead.skip("irequires")?);
+        Ok(!is_label && self.prefix(keyword)?)
     }
 
     fn keyword(&mut self, keyword: &str) -> Result<&'a str, ParseError<'a>> {
-        let word = self.next()?;
-        if word.eq_ignore_ascii_case(keyword) { Ok(word) } else { Err(unexpected(word, &format!("`{keyword}`"))) }
+        let word = self.peek()?;
+        if self.prefix(keyword)? { Ok(word) } else { Err(unexpected(word, &format!("`{keyword}`"))) }
     }
 
     fn value<T>(&mut self, expected: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, ParseError<'a>> {
@@ -193,8 +216,9 @@ impl<'a> Words<'a> {
         read(word).ok_or_else(|| unexpected(word, expected))
     }
 
-    fn number<T: std::str::FromStr>(&mut self, expected: &str) -> Result<T, ParseError<'a>> {
-        self.value(expected, |word| word.parse().ok())
+    fn number<T: std::str::FromStr>(&mut self, expected: &str, fits: impl Fn(&T) -> bool) -> Result<T, ParseError<'a>> {
+        let digits = self.part(|c| !c.is_alphabetic())?;
+        digits.parse().ok().filter(fits).ok_or_else(|| unexpected(digits, expected))
     }
 }
 

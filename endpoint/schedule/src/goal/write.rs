@@ -16,8 +16,7 @@ pub fn write_header(out: &mut impl Write, ranks: u32) -> io::Result<()> {
 pub fn write_rank(out: &mut impl Write, rank: u32, schedule: &Schedule) -> io::Result<()> {
     writeln!(out, "\nrank {rank} {{")?;
     for (label, step) in (1..).zip(&schedule.steps) {
-        write!(out, "l{label}: ")?;
-        write_operation(out, step)?;
+        write_operation(out, label, step)?;
     }
     for (label, step) in (1..).zip(&schedule.steps) {
         let certain = step.any.iter().find(|&&other| !schedule.steps[other as usize].optional);
@@ -31,20 +30,23 @@ pub fn write_rank(out: &mut impl Write, rank: u32, schedule: &Schedule) -> io::R
     writeln!(out, "}}")
 }
 
-fn write_operation(out: &mut impl Write, step: &Step) -> io::Result<()> {
+fn write_operation(out: &mut impl Write, label: usize, step: &Step) -> io::Result<()> {
     let or_any = |value: Option<u32>| value.map_or(-1, i64::from);
+    // LogGOPSim takes a comment only between two statements.
+    let mut stand_in = |what: &str, len: usize| writeln!(out, "// {what} {len}b\nl{label}: calc 0");
     match step.action {
-        Action::Send { to, tag, from } => write!(out, "send {}b to {to} tag {tag}", from.len)?,
+        Action::Combine { into, .. } => return stand_in("combine", into.len),
+        Action::Copy { into, .. } => return stand_in("copy", into.len),
+        Action::Multicast { from, .. } => return stand_in("multicast", from.len),
+        Action::RecvMulticast { into, .. } => return stand_in("receive a multicast of", into.len),
+        Action::Send { to, tag, from } => write!(out, "l{label}: send {}b to {to} tag {tag}", from.len)?,
         Action::Recv { from, tag, into } => {
-            write!(out, "recv {}b from {} tag {}", into.len, or_any(from), or_any(tag))?
+            write!(out, "l{label}: recv {}b from {} tag {}", into.len, or_any(from), or_any(tag))?
         }
-        Action::Calc(span) => write!(out, "calc {}", span.as_ns())?,
-        Action::Combine { into, .. } => return writeln!(out, "calc 0 // combine {}b", into.len),
-        Action::Copy { into, .. } => return writeln!(out, "calc 0 // copy {}b", into.len),
-        Action::Multicast { from, .. } => return writeln!(out, "calc 0 // multicast {}b", from.len),
-        Action::RecvMulticast { into, .. } => return writeln!(out, "calc 0 // receive a multicast of {}b", into.len),
+        Action::Calc(span) => write!(out, "l{label}: calc {}", span.as_ns())?,
     }
-    for (name, value) in [("cpu", step.cpu), ("nic", step.nic)] {
+    let nic = if matches!(step.action, Action::Calc(_)) { 0 } else { step.nic };
+    for (name, value) in [("cpu", step.cpu), ("nic", nic)] {
         if value != 0 {
             write!(out, " {name} {value}")?;
         }
