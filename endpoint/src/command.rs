@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use genz_collective::recovery::Progress;
-use genz_collective::{AbortReason, CollectiveParams, Diagnosis, GroupPlan, Health, RankSet};
+use genz_collective::{AbortReason, CollectiveParams, Counts, Diagnosis, GroupPlan, Health, RankSet};
 use genz_fabric::Time;
 use genz_schedule::Schedule;
 use genz_wire::collective::{Algorithm, Cause, Transfer};
@@ -71,6 +71,8 @@ pub struct Post {
     pub ahead: bool,
     /// A schedule to run on the buffers as they are, in place of the parameters' algorithm.
     pub schedule: Option<Arc<Schedule>>,
+    /// The blocks' lengths, where the parameters say that they differ.
+    pub counts: Option<Arc<Counts>>,
 }
 
 /// To a program, or to the manager.
@@ -143,6 +145,8 @@ pub struct Outcome {
 pub struct Path {
     /// What runs it.
     pub algorithm: Algorithm,
+    /// Whether it is one stream through the group's tree, as against a schedule.
+    pub is_stream: bool,
     /// How its data moves.
     pub transfer: Transfer,
     /// Why either differs from what was asked for.
@@ -169,8 +173,24 @@ pub enum Error {
 }
 
 impl Post {
+    /// The completion of one that never began.
+    pub(crate) fn refused(self, now: Time, error: Error) -> Completion {
+        let Self { group, token, input, output, .. } = self;
+        Completion { group, token, entered: now, done: now, result: Err(error), input, output }
+    }
+
     /// A collective that is entered at once, without CH.
     pub fn new(group: u32, token: u64, params: CollectiveParams, input: Buffer) -> Self {
-        Self { group, token, params, input, output: Buffer::default(), ch: false, ahead: false, schedule: None }
+        Self {
+            group,
+            token,
+            params,
+            input,
+            output: Buffer::default(),
+            ch: false,
+            ahead: false,
+            schedule: None,
+            counts: None,
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 
-use crate::context::Context;
+use crate::context::{Context, Traffic};
 use crate::shared::Shared;
 
 /// In the order of their ids. The packets of a schedule pass them by, and need not each ask them everything again.
@@ -25,7 +25,7 @@ impl ContextTable {
         if self.silent == self.all.len() {
             return None;
         }
-        let len = self.all[turn].poll_transmit(now, space, shared);
+        let len = self.all[turn].poll_transmit(now, Traffic::All, space, shared);
         self.silent = if len.is_some() { 0 } else { self.silent + 1 };
         if self.silent == self.all.len() {
             self.deadline = self.find_deadline();

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan, destination_context};
+use genz_fabric::routes::Routes;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::Topology;
 use genz_fabric::{Node, Time};
@@ -11,15 +12,16 @@ use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Acked, Collective};
 use genz_wire::memory::{LdmReadResponse, ReadResponse};
 use genz_wire::train::{self, Train};
-use genz_wire::{Class, Header, Packet};
+use genz_wire::{Class, Header, MAX_PACKET, Packet};
 
-use crate::context::Context;
+use crate::context::{Context, Traffic};
 use crate::context_table::ContextTable;
 use crate::memory::TransferId;
 use crate::messages::Direction;
 use crate::offload::{self};
+use crate::ports::Ports;
 use crate::shared::{Config, Shared};
-use crate::{Buffer, Command, Completion, Envelope, Error, Event, Post};
+use crate::{Buffer, Command, Envelope, Error, Event, Post};
 
 /// One endpoint, with its contexts in any number of groups.
 pub struct Endpoint {
@@ -27,17 +29,20 @@ pub struct Endpoint {
     shared: Shared,
     /// Who is asked first for the next packet: a context by its index, then the registry, then the offload engine.
     turn: usize,
+    /// Once it has joined a group, if it has several links.
+    ports: Option<Box<Ports>>,
 }
 
 impl Endpoint {
     /// An endpoint of `topology` that is in no group yet.
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
-        Self { contexts: ContextTable::default(), shared: Shared::new(topology, config), turn: 0 }
+        Self { contexts: ContextTable::default(), shared: Shared::new(topology, config), turn: 0, ports: None }
     }
 
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
         let (mut counters, engine) = (self.shared.counters, self.shared.offload.counters());
+        (counters.busy_ps, counters.blocked_ps) = (engine.busy_ps, engine.blocked_ps);
         counters.retransmissions += engine.retransmissions;
         counters.polls += engine.polls + self.contexts.iter().map(Context::repeats).sum::<u64>();
         counters
@@ -46,7 +51,11 @@ impl Endpoint {
     /// Whether nothing is running, held for a late program, or unanswered.
     pub fn is_idle(&self) -> bool {
         let Shared { offload, registry, encoded, .. } = &self.shared;
-        offload.is_idle() && registry.is_idle() && encoded.is_empty() && self.contexts.iter().all(Context::is_idle)
+        self.ports.iter().all(|ports| ports.is_idle())
+            && offload.is_idle()
+            && registry.is_idle()
+            && encoded.is_empty()
+            && self.contexts.iter().all(Context::is_idle)
     }
 
     /// What each open collective waits for here, in words.
@@ -76,6 +85,13 @@ impl Endpoint {
             return self.contexts[index].resume(now, plan, &mut self.shared);
         }
         self.leave(now, plan.id);
+        let (topology, node) = (&self.shared.topology, plan.vertex(rank).node);
+        if self.ports.is_none() && topology.is_multihomed(node) {
+            let intact = || Arc::clone(&*plan.shared.get("routes", || Routes::new(Arc::clone(topology))));
+            let routes = self.shared.health.as_ref().map_or_else(intact, |health| health.routes(topology));
+            self.shared.offload.reroute(Arc::clone(&routes));
+            self.ports = Some(Box::new(Ports::new(node, routes)));
+        }
         let context = Context::new(Arc::clone(&plan), rank);
         self.shared.offload.join(context.id(), plan, rank);
         // Most endpoints of a large simulation are in one group, and cannot afford room for four.
@@ -100,12 +116,7 @@ impl Endpoint {
             .and_then(|index| Ok((index, self.contexts[index].accept(&mut post, self.shared.config.timing_only)?)));
         match accepted {
             Ok((index, sizes)) => self.contexts[index].post(now, post, sizes, &mut self.shared),
-            Err(error) => {
-                let Post { group, token, input, output, .. } = *post;
-                let completion =
-                    Completion { group, token, entered: now, done: now, result: Err(error), input, output };
-                self.shared.events.push_back(Event::Completed(Box::new(completion)));
-            }
+            Err(error) => self.shared.events.push_back(Event::Completed(Box::new(post.refused(now, error)))),
         }
     }
 
@@ -197,8 +208,35 @@ impl Endpoint {
 
     #[inline]
     fn drain_offload(&mut self, now: Time) {
-        while let Some(event) = self.shared.offload.poll_event() {
-            self.handle_offload_event(now, event);
+        loop {
+            if let Some(event) = self.shared.offload.poll_event() {
+                self.handle_offload_event(now, event);
+            } else if self.shared.has_retired || !self.shared.finished_shares.is_empty() {
+                self.serve_subgroups(now);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Passes news between groups and their subgroups.
+    fn serve_subgroups(&mut self, now: Time) {
+        while let Some((collective, completion)) = self.shared.finished_shares.pop_front() {
+            let is_whole =
+                |context: &&mut Context| context.plan.subgroups().any(|subgroup| subgroup.id == completion.group);
+            if let Some(whole) = self.contexts.iter_mut().find(is_whole) {
+                whole.finish_share(now, collective, completion, &mut self.shared);
+            }
+        }
+        self.shared.has_retired = false;
+        let news = self.contexts.iter().flat_map(|whole| {
+            whole.plan.subgroups().map(|subgroup| (subgroup.id, whole.oldest(), whole.failure().cloned()))
+        });
+        for (group, below, failure) in Vec::from_iter(news) {
+            self.with_group(group, |subgroup, shared| match failure {
+                Some(error) => subgroup.fail_with_whole(now, error, shared),
+                None => subgroup.pass_over(now, below, shared),
+            });
         }
     }
 
@@ -213,6 +251,11 @@ impl Endpoint {
                 if let Some(index) = self.with_id(context) {
                     self.contexts[index].handle_mismatch(now, collective, rank, signature, &mut self.shared);
                 }
+            }
+            offload::Event::Share { collective, step, group, data, reduction } => {
+                self.with_group(group, |subgroup, shared| {
+                    subgroup.post_share(now, (collective, step), data, reduction, shared)
+                });
             }
             offload::Event::Silence { context, rank, lasted } => {
                 if let Some(index) = self.with_id(context) {
@@ -234,7 +277,12 @@ impl Endpoint {
     }
 
     #[inline]
-    fn next_packet(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+    fn next_packet(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
+        if self.ports.is_some() {
+            return self.next_packet_among_ports(now, port, &mut space[..MAX_PACKET]);
+        } else if port > 0 {
+            return None;
+        }
         if let Some(packet) = self.shared.encoded.pop_front() {
             space[..packet.len()].copy_from_slice(&packet);
             return Some(packet.len());
@@ -243,7 +291,7 @@ impl Endpoint {
         for _ in 0..senders {
             self.turn = if self.turn + 1 < senders { self.turn + 1 } else { 0 };
             let len = match senders - self.turn {
-                1 => self.shared.offload.poll_transmit(now, space),
+                1 => self.shared.offload.poll_transmit(now, 0, space),
                 2 => self.shared.registry.poll_transmit(space),
                 _ => self.contexts.poll_transmit(self.turn, now, space, &mut self.shared),
             };
@@ -252,6 +300,31 @@ impl Endpoint {
             }
         }
         None
+    }
+
+    fn next_packet_among_ports(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
+        let (ports, shared) = (self.ports.as_deref_mut()?, &mut self.shared);
+        shared.encoded.drain(..).for_each(|packet| ports.stage(&packet, &self.contexts));
+        while let Some(len) = shared.registry.poll_transmit(space) {
+            ports.stage(&space[..len], &self.contexts);
+        }
+        for index in 0..self.contexts.len() {
+            while let Some(len) = self.contexts[index].poll_transmit(now, Traffic::Rest, space, shared) {
+                ports.stage(&space[..len], &self.contexts);
+            }
+        }
+        if let Some(packet) = ports.take(port) {
+            space[..packet.len()].copy_from_slice(&packet);
+            return Some(packet.len());
+        }
+        // Turns that went round would fall into step with the other ports', so they are drawn.
+        let senders = self.contexts.len() + 1;
+        let first = (genz_fabric::rng::mix(shared.counters.sent) % senders as u64) as usize;
+        (first..first + senders).find_map(|turn| match self.contexts.get_mut(turn % senders) {
+            Some(context) if context.tree_port() == port => context.poll_transmit(now, Traffic::Streams, space, shared),
+            Some(_) => None,
+            None => shared.offload.poll_transmit(now, port, space),
+        })
     }
 }
 
@@ -288,6 +361,10 @@ impl Node for Endpoint {
             }
             Command::Announce { group, cause } => self.with_group(group, |context, _| context.announce(now, cause)),
             Command::Health(health) => {
+                if let Some(ports) = &mut self.ports {
+                    ports.routes = health.routes(&self.shared.topology);
+                    self.shared.offload.reroute(Arc::clone(&ports.routes));
+                }
                 let before = self.shared.health.replace(health).unwrap_or_default();
                 self.contexts.iter_mut().for_each(|context| context.handle_health(&before, &mut self.shared));
             }
@@ -328,8 +405,13 @@ impl Node for Endpoint {
 
     #[inline]
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        self.poll_transmit_on(now, 0, space)
+    }
+
+    #[inline]
+    fn poll_transmit_on(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
         loop {
-            let len = self.next_packet(now, space);
+            let len = self.next_packet(now, port, space);
             self.shared.counters.sent += len.map_or(0, |len| train::count(&space[..len])) as u64;
             // What the engine finishes by transmitting can give a context more to send.
             let Some(event) = self.shared.offload.poll_event() else { return len };

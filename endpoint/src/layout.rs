@@ -1,6 +1,6 @@
 //! What follows from a collective's parameters: whether it can run, how long its buffers are, and which path it takes.
 
-use genz_collective::{CollectiveParams, GroupPlan};
+use genz_collective::{CollectiveParams, Counts, GroupPlan};
 use genz_fabric::limits;
 use genz_reduce::Reduction;
 use genz_schedule::algorithms;
@@ -27,7 +27,7 @@ impl Sizes {
     /// The sizes for `rank` in a group of `size`, or why the parameters make no sense there.
     ///
     /// The refusal does not depend on the rank, so members that agree are all refused or all accepted.
-    pub fn of(params: &CollectiveParams, rank: u32, size: u32) -> Result<Self, Error> {
+    pub fn of(params: &CollectiveParams, counts: Option<&Counts>, rank: u32, size: u32) -> Result<Self, Error> {
         let CollectiveParams { kind, root, quorum, skew, .. } = *params;
         let filtered = matches!(kind, Kind::MapReduce | Kind::AllMapReduce);
         algorithms::check(params.algorithm, kind, size, params.count).map_err(refused)?;
@@ -41,9 +41,17 @@ impl Sizes {
             return Err(refused(format!("{kind} needs a filter, such as gt:5")));
         } else if params.reduces() && !filtered && params.filter.is_some() {
             return Err(refused(format!("{kind} takes no filter; use map-reduce or all-map-reduce")));
+        } else if counts.map_or(params.counts != 0, |counts| {
+            !counts.fit(kind, size) || counts.summary() != (params.count, params.counts)
+        }) {
+            return Err(refused(format!("the counts do not fit {kind} among {size} members")));
+        } else if counts.is_some() && skew != Skew::Wait {
+            return Err(refused(format!(
+                "a late member's engine would not know the counts, so they need the skew mode wait, not {skew}"
+            )));
         }
         if params.is_phased() {
-            algorithms::check(params.algorithm, Kind::AllReduce, size, params.count)
+            algorithms::check_phases(params.algorithm, size, params.count)
                 .map_err(|refusal| refused(format!("each phase of {skew} is an all-reduce, and {refusal}")))?;
         }
         limits::TILES.check(params.tiles.into()).map_err(refused)?;
@@ -52,44 +60,68 @@ impl Sizes {
         let plain = params.data_type.size();
         let (given, got) =
             reduction.map_or((plain, plain), |reduction| (reduction.input_size(), reduction.output_size()));
-        let bytes =
-            |blocks: u32, element: usize| (u64::from(blocks) * u64::from(params.count)).saturating_mul(element as u64);
-        let (most_given, most_got) = params.blocks(root, size);
-        limits::VECTOR_BYTES
-            .check(bytes(most_given.max(most_got), carried_size(params, reduction).max(got)))
-            .map_err(refused)?;
-        let (gives, gets) = params.blocks(rank, size);
-        Ok(Self { input: bytes(gives, given) as usize, output: bytes(gets, got) as usize, reduction })
+        let (blocks, widest) = (params.layout(counts, 1), carried_size(params, reduction).max(got));
+        // With equal counts the root has the most.
+        let longest = |rank| blocks.lengths(rank, size).0.max(blocks.lengths(rank, size).1) as u64;
+        let most = if counts.is_some() { (0..size).map(longest).max().unwrap_or(0) } else { longest(root) };
+        limits::VECTOR_BYTES.check(most.saturating_mul(widest as u64)).map_err(refused)?;
+        let (gives, gets) = blocks.lengths(rank, size);
+        Ok(Self { input: gives * given, output: gets * got, reduction })
     }
 }
 
 impl Path {
     /// The path of a collective with these parameters in this group.
     pub fn of(plan: &GroupPlan, params: &CollectiveParams) -> Self {
-        let block_bytes = params.count as usize * params.data_type.size();
-        let is_long_exchange = (params.kind, params.transfer) == (Kind::AllToAll, Transfer::Inline)
-            && block_bytes * plan.size() as usize > SHORT_EXCHANGE_BYTES;
-        let unserved = match params.algorithm {
-            Algorithm::Accelerator if !plan.is_accelerated() => Some("no accelerator serves the group"),
-            Algorithm::Accelerator if params.is_phased() && !plan.skewed => {
-                Some("the group has reserved no slots for skewed collectives")
-            }
-            Algorithm::Accelerator if is_long_exchange && plan.messages.carries_all_to_all => {
-                Some("an all-to-all combines nothing, and one tree would leave the other paths idle")
-            }
-            _ => None,
-        };
-        let algorithm =
-            unserved.map_or(params.algorithm, |_| algorithms::fallback(params.kind, block_bytes, plan.size()));
+        let (algorithm, is_stream, fallback) = Self::choose(plan, params);
         let inline = match params.transfer {
             Transfer::Inline => None,
-            _ if algorithm != Algorithm::Accelerator => Some("host algorithms send their data as messages"),
+            _ if !is_stream => Some("host algorithms send their data as messages"),
             _ if params.reduces() => Some("accelerators must see the data to combine it, so it goes inline"),
             _ if params.skew != Skew::Wait => Some("solo collectives send their data inline"),
+            _ if params.counts != 0 => Some("blocks of different lengths go inline"),
             _ => None,
         };
         let transfer = inline.map_or(params.transfer, |_| Transfer::Inline);
-        Self { algorithm, transfer, fallback: unserved.or(inline) }
+        Self { algorithm, is_stream, transfer, fallback: fallback.or(inline) }
+    }
+
+    /// The algorithm, whether it is a stream, and why it is not the one asked for.
+    ///
+    /// A recovery may take a group's accelerators, and nothing else that this looks at.
+    fn choose(plan: &GroupPlan, params: &CollectiveParams) -> (Algorithm, bool, Option<&'static str>) {
+        use Algorithm::{Accelerator, Best, Hierarchical, HierarchicalAccelerator, Nvls};
+        let (asked, bytes) = (params.algorithm, params.count as usize * params.data_type.size());
+        let on_hosts = |why| (algorithms::fallback(params.kind, bytes, plan.size()), false, why);
+        let is_long_exchange = (params.kind, params.transfer) == (Kind::AllToAll, Transfer::Inline)
+            && bytes * plan.size() as usize > SHORT_EXCHANGE_BYTES;
+        let is_all_reduce = matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce);
+        let reduction = Reduction::new(params.data_type, params.op, params.filter).ok();
+        let can_split = is_all_reduce && !params.is_phased() && reduction.is_some_and(|it| it.as_plain().is_some());
+        match (asked, plan.split.as_ref().map(|split| split.striped_bytes)) {
+            (Best, Some(None)) if is_all_reduce && bytes > plan.size() as usize * MAX_PAYLOAD => {
+                (Hierarchical, false, None)
+            }
+            (Best, _) => on_hosts(None),
+            _ if !algorithms::needs_accelerators(asked) => (asked, false, None),
+            (HierarchicalAccelerator, Some(None)) if can_split => (asked, false, None),
+            (Nvls, Some(None)) if can_split => (HierarchicalAccelerator, false, Some("nvls works inside one server")),
+            (HierarchicalAccelerator, Some(None)) if is_all_reduce => {
+                (Hierarchical, false, Some("the rails' accelerators take no phases, minloc, maxloc or repro-sum"))
+            }
+            (Accelerator, Some(Some(least))) if can_split && bytes >= least => (asked, false, None),
+            _ if !plan.is_accelerated() => on_hosts(Some("no accelerator serves the group")),
+            _ if params.is_phased() && !plan.skewed => {
+                on_hosts(Some("the group has reserved no slots for skewed collectives"))
+            }
+            _ if is_long_exchange && plan.messages.carries_all_to_all => {
+                on_hosts(Some("an all-to-all combines nothing, and one tree would leave the other paths idle"))
+            }
+            (HierarchicalAccelerator, _) => {
+                (Accelerator, true, is_all_reduce.then_some("the group does not span servers"))
+            }
+            _ => (asked, true, None),
+        }
     }
 }
 
@@ -102,6 +134,7 @@ pub fn slot_segments(params: &CollectiveParams, size: u32) -> u32 {
         _ if params.transfer != Transfer::Inline && !params.reduces() => size,
         Kind::AllGather | Kind::ReduceScatter => pieces.saturating_mul(size),
         Kind::Scatter | Kind::Gather | Kind::AllToAll => 1,
+        _ if params.algorithm == Algorithm::Nvls => pieces.saturating_mul(2),
         _ => pieces,
     };
     segments.max(1)
@@ -110,20 +143,6 @@ pub fn slot_segments(params: &CollectiveParams, size: u32) -> u32 {
 /// Bytes in an element as packets carry it.
 pub fn carried_size(params: &CollectiveParams, reduction: Option<Reduction>) -> usize {
     reduction.map_or(params.data_type.size(), |reduction| reduction.carried_size())
-}
-
-/// Where the block that moves from rank `from` to rank `to` lies in the one's input and the other's output, counted in
-/// blocks. `None` if no block moves between them. For the kinds that only move data.
-pub fn block_places(kind: Kind, root: u32, from: u32, to: u32) -> Option<(usize, usize)> {
-    let (source, sink) = match kind {
-        Kind::Broadcast if from == root => (0, 0),
-        Kind::Scatter if from == root => (to, 0),
-        Kind::Gather if to == root => (0, from),
-        Kind::AllGather => (0, from),
-        Kind::AllToAll => (to, from),
-        _ => return None,
-    };
-    Some((source as usize, sink as usize))
 }
 
 fn refused(why: impl ToString) -> Error {
@@ -138,10 +157,10 @@ mod tests {
     fn a_reduce_in_phases_has_the_limit_of_an_all_reduce() {
         let params =
             |skew| CollectiveParams { algorithm: Algorithm::Ring, skew, ..CollectiveParams::new(Kind::Reduce, 4096) };
-        assert!(Sizes::of(&params(Skew::Wait), 0, 1025).is_ok());
+        assert!(Sizes::of(&params(Skew::Wait), None, 0, 1025).is_ok());
         for params in [Skew::TwoPhase, Skew::Quorum].map(params) {
-            assert!(Sizes::of(&params, 0, 1024).is_ok());
-            assert!(Sizes::of(&params, 0, 1025).unwrap_err().to_string().contains("over the limit"));
+            assert!(Sizes::of(&params, None, 0, 1024).is_ok());
+            assert!(Sizes::of(&params, None, 0, 1025).unwrap_err().to_string().contains("over the limit"));
         }
     }
 }

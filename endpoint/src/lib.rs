@@ -15,6 +15,7 @@ mod memory;
 mod messages;
 mod offload;
 mod operation;
+mod ports;
 mod queue;
 mod shared;
 mod stream;

@@ -13,7 +13,7 @@ use genz_wire::collective::{Cause, Head};
 use crate::memory::Registry;
 use crate::messages::Messages;
 use crate::offload::{Costs, Offload};
-use crate::{Error, Event};
+use crate::{Completion, Error, Event};
 
 /// How an endpoint behaves.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +34,10 @@ pub struct Shared {
     pub messages: Messages,
     pub counters: Counters,
     pub events: VecDeque<Event>,
+    /// What subgroups have ended, each with its number.
+    pub finished_shares: VecDeque<(u64, Completion)>,
+    /// Whether a group with subgroups has retired a collective since they were last told.
+    pub has_retired: bool,
     /// Acknowledgments and replies to polls for collectives that are not running.
     pub encoded: VecDeque<Box<[u8]>>,
     /// From the operations of the context that is being served, by collective. Empty between calls.
@@ -64,9 +68,23 @@ pub enum ControlRequest {
 
 impl Shared {
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
-        let (registry, messages, counters, events, encoded, requests) = Default::default();
+        let (registry, messages, counters, events, encoded, requests, finished_shares, has_retired) =
+            Default::default();
         let offload = Offload::new(config.costs);
-        Self { topology, health: None, config, offload, registry, messages, counters, events, encoded, requests }
+        Self {
+            topology,
+            health: None,
+            config,
+            offload,
+            registry,
+            messages,
+            counters,
+            events,
+            encoded,
+            requests,
+            finished_shares,
+            has_retired,
+        }
     }
 
     /// The error that `rank` gets for an abort reason, with what the manager has found behind it.

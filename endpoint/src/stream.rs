@@ -4,10 +4,13 @@
 //! requests addressed to single members, and then close with a fan-in of one empty segment. A member sends that once
 //! its own requests are answered, so its response means that all data has arrived everywhere.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
-use genz_collective::{CollectiveParams, Congestion, Counters, GroupPlan, Peer, PollTimer, Segments, Window};
+use genz_collective::{
+    Blocks, CollectiveParams, Congestion, Counters, Counts, GroupPlan, Peer, PollTimer, Segments, Window,
+};
 use genz_fabric::Time;
 use genz_fabric::cache::copy_around;
 use genz_reduce::{Flags, Reduction};
@@ -16,7 +19,6 @@ use genz_wire::train::{self, Train};
 use genz_wire::{MAX_PACKET, MAX_PAYLOAD};
 
 use crate::buffer::{Buffer, read_ahead};
-use crate::layout::block_places;
 
 /// Replies that may wait for the port. Only a peer that ignores its window gets near it; it is then asked again.
 const MAX_REPLIES: usize = 1 << 20;
@@ -36,6 +38,10 @@ pub struct StreamSpec {
     pub pattern: Kind,
     /// Units in a block: elements in a reduction, otherwise bytes.
     pub block: usize,
+    /// The blocks' own lengths, of which `block` is the greatest. Shorter ones are padded with empty segments.
+    pub counts: Option<Arc<Counts>>,
+    /// As NVLS does it, each piece of an all-reduce is first summed for one member, which then sends it to all (P28).
+    pub in_two_passes: bool,
     pub part: Option<ReductionPart>,
     pub source: Buffer,
     pub sink: Buffer,
@@ -69,6 +75,9 @@ pub struct Stream {
     /// Units in a full segment, and segments in a block.
     stride: usize,
     pieces: u32,
+    /// With two passes: how many pieces the first is ahead, and the sums that this member has yet to spread.
+    lead: u32,
+    sums: BTreeMap<u32, Vec<u8>>,
     /// Of the requests now in the window.
     flow: Flow,
     window: Window,
@@ -77,6 +86,26 @@ pub struct Stream {
     template: Head,
     polls: Vec<(Option<Route>, Segments)>,
     replies: VecDeque<(Head, Option<Segments>)>,
+}
+
+/// One piece of a fan-in's vector.
+struct Place {
+    piece: u32,
+    /// The one member that gets the sum or, if the piece `is_spread`, that gives it to all.
+    owner: Option<u32>,
+    is_spread: bool,
+    /// Its units in the whole vector, and in its owner's block.
+    units: Range<usize>,
+    within: Range<usize>,
+}
+
+impl StreamSpec {
+    /// Its blocks, in its units.
+    #[inline]
+    pub fn blocks(&self) -> Blocks<'_> {
+        let unit = if self.counts.is_some() && !self.params.reduces() { self.params.data_type.size() } else { 1 };
+        Blocks { kind: self.pattern, root: self.params.root, count: self.block, counts: self.counts.as_deref(), unit }
+    }
 }
 
 impl Stream {
@@ -89,8 +118,8 @@ impl Stream {
             Kind::AllToAll => (Flow::Addressed, pieces * (size - 1)),
             _ => (Flow::Addressed, 0),
         };
-        if let Some((from, to)) = block_places(spec.pattern, spec.params.root, rank, rank) {
-            spec.sink.copy_from(to * spec.block, &spec.source, from * spec.block, spec.block);
+        if let Some((from, to)) = spec.blocks().between(rank, rank) {
+            spec.sink.copy_from(to.start, &spec.source, from.start, from.len());
         }
         let mut template =
             Head { kind: spec.params.kind, collective: spec.collective as u32, phase: spec.phase, ..Head::default() };
@@ -106,6 +135,8 @@ impl Stream {
             size,
             stride,
             pieces,
+            lead: pieces.min(plan.window.div_ceil(2)),
+            sums: BTreeMap::new(),
             flow,
             window: Window::new(requests),
             poll_timer: PollTimer::patient(rank),
@@ -197,7 +228,7 @@ impl Stream {
     #[inline]
     pub fn results(&mut self, now: Time, plan: &GroupPlan, head: &Head, train: Train<'_>) -> bool {
         let is_result = (head.flow, self.flow, head.poll || head.header.ecn) == (Flow::FanIn, Flow::FanIn, false)
-            && self.spec.pattern == Kind::AllReduce
+            && (self.spec.pattern, self.spec.in_two_passes) == (Kind::AllReduce, false)
             && self.spec.part.is_some_and(|part| part.reduction.is_plain());
         let (first, count) = (head.segment as usize, train.run().count());
         let sink = self.spec.sink.bytes_mut().and_then(|sink| sink.as_chunks_mut().0.get_mut(first..first + count));
@@ -244,8 +275,9 @@ impl Stream {
         space: &mut [u8],
         counters: &mut Counters,
     ) -> Option<usize> {
+        let rank = self.rank;
         let send = |mut head: Head, descriptor: Option<Descriptor>, payload: &[u8], space: &mut [u8]| {
-            plan.address(&mut head, self.rank, Peer::Parent);
+            plan.address(&mut head, rank, Peer::Parent);
             Some(head.encode(descriptor.as_ref(), None, payload, space))
         };
         if let Some((head, lost)) = self.replies.pop_front() {
@@ -267,7 +299,7 @@ impl Stream {
         // Where a window leaves as one frame, a last round of a few segments would cost as much as a full one.
         let width = if space.len() > MAX_PACKET { self.window.evenly(width) } else { width };
         let lost = self.window.next_lost().inspect(|_| counters.retransmissions += 1);
-        let index = lost.or_else(|| self.window.next_new(width))?;
+        let index = lost.or_else(|| self.has_next().then(|| self.window.next_new(width))?)?;
         self.poll_timer.arm(now, &plan.timers);
         let (target, segment) = self.destination(index);
         let descriptor = (segment == 0).then(|| self.descriptor());
@@ -285,6 +317,7 @@ impl Stream {
     fn follow(&mut self, segment: u32, width: u32, space: &mut [u8], len: usize) -> usize {
         let is_in_order = match (self.spec.pattern, self.spec.part) {
             (Kind::ReduceScatter, _) => false,
+            _ if self.spec.in_two_passes => false,
             (_, Some(ReductionPart { reduction, contribution, .. })) => {
                 matches!(contribution, Contribution::Input) && reduction.is_plain()
             }
@@ -310,7 +343,7 @@ impl Stream {
     fn fan_in_segments(&self) -> u32 {
         let segments = match self.spec.pattern {
             Kind::AllGather | Kind::ReduceScatter => self.pieces * self.size,
-            _ if self.spec.part.is_some() => self.pieces,
+            _ if self.spec.part.is_some() => self.pieces << u8::from(self.spec.in_two_passes),
             _ => 0,
         };
         segments.max(1)
@@ -342,50 +375,68 @@ impl Stream {
         segment.checked_mul(self.size - 1)?.checked_add((route.target + self.size - self.rank - 1) % self.size)
     }
 
-    /// The units of one piece within its block.
+    /// The units of one piece of a block.
     #[inline]
-    fn piece(&self, piece: u32) -> Range<usize> {
-        let start = piece as usize * self.stride;
-        start..self.spec.block.min(start + self.stride)
+    fn piece(&self, piece: u32, block: Range<usize>) -> Range<usize> {
+        let edge = |piece: usize| block.end.min(block.start + piece * self.stride);
+        edge(piece as usize)..edge(piece as usize + 1)
     }
 
     /// Where a piece that moves between two ranks lies in the one's source and the other's sink.
     fn places(&self, from: u32, to: u32, piece: u32) -> Option<(Range<usize>, Range<usize>)> {
-        let (source, sink) = block_places(self.spec.pattern, self.spec.params.root, from, to)?;
-        let within = |block: usize| shifted(self.piece(piece), block * self.spec.block);
-        (piece < self.pieces).then(|| (within(source), within(sink)))
+        let (source, sink) = self.spec.blocks().between(from, to).filter(|_| piece < self.pieces)?;
+        Some((self.piece(piece, source), self.piece(piece, sink)))
     }
 
-    /// For a fan-in's segment: the rank whose block it is in, if blocks belong to ranks, and its units in that block.
+    /// What a fan-in's segment is about.
     #[inline]
-    fn locate(&self, segment: u32) -> (Option<u32>, Range<usize>) {
+    fn locate(&self, segment: u32) -> Place {
+        let whole = |piece, owner, is_spread| {
+            let units = self.piece(piece, 0..self.spec.block);
+            Place { piece, owner, is_spread, within: units.clone(), units }
+        };
         match self.spec.pattern {
-            Kind::AllGather | Kind::ReduceScatter => (Some(segment % self.size), self.piece(segment / self.size)),
-            _ if self.spec.part.is_some() => (None, self.piece(segment)),
-            _ => (None, 0..0),
+            Kind::AllGather | Kind::ReduceScatter => {
+                let (owner, piece) = (segment % self.size, segment / self.size);
+                let block = self.spec.blocks().of(owner);
+                let (within, units) = (self.piece(piece, 0..block.len()), self.piece(piece, block));
+                Place { piece, owner: Some(owner), is_spread: self.spec.part.is_none(), within, units }
+            }
+            // The first pass has a start of `lead` pieces. Then the two take turns, and the second ends alone.
+            _ if self.spec.in_two_passes && self.pieces > 0 => {
+                let (piece, is_spread) = match segment.checked_sub(self.lead) {
+                    None => (segment, false),
+                    Some(_) if segment >= 2 * self.pieces - self.lead => (segment - self.pieces, true),
+                    Some(turn) => (turn / 2 + turn % 2 * self.lead, turn % 2 == 0),
+                };
+                whole(piece, Some(piece % self.size), is_spread)
+            }
+            Kind::Reduce | Kind::MapReduce => whole(segment, Some(self.spec.params.root), false),
+            _ if self.spec.part.is_some() => whole(segment, None, false),
+            _ => Place { piece: 0, owner: None, is_spread: true, within: 0..0, units: 0..0 },
         }
     }
 
-    /// The one rank that needs a reduced segment, unless all do.
+    /// Whether this member has what the next new segment is to carry.
     #[inline]
-    fn recipient(&self, owner: Option<u32>) -> Option<u32> {
-        match self.spec.pattern {
-            Kind::Reduce | Kind::MapReduce => Some(self.spec.params.root),
-            _ => owner,
-        }
+    fn has_next(&self) -> bool {
+        let is_due =
+            |place: Place| !place.is_spread || place.owner != Some(self.rank) || self.sums.contains_key(&place.piece);
+        !self.spec.in_two_passes || is_due(self.locate(self.window.upcoming()))
     }
 
     /// Fills in a fan-in request, and hands it to `send` with its payload.
     #[inline]
     fn contribute<T>(&self, mut head: Head, send: impl FnOnce(Head, &[u8]) -> T) -> T {
-        let (owner, units) = self.locate(head.segment);
+        let Place { piece, owner, is_spread, units, within } = self.locate(head.segment);
         head.responders = 1;
-        let Some(ReductionPart { reduction, contribution, .. }) = self.spec.part else {
-            let units = if owner == Some(self.rank) { units } else { 0..0 };
-            return send(head, self.spec.source.read(units.start, units.len()));
+        let Some(ReductionPart { reduction, contribution, .. }) = self.spec.part.filter(|_| !is_spread) else {
+            let own = || {
+                self.sums.get(&piece).map_or_else(|| self.spec.source.read(within.start, within.len()), Vec::as_slice)
+            };
+            return send(head, if owner == Some(self.rank) { own() } else { &[] });
         };
-        head.route = self.recipient(owner).map(|target| Route { target, origin: target });
-        let units = shifted(units, owner.unwrap_or(0) as usize * self.spec.block);
+        head.route = owner.map(|target| Route { target, origin: target });
         let read = |size: usize| self.spec.source.read(units.start * size, units.len() * size);
         match contribution {
             Contribution::Input if reduction.is_plain() => send(head, read(reduction.input_size())),
@@ -405,11 +456,8 @@ impl Stream {
     #[inline]
     fn store(&mut self, index: u32, head: &Head, payload: &[u8]) -> bool {
         let fits = match (self.flow, self.spec.part) {
-            (Flow::FanIn, Some(part)) => self.store_reduced(index, part, payload),
-            (Flow::FanIn, None) => {
-                let (owner, units) = self.locate(index);
-                self.store_at(shifted(units, owner.unwrap_or(0) as usize * self.spec.block), payload)
-            }
+            (Flow::FanIn, Some(part)) => self.store_reduced(index, part, head.responders, payload),
+            (Flow::FanIn, None) => self.store_at(self.locate(index).units, payload),
             _ => {
                 let (target, piece) = self.destination(index);
                 let pulled = target.filter(|_| self.spec.pattern == Kind::Gather);
@@ -431,17 +479,22 @@ impl Stream {
     }
 
     #[inline]
-    fn store_reduced(&mut self, segment: u32, part: ReductionPart, payload: &[u8]) -> bool {
-        let ((owner, units), reduction) = (self.locate(segment), part.reduction);
-        if self.recipient(owner).is_some_and(|recipient| recipient != self.rank) {
-            return true;
-        }
+    fn store_reduced(&mut self, segment: u32, part: ReductionPart, members: u32, payload: &[u8]) -> bool {
+        let (Place { piece, owner, is_spread, within: units, .. }, reduction) = (self.locate(segment), part.reduction);
         let carried = scaled(&units, reduction.carried_size());
+        if is_spread {
+            self.sums.extract_if(piece..=piece, |_, _| carried.len() == payload.len()).for_each(drop);
+        } else if owner.is_some_and(|owner| owner != self.rank) {
+            return true;
+        } else if self.spec.in_two_passes && owner.is_some() {
+            self.sums.insert(piece, payload.to_vec());
+            return carried.len() == payload.len();
+        }
         if part.keeps_carried || reduction.is_plain() || carried.len() != payload.len() {
             return self.store_at(carried, payload);
         }
         if let Some(sink) = self.spec.sink.bytes_mut() {
-            self.flags |= reduction.finish(payload, &mut sink[scaled(&units, reduction.output_size())]);
+            self.flags |= reduction.finish(members, payload, &mut sink[scaled(&units, reduction.output_size())]);
         }
         true
     }
@@ -454,11 +507,6 @@ impl Stream {
         }
         fits
     }
-}
-
-#[inline]
-fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
-    range.start + by..range.end + by
 }
 
 #[inline]

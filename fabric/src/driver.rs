@@ -134,6 +134,10 @@ pub struct Config {
     pub replicate: bool,
     /// The length of queue past which a switch sets ECN, if not half of a buffer that drops.
     pub ecn_bytes: Option<u64>,
+    /// Whether a link's buffer is at the far switch's input, and its sender waits for credit rather than drop.
+    pub credit: bool,
+    /// With adaptive routing, the time in which a switch forgets half of a port's load.
+    pub adaptive: Option<Span>,
 }
 
 /// The chance of each fault, for each packet on a link.
@@ -187,6 +191,9 @@ pub struct PortStats {
     pub ecn_marked: u64,
     /// The longest that the queue has been.
     pub peak_queue_bytes: u64,
+    /// Picoseconds with a packet to send and no credit.
+    #[serde(default)]
+    pub stalled_ps: u64,
     /// Packets lost to a fault or a failed link.
     pub lost: u64,
     /// Packets that a fault doubled.
@@ -230,6 +237,8 @@ impl Default for Config {
             train_bytes: None,
             replicate: true,
             ecn_bytes: None,
+            credit: false,
+            adaptive: None,
         }
     }
 }
@@ -264,6 +273,7 @@ impl AddAssign for PortStats {
         self.expired += other.expired;
         self.ecn_marked += other.ecn_marked;
         self.peak_queue_bytes = self.peak_queue_bytes.max(other.peak_queue_bytes);
+        self.stalled_ps = self.stalled_ps.saturating_add(other.stalled_ps);
         self.lost += other.lost;
         self.duplicated += other.duplicated;
         self.reordered += other.reordered;

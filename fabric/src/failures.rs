@@ -61,7 +61,7 @@ impl Failures {
 
     /// Whether an endpoint or accelerator is alive and joined to a live switch.
     pub fn reaches_fabric(&self, topology: &Topology, node: NodeId) -> bool {
-        !self.nodes.contains(&node) && self.allows(topology.uplink(node))
+        !self.nodes.contains(&node) && topology.ports(node).iter().any(|port| self.allows(port))
     }
 
     /// Whether a port's link and its peer both work.
@@ -69,10 +69,11 @@ impl Failures {
         !self.nodes.contains(&port.peer) && !self.links.contains(&port.link)
     }
 
-    /// Those that routes must avoid: only switches and the links between them lie on anyone else's path.
-    pub fn between_switches(&self, topology: &Topology) -> Self {
+    /// Those that routes must avoid: switches, and the links to which there may be an alternative.
+    pub fn avoidable(&self, topology: &Topology) -> Self {
         let is_switch = |node: &NodeId| topology.kind(*node) == NodeKind::Switch;
-        let links = self.links.iter().copied().filter(|&link| topology.link(link).ends.iter().all(is_switch));
+        let has_choice = |node: &NodeId| is_switch(node) || topology.is_multihomed(*node);
+        let links = self.links.iter().copied().filter(|&link| topology.link(link).ends.iter().all(has_choice));
         Self { nodes: self.nodes.iter().copied().filter(is_switch).collect(), links: links.collect() }
     }
 
@@ -84,7 +85,7 @@ impl Failures {
 
     /// The parts of the fabric that are left.
     pub fn partitions(&self, topology: &Topology) -> Partitions {
-        let mut partitions = Partitions { parents: (0..topology.switches().len() as u32).collect() };
+        let mut partitions = Partitions::apart(topology);
         for &switch in topology.switches().iter().filter(|switch| !self.nodes.contains(switch)) {
             for port in topology.trunks(switch).iter().filter(|port| self.allows(port)) {
                 partitions.join(topology, [switch, port.peer]);
@@ -93,13 +94,37 @@ impl Failures {
         partitions
     }
 
-    /// The part that an endpoint or accelerator is in. `None` if it is dead, or cut off from every other.
-    pub fn partition_of(&self, topology: &Topology, partitions: &Partitions, node: NodeId) -> Option<u32> {
-        self.reaches_fabric(topology, node).then(|| partitions.root(topology, topology.switch_of(node)))
+    /// The parts that an endpoint or accelerator is in, each with its port there. None if it is dead or cut off.
+    pub fn parts_of<'a>(
+        &'a self,
+        topology: &'a Topology,
+        partitions: &'a Partitions,
+        node: NodeId,
+    ) -> impl Iterator<Item = (u32, &'a Port)> {
+        let ports = topology.ports(node).iter().filter(move |port| !self.nodes.contains(&node) && self.allows(port));
+        ports.map(|port| (partitions.root(topology, port.peer), port))
+    }
+
+    /// The parts that all of these nodes are in. A group needs one.
+    pub fn common_parts(&self, topology: &Topology, partitions: &Partitions, nodes: &[NodeId]) -> Vec<u32> {
+        let parts = |node| self.parts_of(topology, partitions, node).map(|(part, _)| part);
+        let is_common = |common: &u32| nodes.iter().all(|&node| parts(node).any(|part| part == *common));
+        nodes.first().into_iter().flat_map(|&first| parts(first)).filter(is_common).collect()
+    }
+
+    /// Whether two endpoints or accelerators can reach each other.
+    pub fn connects(&self, topology: &Topology, partitions: &Partitions, ends: [NodeId; 2]) -> bool {
+        let parts = |node| self.parts_of(topology, partitions, node).map(|(part, _)| part);
+        parts(ends[0]).any(|ours| parts(ends[1]).any(|theirs| theirs == ours))
     }
 }
 
 impl Partitions {
+    /// Every switch by itself.
+    pub(crate) fn apart(topology: &Topology) -> Self {
+        Self { parents: (0..topology.switches().len() as u32).collect() }
+    }
+
     /// Joins the parts of two switches, and says whether they were apart.
     pub fn join(&mut self, topology: &Topology, switches: [NodeId; 2]) -> bool {
         let [one, other] = switches.map(|switch| self.root(topology, switch));
@@ -109,7 +134,8 @@ impl Partitions {
         one != other
     }
 
-    fn root(&self, topology: &Topology, switch: NodeId) -> u32 {
+    /// The part that a switch is in.
+    pub fn root(&self, topology: &Topology, switch: NodeId) -> u32 {
         let mut index = topology.switch_index(switch) as u32;
         while self.parents[index as usize] != index {
             index = self.parents[index as usize];

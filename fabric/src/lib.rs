@@ -2,7 +2,9 @@
 //!
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
+pub mod adaptive;
 pub mod cache;
+pub mod credit;
 pub mod driver;
 pub mod failures;
 pub mod limits;

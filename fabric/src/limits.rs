@@ -38,6 +38,8 @@ pub const SUBNETS: Limit = Limit { what: "subnets", max: 1 << 16 };
 pub const TRUNKS: Limit = Limit { what: "links between switches", max: 1 << 22 };
 /// Levels of a tree, or dimensions of a mesh or torus.
 pub const LEVELS: Limit = Limit { what: "levels or dimensions", max: 32 };
+/// Links of one endpoint.
+pub const ENDPOINT_LINKS: Limit = Limit { what: "links of one endpoint", max: 16 };
 /// How many links one link may count as.
 pub const LINK_WIDTH: Limit = Limit { what: "parallel links in a link's width", max: 1 << 10 };
 /// The length of a node's or a host's name.
@@ -66,8 +68,12 @@ pub const OUTSTANDING: Limit = Limit { what: "outstanding collectives", max: 1 <
 pub const FILE_BYTES: Limit = Limit { what: "bytes in a text file", max: 1 << 28 };
 /// Runs in one sweep of `genz bench`.
 pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };
-/// Ranks times the pieces that each handles, in one collective by a host algorithm. A ring of 1,024 just fits.
+/// Ranks times the pieces that each handles, in one collective by a host algorithm. It does not bind a ring.
 pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 20 };
+/// The same in a ring, whose schedule is made a leg at a time. That of 16,384 ranks just fits.
+pub const RING_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 28 };
+/// Trees that one group's all-reduces are striped over.
+pub const TREES: Limit = Limit { what: "trees", max: 64 };
 /// Collectives of one group that a member has posted, counted from its oldest unfinished one.
 pub const OPEN_COLLECTIVES: Limit = Limit { what: "open collectives in a group", max: 1 << 12 };
 /// The number of a group's first collective. The rest of the 64 bits is for those that follow.

@@ -9,6 +9,7 @@ use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::multicast::Encap;
 use genz_wire::{Class, MAX_PACKET, Packet, patch};
 
+use crate::credit::{Departure, VC_MASK};
 use crate::driver::{Config, Faults, PortStats};
 use crate::rng::Rng;
 use crate::topology::{NodeKind, Port, Topology};
@@ -28,6 +29,8 @@ pub struct Transmitter {
     /// The buffer and the ECN threshold, each as the time that it takes to drain.
     longest_wait: Span,
     marking_wait: Span,
+    /// The threshold for packets that have waited in a credit queue.
+    ecn_bytes: Option<u64>,
     peak_wait: Span,
     cut_through: bool,
     payload_only: bool,
@@ -94,6 +97,29 @@ impl Transmitter {
         if self.faulty { self.inject_faults(at, packet) } else { Some(Delivery { at, held: false, twice: false }) }
     }
 
+    /// Sends a packet that has had its turn in a credit queue, on a link that is free. Gives `None` if it will not arrive.
+    pub fn send_queued<P>(&mut self, now: Time, queued: &Departure<P>, packet: &mut [u8]) -> Option<Delivery> {
+        if queued.waited >= DEADLINE_TICK && !count_down(packet, queued.waited) {
+            self.counters.expired += 1;
+            return None;
+        }
+        if let Ok(vc) = Packet::new(packet).map(|packet| packet.header().vc)
+            && vc & VC_MASK != queued.vc
+        {
+            patch::set_vc(packet, vc & !VC_MASK | queued.vc);
+        }
+        if self.ecn_bytes.is_some_and(|threshold| queued.behind > threshold) {
+            patch::set_ecn(packet, true);
+            self.counters.ecn_marked += 1;
+        }
+        self.send(now.max(self.free_at), packet)
+    }
+
+    /// The bytes that have been offered and have yet to leave.
+    pub fn backlog(&self, now: Time) -> u64 {
+        ((u128::from((self.free_at - now).as_ps()) << FRACTION_BITS) / u128::from(self.byte_time.max(1))) as u64
+    }
+
     /// Offers a packet that takes no time, and passes those that do.
     pub fn send_at_once(&mut self, now: Time, packet: &mut [u8]) -> Option<Delivery> {
         self.counters.packets += 1;
@@ -120,6 +146,11 @@ impl Transmitter {
     #[inline]
     pub fn is_transparent(&self) -> bool {
         !self.faulty && self.byte_time == 0 && self.delay == Span::ZERO
+    }
+
+    /// Whether the link is inside a switch.
+    pub fn is_internal(&self) -> bool {
+        self.internal
     }
 
     /// Whether the link has failed.
@@ -155,6 +186,7 @@ impl Transmitter {
             delay,
             longest_wait: drain_time(link.buffer),
             marking_wait: drain_time(config.ecn_bytes.or(link.buffer.map(|bytes| bytes / 2))),
+            ecn_bytes: config.ecn_bytes.filter(|_| queues),
             peak_wait: Span::ZERO,
             cut_through: false,
             payload_only: false,

@@ -9,7 +9,7 @@ use crate::Time;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u32);
 
-/// A component with one port that makes and consumes packets: an endpoint or an accelerator.
+/// A component that makes and consumes packets: an endpoint or an accelerator.
 ///
 /// `handle_*` puts in and `poll_*` takes out. After any `handle_*` the driver drains [`Node::poll_event`], calls
 /// [`Node::poll_transmit`] whenever the port has room until it gives `None`, and then reads [`Node::poll_deadline`].
@@ -39,6 +39,12 @@ pub trait Node {
     ///
     /// Where there is more room than that, the packet may lead a [`Train`], and the length is then that of them all.
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize>;
+
+    /// The same for any of its ports, each of which is asked when it has room. The first is [`Node::poll_transmit`]'s.
+    #[inline]
+    fn poll_transmit_on(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
+        (port == 0).then(|| self.poll_transmit(now, space)).flatten()
+    }
 
     /// Given the train that it wrote last, turns that into its next one if only the address differs, and says so.
     ///

@@ -4,6 +4,7 @@
 //! it and keep no table. Other graphs, and shapes with failures, share one row of distances for each subnet that is
 //! sent to from further than next door, made when the first such packet comes.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
@@ -34,7 +35,7 @@ impl Routes {
 
     /// The routes that use none of these nodes and links, whatever `self` avoids.
     pub fn avoiding(&self, failures: &Failures) -> Arc<Self> {
-        let avoided = failures.between_switches(&self.topology);
+        let avoided = failures.avoidable(&self.topology);
         let mut successor = self.successor.lock().unwrap_or_else(PoisonError::into_inner);
         let known = successor.upgrade().filter(|routes| routes.avoided == avoided);
         let routes = known.unwrap_or_else(|| Self::around(Arc::clone(&self.topology), avoided));
@@ -54,7 +55,7 @@ impl Routes {
         if self.topology.kind(to) == NodeKind::Switch {
             return None;
         }
-        let last = self.topology.uplink(to);
+        let last = self.last_hop(switch, to)?;
         if last.peer == switch {
             return Some(last.peer_port as usize);
         }
@@ -66,9 +67,38 @@ impl Routes {
         Some(port)
     }
 
+    /// Every port by which `switch` has a shortest way to `to`, if that is through another switch.
+    pub fn choices(&self, switch: NodeId, to: NodeId) -> impl Iterator<Item = usize> {
+        self.last_hop(switch, to).into_iter().flat_map(move |last| self.closer(switch, last.peer))
+    }
+
+    /// The ports by which an endpoint best reaches `to`: by the fewest hops, and then the fastest link.
+    pub fn first_ports(&self, from: NodeId, to: NodeId) -> Vec<usize> {
+        let topology = &*self.topology;
+        let cost = |(index, port): (usize, &Port)| {
+            let last = self.last_hop(port.peer, to).filter(|_| self.avoided.allows(port))?;
+            let hops = match last.peer {
+                peer if peer == port.peer => 0,
+                // In a shape, only the uplink leads beyond its own switch.
+                _ if self.is_regular() => Some(1).filter(|_| index == 0)?,
+                peer => self.hops(port.peer, peer),
+            };
+            Some((hops, Reverse(topology.link(port.link).rate))).filter(|_| hops != UNREACHABLE)
+        };
+        let costs = Vec::from_iter(topology.ports(from).iter().enumerate().map(cost));
+        let least = costs.iter().flatten().min();
+        // With no way left, the uplink is as good as any.
+        least.map_or(vec![0], |least| (0..costs.len()).filter(|&index| costs[index] == Some(*least)).collect())
+    }
+
     /// The ports that a packet leaves by on its way from one endpoint or accelerator to another.
     pub fn path(&self, from: NodeId, to: NodeId) -> Option<Vec<Port>> {
-        let mut port = *self.topology.uplink(from);
+        self.path_by(if self.topology.is_multihomed(from) { self.first_ports(from, to)[0] } else { 0 }, from, to)
+    }
+
+    /// The same, beginning with this port.
+    pub fn path_by(&self, first: usize, from: NodeId, to: NodeId) -> Option<Vec<Port>> {
+        let mut port = self.topology.ports(from)[first];
         let mut path = vec![port];
         while port.peer != to {
             port = self.topology.ports(port.peer)[self.next_port(port.peer, self.topology.address(from), to, 0)?];
@@ -83,26 +113,58 @@ impl Routes {
         Arc::new(Self { topology, avoided, rows, dividers: OnceLock::new(), successor: Mutex::default() })
     }
 
+    fn is_regular(&self) -> bool {
+        self.topology.shape().is_some() && self.avoided == Failures::default()
+    }
+
+    /// The port of `to` by which packets from `switch` reach it.
+    #[inline]
+    fn last_hop(&self, switch: NodeId, to: NodeId) -> Option<&Port> {
+        let ports = self.topology.ports(to);
+        if ports.len() == 1 {
+            return ports.first();
+        }
+        let mut open = ports.iter().filter(|port| self.avoided.allows(port));
+        match open.clone().find(|port| port.peer == switch) {
+            None if self.is_regular() => open.next(),
+            None => open.min_by_key(|port| self.hops(switch, port.peer)),
+            direct => direct,
+        }
+    }
+
+    fn hops(&self, from: NodeId, to: NodeId) -> u32 {
+        let topology = &*self.topology;
+        if topology.trunks(to).is_empty() {
+            return if from == to { 0 } else { UNREACHABLE };
+        }
+        let row =
+            self.rows[topology.switch_index(to)].get_or_init(|| topology.hops_from(to, |p| self.avoided.allows(p)));
+        row[topology.switch_index(from)]
+    }
+
+    /// The ports of `from` that lead closer to another switch.
+    fn closer(&self, from: NodeId, to: NodeId) -> impl Iterator<Item = usize> {
+        let (hops, ports) = (self.hops(from, to), self.topology.trunks(from).iter().enumerate());
+        ports
+            .filter(move |(_, port)| self.avoided.allows(port) && self.hops(port.peer, to) < hops)
+            .map(|(index, _)| index)
+    }
+
     fn trunk_toward(&self, from: NodeId, to: NodeId, ecmp_key: u32, source: GlobalId) -> Option<usize> {
         let topology = &*self.topology;
         let first = topology.switches()[0].0;
-        if let Some(shape) = topology.shape().filter(|_| self.avoided == Failures::default()) {
+        if let Some(shape) = topology.shape().filter(|_| self.is_regular()) {
             return match shape.route(from.0 - first, to.0 - first, ecmp_key, source.0) {
                 NextHop::Port(port) => Some(port as usize),
                 NextHop::Switch(next) => topology.port_to(from, NodeId(first + next)),
+                NextHop::None => None,
             };
         }
         let trunks = topology.trunks(from);
         if let Some(direct) = trunks.iter().position(|port| port.peer == to && self.avoided.allows(port)) {
             return Some(direct);
         }
-        let row =
-            self.rows[topology.switch_index(to)].get_or_init(|| topology.hops_from(to, |p| self.avoided.allows(p)));
-        let hops = |switch| row[topology.switch_index(switch)];
-        let closer = || {
-            let ports = trunks.iter().enumerate().filter(|(_, port)| hops(port.peer) < hops(from));
-            ports.filter(|(_, port)| self.avoided.allows(port)).map(|(index, _)| index)
-        };
+        let closer = || self.closer(from, to);
         let choice = ecmp_key / self.dividers.get_or_init(|| dividers(topology))[topology.switch_index(from)];
         closer().nth(choice.checked_rem(closer().count() as u32)? as usize)
     }

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use genz_wire::{Class, GlobalId, Header, Packet};
 use serde::{Deserialize, Serialize};
 
-use crate::NodeId;
+use crate::adaptive::AdaptiveRouter;
+use crate::driver::Config;
 use crate::failures::Failures;
 use crate::routes::Routes;
 use crate::topology::NodeKind;
+use crate::{NodeId, Time};
 
 /// One switch's tables. Ports are numbered as in [`crate::topology::Topology::ports`].
 #[derive(Debug)]
@@ -21,6 +23,9 @@ pub struct Switch {
     groups: BTreeMap<GlobalId, MulticastGroup>,
     /// The ports of the last [`Decision::Copy`], kept so that multicast allocates nothing.
     copies: Vec<usize>,
+    /// Whether `vc` is the fabric's to use, and so tells no flows apart.
+    owns_vc: bool,
+    adaptive: Option<Box<AdaptiveRouter>>,
 }
 
 /// What to do with a packet.
@@ -74,7 +79,7 @@ pub enum SwitchControl {
 
 impl Switch {
     /// The switch `node` of a topology. One that does not `replicate` relays only encapsulated multicast requests.
-    pub fn new(routes: Arc<Routes>, node: NodeId, replicate: bool) -> Self {
+    pub fn new(routes: Arc<Routes>, node: NodeId, config: &Config) -> Self {
         let topology = routes.topology();
         debug_assert_eq!(topology.kind(node), NodeKind::Switch, "only a switch relays");
         let source = |peer| (topology.kind(peer) != NodeKind::Switch).then(|| topology.address(peer));
@@ -83,7 +88,23 @@ impl Switch {
             .iter()
             .map(|port| PortFilter { source: source(port.peer), keys: !0, last: None })
             .collect();
-        Self { node, routes, filters, replicate, groups: BTreeMap::new(), copies: Vec::new() }
+        let trunks = topology.trunks(node).len();
+        let adaptive =
+            config.adaptive.filter(|_| trunks > 1).map(|half_life| Box::new(AdaptiveRouter::new(trunks, half_life)));
+        let (replicate, owns_vc) = (config.replicate, config.credit || config.adaptive.is_some());
+        Self { node, routes, filters, replicate, groups: BTreeMap::new(), copies: Vec::new(), owns_vc, adaptive }
+    }
+
+    /// Where `packets` go that it has decided to relay by `port`. `queued` gives the bytes that wait at a port.
+    #[inline]
+    pub fn adapt(&mut self, now: Time, packets: &[u8], port: usize, queued: impl Fn(usize) -> u64) -> usize {
+        let Some(router) = &mut self.adaptive else { return port };
+        router.count(now, port, 0);
+        let message = Packet::new(packets).ok().filter(|packet| packet.class() == Class::WriteMsg);
+        let port =
+            message.map_or(port, |packet| router.choose((&self.routes, self.node), &packet.header(), port, queued));
+        router.count(now, port, packets.len());
+        port
     }
 
     /// Changes its tables. Nodes that are not its neighbours are ignored.
@@ -109,6 +130,7 @@ impl Switch {
             }
             SwitchControl::Avoid(failures) => {
                 self.routes = self.routes.avoiding(&failures);
+                self.adaptive.iter_mut().for_each(|router| router.forget());
                 self.filters.iter_mut().for_each(|filter| filter.last = None);
             }
         }
@@ -141,7 +163,7 @@ impl Switch {
 
     #[inline]
     fn unicast(&mut self, ingress: usize, header: &Header, to: GlobalId) -> Decision<'static> {
-        let flow = FlowKey { from: header.src, to, vc: header.vc };
+        let flow = FlowKey { from: header.src, to, vc: if self.owns_vc { 0 } else { header.vc } };
         // P11: the port depends on the flow alone, so packets between two components stay in order.
         let port = match self.filters[ingress].last {
             Some((last, port)) if last == flow => Some(port as usize),
@@ -226,7 +248,11 @@ mod tests {
 
     /// The switch of `star:4`, where endpoint n has address n and port n, and the accelerator address 5 and port 4.
     fn star(replicate: bool) -> Switch {
-        let mut switch = Switch::new(Routes::new(Arc::new(Topology::parse("star:4").unwrap())), NodeId(4), replicate);
+        let mut switch = Switch::new(
+            Routes::new(Arc::new(Topology::parse("star:4").unwrap())),
+            NodeId(4),
+            &Config { replicate, ..Config::default() },
+        );
         let (ports, first) = ([0, 1, 2, 5].map(NodeId).to_vec(), vec![(GlobalId(0), NodeId(5))]);
         switch.configure(SwitchControl::Multicast { mgid: GROUP, ports, first });
         switch
@@ -260,7 +286,7 @@ mod tests {
     fn a_flow_under_way_is_moved_off_a_failed_spine() {
         let topology = Arc::new(Topology::parse("clos:2x1x2").unwrap());
         let [leaf, spine] = ["s0", "s3"].map(|name| topology.find(name).unwrap());
-        let mut switch = Switch::new(Routes::new(topology), leaf, true);
+        let mut switch = Switch::new(Routes::new(topology), leaf, &Config::default());
         assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(1));
         switch.configure(SwitchControl::Avoid(Failures { nodes: [spine].into(), ..Failures::default() }));
         assert_eq!(switch.forward(2, &unicast(0, 1, 0)), Relay(0));

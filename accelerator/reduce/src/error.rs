@@ -15,6 +15,9 @@ pub enum Error {
         /// The types that the operator does take.
         takes: &'static str,
     },
+    /// An average would need each element's own count.
+    #[error("`avg` takes no filter; divide a `sum` by a `count`")]
+    FilteredAverage,
     /// The text is not a value of the type.
     #[error("`{text}` is not a value of {data_type}: give {expected}")]
     Value {

@@ -52,7 +52,7 @@ pub(crate) fn store_located<T: Element>(value: T, rank: u32, slot: &mut [u8]) {
 
 fn arithmetic<T: Element>(op: Op) -> Option<Kernel> {
     Some(match op {
-        Op::Sum => fastest::<Sum<T>>(),
+        Op::Sum | Op::Avg => fastest::<Sum<T>>(),
         Op::Product => fastest::<Product<T>>(),
         Op::Min => fastest::<Extreme<T, false>>(),
         Op::Max => fastest::<Extreme<T, true>>(),
@@ -189,7 +189,7 @@ fn apply_with_flags<O: Operator>(acc: &mut [u8], other: &[u8]) -> Flags {
         let (a, b) = (O::Element::load(slot), O::Element::load(other));
         let result = O::of(a, b);
         flags.overflow |= !result.is_finite() & a.is_finite() & b.is_finite();
-        flags.invalid |= result.is_nan() & !a.is_nan() & !b.is_nan();
+        flags.invalid |= result.is_nan() & !a.is_nan() & !b.is_nan() & !(a.is_finite() & b.is_finite());
         result.canonical().store(slot);
     }
     flags

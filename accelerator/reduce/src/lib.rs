@@ -35,6 +35,9 @@ impl Reduction {
     ///
     /// A filter comes with its reference value: one element of `data_type`, zero-extended.
     pub fn new(data_type: DataType, op: Op, filter: Option<(Filter, [u8; 32])>) -> Result<Self, Error> {
+        if op == Op::Avg && filter.is_some() {
+            return Err(Error::FilteredAverage);
+        }
         let takes = if op == Op::ReproSum { "f32 or f64 (an integer `sum` is exact already)" } else { "integer types" };
         let kernel = kernels::select(data_type, op).ok_or(Error::Senseless { data_type, op, takes })?;
         Ok(Self { data_type, op, filter, kernel })
@@ -79,9 +82,22 @@ impl Reduction {
             && matches!(self.op, Op::Sum | Op::Product | Op::Min | Op::Max | Op::And | Op::Or | Op::Xor)
     }
 
+    /// The type and operator of a plain reduction that combines as this one does, if there is one.
+    pub fn as_plain(&self) -> Option<(DataType, Op)> {
+        Some(match self.op {
+            Op::MinLoc | Op::MaxLoc | Op::ReproSum => return None,
+            Op::Count => (DataType::U64, Op::Sum),
+            Op::Avg => (self.data_type, Op::Sum),
+            Op::Land => (self.data_type, Op::And),
+            Op::Lor => (self.data_type, Op::Or),
+            Op::Lxor => (self.data_type, Op::Xor),
+            op => (self.data_type, op),
+        })
+    }
+
     /// Whether the grouping of operands can change the result. Swapping two operands never does.
     pub fn order_matters(&self) -> bool {
-        self.data_type.is_float() && matches!(self.op, Op::Sum | Op::Product)
+        self.data_type.is_float() && matches!(self.op, Op::Sum | Op::Product | Op::Avg)
     }
 
     /// Puts a member's input into carried form. An element that fails the filter becomes the identity.
@@ -90,7 +106,7 @@ impl Reduction {
     /// If the slices hold different numbers of elements.
     pub fn lift(&self, rank: u32, input: &[u8], carried: &mut [u8]) {
         assert_eq!(input.len() / self.input_size() * self.carried_size(), carried.len(), "lengths differ");
-        if self.is_plain() {
+        if self.is_plain() || self.op == Op::Avg {
             return carried.copy_from_slice(input);
         }
         with_element!(self.data_type, T => self.lift_as::<T>(rank, input, carried));
@@ -104,16 +120,21 @@ impl Reduction {
         self.kernel.run(acc, other)
     }
 
-    /// Turns a carried vector into the result. Only `repro-sum` rounds here, and so only it can set flags.
+    /// Turns a carried vector that holds this many `members` into the result. Only `repro-sum` can set flags here.
     ///
     /// # Panics
     /// If the slices hold different numbers of elements.
-    pub fn finish(&self, carried: &[u8], output: &mut [u8]) -> Flags {
+    pub fn finish(&self, members: u32, carried: &[u8], output: &mut [u8]) -> Flags {
         assert_eq!(carried.len() / self.carried_size() * self.output_size(), output.len(), "lengths differ");
         if self.op == Op::ReproSum {
             return repro::finish(self.output_size(), carried, output);
         }
         output.copy_from_slice(carried);
+        if self.op == Op::Avg {
+            with_element!(self.data_type, T => {
+                output.chunks_exact_mut(T::SIZE).for_each(|slot| T::load(slot).over(members.max(1)).store(slot));
+            });
+        }
         Flags::default()
     }
 

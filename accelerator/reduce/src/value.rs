@@ -2,7 +2,7 @@
 
 use ethnum::{I256, U256};
 use genz_wire::collective::DataType;
-use rustc_apfloat::ieee::{BFloat, Double, Half, Quad, Single};
+use rustc_apfloat::ieee::{BFloat, Double, Float8E4M3FN, Float8E5M2, Half, Quad, Single};
 use rustc_apfloat::{Float, Round, Status};
 
 use crate::error::Error;
@@ -18,6 +18,8 @@ pub fn parse_value(data_type: DataType, text: &str) -> Result<[u8; 32], Error> {
         DataType::F32 => parse_float::<Single>(&word),
         DataType::F64 => parse_float::<Double>(&word),
         DataType::F128 => parse_float::<Quad>(&word),
+        DataType::F8E4M3 => parse_float::<Float8E4M3FN>(&word).filter(|_| !word.contains("inf")),
+        DataType::F8E5M2 => parse_float::<Float8E5M2>(&word),
         _ => parse_integer(data_type, &word),
     };
     bits.map(U256::to_le_bytes).ok_or_else(|| Error::Value { data_type, text: text.into(), expected: range(data_type) })
@@ -38,6 +40,8 @@ pub fn format_value(data_type: DataType, bytes: &[u8]) -> String {
         DataType::F32 => format_float::<Single>(bits),
         DataType::F64 => format_float::<Double>(bits),
         DataType::F128 => format_float::<Quad>(bits),
+        DataType::F8E4M3 => format_float::<Float8E4M3FN>(bits),
+        DataType::F8E5M2 => format_float::<Float8E5M2>(bits),
         _ if is_signed(data_type) => ((bits << spare).as_i256() >> spare).to_string(),
         _ => bits.to_string(),
     }
@@ -63,6 +67,8 @@ pub fn fill_seeded(data_type: DataType, seed: u64, rank: u32, vector: &mut [u8])
 /// The random bits to keep in 16 bytes of elements, and what to add to centre their exponents.
 fn seeded_masks(data_type: DataType) -> (u128, u128) {
     let fraction = match data_type {
+        DataType::F8E5M2 => 2,
+        DataType::F8E4M3 => 3,
         DataType::F16 => 10,
         DataType::Bf16 => 7,
         DataType::F32 => 23,

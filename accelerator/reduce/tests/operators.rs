@@ -26,7 +26,7 @@ fn reduce(reduction: &Reduction, inputs: &[Vec<u8>]) -> (Vec<u8>, Flags) {
         flags |= reduction.combine(&mut acc, &lifted(reduction, rank, input));
     }
     let mut output = vec![0xa5; acc.len() / reduction.carried_size() * reduction.output_size()];
-    flags |= reduction.finish(&acc, &mut output);
+    flags |= reduction.finish(1, &acc, &mut output);
     (output, flags)
 }
 
@@ -179,7 +179,7 @@ fn any_bytes_of_any_length_are_safe_to_combine() {
         let after = combined(&reduction, &acc, &other[1..]);
         assert_eq!(after[4000..], acc[4000..]);
         let count = 4096 / reduction.carried_size();
-        reduction.finish(&after[..count * reduction.carried_size()], &mut vec![0; count * reduction.output_size()]);
+        reduction.finish(1, &after[..count * reduction.carried_size()], &mut vec![0; count * reduction.output_size()]);
     }
 }
 
@@ -234,7 +234,7 @@ fn repro_sum_holds_two_million_members() {
     let value = -(2.0 - f64::EPSILON);
     let sum = (0..21).fold(lifted(&reduction, 0, &value.to_le_bytes()), |sum, _| combined(&reduction, &sum, &sum));
     let mut output = [0; 8];
-    reduction.finish(&sum, &mut output);
+    reduction.finish(1, &sum, &mut output);
     assert_eq!(f64::from_le_bytes(output), value * f64::from(1 << 21));
 }
 

@@ -311,6 +311,7 @@ impl Words<'_> {
             op: Op::from_code(self.number()?)?,
             root: self.number()?,
             count: self.number()?,
+            counts: 0,
             algorithm: Algorithm::from_code(self.number()?)?,
             tiles: self.number()?,
             transfer: Transfer::from_code(self.number()?)?,

@@ -38,6 +38,8 @@ pub struct Schedule {
     pub steps: Vec<Step>,
     /// The size of [`Area::Scratch`], which the engine provides for each run.
     pub scratch_bytes: usize,
+    /// Whether it is one leg of a long schedule, and not the last. The next takes over all buffers but the scratch.
+    pub is_continued: bool,
 }
 
 /// An action and what it waits for.
@@ -55,7 +57,7 @@ pub struct Step {
     pub optional: bool,
     /// The processor that pays for the step. Those of one rank work side by side, each at one step at a time.
     pub cpu: u8,
-    /// The interface whose gap between messages applies to the step.
+    /// Which of several equally good links a send takes or, on a LogGOPS machine, whose gap applies to it.
     pub nic: u8,
 }
 
@@ -111,6 +113,13 @@ pub enum Action {
         into: Region,
         /// The source.
         from: Region,
+    },
+    /// Has a subgroup that this rank is in sum a region, in its place.
+    AllReduce {
+        /// The subgroup's id.
+        group: u32,
+        /// This rank's part, and then the result.
+        into: Region,
     },
     /// Keeps the step's processor busy. `Calc(Span::ZERO)` only joins dependencies.
     Calc(Span),
@@ -280,7 +289,7 @@ impl Action {
     pub fn writes(self) -> Option<Region> {
         match self {
             Self::Recv { into, .. } | Self::RecvMulticast { into, .. } => Some(into),
-            Self::Combine { into, .. } | Self::Copy { into, .. } => Some(into),
+            Self::Combine { into, .. } | Self::Copy { into, .. } | Self::AllReduce { into, .. } => Some(into),
             _ => None,
         }
     }
@@ -317,7 +326,7 @@ mod tests {
     }
 
     fn check(steps: Vec<Step>) -> Result<(), String> {
-        Schedule { steps, scratch_bytes: 8 }.validate(2).map_err(|error| error.to_string())
+        Schedule { steps, scratch_bytes: 8, is_continued: false }.validate(2).map_err(|error| error.to_string())
     }
 
     #[test]

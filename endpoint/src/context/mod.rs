@@ -1,6 +1,7 @@
 //! An endpoint's membership of one group: its collectives in order, and its vertex of the group's tree.
 
 mod recovery;
+mod subgroups;
 
 use std::sync::Arc;
 
@@ -35,6 +36,16 @@ pub struct Context {
     awaits_repair: bool,
     /// While the program waits for a message: when to check on the group next, and when to stop checking.
     message_watch: Option<(Time, Time)>,
+    /// In a subgroup: the whole group is done with all before it.
+    passed_over: u64,
+}
+
+/// Which of a context's packets are asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    All,
+    Streams,
+    Rest,
 }
 
 impl Context {
@@ -46,6 +57,7 @@ impl Context {
             knows_accelerator: !plan.encapsulate,
             awaits_repair: false,
             message_watch: None,
+            passed_over: 0,
             plan,
             rank,
         }
@@ -54,6 +66,11 @@ impl Context {
     #[inline]
     pub fn id(&self) -> u32 {
         self.plan.vertex(self.rank).context
+    }
+
+    /// The port by which it hangs from the group's tree.
+    pub fn tree_port(&self) -> usize {
+        self.plan.vertex(self.rank).port.into()
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -104,7 +121,7 @@ impl Context {
         let open = self.queue.posted_and_open();
         limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
         post.params = post.params.normalised();
-        let sizes = Sizes::of(&post.params, self.rank, self.plan.size())?;
+        let sizes = Sizes::of(&post.params, post.counts.as_deref(), self.rank, self.plan.size())?;
         if post.schedule.is_some() {
             return Ok(sizes);
         }
@@ -124,8 +141,11 @@ impl Context {
 
     pub fn post(&mut self, now: Time, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
         // P2: collectives are numbered in the order of posting.
-        let collective = self.queue.next;
-        self.queue.next += 1;
+        self.post_as(now, self.queue.next, post, sizes, shared);
+    }
+
+    fn post_as(&mut self, now: Time, collective: u64, post: Box<Post>, sizes: Sizes, shared: &mut Shared) {
+        self.queue.next = self.queue.next.max(collective + 1);
         tracing::debug!(group = self.plan.id, collective, kind = %post.params.kind, count = post.params.count, "posted");
         self.coordinator.note_started(collective);
         self.update(now, collective, shared, |operation, cx| operation.post(cx, post, sizes));
@@ -172,6 +192,7 @@ impl Context {
         {
             shared.events.push_back(Event::GroupFailed { group: self.plan.id, reason: reason.clone() });
         }
+        shared.has_retired |= self.plan.split.is_some();
         // Otherwise the engine would poll the dead for ever.
         shared.offload.leave(self.id());
         shared.messages.fail(self.plan.id, &error, &mut shared.events);
@@ -321,10 +342,17 @@ impl Context {
     }
 
     #[inline]
-    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+    pub fn poll_transmit(
+        &mut self,
+        now: Time,
+        traffic: Traffic,
+        space: &mut [u8],
+        shared: &mut Shared,
+    ) -> Option<usize> {
         // An encapsulated request leads no train.
         let space = if self.knows_accelerator { space } else { &mut space[..MAX_PACKET] };
-        let len = self.coordinator.poll_transmit(space).or_else(|| self.poll_operations(now, space, shared))?;
+        let len = (traffic != Traffic::Streams).then(|| self.coordinator.poll_transmit(space)).flatten();
+        let len = len.or_else(|| self.poll_operations(now, traffic, space, shared))?;
         Some(if self.knows_accelerator { len } else { self.encapsulate(space, len) })
     }
 
@@ -337,13 +365,15 @@ impl Context {
     /// The oldest running collective has the whole window, and the others share one more. None is left with nothing,
     /// since other members may be waiting for it in order to get on with the oldest.
     #[inline]
-    fn poll_operations(&mut self, now: Time, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
+    fn poll_operations(&mut self, now: Time, traffic: Traffic, space: &mut [u8], shared: &mut Shared) -> Option<usize> {
         if self.coordinator.is_suspended() {
             return None;
         }
         let (plan, mut shares) = (&*self.plan, 1);
         for (_, operation) in self.queue.active_mut() {
             let len = match &mut operation.engine {
+                EngineState::Stream(_) if traffic == Traffic::Rest => None,
+                EngineState::Remote(_) if traffic == Traffic::Streams => None,
                 EngineState::Stream(stream) => stream.poll_transmit(now, plan, shares, space, &mut shared.counters),
                 EngineState::Remote(remote) => remote.poll_transmit(now, plan, shares, space, &mut shared.counters),
                 _ => continue,
@@ -415,6 +445,7 @@ impl Context {
             } else if let Some((collective, request)) = shared.requests.pop_front() {
                 self.forward(now, collective, request, shared);
             } else if self.queue.retire(&self.plan) {
+                shared.has_retired |= self.plan.split.is_some();
                 if !self.coordinator.is_suspended() {
                     shared.offload.retire(self.id(), self.queue.oldest());
                 }

@@ -100,8 +100,11 @@ impl Context {
         let [is_dead, is_cut] = *plan.shared.get(("broken", health.serial), || {
             let is_dead = plan.accelerators.iter().any(|vertex| health.failed.nodes.contains(&vertex.node));
             // No other tree would reach a member whose own link has failed.
-            let is_own =
-                |element| plan.members.iter().any(|member| element == Element::Link(topology.uplink(member.node).link));
+            let is_own = |element| {
+                plan.members.iter().any(|member| {
+                    !topology.is_multihomed(member.node) && element == Element::Link(topology.uplink(member.node).link)
+                })
+            };
             [is_dead, health.in_tree(topology, &health.failed, plan).into_iter().any(|element| !is_own(element))]
         });
         self.awaits_repair = is_dead || is_cut && has_waited;

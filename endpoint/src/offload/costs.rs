@@ -47,20 +47,26 @@ impl Costs {
 /// Numbered processors, each of which does one thing at a time, in the order asked.
 #[derive(Debug, Default)]
 pub struct Processors {
-    free_at: Vec<Time>,
+    /// When each is free, and how long it has worked.
+    all: Vec<(Time, Span)>,
 }
 
 impl Processors {
     pub fn free_at(&self, cpu: u8) -> Time {
-        self.free_at.get(usize::from(cpu)).copied().unwrap_or(Time::ZERO)
+        self.all.get(usize::from(cpu)).map_or(Time::ZERO, |&(free_at, _)| free_at)
+    }
+
+    /// How long the busiest has worked.
+    pub fn busiest(&self) -> Span {
+        self.all.iter().map(|&(_, worked)| worked).max().unwrap_or_default()
     }
 
     /// Books `cost` on a processor, and gives the moment at which the work begins.
     pub fn book(&mut self, cpu: u8, now: Time, cost: Span) -> Time {
         let (start, cpu) = (self.free_at(cpu).max(now), usize::from(cpu));
         if cost > Span::ZERO {
-            self.free_at.resize(self.free_at.len().max(cpu + 1), Time::ZERO);
-            self.free_at[cpu] = start + cost;
+            self.all.resize(self.all.len().max(cpu + 1), Default::default());
+            self.all[cpu] = (start + cost, self.all[cpu].1 + cost);
         }
         start
     }

@@ -12,14 +12,16 @@ use genz_schedule::{Action, Step};
 use super::costs::{Costs, Execute, Processors};
 use super::loggp::{Arbiter, LogGp, Needs, Offer, Work};
 use super::match_list::Pattern;
-use super::run::{RunState, Runs, StepEvent, StepRef};
+use super::run::{Event, Run, RunState, Runs, StepEvent, StepRef};
 
 #[derive(Debug, Default)]
 pub struct Executor {
     pub runs: Runs,
     pub costs: Costs,
     pub host: Processors,
-    engine: Processors,
+    pub engine: Processors,
+    /// How much of the host's time was the program's own.
+    pub computed: Span,
     /// Events that wait for their time, each with when it was set. The serial number breaks ties.
     timed: BinaryHeap<Reverse<(Time, u64, StepEvent, Time)>>,
     serial: u64,
@@ -165,6 +167,13 @@ impl Executor {
                     into.copy_from_slice(from);
                 }
                 ready.extend([StepEvent::Start(step), StepEvent::Complete(step)]);
+            }
+            Action::AllReduce { group, into } => {
+                let (Run { collective, reduction, .. }, data) = (&state.run, state.read(into));
+                let share =
+                    |reduction| Event::Share { collective: *collective, step: step.index, group, data, reduction };
+                self.runs.events.extend(reduction.map(share));
+                ready.push_back(StepEvent::Start(step));
             }
             Action::Calc(Span::ZERO) => ready.extend([StepEvent::Start(step), StepEvent::Complete(step)]),
             Action::Calc(_) if self.costs.loggp.is_some() => self.queue(now, step, Work::Calc(step)),

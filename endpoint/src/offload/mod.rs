@@ -27,8 +27,10 @@ use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan};
 use genz_fabric::Time;
+use genz_fabric::routes::Routes;
 use genz_fabric::time::earliest;
-use genz_schedule::{Action, Area, Region};
+use genz_reduce::Flags;
+use genz_schedule::{Action, Area, Region, StepId};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::{Class, Packet};
 
@@ -40,7 +42,7 @@ use self::matcher::Matcher;
 use self::outbox::Outgoing;
 use self::packet::{Envelope, Role, Scope};
 pub use self::run::{Event, Run};
-use self::run::{Origin, RunState};
+use self::run::{Origin, RunState, StepEvent, StepRef};
 use self::transport::Transport;
 use crate::Buffer;
 
@@ -81,6 +83,25 @@ impl Offload {
         self.launch(now, RunState::new(run, Origin::Collective));
     }
 
+    /// Gives a step what its subgroup has summed, unless its collective has been stopped.
+    pub fn finish_share(
+        &mut self,
+        now: Time,
+        (context, collective, index): (u32, u64, StepId),
+        sum: &Buffer,
+        flags: Flags,
+    ) {
+        let running =
+            self.matchers.get(&context).and_then(|matcher| matcher.running.get(&Scope::Run { collective, phase: 0 }));
+        let Some(&run) = running else { return };
+        let (runs, step) = (&mut self.executor.runs, StepRef { run, index });
+        let into = runs.step(step).action.writes().expect("a share has its place");
+        runs.active[run].write(into, 0, sum.bytes().unwrap_or_default());
+        runs.active[run].flags |= flags;
+        runs.ready.push_back(StepEvent::Complete(step));
+        self.execute(now);
+    }
+
     /// Stops a collective and drops its messages, now and later. Gives back the run of its last phase.
     pub fn cancel(&mut self, context: u32, collective: u64) -> Option<Run> {
         let runs = self.matchers.get_mut(&context)?.cancel(collective, &mut self.transport);
@@ -103,6 +124,11 @@ impl Offload {
     /// Sends again all that these ranks have not acknowledged, without polling first.
     pub fn resend(&mut self, context: u32, is_chosen: impl Fn(u32) -> bool) {
         self.transport.resend(context, is_chosen);
+    }
+
+    /// Tells an endpoint with several links which of them lead where.
+    pub fn reroute(&mut self, routes: Arc<Routes>) {
+        self.transport.reroute(routes);
     }
 
     /// When a packet of a context last left, or was acknowledged.
@@ -138,6 +164,7 @@ impl Offload {
     /// The program computes until then, which delays whatever else the host's processor has to do.
     pub fn host_busy(&mut self, now: Time, until: Time) {
         self.executor.host.book(0, now, until - now);
+        self.executor.computed = self.executor.computed + (until - now);
     }
 
     /// Takes a Write MSG, a multicast one, or an acknowledgment of one, whose `ecrc` has been checked.
@@ -176,9 +203,9 @@ impl Offload {
 
     /// Encodes the next packet. Those to this endpoint itself go straight in, and use no link.
     #[inline]
-    pub fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+    pub fn poll_transmit(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
         loop {
-            let (len, is_loopback) = self.transport.poll_transmit(now, &mut self.executor.runs, space)?;
+            let (len, is_loopback) = self.transport.poll_transmit(now, port, &mut self.executor.runs, space)?;
             self.execute(now);
             if !is_loopback {
                 return Some(len);
@@ -197,9 +224,10 @@ impl Offload {
         earliest(self.transport.deadline(), self.executor.deadline())
     }
 
-    /// Its polls and retransmissions.
+    /// Its polls, its retransmissions and its processors' time.
     pub fn counters(&self) -> Counters {
-        self.transport.counters
+        let Executor { host, engine, computed, .. } = &self.executor;
+        Counters { busy_ps: engine.busiest().max(host.busiest() - *computed).as_ps(), ..self.transport.counters }
     }
 
     /// The ranks that a collective's started receives and unfinished sends wait for.
@@ -248,7 +276,12 @@ impl Offload {
             match request {
                 Request::Send(step) => {
                     let message = Outgoing::new(step, costs, runs);
-                    self.transport.send(runs.active[step.run].run.context, runs.step(step).action.peer(), message);
+                    self.transport.send(
+                        runs.active[step.run].run.context,
+                        runs.step(step).action.peer(),
+                        runs.step(step).nic,
+                        message,
+                    );
                 }
                 Request::Receive(step, wanted) => {
                     let matcher = joined(&mut self.matchers, runs.active[step.run].run.context);

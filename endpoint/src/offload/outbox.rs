@@ -174,8 +174,7 @@ impl Outgoing {
         let (Run { signature, exact: is_wide, .. }, flags) = (&state.run, state.flags);
         let envelope = Envelope { scope: state.scope(), signature: *signature, tag, length, flags, is_wide: *is_wide };
         let source = if place.is_some() && length <= costs.eager_limit() {
-            let bytes = state.buffer(from.buffer).bytes().and_then(|bytes| bytes.get(from.range()));
-            Source::Copy(bytes.map_or(Buffer::Absent(length), |bytes| bytes.to_vec().into()))
+            Source::Copy(state.read(from))
         } else {
             Source::Step(step, from)
         };

@@ -41,6 +41,8 @@ pub struct Label {
     pub ask: bool,
     /// In a report: a packet has come with ECN set since the last.
     pub echo: bool,
+    /// Which of the channels between the two it is on, of 16. Each may take another link.
+    pub path: u8,
     /// Part of the [`Envelope`] in a message's first packet, and the credit returned in a report.
     pub word: u32,
 }
@@ -83,7 +85,7 @@ impl Label {
     /// A label that the channel has yet to number.
     #[inline]
     pub fn new(role: Role, word: u32) -> Self {
-        Self { sequence: 0, epoch: 0, role, ask: false, echo: false, word }
+        Self { sequence: 0, epoch: 0, role, ask: false, echo: false, path: 0, word }
     }
 
     #[inline]
@@ -97,13 +99,14 @@ impl Label {
             role,
             ask: middle >> 20 & 1 == 1,
             echo: middle >> 21 & 1 == 1,
+            path: (middle >> 24 & 0xf) as u8,
             word,
         })
     }
 
     #[inline]
     pub fn encode(self) -> [u8; 12] {
-        let flags = u32::from(self.ask) << 20 | u32::from(self.echo) << 21;
+        let flags = u32::from(self.ask) << 20 | u32::from(self.echo) << 21 | u32::from(self.path) << 24;
         bytes(&[self.sequence, u32::from(self.epoch) | (self.role as u32) << 16 | flags, self.word])
     }
 }
@@ -197,8 +200,15 @@ mod tests {
 
     #[test]
     fn the_layouts_are_pinned() {
-        let label =
-            Label { sequence: 0x0403_0201, epoch: 0x0605, role: Role::Data, ask: true, echo: false, word: 0x0c0b_0a09 };
+        let label = Label {
+            sequence: 0x0403_0201,
+            epoch: 0x0605,
+            role: Role::Data,
+            ask: true,
+            echo: false,
+            path: 0,
+            word: 0x0c0b_0a09,
+        };
         assert_eq!(label.encode(), [1, 2, 3, 4, 5, 6, 0x12, 0, 9, 10, 11, 12]);
         assert_eq!(Label::parse(label.encode()), Some(label));
         assert_eq!(Label::parse([0xff; 12]), None);

@@ -20,6 +20,9 @@ pub struct Run {
     pub context: u32,
     pub collective: u64,
     pub phase: u16,
+    /// Which leg of its schedule it is, and what the earlier ones have raised.
+    pub leg: u32,
+    pub flags: Flags,
     /// A digest of what the members must agree on.
     pub signature: u32,
     pub schedule: Arc<Schedule>,
@@ -39,6 +42,8 @@ pub enum Event {
     Finished { run: Run, flags: Flags, failed: bool },
     /// `rank` sent a message of this run with another signature, or of the wrong length. The run goes on waiting.
     Mismatch { context: u32, collective: u64, rank: u32, signature: u32 },
+    /// A step of a collective's run wants a subgroup to sum `data`.
+    Share { collective: u64, step: StepId, group: u32, data: Buffer, reduction: Reduction },
     /// A peer has long left its polls unanswered. No collective need be open, so nothing else may be watching it.
     Silence { context: u32, rank: u32, lasted: Span },
     /// The last packet of a program's message has left.
@@ -101,7 +106,7 @@ pub enum StepEvent {
 impl Run {
     /// A run of one step, without buffers.
     pub(super) fn single(context: u32, action: Action) -> Self {
-        let schedule = Arc::new(Schedule { steps: vec![Step::new(action)], scratch_bytes: 0 });
+        let schedule = Arc::new(Schedule { steps: vec![Step::new(action)], ..Schedule::default() });
         Self { context, schedule, ..Self::default() }
     }
 }
@@ -131,7 +136,7 @@ impl RunState {
         let is_absent =
             buffers.into_iter().any(Buffer::is_absent) || !run.exact && buffers.into_iter().all(Buffer::is_empty);
         let (scratch, graph) = (Buffer::zeroed(run.schedule.scratch_bytes, is_absent), Graph::new(&run.schedule));
-        Self { run, flags: Flags::default(), received: (0, 0, 0), origin, scratch, graph }
+        Self { flags: run.flags, run, received: (0, 0, 0), origin, scratch, graph }
     }
 
     pub fn scope(&self) -> Scope {
@@ -161,6 +166,12 @@ impl RunState {
         }
     }
 
+    /// A copy of a region.
+    pub fn read(&self, region: Region) -> Buffer {
+        let bytes = self.buffer(region.buffer).bytes().and_then(|bytes| bytes.get(region.range()));
+        bytes.map_or(Buffer::Absent(region.len), |bytes| bytes.to_vec().into())
+    }
+
     /// Both regions of a copy or a combination; `None` in a run that carries no data.
     pub fn operands(&mut self, into: Region, from: Region) -> Option<(&mut [u8], &[u8])> {
         let Run { input, output, partial, .. } = &mut self.run;
@@ -182,7 +193,8 @@ impl RunState {
     pub fn is_runnable(&self, size: u32) -> bool {
         let fits = |region: Region| region.len == 0 || region.end() <= self.buffer(region.buffer).len();
         self.run.schedule.steps.iter().all(|&Step { action, .. }| {
-            let reduces = self.run.reduction.is_some() || !matches!(action, Action::Combine { .. });
+            let reduces =
+                self.run.reduction.is_some() || !matches!(action, Action::Combine { .. } | Action::AllReduce { .. });
             let is_member = action.peer().is_none_or(|rank| rank < size);
             reduces && is_member && action.reads().is_none_or(fits) && action.writes().is_none_or(fits)
         })

@@ -10,7 +10,7 @@ use genz_wire::collective::{DataType, Op};
 use genz_wire::message::WriteMsg;
 use genz_wire::{GlobalId, MAX_PACKET};
 
-use super::outbox::{CREDIT, EAGER_LIMIT};
+use super::outbox::CREDIT;
 use super::packet::Label;
 use super::*;
 
@@ -38,8 +38,14 @@ struct Star {
 impl Star {
     fn new(ranks: u32, costs: Costs) -> Self {
         let topology = Topology::parse(&format!("star:{ranks}")).unwrap();
-        let member =
-            |&node| Vertex { node, address: topology.address(node), context: CONTEXT, parent: None, children: vec![] };
+        let member = |&node| Vertex {
+            node,
+            address: topology.address(node),
+            context: CONTEXT,
+            port: 0,
+            parent: None,
+            children: vec![],
+        };
         let plan = Arc::new(GroupPlan {
             id: 1,
             epoch: 3,
@@ -57,6 +63,8 @@ impl Star {
             messages: Default::default(),
             banks: 0,
             is_starved: false,
+            split: None,
+            is_subgroup: false,
             shortfall: None,
             recover: false,
             handover: None,
@@ -100,7 +108,7 @@ impl Star {
     fn serve(&mut self, rank: usize) {
         let (engine, mut space) = (&mut self.engines[rank], [0xaa; MAX_PACKET]);
         engine.handle_timeout(self.now);
-        let len = (self.free_at[rank][0] <= self.now).then(|| engine.poll_transmit(self.now, &mut space)).flatten();
+        let len = (self.free_at[rank][0] <= self.now).then(|| engine.poll_transmit(self.now, 0, &mut space)).flatten();
         self.events.extend(std::iter::from_fn(|| engine.poll_event()).map(|event| (rank, self.now, event)));
         let Some(len) = len else { return };
         self.free_at[rank][0] = self.now + PACKET_TIME;
@@ -167,7 +175,7 @@ fn after(all: &[u32], action: Action) -> Step {
 
 /// A run whose buffers fit its steps, with a pattern as input.
 fn run(collective: u64, steps: Vec<Step>) -> Run {
-    let mut schedule = Schedule { steps, scratch_bytes: 0 };
+    let mut schedule = Schedule { steps, scratch_bytes: 0, is_continued: false };
     schedule.scratch_bytes = schedule.extent(Area::Scratch);
     let (input, output) = (pattern(schedule.extent(Area::Input)).into(), vec![0; schedule.extent(Area::Output)].into());
     let blank = Run::single(CONTEXT, Action::Calc(Span::ZERO));

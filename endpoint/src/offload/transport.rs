@@ -7,10 +7,12 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
 use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
-use genz_fabric::Time;
+use genz_fabric::adaptive::MAY_MOVE;
+use genz_fabric::routes::Routes;
+use genz_fabric::{Span, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
-use genz_wire::{GlobalId, Header, Packet};
+use genz_wire::{GlobalId, Header, Packet, patch};
 use slab::Slab;
 
 use super::outbox::{CREDIT, Outbox, Outgoing};
@@ -29,17 +31,25 @@ pub struct Transport {
     pub channels: Slab<Channel>,
     /// Each context's group, and our rank in it.
     pub groups: BTreeMap<u32, (Arc<GroupPlan>, u32)>,
-    /// Channels by our context and the peer's address.
-    directory: BTreeMap<(u32, GlobalId), usize>,
+    /// Channels by our context, the peer's address and their path.
+    directory: BTreeMap<(u32, GlobalId, u8), usize>,
+    /// For an endpoint with several links.
+    routes: Option<Arc<Routes>>,
     copies: RetransmitBuffer,
     /// With their contexts.
     multicasts: VecDeque<(u32, Outgoing)>,
     next_multicast: u32,
+    /// By port, as far as any has been used.
+    queues: Vec<PortQueue>,
+    deadlines: BinaryHeap<Reverse<(Time, usize)>>,
+}
+
+#[derive(Debug, Default)]
+struct PortQueue {
     /// Channels that owe an acknowledgment, a report or a poll, which go before any data.
     urgent: VecDeque<usize>,
     /// Whose packet leaves next: a channel's, or for `None` a multicast's. Taking turns interleaves concurrent sends.
     turns: VecDeque<Option<usize>>,
-    deadlines: BinaryHeap<Reverse<(Time, usize)>>,
 }
 
 /// Both directions between one of this endpoint's contexts and one member of its group.
@@ -57,7 +67,9 @@ pub struct Channel {
     is_marked: bool,
     /// Whether the peer has polled since its last numbered packet. The next may be one sent again, which cannot ask.
     was_polled: bool,
-    /// Whether it stands in [`Transport::turns`].
+    port: usize,
+    is_adaptive: bool,
+    /// Whether it stands in its port's turns.
     has_turn: bool,
     timers: Timers,
     poll_timer: PollTimer,
@@ -65,6 +77,8 @@ pub struct Channel {
     armed: Time,
     /// When it last sent a packet or had an answer, if only that the peer is not ready.
     silent_since: Time,
+    /// How long a full window has held it up in all, and since when it does now.
+    blocked: (Span, Option<Time>),
 }
 
 /// What every packet of a channel carries.
@@ -73,6 +87,7 @@ pub struct Addressing {
     pub context: u32,
     peer_context: u32,
     epoch: u16,
+    path: u8,
     header: Header,
 }
 
@@ -104,23 +119,39 @@ impl Transport {
             channel.sender.acknowledge(channel.sender.next_sequence(), &mut self.copies);
         }
         let is_open = |index: usize| self.channels.contains(index);
-        self.urgent.retain(|&index| is_open(index));
-        self.turns.retain(|turn| turn.is_none_or(is_open));
+        for PortQueue { urgent, turns } in &mut self.queues {
+            urgent.retain(|&index| is_open(index));
+            turns.retain(|turn| turn.is_none_or(is_open));
+        }
         self.deadlines.retain(|&Reverse((_, index))| is_open(index));
         self.multicasts.retain(|&(owner, _)| owner != context);
     }
 
-    /// Queues a message for a rank of the context's group, or for `None` a multicast.
-    pub fn send(&mut self, context: u32, to: Option<u32>, message: Outgoing) {
+    /// Puts each channel on the port that these routes give it.
+    pub fn reroute(&mut self, routes: Arc<Routes>) {
+        self.routes = Some(routes);
+        for index in Vec::from_iter(self.channels.iter().map(|(index, _)| index)) {
+            let Channel { addressing: Addressing { context, path, .. }, rank, .. } = self.channels[index];
+            self.channels[index].port = self.port_to(context, rank, path);
+        }
+        for (port, PortQueue { urgent, turns }) in std::mem::take(&mut self.queues).into_iter().enumerate() {
+            urgent.into_iter().for_each(|index| self.queue(self.channels[index].port).urgent.push_back(index));
+            turns.into_iter().for_each(|turn| {
+                self.queue(turn.map_or(port, |index| self.channels[index].port)).turns.push_back(turn)
+            });
+        }
+    }
+
+    /// Queues a message for a rank of the context's group, or for `None` a multicast. `nic` chooses among equal links.
+    pub fn send(&mut self, context: u32, to: Option<u32>, nic: u8, message: Outgoing) {
         if let Some(to) = to {
-            let index = self.channel_to(context, to);
+            let path = if nic == 0 { 0 } else { nic % self.ports_to(context, to).len() as u8 };
+            let index = self.channel_to(context, to, path);
             return self.update_outbox(index, |outbox| outbox.push(message));
         }
         self.multicasts.push_back((context, message.unasked(self.next_multicast)));
         self.next_multicast = self.next_multicast.wrapping_add(1);
-        if !self.turns.contains(&None) {
-            self.turns.push_back(None);
-        }
+        self.wake_multicast();
     }
 
     pub fn channels_of(&self, context: u32) -> impl Iterator<Item = (usize, &Channel)> {
@@ -158,7 +189,7 @@ impl Transport {
         mut deliver: impl FnMut(&mut Self, usize, Label, &WriteMsg),
     ) -> Option<()> {
         let (label, write) = parse(packet)?;
-        let index = self.admit(&write.header, write.rspctxid, write.reqctxid, label.epoch)?;
+        let index = self.admit(&write.header, write.rspctxid, write.reqctxid, (label.epoch, label.path))?;
         match label.role {
             Role::Poll => {
                 let channel = &mut self.channels[index];
@@ -199,7 +230,7 @@ impl Transport {
     pub fn handle_ack(&mut self, now: Time, packet: Packet) -> Option<()> {
         let ack = Ack::parse(packet).ok()?;
         let receipt = Receipt::parse(ack.next?)?;
-        let index = self.admit(&ack.header, receipt.reqctxid, receipt.rspctxid, receipt.epoch)?;
+        let index = self.admit(&ack.header, receipt.reqctxid, receipt.rspctxid, (receipt.epoch, 0))?;
         self.acknowledge(now, index, receipt.expected, receipt.returned)
     }
 
@@ -234,18 +265,24 @@ impl Transport {
         }
     }
 
-    /// Encodes the next packet. Gives its length, and whether it is for this endpoint itself.
+    /// Encodes a port's next packet. Gives its length, and whether it is for this endpoint itself.
     #[inline]
-    pub fn poll_transmit(&mut self, now: Time, runs: &mut Runs, space: &mut [u8]) -> Option<(usize, bool)> {
-        if let Some(index) = self.urgent.pop_front() {
+    pub fn poll_transmit(
+        &mut self,
+        now: Time,
+        port: usize,
+        runs: &mut Runs,
+        space: &mut [u8],
+    ) -> Option<(usize, bool)> {
+        if let Some(index) = self.queues.get_mut(port)?.urgent.pop_front() {
             return Some((self.transmit_owed(index, space), self.channels[index].addressing.is_loopback()));
         }
         // A turn comes to nothing if its message has been withdrawn, or its lost packet acknowledged.
         loop {
-            let turn = self.turns.pop_front()?;
+            let turn = self.queues[port].turns.pop_front()?;
             let len = match turn {
                 Some(index) => self.transmit_numbered(now, index, runs, space),
-                None => self.transmit_multicast(runs, space),
+                None => self.transmit_multicast(port, runs, space),
             };
             if let Some(len) = len {
                 return Some((len, turn.is_some_and(|index| self.channels[index].addressing.is_loopback())));
@@ -259,18 +296,26 @@ impl Transport {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.urgent.is_empty() && self.copies.is_empty() && self.channels.iter().all(|(_, to)| to.outbox.is_empty())
+        self.queues.iter().all(|queue| queue.urgent.is_empty())
+            && self.copies.is_empty()
+            && self.channels.iter().all(|(_, to)| to.outbox.is_empty())
     }
 
     /// The channel from a context to a rank of its group, made on first use.
-    fn channel_to(&mut self, context: u32, rank: u32) -> usize {
+    fn channel_to(&mut self, context: u32, rank: u32, path: u8) -> usize {
         let (plan, own_rank) = &self.groups[&context];
         let (ours, peer) = (&plan.members[*own_rank as usize], &plan.members[rank as usize]);
-        *self.directory.entry((context, peer.address)).or_insert_with(|| {
+        if let Some(&index) = self.directory.get(&(context, peer.address, path)) {
+            return index;
+        }
+        let port = self.port_to(context, rank, path);
+        *self.directory.entry((context, peer.address, path)).or_insert_with(|| {
             let header = Header { akey: plan.akey, ..Header::new(ours.address, peer.address) };
             self.channels.insert(Channel {
                 rank,
-                addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, header },
+                addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, path, header },
+                port,
+                is_adaptive: plan.messages.is_adaptive,
                 outbox: Outbox::new(plan.messages.eager_scale),
                 backlog: Backlog::default(),
                 sender: Sender::new(plan.message_window()),
@@ -283,16 +328,50 @@ impl Transport {
                 poll_timer: PollTimer::prompt(own_rank << 16 ^ rank),
                 armed: Time::NEVER,
                 silent_since: Time::ZERO,
+                blocked: (Span::ZERO, None),
             })
         })
     }
 
+    /// The best ports from a context to a rank of its group.
+    fn ports_to(&self, context: u32, rank: u32) -> Vec<usize> {
+        let (plan, own_rank) = &self.groups[&context];
+        let ends = |routes: &Arc<Routes>| routes.first_ports(plan.vertex(*own_rank).node, plan.vertex(rank).node);
+        self.routes.as_ref().map_or(vec![0], ends)
+    }
+
+    fn port_to(&self, context: u32, rank: u32, path: u8) -> usize {
+        let ports = self.ports_to(context, rank);
+        ports[usize::from(path) % ports.len()]
+    }
+
+    #[inline]
+    fn queue(&mut self, port: usize) -> &mut PortQueue {
+        if port >= self.queues.len() {
+            self.queues.reserve_exact(port + 1 - self.queues.len());
+            self.queues.resize_with(port + 1, PortQueue::default);
+        }
+        &mut self.queues[port]
+    }
+
+    /// Gives the oldest multicast a turn at its group's port.
+    fn wake_multicast(&mut self) {
+        if let Some(port) = self.multicast_port().filter(|&port| !self.queue(port).turns.contains(&None)) {
+            self.queue(port).turns.push_back(None);
+        }
+    }
+
+    fn multicast_port(&self) -> Option<usize> {
+        let (plan, rank) = &self.groups[&self.multicasts.front()?.0];
+        Some(plan.vertex(*rank).port.into())
+    }
+
     /// The channel of a packet that comes from a member, with the group's contexts, access key and epoch (P1).
     #[inline]
-    fn admit(&mut self, header: &Header, context: u32, peer_context: u32, epoch: u16) -> Option<usize> {
-        let index = match self.directory.get(&(context, header.src)) {
+    fn admit(&mut self, header: &Header, context: u32, peer_context: u32, (epoch, path): (u16, u8)) -> Option<usize> {
+        let index = match self.directory.get(&(context, header.src, path)) {
             Some(&index) => index,
-            None => self.channel_to(context, self.groups.get(&context)?.0.rank_at(header.src)?),
+            None => self.channel_to(context, self.groups.get(&context)?.0.rank_at(header.src)?, path),
         };
         let known = &self.channels[index].addressing;
         let known = (known.header.src, known.header.akey, known.peer_context, known.epoch);
@@ -324,23 +403,22 @@ impl Transport {
     /// Gives a channel a turn if it has a numbered packet to send, and may.
     #[inline]
     fn wake(&mut self, index: usize) {
-        let Channel { sender, outbox, has_turn, .. } = &mut self.channels[index];
+        let &mut Channel { ref sender, ref outbox, ref mut has_turn, port, .. } = &mut self.channels[index];
         if !*has_turn && (sender.has_lost() || sender.has_room() && outbox.is_ready()) {
             *has_turn = true;
-            self.turns.push_back(Some(index));
+            self.queue(port).turns.push_back(Some(index));
         }
     }
 
     fn owe(&mut self, index: usize, add: impl FnOnce(&mut PendingAck)) {
-        let owed = &mut self.channels[index].owed;
-        if *owed == PendingAck::default() {
-            self.urgent.push_back(index);
+        if self.channels[index].owed == PendingAck::default() {
+            self.queue(self.channels[index].port).urgent.push_back(index);
         }
-        add(owed);
+        add(&mut self.channels[index].owed);
     }
 
     fn transmit_owed(&mut self, index: usize, space: &mut [u8]) -> usize {
-        let Channel { addressing, backlog, sender, receiver, owed, is_marked, .. } = &mut self.channels[index];
+        let Channel { addressing, backlog, sender, receiver, owed, is_marked, port, .. } = &mut self.channels[index];
         debug_assert_ne!(*owed, PendingAck::default(), "an urgent channel owes nothing");
         let (tag, stamp, expected) = (owed.ack.take(), owed.report.take(), receiver.expected());
         let echo = (tag.is_some() || stamp.is_some()) && std::mem::take(is_marked);
@@ -354,14 +432,18 @@ impl Transport {
             return unnumbered(Role::Poll, sender.stamp(), &[]);
         }
         if owed.poll {
-            self.urgent.push_back(index);
+            self.queues[*port].urgent.push_back(index);
+        }
+        // An acknowledgment has no room for the path.
+        if addressing.path > 0 && backlog.is_full() {
+            return unnumbered(Role::Gap, 0, &[]);
         }
         // A report would have the peer resend what a full backlog can only refuse again.
-        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap() || echo) {
+        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap() || echo || addressing.path > 0) {
             let role = if stamp.is_some() { Role::Report } else { Role::Gap };
             return unnumbered(role, stamp.unwrap_or(0), receiver.held().chunk(0));
         }
-        let Addressing { context: rspctxid, peer_context: reqctxid, epoch, header } = *addressing;
+        let Addressing { context: rspctxid, peer_context: reqctxid, epoch, header, .. } = *addressing;
         let receipt = Receipt { expected, epoch, reqctxid, rspctxid, returned: backlog.returned };
         let reason = if backlog.is_full() { reason::RESP_NOT_READY_0 } else { reason::NO_ERROR };
         let header = Header { tag: tag.unwrap_or(expected as u16 & 0xfff), ..header };
@@ -370,7 +452,7 @@ impl Transport {
 
     #[inline]
     fn transmit_numbered(&mut self, now: Time, index: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
-        let Channel { addressing, outbox, sender, has_turn, .. } = &mut self.channels[index];
+        let Channel { addressing, outbox, sender, has_turn, is_adaptive, .. } = &mut self.channels[index];
         debug_assert!(*has_turn, "a channel sends out of turn");
         let was_idle = sender.is_idle();
         *has_turn = false;
@@ -388,11 +470,20 @@ impl Transport {
                 addressing.encode(label, write, space)
             })?;
             sender.sent(&space[..len], &mut self.copies);
+            // Not in the copy, which may be sent again while others are in flight.
+            if was_idle && *is_adaptive {
+                patch::set_vc(&mut space[..len], MAY_MOVE);
+            }
             len
         } else {
             return None;
         };
-        let Channel { poll_timer, timers, silent_since, .. } = &mut self.channels[index];
+        let Channel { poll_timer, timers, silent_since, blocked: (total, since), sender, outbox, .. } =
+            &mut self.channels[index];
+        if let Some(began) = std::mem::replace(since, (!sender.has_room() && outbox.is_ready()).then_some(now)) {
+            *total = *total + (now - began);
+            self.counters.blocked_ps = self.counters.blocked_ps.max(total.as_ps());
+        }
         *silent_since = now;
         if was_idle {
             poll_timer.progress(now, timers, true)
@@ -404,7 +495,11 @@ impl Transport {
         Some(len)
     }
 
-    fn transmit_multicast(&mut self, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
+    fn transmit_multicast(&mut self, port: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
+        if self.multicast_port()? != port {
+            self.wake_multicast();
+            return None;
+        }
         let (context, message) = self.multicasts.front_mut()?;
         let (plan, rank) = &self.groups[context];
         let header = Header { akey: plan.akey, ..Header::new(plan.vertex(*rank).address, plan.multicast) };
@@ -415,9 +510,7 @@ impl Transport {
         if !message.go_on(runs) {
             self.multicasts.pop_front();
         }
-        if !self.multicasts.is_empty() {
-            self.turns.push_back(None);
-        }
+        self.wake_multicast();
         Some(len)
     }
 }
@@ -436,7 +529,7 @@ impl Addressing {
     #[inline]
     fn encode(&self, label: Label, write: WriteMsg, space: &mut [u8]) -> usize {
         let header = Header { tag: label.sequence as u16 & 0xfff, ..self.header };
-        let rcvtag = Some(Label { epoch: self.epoch, ..label }.encode());
+        let rcvtag = Some(Label { epoch: self.epoch, path: self.path, ..label }.encode());
         WriteMsg { header, reqctxid: self.context, rspctxid: self.peer_context, rcvtag, ..write }.encode(space)
     }
 }

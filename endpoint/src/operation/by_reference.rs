@@ -7,7 +7,6 @@ use genz_wire::collective::{Kind, Transfer};
 
 use super::state::{AgreedParams, ByReference, EngineState, Operation};
 use crate::Buffer;
-use crate::layout::block_places;
 use crate::memory::{Access, Block, Reference, Remote};
 use crate::shared::OpContext;
 use crate::stream::StreamSpec;
@@ -22,8 +21,8 @@ impl Operation {
         mut output: Buffer,
     ) {
         let (spec, params) = (self.spec(cx, agreed), agreed.params);
-        if let Some((from, to)) = block_places(params.kind, params.root, cx.rank, cx.rank) {
-            output.copy_from(to * spec.block, &input, from * spec.block, spec.block);
+        if let Some((from, to)) = spec.blocks().between(cx.rank, cx.rank) {
+            output.copy_from(to.start, &input, from.start, from.len());
         }
         let access = if params.transfer == Transfer::Write { Access::Write } else { Access::Read };
         let (exposed, kept) = if access == Access::Write { (output, input) } else { (input, output) };
@@ -48,15 +47,12 @@ impl Operation {
         let (me, size, writes) = (cx.rank, cx.plan.size(), state.access == Access::Write);
         let (references, _) = references.bytes().unwrap_or_default().as_chunks();
         let block = |peer: u32| {
-            let places = if writes {
-                block_places(params.kind, params.root, me, peer)
-            } else {
-                block_places(params.kind, params.root, peer, me)
-            };
+            let blocks = params.layout(None, params.data_type.size());
+            let places = if writes { blocks.between(me, peer) } else { blocks.between(peer, me) };
             let (here, there) = places.map(|(source, sink)| if writes { (source, sink) } else { (sink, source) })?;
             let base = Reference::from_bytes(*references.get(if references.len() == 1 { 0 } else { peer as usize })?);
-            let there = Reference { address: base.address.wrapping_add((there * bytes) as u64), ..base };
-            Some(Block { peer, there, here: here * bytes })
+            let there = Reference { address: base.address.wrapping_add(there.start as u64), ..base };
+            Some(Block { peer, there, here: here.start })
         };
         // Each starts with its next rank, so that not all turn to the same one at once.
         let blocks = match references.len() {

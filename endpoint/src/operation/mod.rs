@@ -16,7 +16,7 @@ use genz_collective::{AbortReason, COLLECTED, CollectiveParams, GroupPlan, NO_NO
 use genz_fabric::time::earliest;
 use genz_fabric::{Span, Time};
 use genz_wire::ack::reason;
-use genz_wire::collective::{Activate, Algorithm, Cause, Collective, Flow, Head, Skew};
+use genz_wire::collective::{Activate, Cause, Collective, Flow, Head, Skew};
 use genz_wire::train::Train;
 use state::{AgreedParams, Phases, ProgramState, Reported, WaitTimer};
 pub use state::{EngineState, Operation};
@@ -29,13 +29,12 @@ impl Operation {
     pub fn post(&mut self, cx: &OpContext, post: Box<Post>, sizes: Sizes) {
         let params = post.params;
         let mut path = Path::of(cx.plan, &params);
-        if post.schedule.is_some() && path.algorithm == Algorithm::Accelerator {
-            // The schedule takes the place of a host algorithm.
-            path.algorithm = Algorithm::Direct;
-        }
+        // A posted schedule takes the place of a host algorithm.
+        path.is_stream &= post.schedule.is_none();
+        self.counts.clone_from(&post.counts);
         let path = self.agreed.get_or_insert(AgreedParams { params, sizes, path }).path;
         let must_start_it = params.activate == Activate::Root && params.root == cx.rank;
-        let on_host = cx.shared.config.costs.execute == Execute::Host && path.algorithm != Algorithm::Accelerator;
+        let on_host = cx.shared.config.costs.execute == Execute::Host && !path.is_stream;
         let unattended = params.skew == Skew::Solo && !must_start_it && !on_host;
         debug_assert!(matches!(self.program, ProgramState::NotPosted), "P2: each post has its own number");
         self.program = if post.ahead {
@@ -58,7 +57,7 @@ impl Operation {
 
     pub fn activate(&mut self, cx: &OpContext, phase: u16, params: CollectiveParams, members: RankSet) {
         // Only a faulty tree root activates what no member could have posted.
-        let Ok(sizes) = Sizes::of(&params, cx.rank, cx.plan.size()) else { return };
+        let Ok(sizes) = Sizes::of(&params, None, cx.rank, cx.plan.size()) else { return };
         if self.phases.is_none() && !self.engine.is_working() && self.reference.is_none() {
             self.agreed = Some(AgreedParams { params, sizes, path: Path::of(cx.plan, &params) });
         }
@@ -255,7 +254,10 @@ impl Operation {
         let Post { group, token, input, output, .. } = *post;
         tracing::debug!(group, collective = cx.collective, ok = result.is_ok(), "completed");
         let completion = Completion { group, token, entered, done: cx.now, result, input, output };
-        cx.shared.events.push_back(Event::Completed(Box::new(completion)));
+        match cx.plan.is_subgroup {
+            true => cx.shared.finished_shares.push_back((cx.collective, completion)),
+            false => cx.shared.events.push_back(Event::Completed(Box::new(completion))),
+        }
     }
 
     /// Has the group checked for dead nodes now and then (P17), and ends the wait at the timeout (P16).

@@ -9,7 +9,7 @@ use std::mem::take;
 use genz_collective::recovery::Activations;
 use genz_collective::{CollectiveParams, Phase, RankSet};
 use genz_reduce::Flags;
-use genz_wire::collective::{Algorithm, Kind, Skew};
+use genz_wire::collective::{Kind, Skew};
 
 use super::state::{AgreedParams, EngineState, Operation, Phases};
 use super::work::{WorkSummary, finish, generated, lifted};
@@ -82,9 +82,9 @@ impl Operation {
         let partial = if cx.plan.recover { phases.partial.clone() } else { take(&mut phases.partial) };
         let (counted, flags) = (phases.counted_before(phase.index).len(), phases.flags);
         let phase = phases.running.insert(phase);
-        if agreed.path.algorithm != Algorithm::Accelerator {
+        if !agreed.path.is_stream {
             let input = post.map(|post| lifted(&reduction, cx.rank, &post.input)).unwrap_or_default();
-            let run = Run { input, output: result, partial, ..generated(cx, agreed, Some(phase)) };
+            let run = Run { input, output: result, partial, ..generated(cx, agreed, Some(phase), None, 0) };
             return self.run_schedule(cx, run);
         }
         let (contribution, source) = match post {
@@ -141,7 +141,7 @@ impl Operation {
             self.take_share(cx);
         } else if phase.index == 0 {
             let mut output = Buffer::zeroed(agreed.sizes.output, cx.shared.config.timing_only);
-            share(agreed, cx.rank, &phases.partial, &mut output);
+            share(agreed, (cx.rank, responders), &phases.partial, &mut output);
             self.report_partial(cx, phase.members, output);
         }
     }
@@ -153,7 +153,7 @@ impl Operation {
             && take(&mut phases.share_due)
             && let (true, Some(agreed), Some((_, Ok(outcome)))) = (agrees, &self.agreed, &mut self.result)
         {
-            let flags = share(agreed, cx.rank, &phases.partial, &mut post.output);
+            let flags = share(agreed, (cx.rank, outcome.responders), &phases.partial, &mut post.output);
             outcome.overflow |= flags.overflow;
             outcome.invalid |= flags.invalid;
         }
@@ -167,9 +167,9 @@ impl Operation {
     }
 }
 
-/// Fills `output` with what `rank` gets of a whole reduced vector.
-fn share(agreed: &AgreedParams, rank: u32, whole: &Buffer, output: &mut Buffer) -> Flags {
+/// Fills `output` with what `rank` gets of a whole vector that holds this many `members`.
+fn share(agreed: &AgreedParams, (rank, members): (u32, u32), whole: &Buffer, output: &mut Buffer) -> Flags {
     let first =
         if agreed.params.kind == Kind::ReduceScatter { rank as usize * agreed.params.count as usize } else { 0 };
-    agreed.sizes.reduction.map(|reduction| finish(&reduction, whole, first, output)).unwrap_or_default()
+    agreed.sizes.reduction.map(|reduction| finish(&reduction, members, whole, first, output)).unwrap_or_default()
 }

@@ -111,7 +111,7 @@ impl Operation {
     fn catch_up(&mut self, cx: &OpContext, activations: &Activations) {
         let ((latest, members), params) = (activations.latest(), activations.params);
         if let (EngineState::Waiting, None, Ok(sizes)) =
-            (&self.engine, self.held, Sizes::of(&params, cx.rank, cx.plan.size()))
+            (&self.engine, self.held, Sizes::of(&params, None, cx.rank, cx.plan.size()))
         {
             self.agreed = Some(AgreedParams { params, sizes, path: Path::of(cx.plan, &params) });
         }
@@ -194,8 +194,17 @@ impl Operation {
         let broadcast = CollectiveParams { root: holder, ..CollectiveParams::new(Kind::Broadcast, elements as u32) };
         let (params, phase) = (if phase.is_some() { &params } else { &broadcast }, phase.as_ref());
         let (topology, plan, algorithm) = (&cx.shared.topology, &**cx.plan, Algorithm::Accelerator);
-        let schedule =
-            algorithms::generate(&Job { topology, plan, params, algorithm, element_size, rank: cx.rank, phase });
+        let schedule = algorithms::generate(&Job {
+            topology,
+            plan,
+            params,
+            algorithm,
+            element_size,
+            rank: cx.rank,
+            phase,
+            counts: None,
+            leg: None,
+        });
         let (input, partial) = if phase.is_some() { (Buffer::default(), source) } else { (source, Buffer::default()) };
         self.run_schedule(
             cx,

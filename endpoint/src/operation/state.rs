@@ -1,13 +1,14 @@
 //! Where one collective stands at one member. Its program and its engine each move through their own states.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use genz_collective::recovery::{Activations, HeldResult};
-use genz_collective::{CollectiveParams, Phase};
+use genz_collective::{CollectiveParams, Counts, Phase};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 use genz_reduce::Flags;
-use genz_wire::collective::{Algorithm, Head, Skew};
+use genz_wire::collective::{Head, Skew};
 
 use crate::memory::{Access, Reference, Remote};
 use crate::stream::Stream;
@@ -20,6 +21,7 @@ pub struct Operation {
     pub(super) reported: Reported,
     /// The first activation's, or else as posted.
     pub(super) agreed: Option<AgreedParams>,
+    pub(super) counts: Option<Arc<Counts>>,
     pub(super) reference: Option<Box<ByReference>>,
     pub(super) phases: Option<Box<Phases>>,
     /// What the program is to get, with the time from which it may.
@@ -192,7 +194,12 @@ impl Operation {
 
     /// Whether accelerators carry it, as against a schedule.
     pub fn is_accelerated(&self) -> bool {
-        self.agreed.is_some_and(|agreed| agreed.path.algorithm == Algorithm::Accelerator)
+        self.agreed.is_some_and(|agreed| agreed.path.is_stream)
+    }
+
+    /// Whether its program, or the group that this one is a subgroup of, has posted it.
+    pub fn is_posted(&self) -> bool {
+        !matches!(self.program, ProgramState::NotPosted)
     }
 
     pub fn is_skewed(&self) -> bool {
@@ -230,7 +237,7 @@ impl Operation {
     pub fn host_params(&self) -> Option<&CollectiveParams> {
         let has_left = self.program.is_completed() && !matches!(self.engine, EngineState::Ended);
         let agreed = self.agreed.as_ref().filter(|_| has_left)?;
-        (agreed.path.algorithm != Algorithm::Accelerator).then_some(&agreed.params)
+        (!agreed.path.is_stream).then_some(&agreed.params)
     }
 
     /// Whether nobody can be waiting for this member's program.

@@ -4,7 +4,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use genz_collective::recovery::HeldResult;
-use genz_collective::{Phase, RankSet};
+use genz_collective::{Counts, Phase, RankSet};
 use genz_reduce::{Flags, Reduction};
 use genz_schedule::Schedule;
 use genz_schedule::algorithms::{self, Job};
@@ -35,7 +35,7 @@ impl Operation {
         let (input, output, reduction) = (take(&mut post.input), take(&mut post.output), agreed.sizes.reduction);
         if let Some(schedule) = post.schedule.clone() {
             self.run_schedule(cx, Run { exact: false, input, output, ..run_of(cx, agreed, 0, schedule) });
-        } else if agreed.path.algorithm != Algorithm::Accelerator {
+        } else if !agreed.path.is_stream {
             let (input, output) = match reduction.filter(|reduction| !reduction.is_plain()) {
                 None => (input, output),
                 Some(reduction) => {
@@ -46,11 +46,17 @@ impl Operation {
                     carried
                 }
             };
-            self.run_schedule(cx, Run { input, output, ..generated(cx, agreed, None) });
+            let run = Run { input, output, ..generated(cx, agreed, None, self.counts.as_deref(), 0) };
+            self.run_schedule(cx, run);
         } else if agreed.path.transfer == Transfer::Inline {
             let contribution = Contribution::Input;
             let part = reduction.map(|reduction| ReductionPart { reduction, contribution, keeps_carried: false });
-            self.run_stream(cx, StreamSpec { part, source: input, sink: output, ..self.spec(cx, agreed) });
+            let in_two_passes = agreed.path.algorithm == Algorithm::Nvls
+                && matches!(agreed.params.kind, Kind::AllReduce | Kind::AllMapReduce);
+            self.run_stream(
+                cx,
+                StreamSpec { part, in_two_passes, source: input, sink: output, ..self.spec(cx, agreed) },
+            );
         } else {
             self.exchange_references(cx, agreed, input, output);
         }
@@ -94,6 +100,10 @@ impl Operation {
         // The group may have ended it while the news was on its way.
         let Some(agreed) = self.agreed.filter(|_| matches!(self.engine, EngineState::Schedule)) else { return };
         self.engine = EngineState::Waiting;
+        if run.schedule.is_continued {
+            let next = generated(cx, &agreed, None, self.counts.as_deref(), run.leg + 1);
+            return self.run_schedule(cx, Run { schedule: next.schedule, leg: next.leg, flags, ..run });
+        }
         let call_handler = self.sets_ch();
         let summary = |flags| WorkSummary { responders: cx.plan.size(), flags, call_handler };
         if self.is_handed_over() {
@@ -104,7 +114,9 @@ impl Operation {
             return self.finish_phase(cx, &agreed, Buffer::default(), run.output, summary);
         }
         match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), self.lender()) {
-            (Some(reduction), Some(post)) => flags |= finish(&reduction, &run.output, 0, &mut post.output),
+            (Some(reduction), Some(post)) => {
+                flags |= finish(&reduction, cx.plan.size(), &run.output, 0, &mut post.output)
+            }
             _ => self.give_back(Some(run.input), Some(run.output)),
         }
         let summary = summary(flags);
@@ -144,6 +156,8 @@ impl Operation {
             ch: self.sets_ch(),
             pattern: params.kind,
             block: params.count as usize * if params.reduces() { 1 } else { params.data_type.size() },
+            counts: self.counts.clone(),
+            in_two_passes: false,
             part: None,
             source: Buffer::default(),
             sink: Buffer::default(),
@@ -201,9 +215,20 @@ impl WorkSummary {
     }
 }
 
-/// The run of this rank's schedule, without its buffers.
-pub(super) fn generated(cx: &OpContext, agreed: &AgreedParams, phase: Option<&Phase>) -> Run {
-    let (params, algorithm) = (&agreed.params, agreed.path.algorithm);
+/// The run of one leg of this rank's schedule, without its buffers.
+pub(super) fn generated(
+    cx: &OpContext,
+    agreed: &AgreedParams,
+    phase: Option<&Phase>,
+    counts: Option<&Counts>,
+    leg: u32,
+) -> Run {
+    // Stripes are subgroups whose teams have one member each.
+    let algorithm = match agreed.path.algorithm {
+        Algorithm::Accelerator => Algorithm::HierarchicalAccelerator,
+        other => other,
+    };
+    let params = &agreed.params;
     let element_size = carried_size(params, agreed.sizes.reduction);
     let schedule = algorithms::generate(&Job {
         topology: &cx.shared.topology,
@@ -213,8 +238,10 @@ pub(super) fn generated(cx: &OpContext, agreed: &AgreedParams, phase: Option<&Ph
         element_size,
         rank: cx.rank,
         phase,
+        counts,
+        leg: Some(leg),
     });
-    run_of(cx, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule))
+    Run { leg, ..run_of(cx, agreed, phase.map_or(0, |phase| phase.index), Arc::new(schedule)) }
 }
 
 /// The run of a schedule, without its buffers.
@@ -227,9 +254,7 @@ pub(super) fn run_of(cx: &OpContext, agreed: &AgreedParams, phase: u16, schedule
         schedule,
         exact: true,
         reduction: agreed.sizes.reduction,
-        input: Buffer::default(),
-        output: Buffer::default(),
-        partial: Buffer::default(),
+        ..Run::default()
     }
 }
 
@@ -243,12 +268,12 @@ pub fn lifted(reduction: &Reduction, rank: u32, input: &Buffer) -> Buffer {
     carried
 }
 
-/// Fills `output` from the carried elements from number `first` on.
-pub fn finish(reduction: &Reduction, carried: &Buffer, first: usize, output: &mut Buffer) -> Flags {
+/// Fills `output` from the carried elements from number `first` on, which hold this many `members`.
+pub fn finish(reduction: &Reduction, members: u32, carried: &Buffer, first: usize, output: &mut Buffer) -> Flags {
     let elements = first..first + output.len() / reduction.output_size();
     let bytes = elements.start * reduction.carried_size()..elements.end * reduction.carried_size();
     match carried.bytes().and_then(|carried| carried.get(bytes)).zip(output.bytes_mut()) {
-        Some((carried, output)) => reduction.finish(carried, output),
+        Some((carried, output)) => reduction.finish(members, carried, output),
         None => Flags::default(),
     }
 }

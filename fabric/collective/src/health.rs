@@ -12,7 +12,7 @@ use genz_fabric::{NodeId, Time};
 use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
 
-use crate::{AbortReason, Diagnosis, GroupPlan, RankSet};
+use crate::{AbortReason, Diagnosis, GroupPlan, RankSet, Vertex};
 
 /// The members among whom every route is looked at, when a timeout gives no hint of which one has failed.
 const MEMBERS_SEARCHED: usize = 512;
@@ -44,19 +44,43 @@ pub struct FabricView {
 }
 
 impl Health {
+    /// The routes in force.
+    pub fn routes(&self, topology: &Arc<Topology>) -> Arc<Routes> {
+        Arc::clone(&self.view(topology).routes)
+    }
+
     /// The first of `failures` on the way between two nodes, in either direction.
     pub fn obstacle(&self, topology: &Arc<Topology>, failures: &Failures, ends: [NodeId; 2]) -> Option<Element> {
+        self.obstacle_by(topology, failures, ends, None)
+    }
+
+    /// The same, where the first of the two sends by this `port`.
+    fn obstacle_by(
+        &self,
+        topology: &Arc<Topology>,
+        failures: &Failures,
+        ends: [NodeId; 2],
+        port: Option<u8>,
+    ) -> Option<Element> {
         let FabricView { intact, routes, .. } = self.view(topology);
+        let by = |routes: &Routes, from, to| match port.filter(|_| from == ends[0]) {
+            Some(port) => routes.path_by(port.into(), from, to),
+            None => routes.path(from, to),
+        };
         // Where no way is left, what has cut it lies on the way that there was.
-        let path = |from, to| routes.path(from, to).or_else(|| intact.path(from, to));
+        let path = |from, to| by(routes, from, to).or_else(|| by(intact, from, to));
         let one_way = |[from, to]: [NodeId; 2]| failures.first_on(&path(from, to).filter(|_| from != to)?);
         one_way(ends).or_else(|| one_way([ends[1], ends[0]]))
     }
 
     /// Those of `failures` that lie between neighbours in a group's tree.
     pub fn in_tree(&self, topology: &Arc<Topology>, failures: &Failures, plan: &GroupPlan) -> BTreeSet<Element> {
-        let edges = plan.vertices().filter_map(|(_, vertex)| Some([vertex.node, plan.vertex(vertex.parent?).node]));
-        edges.filter_map(|ends| self.obstacle(topology, failures, ends)).collect()
+        let edges = plan.vertices().filter_map(|(_, vertex)| Some((vertex, plan.vertex(vertex.parent?).node)));
+        // Only streams keep to the tree's port.
+        let port = |vertex: &Vertex| plan.is_accelerated().then_some(vertex.port);
+        edges
+            .filter_map(|(vertex, parent)| self.obstacle_by(topology, failures, [vertex.node, parent], port(vertex)))
+            .collect()
     }
 
     /// Names what is behind a death, or a timeout with nobody missing, and makes `missing` the ranks that are lost.
@@ -73,10 +97,10 @@ impl Health {
         if !is_timeout && reason.cause.code != CauseCode::Unreachable {
             return;
         }
-        let part = |node| self.failed.partition_of(topology, &self.view(topology).partitions, node);
-        let (own_node, own_part) = (plan.vertex(rank).node, part(plan.vertex(rank).node));
-        let is_lost = |node| node != own_node && (own_part.is_none() || part(node) != own_part);
-        let lost = plan.shared.get(("lost", self.serial, own_part.ok_or(rank)), || {
+        let (own_node, partitions) = (plan.vertex(rank).node, &self.view(topology).partitions);
+        let own_parts = Vec::from_iter(self.failed.parts_of(topology, partitions, own_node).map(|(part, _)| part));
+        let is_lost = |node| node != own_node && !self.failed.connects(topology, partitions, [own_node, node]);
+        let lost = plan.shared.get(("lost", self.serial, own_parts.is_empty().then_some(rank), own_parts), || {
             (0..)
                 .zip(&plan.members)
                 .filter(|(_, member)| is_lost(member.node))
@@ -102,7 +126,10 @@ impl Health {
                     some().flat_map(|one| some().filter_map(move |other| obstacle(one, other))).collect()
                 }
             });
-        let in_tree = plan.shared.get(("in the tree", key), || self.in_tree(topology, &suspects, plan));
+        let in_tree = plan.shared.get(("in the tree", key), || {
+            let plans = plan.subgroups().map(|subgroup| &**subgroup).chain([plan]);
+            plans.flat_map(|plan| self.in_tree(topology, &suspects, plan)).collect::<BTreeSet<_>>()
+        });
         let is_accounted_for = match silent {
             Some(silent) => is_silent_lost || !on_the_way.is_empty() || members().all(|member| member != silent),
             None => !lost.is_empty() || !reason.is_slow(),

@@ -2,6 +2,7 @@
 //! and recovery.
 
 mod abort;
+mod blocks;
 mod congestion;
 mod control;
 mod coordinator;
@@ -15,13 +16,14 @@ pub mod retry;
 mod tree_root;
 
 pub use abort::{AbortReason, Diagnosis, NO_NODE, NO_RANK, STILL_MOVING};
+pub use blocks::{Blocks, Counts};
 pub use congestion::{Congestion, CongestionWindow};
 pub use control::PingKind;
 pub use coordinator::{Coordinator, DataPlane, Directive, MemberStatus};
 pub use health::Health;
 pub use params::{CollectiveParams, Phase};
 pub use phases::COLLECTED;
-pub use plan::{GroupPlan, MessageTuning, Peer, PlanCache, Vertex, destination_context, unwrap_collective};
+pub use plan::{GroupPlan, MessageTuning, Peer, PlanCache, Split, Vertex, destination_context, unwrap_collective};
 pub use ranks::RankSet;
 pub use retry::{Counters, POLL_SPAN, PollTimer, Segments, Timers, Window};
 

@@ -8,7 +8,7 @@ use genz_wire::collective::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::RankSet;
+use crate::{Blocks, Counts, RankSet};
 
 /// One collective, as each member describes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub struct CollectiveParams {
     pub root: u32,
     /// Elements in one rank's block.
     pub count: u32,
+    /// Where blocks differ in length: a digest of their [`Counts`], of which `count` is the greatest. Otherwise 0.
+    pub counts: u32,
     /// What carries it out.
     pub algorithm: Algorithm,
     /// Pieces of a pipelined broadcast; 0 leaves it to the algorithm.
@@ -68,6 +70,7 @@ impl CollectiveParams {
             filter: None,
             root: 0,
             count,
+            counts: 0,
             algorithm: Algorithm::Accelerator,
             tiles: 0,
             transfer: Transfer::Inline,
@@ -96,18 +99,13 @@ impl CollectiveParams {
 
     /// Blocks of `count` elements that `rank` gives and gets, in a group of `size`.
     pub fn blocks(&self, rank: u32, size: u32) -> (u32, u32) {
-        let if_root = |blocks: u32| if rank == self.root { blocks } else { 0 };
-        match self.kind {
-            Kind::Broadcast => (if_root(1), 1),
-            Kind::Scatter => (if_root(size), 1),
-            Kind::Gather => (1, if_root(size)),
-            Kind::AllGather => (1, size),
-            Kind::Reduce | Kind::MapReduce => (1, if_root(1)),
-            Kind::AllReduce | Kind::AllMapReduce => (1, 1),
-            Kind::ReduceScatter => (size, 1),
-            Kind::AllToAll => (size, size),
-            _ => (0, 0),
-        }
+        let (gives, gets) = Blocks { count: 1, ..self.layout(None, 1) }.lengths(rank, size);
+        (gives as u32, gets as u32)
+    }
+
+    /// Its blocks, counted in `unit`s of an element.
+    pub fn layout<'a>(&self, counts: Option<&'a Counts>, unit: usize) -> Blocks<'a> {
+        Blocks { kind: self.kind, root: self.root, count: self.count as usize, counts, unit }
     }
 
     /// With whatever its kind and skew mode ignore set to the default, so that members need not agree on it.
@@ -115,7 +113,7 @@ impl CollectiveParams {
         let mut plain = Self { algorithm: self.algorithm, skew: self.skew, ..Self::new(self.kind, 0) };
         if self.kind != Kind::Barrier {
             (plain.data_type, plain.count, plain.tiles) = (self.data_type, self.count, self.tiles);
-            plain.transfer = self.transfer;
+            (plain.transfer, plain.counts) = (self.transfer, self.counts);
         }
         if self.reduces() {
             (plain.op, plain.filter) = (self.op, self.filter);
@@ -145,6 +143,7 @@ impl CollectiveParams {
         descriptor.subject = self.kind;
         descriptor.root = self.root;
         descriptor.count = self.count;
+        descriptor.counts = self.counts;
         descriptor.quorum = self.quorum;
         descriptor.algorithm = self.algorithm;
         descriptor.skew = self.skew;
@@ -167,6 +166,7 @@ impl CollectiveParams {
             filter: head.filter.zip(descriptor.reference),
             root: descriptor.root,
             count: descriptor.count,
+            counts: descriptor.counts,
             algorithm: descriptor.algorithm,
             tiles: descriptor.tiles,
             transfer: descriptor.transfer,
@@ -185,6 +185,9 @@ impl CollectiveParams {
         }
         let mut pairs = self.values().into_iter().zip(other.values());
         let ((field, first), (_, second)) = pairs.find(|(ours, theirs)| ours != theirs)?;
+        // Two digests would tell a reader nothing.
+        let is_shown = field != Field::Count || self.counts | other.counts == 0;
+        let (first, second) = if is_shown { (first, second) } else { (0, 0) };
         Some(Cause { code: CauseCode::Mismatch, field, rank, node, first, second })
     }
 
@@ -223,7 +226,8 @@ impl CollectiveParams {
             (Field::Type, self.data_type.code().into()),
             (Field::Op, self.op.code().into()),
             (Field::Root, self.root.into()),
-            (Field::Count, self.count.into()),
+            // Without counts this is the count alone, as nodes that know of none have it.
+            (Field::Count, u64::from(self.counts) << 32 | u64::from(self.count)),
             (Field::Algorithm, self.algorithm.code().into()),
             (Field::Transfer, self.transfer.code().into()),
             (Field::Skew, self.skew.code().into()),
@@ -237,7 +241,8 @@ impl CollectiveParams {
     }
 }
 
-/// The digits of a signature, most significant first. Their product fits 32 bits.
+/// The digits of a signature, most significant first. Their product fits 32 bits. They never change, so that nodes of
+/// every release agree: new codes wrap around, and new fields are folded into a digit that they leave alone when unused.
 const SIGNATURE: [(Field, u32); 6] =
     [(Field::Kind, 11), (Field::Type, 19), (Field::Op, 17), (Field::Root, 127), (Field::Count, 251), (Field::None, 37)];
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use genz_fabric::NodeId;
+use genz_fabric::topology::Topology;
 use genz_wire::collective::{Acked, Head};
 use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
@@ -50,6 +51,10 @@ pub struct GroupPlan {
     pub banks: u32,
     /// Whether its slots are so few that a host algorithm would be faster.
     pub is_starved: bool,
+    /// Its subgroups, if its all-reduces can use several trees.
+    pub split: Option<Arc<Split>>,
+    /// Whether it is one of those. Its collectives then have the numbers of the whole group's, and no program posts them.
+    pub is_subgroup: bool,
     /// Why it has fewer accelerators or slots than it asked for.
     pub shortfall: Option<String>,
     /// Whether members keep what they need to finish their collectives under another plan (P24).
@@ -59,6 +64,20 @@ pub struct GroupPlan {
     /// What one rank has worked out from the plan and the others can use.
     #[serde(skip)]
     pub shared: PlanCache,
+}
+
+/// How an all-reduce is shared among several trees (P27).
+///
+/// The vector is cut into a share for each subgroup. Each team sums share `j` at its member `j % len`, and those members
+/// are subgroup `j`. Teams are servers, or else single members, whose subgroups then differ only in their trees.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Split {
+    /// Ranks.
+    pub teams: Vec<Vec<u32>>,
+    /// As they were first planned.
+    pub subgroups: Vec<Arc<GroupPlan>>,
+    /// With teams of one, the shortest vector that is shared out.
+    pub striped_bytes: Option<usize>,
 }
 
 /// What suits a group's messages, and its other traffic that takes no slots, to the fabric.
@@ -72,6 +91,8 @@ pub struct MessageTuning {
     pub cost_bytes: u32,
     /// Whether a long all-to-all goes as messages, which take every path, and not along the one tree.
     pub carries_all_to_all: bool,
+    /// Whether to tell the switches when a flow has nothing in flight, so that they may move it.
+    pub is_adaptive: bool,
 }
 
 /// A member or an accelerator, and its place in the tree.
@@ -83,6 +104,8 @@ pub struct Vertex {
     pub address: GlobalId,
     /// The group's context on that node.
     pub context: u32,
+    /// The node's port that the tree uses.
+    pub port: u8,
     /// None at the tree root.
     pub parent: Option<u32>,
     /// In the order in which their data is combined, which is also the order of their addresses.
@@ -105,6 +128,11 @@ impl GroupPlan {
     /// Whether accelerators serve it.
     pub fn is_accelerated(&self) -> bool {
         !self.accelerators.is_empty()
+    }
+
+    /// Its subgroups, as they were first planned.
+    pub fn subgroups(&self) -> impl Iterator<Item = &Arc<GroupPlan>> {
+        self.split.iter().flat_map(|split| &split.subgroups)
     }
 
     /// Slots that it holds on each of its accelerators.
@@ -233,6 +261,13 @@ impl GroupPlan {
     pub fn admit_ack(&self, header: &Header, acked: &Acked, vertex: u32) -> Option<Peer> {
         let right = (acked.group, acked.epoch, header.akey) == (self.id, self.epoch, self.akey);
         self.neighbour(vertex, header.src).filter(|_| right)
+    }
+}
+
+impl Vertex {
+    /// The switch at its port.
+    pub fn switch(&self, topology: &Topology) -> NodeId {
+        topology.ports(self.node)[usize::from(self.port)].peer
     }
 }
 

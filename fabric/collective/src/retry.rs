@@ -53,6 +53,10 @@ pub struct Counters {
     pub trains_received: u64,
     /// Trains that every child of an accelerator brought whole, and that it combined as one.
     pub trains_combined: u64,
+    /// Picoseconds that schedules have kept its busiest processor at work.
+    pub busy_ps: u64,
+    /// The most picoseconds that any channel has had a message to send and a full window.
+    pub blocked_ps: u64,
 }
 
 /// The poll timer of one requester: a stream, a slot bank, a reader of memory, or a channel of either kind.
@@ -260,11 +264,17 @@ impl Window {
     /// The next new request, if fewer than `width` lie between it and the oldest unanswered one (P3).
     #[inline]
     pub fn next_new(&mut self, width: u32) -> Option<u32> {
-        let index = self.base + self.flight.len() as u32;
+        let index = self.upcoming();
         (index < self.total && index - self.base < self.width(width)).then(|| {
             self.flight.push_back(RequestState::Sent);
             index
         })
+    }
+
+    /// The first request that has not been sent.
+    #[inline]
+    pub fn upcoming(&self) -> u32 {
+        self.base + self.flight.len() as u32
     }
 
     /// The least width that takes no more rounds than `width` does.
@@ -396,6 +406,8 @@ impl AddAssign for Counters {
         self.rejected += other.rejected;
         self.trains_received += other.trains_received;
         self.trains_combined += other.trains_combined;
+        self.busy_ps = self.busy_ps.max(other.busy_ps);
+        self.blocked_ps = self.blocked_ps.max(other.blocked_ps);
     }
 }
 

@@ -10,7 +10,7 @@ use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Port, Topology};
-use genz_fabric::{NodeId, Span, Time};
+use genz_fabric::{Node, NodeId, Span, Time};
 use genz_wire::frame;
 
 use crate::affinity::CpuAffinity;
@@ -63,6 +63,20 @@ pub(crate) fn run<N: LinuxNode>(
     let _ = channel.push(&last_message).and_then(|()| channel.drain());
 }
 
+/// Takes what a node has for each of its ports with room. Gives the bytes, and when a busy port is next to be asked.
+#[inline]
+fn originate(now: Time, node: &mut impl Node, ports: usize, shaper: &mut Shaper) -> (usize, Option<Time>) {
+    let (mut length, mut free_at) = (0, None);
+    for port in 0..ports {
+        let poll = |space: &mut [u8]| node.poll_transmit_on(now, port, space);
+        match shaper.busy_until(now, port) {
+            None if !shaper.is_blocked(port) => length += shaper.originate(now, port, poll).unwrap_or(0),
+            until => free_at = earliest(free_at, until),
+        }
+    }
+    (length, free_at)
+}
+
 struct EventLoop<N> {
     /// The node that the process is named for, which is the switch if there is one.
     id: NodeId,
@@ -103,7 +117,11 @@ impl<N: LinuxNode> EventLoop<N> {
 
         let relay = (topology.kind(id) == NodeKind::Switch).then(|| {
             let inner_port = ends.iter().position(|port| topology.link(port.link).internal);
-            Relay::new(Switch::new(setup.routes.clone(), id, config.replicate), inner_port)
+            Relay::new(
+                Switch::new(setup.routes.clone(), id, config),
+                inner_port,
+                inner_port.and_then(|port| topology.input_buffer(ends[port].link)),
+            )
         });
         let node_id = relay.as_ref().map_or(Some(id), |relay| relay.inner_port.map(|port| ends[port].peer));
         let mut node = node_id.map(make);
@@ -118,7 +136,7 @@ impl<N: LinuxNode> EventLoop<N> {
             node,
             node_id: node_id.unwrap_or(id),
             relay,
-            shaper: Shaper::new(&topology, ends, config, ports),
+            shaper: Shaper::new(&topology, id, config, ports),
             leaves_host: ends.iter().map(|port| setup.layout.process_of[port.peer.0 as usize].is_none()).collect(),
             changes: Vec::new(),
             stopped: false,
@@ -214,6 +232,9 @@ impl<N: LinuxNode> EventLoop<N> {
             self.received_bytes += frame.len();
             // A user may add interfaces to the namespace, and they are no ports.
             let Some(port) = self.shaper.ports.port_of(device, interface) else { continue };
+            if self.shaper.credits.as_mut().is_some_and(|credits| credits.handle_frame(port, frame)) {
+                continue;
+            }
             if let Some(recorder) = self.shaper.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
                 recorder.received(port, frame);
             }
@@ -235,23 +256,23 @@ impl<N: LinuxNode> EventLoop<N> {
     /// Sends what there is room for. Gives how many bytes that was, and when to come back for more.
     fn transmit(&mut self, now: Time) -> (usize, Option<Time>) {
         self.shaper.release(now);
+        self.shaper.exchange_credits(now);
         let mut sent = 0;
-
         let more_at = loop {
             let Some(node) = &mut self.node else { break None };
             if sent >= TURN_BYTES {
                 break Some(now);
             }
-            let length = match &mut self.relay {
-                Some(relay) => relay.transmit(now, &mut self.shaper, node),
-                None => match self.shaper.busy_until(now, 0) {
-                    Some(until) => break Some(until),
-                    None => self.shaper.originate(now, 0, |space| node.poll_transmit(now, space)),
-                },
+            let (length, free_at) = match &mut self.relay {
+                Some(relay) => (relay.transmit(now, &mut self.shaper, node).unwrap_or(0), None),
+                None => originate(now, node, self.leaves_host.len(), &mut self.shaper),
             };
-            let Some(length) = length else { break None };
+            if length == 0 {
+                break free_at;
+            }
             sent += length;
         };
+        let more_at = earliest(more_at, self.shaper.exchange_credits(now));
         self.shaper.ports.flush();
         (sent, more_at)
     }

@@ -9,6 +9,7 @@ mod affinity;
 mod busy_poll;
 mod capture;
 mod clock;
+mod credit;
 mod device;
 mod driver;
 mod enter;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use genz_fabric::driver::PortStats;
 use genz_wire::MAX_PACKET;
+use genz_wire::frame::SUBTYPE;
 use genz_wire::train::{self, Run};
 
 use crate::capture::FrameRecorder;
@@ -236,6 +237,15 @@ impl Ports {
         }
     }
 
+    /// Sends a frame of another subtype, after all that has been written.
+    pub fn push_frame(&mut self, port: usize, subtype: u8, body: &[u8]) {
+        self.end_frame(port);
+        let at = self.begin(port).append(Traffic { packets: 1, bytes: body.len() });
+        self.slab[at - 2] = subtype;
+        self.slab[at..][..body.len()].copy_from_slice(body);
+        self.end_frame(port);
+    }
+
     /// Sends packets of `size` bytes each from where they lie in `memory`, after all that has been written.
     ///
     /// Each frame's header takes the place of the bytes before it while it is sent, so there must be room for the first.
@@ -320,7 +330,8 @@ impl Ports {
         let bytes = |frame: &OutgoingFrame| &memory[frame.start..frame.end];
         // Stamped before it is sent, so that in a capture no answer precedes its request.
         if let Some(recorder) = &mut self.recorder {
-            self.closed.iter().for_each(|frame| recorder.sent(frame.port, bytes(frame)));
+            let of_packets = self.closed.iter().filter(|frame| bytes(frame)[ETHERNET_HEADER] == SUBTYPE);
+            of_packets.for_each(|frame| recorder.sent(frame.port, bytes(frame)));
         }
         for run in self.closed.chunk_by(|a, b| a.device == b.device) {
             match &self.devices[run[0].device] {

@@ -6,9 +6,11 @@ mod join;
 mod manager;
 mod monitor;
 mod planner;
+mod split;
 mod tree;
 
 pub use join::{JoinError, Request};
 pub use manager::{Manager, Output, Recovery};
 pub use monitor::Policy;
 pub use planner::{Change, GroupSpec, PlanError, Planner};
+pub use split::SplitSpec;

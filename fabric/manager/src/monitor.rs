@@ -141,7 +141,10 @@ impl Monitor {
         let held = self.returned.iter().filter(|(_, (.., until))| until.is_some()).map(|(&link, _)| link);
         let ends = |link| topology.link(link).ends;
         let is_open = |&link: &LinkId| {
-            let is_fixed = |end| self.failed.nodes.contains(&end) || topology.kind(end) == NodeKind::Endpoint;
+            let is_fixed = |end| {
+                self.failed.nodes.contains(&end)
+                    || topology.kind(end) == NodeKind::Endpoint && !topology.is_multihomed(end)
+            };
             !self.failed.links.contains(&link) && !ends(link).into_iter().any(is_fixed)
         };
         let doubtful =
@@ -149,10 +152,24 @@ impl Monitor {
         let mut unusable = self.failed.clone();
         unusable.links.extend(&doubtful);
         let mut partitions = unusable.partitions(topology);
-        for link in doubtful {
-            if ends(link).iter().all(|&end| topology.kind(end) == NodeKind::Switch)
-                && partitions.join(topology, ends(link))
-            {
+        let (of_endpoints, others): (Vec<_>, Vec<_>) =
+            doubtful.into_iter().partition(|&link| topology.is_multihomed(ends(link)[0]));
+        for link in others.into_iter().chain(of_endpoints) {
+            let [near, far] = ends(link);
+            let is_needed = match topology.kind(near) {
+                NodeKind::Switch => partitions.join(topology, [near, far]),
+                // It is needed if it leads to some endpoint that no other link does.
+                NodeKind::Endpoint => {
+                    let there = partitions.root(topology, far);
+                    let is_there =
+                        |other| unusable.parts_of(topology, &partitions, other).any(|(part, _)| part == there);
+                    let mut beyond = topology.endpoints().iter().filter(|&&other| other != near && is_there(other));
+                    !unusable.reaches_fabric(topology, near)
+                        || beyond.any(|&other| !unusable.connects(topology, &partitions, [near, other]))
+                }
+                NodeKind::Accelerator => false,
+            };
+            if is_needed {
                 unusable.links.remove(&link);
                 // Otherwise it would be dropped again, though it works, when another's hold-down ends.
                 self.returned.entry(link).and_modify(|(.., held)| *held = None);

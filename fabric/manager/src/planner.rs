@@ -6,15 +6,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use genz_collective::recovery::Handover;
-use genz_collective::{GroupPlan, MessageTuning, PlanCache, Timers, Vertex};
+use genz_collective::{GroupPlan, MessageTuning, PlanCache, Split, Timers, Vertex};
 use genz_fabric::NodeId;
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::limits::{self, Exceeded};
+use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
-use genz_wire::GlobalId;
-use serde::{Deserialize, Serialize};
+use genz_wire::{GlobalId, MAX_PAYLOAD};
 
+use crate::split::{Load, MOST_TREES, SplitSpec, WORTHWHILE};
 use crate::tree::Paths;
 
 /// Children of a member in the tree of a group without accelerators.
@@ -25,7 +26,7 @@ const MAX_LANES: u32 = 1 << 10;
 type Usable<'a> = dyn Fn(NodeId) -> Option<NodeId> + 'a;
 
 /// What a group asks for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct GroupSpec {
     /// The endpoints, by rank.
     pub members: Vec<NodeId>,
@@ -53,6 +54,10 @@ pub struct GroupSpec {
     pub timers: Timers,
     /// See [`GroupPlan::messages`].
     pub messages: MessageTuning,
+    /// The subgroups that it wants.
+    pub split: SplitSpec,
+    /// If it is one itself, what its siblings put on the links.
+    pub siblings: Option<Load>,
     /// See [`GroupPlan::recover`].
     pub recover: bool,
 }
@@ -127,6 +132,8 @@ impl GroupSpec {
             first_collective: 0,
             messages: MessageTuning::default(),
             recover: false,
+            split: SplitSpec { trees: Some(1), ..SplitSpec::default() },
+            siblings: None,
             timers,
         }
     }
@@ -161,11 +168,62 @@ impl Planner {
         }
     }
 
-    /// Plans a group and reserves what it needs.
+    /// Plans a group and reserves what it needs. The plan has those of its subgroups, which must be made too.
     pub fn create(&mut self, spec: &GroupSpec) -> Result<Change, PlanError> {
-        limits::GROUPS.check(self.groups.len() as u64 + 1)?;
-        let leaves = self.check(spec)?;
-        Ok(self.reserve(spec, &leaves, None))
+        self.check(spec)?;
+        let (teams, specs) = self.split(spec);
+        limits::GROUPS.check((self.groups.len() + specs.len()) as u64 + 1)?;
+        let made = Vec::from_iter(specs.iter().map(|spec| self.reserve(spec, None, None)));
+        let subgroups = Vec::from_iter(made.iter().map(|change| Arc::clone(&change.plan)));
+        // A vector that fills half a window or less is bound by latency.
+        let least_bytes = if spec.split.trees.is_some() { 1 } else { spec.window as usize / 2 * MAX_PAYLOAD };
+        let striped_bytes = (teams.len() == spec.members.len() && !spec.split.rails).then_some(least_bytes);
+        let split = (!subgroups.is_empty()).then(|| Arc::new(Split { teams, subgroups, striped_bytes }));
+        let Change { plan, switches } = self.reserve(spec, split, None);
+        Ok(Change { plan, switches: made.into_iter().flat_map(|change| change.switches).chain(switches).collect() })
+    }
+
+    /// The teams of a group, and what its subgroups ask for.
+    fn split(&self, spec: &GroupSpec) -> (Vec<Vec<u32>>, Vec<GroupSpec>) {
+        let subgroup = |members: Vec<NodeId>, siblings: &Load, left: u32| {
+            let (siblings, sharing, split) = (Some(siblings.clone()), spec.sharing + left, SplitSpec::default());
+            GroupSpec {
+                members,
+                siblings,
+                sharing,
+                split,
+                waiting: true,
+                skewed: false,
+                encapsulate: false,
+                ..spec.clone()
+            }
+        };
+        if spec.split.rails {
+            let teams = self.topology.by_server(&spec.members);
+            let rails = teams.iter().map(Vec::len).max().unwrap_or(0);
+            let owners =
+                |rail: usize| teams.iter().map(|team| spec.members[team[rail % team.len()] as usize]).collect();
+            let specs = (0..rails).map(|rail| subgroup(owners(rail), &Load::default(), 1)).collect();
+            return (teams, specs);
+        } else if spec.split.trees == Some(1) {
+            return Default::default();
+        }
+        let routes = Routes::new(Arc::clone(&self.topology)).avoiding(&self.failures);
+        let (mut load, mut specs, mut best) = (Load::default(), Vec::new(), (0, f64::INFINITY));
+        for trees in 1..=spec.split.trees.unwrap_or(MOST_TREES) {
+            specs.push(subgroup(spec.members.clone(), &load, 1));
+            let (plan, ..) = self.plan(&specs[specs.len() - 1], None, true);
+            load.add(&routes, &plan);
+            let (time, is_at_member) = load.bottleneck(&self.topology, spec.split.accelerator_rate);
+            if plan.is_accelerated() && (spec.split.trees.is_some() || time / f64::from(trees) < best.1 * WORTHWHILE) {
+                best = (trees as usize, time / f64::from(trees));
+            }
+            if is_at_member && spec.split.trees.is_none() {
+                break;
+            }
+        }
+        specs.truncate(if best.0 > 1 { best.0 } else { 0 });
+        ((0..spec.members.len() as u32).map(|rank| vec![rank]).collect(), specs)
     }
 
     /// Whether a group's members can all reach each other.
@@ -188,20 +246,17 @@ impl Planner {
             return Cow::Borrowed(&self.failures);
         }
         let all = Failures { links: &self.failures.links | &self.silent, ..self.failures.clone() };
-        let partitions = all.partitions(&self.topology);
-        let part = |&member| all.partition_of(&self.topology, &partitions, member);
-        let is_connected = spec.members.iter().all(|member| part(member) == part(&spec.members[0]));
+        let is_connected = !all.common_parts(&self.topology, &all.partitions(&self.topology), &spec.members).is_empty();
         if is_connected { Cow::Owned(all) } else { Cow::Borrowed(&self.failures) }
     }
 
     /// Gives a connected group a new tree and a new epoch. The changes undo the old plan, and make the new.
     pub(crate) fn replan(&mut self, id: u32, handover: Handover) -> [Change; 2] {
         let spec = self.groups[&id].spec.clone();
-        let leaves = self.check(&spec).expect("the group is connected");
         let undone = self.dissolve(id).expect("the group exists");
         // Others' slots are theirs already, so there is nothing to leave for them.
         let spec = GroupSpec { lanes: undone.plan.lanes, sharing: 1, ..spec };
-        let made = self.reserve(&spec, &leaves, Some((&undone.plan, handover)));
+        let made = self.reserve(&spec, undone.plan.split.clone(), Some((&undone.plan, handover)));
         [undone, made]
     }
 
@@ -235,17 +290,22 @@ impl Planner {
         self.groups.values().map(|group| &group.plan)
     }
 
-    fn reserve(&mut self, spec: &GroupSpec, leaves: &[NodeId], earlier: Option<(&GroupPlan, Handover)>) -> Change {
+    fn reserve(
+        &mut self,
+        spec: &GroupSpec,
+        split: Option<Arc<Split>>,
+        earlier: Option<(&GroupPlan, Handover)>,
+    ) -> Change {
         let (earlier, handover) = earlier.unzip();
         // Members must agree on each collective's path whenever they post it, so host algorithms are never left again.
         let may_accelerate = earlier.is_none_or(|earlier| earlier.is_accelerated() && earlier.recover);
-        let (mut plan, mut paths, mut switches) = self.plan(spec, leaves, earlier, may_accelerate);
+        let (mut plan, mut paths, mut switches) = self.plan(spec, earlier, may_accelerate);
         if plan.is_starved && spec.slot_fallback {
-            (plan, paths, switches) = self.plan(spec, leaves, earlier, false);
+            (plan, paths, switches) = self.plan(spec, earlier, false);
             plan.shortfall = Some("slots are so short that a host algorithm is faster".into());
         }
         let multicast = multicast_tree(&self.topology, &plan, &paths, &switches);
-        let plan = Arc::new(GroupPlan { handover, ..plan });
+        let plan = Arc::new(GroupPlan { handover, split, ..plan });
         self.epoch = self.epoch.wrapping_add(1);
         for (_, vertex) in plan.vertices() {
             let joins = &mut self.joins[vertex.node.0 as usize];
@@ -258,7 +318,10 @@ impl Planner {
         let uplink =
             |switch| Some(self.topology.ports(switch)[self.topology.port_to(switch, paths.parent(switch)?)?].link);
         let links = switches.iter().filter_map(|&switch| uplink(switch)).map(Element::Link);
-        let tree = switches.iter().copied().map(Element::Node).chain(links).collect();
+        let choosing = plan.members.iter().filter(|member| self.topology.is_multihomed(member.node));
+        let chosen =
+            choosing.map(|member| Element::Link(self.topology.ports(member.node)[usize::from(member.port)].link));
+        let tree = switches.iter().copied().map(Element::Node).chain(links).chain(chosen).collect();
         self.groups.insert(plan.id, Reservation { plan: Arc::clone(&plan), spec: spec.clone(), tree });
         self.change(plan, multicast)
     }
@@ -269,7 +332,6 @@ impl Planner {
     fn plan(
         &self,
         spec: &GroupSpec,
-        leaves: &[NodeId],
         earlier: Option<&GroupPlan>,
         may_accelerate: bool,
     ) -> (GroupPlan, Paths, Vec<NodeId>) {
@@ -279,13 +341,36 @@ impl Planner {
         let mut serving: Vec<NodeId> = topology.switches().to_vec();
         serving.retain(|&switch| usable(switch).is_some());
         // Among equally central roots the least loaded wins, which spreads groups over a Clos's spines.
-        serving.sort_by_key(|&switch| Reverse(topology.accelerator_of(switch).map(|node| self.free(node))));
+        let load = spec.siblings.as_ref().filter(|load| !load.is_empty());
+        let on = |link| load.map_or(0, |load| load.on(link));
+        // Siblings' trees were judged before any had its slots, and must come out as they were judged.
+        let free = |node| if spec.siblings.is_some() { 0 } else { self.free(node) };
+        serving.sort_by_key(|&switch| {
+            topology.accelerator_of(switch).map(|node| (on(topology.uplink(node).link), Reverse(free(node))))
+        });
         let failures = self.avoided_by(spec);
-        let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &failures, candidates, leaves);
-        let accelerated = centre(&serving);
-        let served = accelerated.is_some();
-        let paths = accelerated.or_else(|| centre(topology.switches())).expect("the members are connected");
-        let switches = paths.spanning(leaves);
+        let partitions = failures.partitions(topology);
+        let span = |part: u32| {
+            let there = |member| failures.parts_of(topology, &partitions, member).filter(|&(its, _)| its == part);
+            let port = |&member| there(member).min_by_key(|(_, port)| on(port.link));
+            let ports = Vec::from_iter(spec.members.iter().filter_map(port).map(|(_, port)| *port));
+            let leaves = Vec::from_iter(BTreeSet::from_iter(ports.iter().map(|port| port.peer)));
+            let centre = |candidates: &[NodeId]| Paths::from_centre(topology, &failures, candidates, &leaves);
+            let (served, paths) =
+                centre(&serving).map_or_else(|| (false, centre(topology.switches())), |paths| (true, Some(paths)));
+            let paths = paths.expect("the members are connected");
+            let paths = if load.is_some() { paths.lightened(topology, &failures, on) } else { paths };
+            (served, paths.spanning(&leaves), paths, ports)
+        };
+        // Members with several links may have a choice: their server's switch, say, or the rails.
+        let (served, switches, paths, ports) =
+            (failures.common_parts(topology, &partitions, &spec.members).into_iter().map(span))
+                .min_by_key(|(served, switches, _, ports)| {
+                    let shares =
+                        ports.iter().map(|port| topology.link(port.link).rate.as_bps() / u64::from(on(port.link) + 1));
+                    (!served, Reverse(shares.min()), switches.len())
+                })
+                .expect("the members are connected");
 
         let id = (1..)
             .zip(self.groups.keys())
@@ -294,7 +379,8 @@ impl Planner {
         let id = earlier.map_or(id, |earlier| earlier.id);
         let member = |(rank, &node)| {
             let vertex = self.vertex(node, id);
-            Vertex { context: earlier.map_or(vertex.context, |earlier| earlier.vertex(rank).context), ..vertex }
+            let port = topology.port_to(node, ports[rank as usize].peer).unwrap_or(0) as u8;
+            Vertex { context: earlier.map_or(vertex.context, |earlier| earlier.vertex(rank).context), port, ..vertex }
         };
         let mut plan = GroupPlan {
             id,
@@ -313,6 +399,8 @@ impl Planner {
             messages: spec.messages,
             banks: spec.banks(),
             is_starved: false,
+            split: None,
+            is_subgroup: spec.siblings.is_some(),
             shortfall: None,
             recover: spec.recover,
             handover: None,
@@ -332,8 +420,7 @@ impl Planner {
         (plan, paths, switches)
     }
 
-    /// Checks a request, and gives the switches that its members are on.
-    fn check(&self, spec: &GroupSpec) -> Result<Vec<NodeId>, PlanError> {
+    fn check(&self, spec: &GroupSpec) -> Result<(), PlanError> {
         limits::FIRST_COLLECTIVE.check(spec.first_collective)?;
         if spec.akey >= 64 {
             return Err(PlanError::AccessKey(spec.akey));
@@ -352,13 +439,13 @@ impl Planner {
                 return Err(PlanError::Unreachable(name(member)));
             }
         }
-        let first = *spec.members.first().ok_or(PlanError::Empty)?;
-        let paths = Paths::from(topology, &self.failures, topology.switch_of(first));
-        if let Some(&member) = spec.members.iter().find(|&&member| !paths.reaches(topology.switch_of(member))) {
-            return Err(PlanError::Unreachable(name(member)));
+        let (first, partitions) = (*spec.members.first().ok_or(PlanError::Empty)?, self.failures.partitions(topology));
+        if !self.failures.common_parts(topology, &partitions, &spec.members).is_empty() {
+            return Ok(());
         }
-        let leaves: BTreeSet<NodeId> = spec.members.iter().map(|&member| topology.switch_of(member)).collect();
-        Ok(leaves.into_iter().collect())
+        let apart =
+            spec.members.iter().find(|&&member| !self.failures.connects(topology, &partitions, [first, member]));
+        Err(PlanError::Unreachable(name(*apart.unwrap_or(&first))))
     }
 
     fn free(&self, accelerator: NodeId) -> u32 {
@@ -375,7 +462,7 @@ impl Planner {
     fn vertex(&self, node: NodeId, id: u32) -> Vertex {
         // The id makes it unique on its node. The count makes it differ from the last holder's, and between nodes.
         let context = u32::from(self.joins[node.0 as usize]) << 16 | id & 0xffff;
-        Vertex { node, address: self.topology.address(node), context, parent: None, children: Vec::new() }
+        Vertex { node, address: self.topology.address(node), context, port: 0, parent: None, children: Vec::new() }
     }
 
     /// Gives each member, and each accelerator, the first accelerator on its way to the root as its parent.
@@ -383,7 +470,7 @@ impl Planner {
         // An accelerator is worth a stop if members depend on it or if branches meet there.
         let mut below: BTreeMap<NodeId, (u32, u32)> = BTreeMap::new();
         for member in &plan.members {
-            below.entry(self.topology.switch_of(member.node)).or_default().0 += 1;
+            below.entry(member.switch(&self.topology)).or_default().0 += 1;
         }
         let mut stops = BTreeMap::new();
         for &switch in switches.iter().rev() {
@@ -407,7 +494,7 @@ impl Planner {
             first.insert(switch, nearest);
         }
         for member in &mut plan.members {
-            member.parent = first[&self.topology.switch_of(member.node)];
+            member.parent = first[&member.switch(&self.topology)];
         }
     }
 
@@ -462,9 +549,10 @@ impl Planner {
                     masks.entry(member.node).and_modify(|mask| *mask |= 1 << group.akey);
                 }
             }
-            let keys =
-                |(neighbour, mask)| (self.topology.switch_of(neighbour), SwitchControl::AccessKeys { neighbour, mask });
-            switches.extend(masks.into_iter().map(keys));
+            for (neighbour, mask) in masks {
+                let ports = self.topology.ports(neighbour).iter();
+                switches.extend(ports.map(|port| (port.peer, SwitchControl::AccessKeys { neighbour, mask })));
+            }
         }
         switches.retain(|(switch, _)| !self.failures.nodes.contains(switch));
         Change { plan, switches }
@@ -503,11 +591,11 @@ fn multicast_tree(
     }
     // Accelerators listen to the group's address only if members may call them by it.
     for vertex in plan.members.iter().chain(plan.accelerators.iter().filter(|_| plan.encapsulate)) {
-        tables.entry(topology.switch_of(vertex.node)).or_default().ports.push(vertex.node);
+        tables.entry(vertex.switch(topology)).or_default().ports.push(vertex.node);
     }
     for member in plan.members.iter().filter(|_| plan.encapsulate) {
         let Some(first) = member.parent.map(|parent| plan.vertex(parent)) else { continue };
-        let mut next = Some(topology.switch_of(member.node));
+        let mut next = Some(member.switch(topology));
         while let Some(switch) = next {
             // Along the tree, since a unicast route may cross switches that know nothing of the group.
             next = paths.parent(switch).filter(|_| switch != topology.switch_of(first.node));

@@ -1,11 +1,12 @@
 //! The shortest-path tree of switches that spans a group. It carries the group's multicast, and its accelerators, in
 //! the order in which they lie on it, form the aggregation tree.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 
 use genz_fabric::NodeId;
 use genz_fabric::failures::Failures;
-use genz_fabric::topology::Topology;
+use genz_fabric::topology::{LinkId, Topology};
 
 /// Searches for the centre before the best root so far is taken. Regular shapes need fewer.
 const ROOT_SEARCHES: usize = 8;
@@ -41,6 +42,22 @@ impl Paths {
         paths
     }
 
+    /// The paths from the same root that keep off the links with a `load` as far as they can, and are otherwise short.
+    pub fn lightened(mut self, topology: &Topology, failures: &Failures, load: impl Fn(LinkId) -> u32) -> Self {
+        let mut frontier = BinaryHeap::from([Reverse((0, 0, self.order[0], None))]);
+        self.steps.fill((UNREACHED, None));
+        self.order.clear();
+        while let Some(Reverse((_, distance, switch, parent))) = frontier.pop() {
+            if self.distance(switch) == UNREACHED {
+                self.steps[(switch.0 - self.first_switch) as usize] = (distance, parent);
+                self.order.push(switch);
+                let open = topology.trunks(switch).iter().filter(|port| failures.allows(port));
+                frontier.extend(open.map(|port| Reverse((load(port.link), distance + 1, port.peer, Some(switch)))));
+            }
+        }
+        self
+    }
+
     /// Paths from the candidate that is nearest to the farthest of `leaves`. Of equals, the earlier candidate wins.
     ///
     /// A search from every candidate would be quadratic. Distances from the far ends found so far bound each
@@ -70,10 +87,6 @@ impl Paths {
             }
         }
         best.filter(|(reach, _)| *reach != UNREACHED).map(|(_, paths)| paths)
-    }
-
-    pub fn reaches(&self, switch: NodeId) -> bool {
-        self.distance(switch) != UNREACHED
     }
 
     pub fn parent(&self, switch: NodeId) -> Option<NodeId> {

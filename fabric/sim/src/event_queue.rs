@@ -16,6 +16,10 @@ pub(crate) enum EventKind {
     Instant,
     /// The packet in a buffer arrives out of line.
     Reordered,
+    /// The oldest credit on its way to a channel's sender arrives.
+    Credit,
+    /// A channel with a credit queue has room again.
+    LinkFree,
     /// A node's timer runs out.
     Timer,
     /// A node's port has room again.
@@ -44,11 +48,13 @@ pub(crate) struct EventQueue {
 /// An event's time above its kind, above its number.
 type Key = u128;
 
-const KINDS: [EventKind; 6] = [
+const KINDS: [EventKind; 8] = [
     EventKind::Fault,
     EventKind::Arrival,
     EventKind::Instant,
     EventKind::Reordered,
+    EventKind::Credit,
+    EventKind::LinkFree,
     EventKind::Timer,
     EventKind::PortReady,
 ];

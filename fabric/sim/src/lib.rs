@@ -3,6 +3,7 @@
 //! This crate is internal to genz and may change in any release; programs depend on `genz-lab`.
 
 mod capture;
+mod credit;
 mod event_queue;
 mod link_layer;
 mod trains;
@@ -11,6 +12,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
+use genz_fabric::credit::HoldId;
 use genz_fabric::driver::{Config, Driver, Event, Faults, Result, Stats};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
@@ -20,6 +22,7 @@ use genz_wire::frame::Packets;
 use genz_wire::{MAX_PACKET, Packet};
 
 use crate::capture::CaptureWriter;
+use crate::credit::CreditLayer;
 use crate::event_queue::EventKind;
 pub use crate::link_layer::Crossing;
 use crate::link_layer::{Channel, LinkLayer, channel_of};
@@ -42,21 +45,24 @@ pub struct Sim<N: Node> {
     capture: Option<CaptureWriter>,
     interceptor: Option<Interceptor>,
     trains: Option<TrainBuffers>,
+    credits: Option<Box<CreditLayer>>,
 }
 
 impl<N: Node> Sim<N> {
     /// Builds the fabric, calling `make` for each endpoint and then each accelerator.
     pub fn new(topology: Arc<Topology>, config: Config, mut make: impl FnMut(NodeId) -> N) -> Result<Self> {
+        debug_assert!(!config.credit || config.train_bytes.is_none(), "credit is for single packets");
         let routes = Routes::new(Arc::clone(&topology));
         let sim_node = |&id: &NodeId| {
-            let channel = channel_of(topology.uplink(id));
+            let channel = (!config.credit && !topology.is_multihomed(id)).then(|| channel_of(topology.uplink(id)));
             SimNode { id, channel, timer: Time::NEVER, is_port_busy: false, node: make(id) }
         };
-        let switch = |&id: &NodeId| Switch::new(Arc::clone(&routes), id, config.replicate);
+        let switch = |&id: &NodeId| Switch::new(Arc::clone(&routes), id, &config);
         let nodes: Vec<_> = topology.endpoints().iter().chain(topology.accelerators()).map(sim_node).collect();
         let mut sim = Self {
             now: Time::ZERO,
             trains: config.train_bytes.map(|bytes| TrainBuffers::new(nodes.len(), MAX_PACKET.max(bytes as usize))),
+            credits: config.credit.then(|| Box::new(CreditLayer::new(&topology))),
             nodes,
             switches: topology.switches().iter().map(switch).collect(),
             links: LinkLayer::new(&topology, &config),
@@ -108,41 +114,75 @@ impl<N: Node> Sim<N> {
             EventKind::Arrival => (number, self.links.take_first(number)),
             EventKind::Instant => self.links.take_instant(),
             EventKind::Reordered => (self.links.channel_of_reordered(number), number),
+            EventKind::Credit | EventKind::LinkFree => return self.wake(at, number, kind == EventKind::Credit),
             EventKind::PortReady => return self.port_ready(at, number as usize),
             EventKind::Timer => return self.timer(at, number as usize),
             EventKind::Fault => return self.apply(at, self.fault_schedule[number as usize]),
         };
         self.now = at;
+        let hold = self.credits.as_mut().map(|credits| credits.admit(&self.links, channel, buffer));
+        let Channel { to, .. } = self.links.channels[channel as usize];
         if self.checks_arrivals && !self.arrives_alone(channel, buffer) {
-            return self.links.release(buffer);
-        }
-        let Channel { to, ref mut delivered, .. } = self.links.channels[channel as usize];
-        *delivered += 1;
-        if self.topology.kind(to) == NodeKind::Switch {
-            self.relay(to, channel, buffer);
+            self.links.release(buffer);
+        } else if self.topology.kind(to) == NodeKind::Switch {
+            self.links.channels[channel as usize].delivered += 1;
+            self.relay(to, channel, buffer, hold);
         } else {
+            self.links.channels[channel as usize].delivered += 1;
             let index = self.index_of(to);
             self.nodes[index].node.handle_packet(at, self.links.packet(buffer));
             self.links.release(buffer);
             self.serve(index);
         }
+        if let Some((credits, hold)) = self.credits.as_mut().zip(hold) {
+            credits.release(at, (&self.topology, &mut self.links), to, hold);
+        }
     }
 
     #[inline]
-    fn relay(&mut self, node: NodeId, channel: u32, buffer: u32) {
+    fn relay(&mut self, node: NodeId, channel: u32, buffer: u32, hold: Option<HoldId>) {
         let switch = &mut self.switches[node.0 as usize - self.topology.endpoints().len()];
-        let (links, ports) = (&mut self.links, self.topology.ports(node));
+        let (links, credits, topology, now) = (&mut self.links, &mut self.credits, &*self.topology, self.now);
+        let ports = topology.ports(node);
+        let send = |links: &mut LinkLayer, credits: &mut Option<Box<CreditLayer>>, port: usize, buffer| match credits {
+            None => links.send(now, channel_of(&ports[port]), buffer),
+            Some(credits) => credits.send(now, (topology, links), channel_of(&ports[port]), buffer, hold),
+        };
         match switch.forward(links.channels[channel as usize].to_port as usize, links.packet(buffer)) {
-            Decision::Relay(port) => return links.send(self.now, channel_of(&ports[port]), buffer),
+            Decision::Relay(port) => {
+                let queued = |port: usize| match &credits {
+                    None => links.channels[channel_of(&ports[port]) as usize].transmitter.backlog(now),
+                    Some(credits) => credits.queued(node, port),
+                };
+                let port = switch.adapt(now, links.packet(buffer), port, queued);
+                return send(links, credits, port, buffer);
+            }
             Decision::Copy(copies) => {
                 for &port in copies {
                     let copy = links.copy(buffer);
-                    links.send(self.now, channel_of(&ports[port]), copy);
+                    send(links, credits, port, copy);
                 }
             }
             Decision::Refuse(_) => links.count_refused(channel, 1),
         }
         links.release(buffer);
+    }
+
+    /// A channel with a credit queue may be able to send again.
+    fn wake(&mut self, at: Time, channel: u32, is_credit: bool) {
+        let was_free_at = self.links.free_at(channel);
+        self.now = at;
+        self.credits
+            .iter_mut()
+            .for_each(|credits| credits.wake(at, (&self.topology, &mut self.links), channel, is_credit));
+        let (sender, _) = self.links.receiver(channel ^ 1);
+        if self.topology.kind(sender) != NodeKind::Switch && !self.is_dead(sender) {
+            let index = self.index_of(sender);
+            if self.links.free_at(channel) > was_free_at.max(at) {
+                self.links.events.push(self.links.free_at(channel), EventKind::PortReady, index as u32);
+            }
+            self.serve(index);
+        }
     }
 
     /// Whether a packet at the end of its link is still to be delivered: it is neither lost nor taken into a frame.
@@ -173,10 +213,17 @@ impl<N: Node> Sim<N> {
         let switch = &mut self.switches[to.0 as usize - self.topology.endpoints().len()];
         for run in runs {
             let (ports, packets) = (self.topology.ports(to), run.bytes().chunks(run.size()));
-            let mut send = |port: usize| self.links.send_train(channel_of(&ports[port]), packets.clone(), |_| now);
+            let send = |links: &mut LinkLayer, port: usize| {
+                links.send_train(channel_of(&ports[port]), packets.clone(), |_| now)
+            };
             match switch.route(to_port as usize, run.first()) {
-                Decision::Relay(port) => send(port),
-                Decision::Copy(copies) => copies.iter().copied().for_each(send),
+                Decision::Relay(port) => {
+                    let queued =
+                        |port: usize| self.links.channels[channel_of(&ports[port]) as usize].transmitter.backlog(now);
+                    let port = switch.adapt(now, run.bytes(), port, queued);
+                    send(&mut self.links, port);
+                }
+                Decision::Copy(copies) => copies.iter().for_each(|&port| send(&mut self.links, port)),
                 Decision::Refuse(_) => self.links.count_refused(channel, run.count()),
             }
         }
@@ -227,17 +274,20 @@ impl<N: Node> Sim<N> {
     /// Takes from a node whatever its port has room for, its reports and its deadline.
     #[inline]
     fn serve(&mut self, index: usize) {
+        if self.nodes[index].channel.is_none() {
+            while self.serve_ports(index) {}
+        }
         let (sim_node, links, now) = (&mut self.nodes[index], &mut self.links, self.now);
-        while !sim_node.is_port_busy {
+        while let Some(channel) = sim_node.channel.filter(|_| !sim_node.is_port_busy) {
             if let Some(trains) = &mut self.trains {
                 let Some(packets) = trains.poll(now, index, &mut sim_node.node) else { break };
                 // Only switches queue, so each packet is offered when the last has left.
-                links.send_train(sim_node.channel, packets, |free_at| free_at.max(now));
+                links.send_train(channel, packets, |free_at| free_at.max(now));
             } else {
                 let Some(buffer) = links.fill(|space| sim_node.node.poll_transmit(now, space)) else { break };
-                links.send(now, sim_node.channel, buffer);
+                links.send(now, channel, buffer);
             }
-            let free_at = links.channels[sim_node.channel as usize].transmitter.free_at();
+            let free_at = links.free_at(channel);
             if free_at > now {
                 sim_node.is_port_busy = true;
                 links.events.push(free_at, EventKind::PortReady, index as u32);
@@ -247,6 +297,29 @@ impl<N: Node> Sim<N> {
             self.reports.push_back(Event::Node(sim_node.id, event));
         }
         self.arm(index, now);
+    }
+
+    /// Takes a packet for each port that has room, of a node with several or with credits. Says whether it got any.
+    fn serve_ports(&mut self, index: usize) -> bool {
+        let (SimNode { id, node, .. }, links, now) = (&mut self.nodes[index], &mut self.links, self.now);
+        let (ports, mut has_sent) = (self.topology.ports(*id), false);
+        for (port, channel) in ports.iter().map(channel_of).enumerate() {
+            if links.free_at(channel) > now
+                || self.credits.as_ref().is_some_and(|credits| credits.queued(*id, port) > 0)
+            {
+                continue;
+            }
+            let Some(buffer) = links.fill(|space| node.poll_transmit_on(now, port, space)) else { continue };
+            match &mut self.credits {
+                None => links.send(now, channel, buffer),
+                Some(credits) => credits.send(now, (&self.topology, links), channel, buffer, None),
+            }
+            has_sent = true;
+            if links.free_at(channel) > now {
+                links.events.push(links.free_at(channel), EventKind::PortReady, index as u32);
+            }
+        }
+        has_sent
     }
 
     #[inline]
@@ -355,7 +428,9 @@ impl<N: Node> Driver<N> for Sim<N> {
     }
 
     fn stats(&mut self) -> Result<Stats> {
-        Ok(self.links.stats())
+        let mut stats = self.links.stats();
+        self.credits.iter().for_each(|credits| credits.complete(&self.links, &mut stats));
+        Ok(stats)
     }
 
     fn finish(&mut self) -> Result<Stats> {
@@ -367,7 +442,8 @@ impl<N: Node> Driver<N> for Sim<N> {
 /// An endpoint or an accelerator, and what the event queue holds for it.
 struct SimNode<N> {
     id: NodeId,
-    channel: u32,
+    /// Its only channel, if it sends on that whenever the link is free.
+    channel: Option<u32>,
     /// Its earliest timer in the event queue, or `Time::NEVER`.
     timer: Time,
     is_port_busy: bool,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use genz_fabric::credit::Departure;
 use genz_fabric::driver::{Config, PortStats, Stats};
 use genz_fabric::link::{Delivery, Transmitter};
 use genz_fabric::topology::{Port, Topology};
@@ -85,7 +86,7 @@ impl LinkLayer {
             self.release(added);
         }
         let buffer = &mut self.buffers[*self.free.last()? as usize];
-        buffer.len = encode(&mut buffer.bytes)? as u32;
+        buffer.len = encode(&mut buffer.bytes)? as u16;
         self.free.pop()
     }
 
@@ -103,7 +104,7 @@ impl LinkLayer {
     pub fn copy(&mut self, original: u32) -> u32 {
         let copy = self.allocate();
         let [from, to] = self.buffers.get_disjoint_mut([original as usize, copy as usize]).expect("one is free");
-        to.len = from.len;
+        (to.len, to.vc) = (from.len, from.vc);
         to.bytes[..from.len as usize].copy_from_slice(&from.bytes[..from.len as usize]);
         copy
     }
@@ -120,6 +121,36 @@ impl LinkLayer {
             Some(delivery) => self.schedule(delivery, channel, buffer),
             None => self.release(buffer),
         }
+    }
+
+    /// Puts a packet from a credit queue on its channel, and says how many times it will arrive.
+    pub fn send_queued(&mut self, now: Time, channel: u32, departure: &Departure<u32>) -> u64 {
+        let PacketBuffer { bytes, len, vc, .. } = &mut self.buffers[departure.packet as usize];
+        *vc = departure.vc;
+        let delivery =
+            self.channels[channel as usize].transmitter.send_queued(now, departure, &mut bytes[..*len as usize]);
+        match delivery {
+            Some(delivery) => self.schedule(delivery, channel, departure.packet),
+            None => self.release(departure.packet),
+        }
+        delivery.map_or(0, |delivery| 1 + u64::from(delivery.twice))
+    }
+
+    /// The virtual channel whose credit a packet took, whatever a fault has since made of its header.
+    pub fn vc(&self, buffer: u32) -> u8 {
+        self.buffers[buffer as usize].vc
+    }
+
+    /// The node at the end of a channel, and its port.
+    #[inline]
+    pub fn receiver(&self, channel: u32) -> (NodeId, usize) {
+        let Channel { to, to_port, .. } = self.channels[channel as usize];
+        (to, to_port as usize)
+    }
+
+    #[inline]
+    pub fn free_at(&self, channel: u32) -> Time {
+        self.channels[channel as usize].transmitter.free_at()
     }
 
     #[cold]
@@ -155,7 +186,7 @@ impl LinkLayer {
             let (PacketBuffer { bytes, len, .. }, port) =
                 (&mut self.buffers[buffer as usize], &mut self.channels[channel as usize].transmitter);
             bytes[..packet.len()].copy_from_slice(packet);
-            *len = packet.len() as u32;
+            *len = packet.len() as u16;
             match port.send(offered_at(port.free_at()), &mut bytes[..packet.len()]) {
                 Some(delivery) => sent.push((delivery, buffer)),
                 None => self.release(buffer),
@@ -219,7 +250,6 @@ impl LinkLayer {
         channel.last = buffer;
     }
 
-    #[cold]
     fn schedule(&mut self, delivery: Delivery, channel: u32, buffer: u32) {
         let copy = delivery.twice.then(|| self.copy(buffer));
         for buffer in [buffer].into_iter().chain(copy) {
@@ -239,7 +269,7 @@ impl LinkLayer {
 
     #[cold]
     fn grow(&mut self) -> u32 {
-        self.buffers.push(PacketBuffer { at: Time::ZERO, next: NONE, len: 0, bytes: [0; MAX_PACKET] });
+        self.buffers.push(PacketBuffer { at: Time::ZERO, next: NONE, len: 0, vc: 0, bytes: [0; MAX_PACKET] });
         self.buffers.len() as u32 - 1
     }
 }
@@ -262,6 +292,7 @@ struct PacketBuffer {
     at: Time,
     /// The buffer behind it in line or, if it is out of line, its channel.
     next: u32,
-    len: u32,
+    len: u16,
+    vc: u8,
     bytes: [u8; MAX_PACKET],
 }

@@ -1,5 +1,6 @@
 //! Checks a [`Spec`] and turns it into a [`Topology`], in time linear in its size.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
@@ -10,6 +11,7 @@ use super::{
     Accelerators, DEFAULT_DELAY, DEFAULT_RATE, Error, Link, LinkId, LinkSpec, NodeEntry, NodeKind, Port, Shape, Spec,
     Topology, UNREACHABLE,
 };
+use crate::failures::Partitions;
 use crate::units::Rate;
 use crate::{NodeId, Span, limits, text};
 
@@ -42,7 +44,7 @@ impl Spec {
         let neighbours = neighbours(&mut topology, &listed)?;
         assign_hosts(&mut topology, self, &neighbours)?;
         add_links(&mut topology, &neighbours, &listed);
-        measure(&mut topology)?;
+        measure(&mut topology);
         assign_addresses(&mut topology)?;
         Ok(topology)
     }
@@ -202,7 +204,8 @@ fn neighbours(topology: &mut Topology, listed: &ListedLinks<'_>) -> Result<Vec<V
             lists[switch.0 as usize] = shape.neighbours(index).into_iter().map(|at| switches[at as usize]).collect();
         }
         for endpoint in topology.endpoints() {
-            lists[endpoint.0 as usize].push(switches[shape.switch_of(endpoint.0) as usize]);
+            let own = [shape.switch_of(endpoint.0)].into_iter().chain(shape.local_switch_of(endpoint.0));
+            lists[endpoint.0 as usize].extend(own.map(|index| switches[index as usize]));
         }
     }
     let mut accelerators = topology.accelerators().iter().peekable();
@@ -227,13 +230,46 @@ fn neighbours(topology: &mut Topology, listed: &ListedLinks<'_>) -> Result<Vec<V
         }
     }
     for &node in topology.endpoints().iter().chain(topology.accelerators()) {
-        let [switch] = lists[node.0 as usize][..] else {
-            let (kind, name, count) = (topology.kind(node).name(), topology.name(node), lists[node.0 as usize].len());
+        let (kind, name, own) = (topology.kind(node), topology.name(node), lists[node.0 as usize].clone());
+        if own.is_empty() || kind == NodeKind::Accelerator && own.len() > 1 {
+            let (kind, count) = (kind.name(), own.len());
             return Err(Error::about(name, format!("{kind} {name:?} has {count} links; it needs one, to its switch")));
-        };
-        lists[switch.0 as usize].push(node);
+        }
+        limits::ENDPOINT_LINKS.check(own.len() as u64).map_err(|exceeded| Error::about(name, exceeded.to_string()))?;
+        own.into_iter().for_each(|switch| lists[switch.0 as usize].push(node));
     }
+    put_uplinks_first(topology, &mut lists)?;
     Ok(lists)
+}
+
+/// Checks that one connected set of switches reaches every endpoint, and makes each one's first link lead there.
+///
+/// Endpoints never relay, so without such a set some could not talk. Other sets, such as a server's switch, serve a few.
+fn put_uplinks_first(topology: &Topology, lists: &mut [Vec<NodeId>]) -> Result<(), Error> {
+    let mut partitions = Partitions::apart(topology);
+    for &switch in topology.switches() {
+        let trunks = lists[switch.0 as usize].iter().filter(|&&peer| topology.kind(peer) == NodeKind::Switch);
+        trunks.for_each(|&peer| _ = partitions.join(topology, [switch, peer]));
+    }
+    let part = |switch: &NodeId| partitions.root(topology, *switch);
+    let mut reached = BTreeMap::<u32, usize>::new();
+    for list in &lists[..topology.endpoints().len()] {
+        BTreeSet::from_iter(list.iter().map(part)).into_iter().for_each(|part| *reached.entry(part).or_default() += 1);
+    }
+    let main = lists[0].iter().min_by_key(|switch| Reverse(reached[&part(switch)])).copied().unwrap_or_default();
+    let mut stray = topology.switches().iter().copied().find(|switch| !reached.contains_key(&part(switch)));
+    for list in &mut lists[..topology.endpoints().len()] {
+        list.sort_by_key(|switch| part(switch) != part(&main));
+        stray = stray.or((part(&list[0]) != part(&main)).then_some(list[0]));
+    }
+    stray.map_or(Ok(()), |stray| {
+        let (first, name) = (topology.name(main), topology.name(stray));
+        let why = "add one, since endpoints relay nothing";
+        Err(Error::about(
+            name,
+            format!("the topology is disconnected: no links lead from {first:?} to {name:?}; {why}"),
+        ))
+    })
 }
 
 fn assign_hosts(topology: &mut Topology, spec: &Spec, neighbours: &[Vec<NodeId>]) -> Result<(), Error> {
@@ -299,10 +335,18 @@ fn make_link(topology: &Topology, ends: [NodeId; 2], neighbours: &[Vec<NodeId>],
         return internal_link(topology, ends);
     }
     let in_grid = matches!(topology.spec.shape, Some(Shape::Grid { .. })) && topology.kind(low) == NodeKind::Endpoint;
-    let trunks = || neighbours[high.0 as usize].iter().filter(|&&peer| topology.kind(peer) == NodeKind::Switch).count();
-    let width = own.and_then(|own| own.width).unwrap_or_else(|| if in_grid { trunks().max(1) as u32 } else { 1 });
-    let rate = own.and_then(|own| own.rate).or(topology.spec.rate);
-    let delay = own.and_then(|own| own.delay).or(topology.spec.delay);
+    let trunks = || neighbours[high.0 as usize].partition_point(|&peer| topology.kind(peer) == NodeKind::Switch);
+    let usual_width = match &topology.spec.shape {
+        _ if in_grid => trunks().max(1) as u32,
+        Some(shape) if topology.kind(low) == NodeKind::Switch && !to_accelerator => shape.trunk_width(),
+        _ => 1,
+    };
+    let width = own.and_then(|own| own.width).unwrap_or(usual_width);
+    // A server's switch is an endpoint's second, and has no way out.
+    let is_local = topology.kind(low) == NodeKind::Endpoint && neighbours[low.0 as usize][0] != high && trunks() == 0;
+    let rate = own.and_then(|own| own.rate).or(topology.spec.local_rate.filter(|_| is_local)).or(topology.spec.rate);
+    let delay =
+        own.and_then(|own| own.delay).or(topology.spec.local_delay.filter(|_| is_local)).or(topology.spec.delay);
     Link {
         ends,
         rate: Rate::from_bps(rate.unwrap_or(DEFAULT_RATE).as_bps().saturating_mul(width.into())),
@@ -331,23 +375,27 @@ fn internal_link(topology: &Topology, ends: [NodeId; 2]) -> Link {
     }
 }
 
-/// Checks that the switches are connected, and bounds the diameter by twice the first one's eccentricity.
-fn measure(topology: &mut Topology) -> Result<(), Error> {
+/// Bounds the diameter by twice the eccentricity of one switch in each connected set.
+fn measure(topology: &mut Topology) {
     let switches = topology.switches();
-    let hops = topology.hops_from(switches[0], |_| true);
-    if let Some(at) = hops.iter().position(|&hops| hops == UNREACHABLE) {
-        let (first, name) = (topology.name(switches[0]), topology.name(switches[at]));
-        let message = format!("the topology is disconnected: no links lead from {first:?} to {name:?}; add one");
-        return Err(Error::about(name, message));
+    let (mut is_seen, mut trunk_hops) = (vec![false; switches.len()], 0);
+    for (index, &start) in switches.iter().enumerate().filter(|&(_, &start)| !topology.trunks(start).is_empty()) {
+        if !is_seen[index] {
+            let hops = topology.hops_from(start, |_| true);
+            let reached = hops.iter().zip(&mut is_seen).filter(|&(&hops, _)| hops != UNREACHABLE);
+            let (count, farthest) = reached.fold((0, 0), |(count, farthest), (&hops, is_seen)| {
+                *is_seen = true;
+                (count + 1, hops.max(farthest))
+            });
+            trunk_hops = trunk_hops.max((2 * farthest).min(count - 1));
+        }
     }
-    let trunk_hops = (2 * hops.into_iter().max().unwrap_or(0)).min(switches.len() as u32 - 1);
     let slowest = |trunk: bool| {
         let links = topology.links.iter().filter(|link| (topology.kind(link.ends[0]) == NodeKind::Switch) == trunk);
         links.map(Link::crossing_time).max().unwrap_or_default()
     };
     topology.diameter_time = slowest(true) * trunk_hops.into() + slowest(false) * 2;
     topology.diameter_hops = trunk_hops + 2;
-    Ok(())
 }
 
 /// A fabric that fits in one subnet has its node ids as component ids. In a larger one each switch starts a subnet
@@ -356,7 +404,13 @@ fn assign_addresses(topology: &mut Topology) -> Result<(), Error> {
     let blocks: Vec<Vec<NodeId>> = if topology.len() <= SUBNET_SIZE {
         vec![topology.ids.clone()]
     } else {
-        let attached = |switch| topology.ports(switch)[topology.trunks(switch).len()..].iter().map(|port| port.peer);
+        let of = |node| topology.switch_of(node);
+        let attached = |switch| {
+            topology.ports(switch)[topology.trunks(switch).len()..]
+                .iter()
+                .map(|port| port.peer)
+                .filter(move |&node| of(node) == switch)
+        };
         topology.switches().iter().map(|&switch| attached(switch).chain([switch]).collect()).collect()
     };
     limits::SUBNETS.check(blocks.iter().map(|block| block.len().div_ceil(SUBNET_SIZE) as u64).sum())?;

@@ -1,7 +1,7 @@
 //! The graph of a fabric: its nodes, their names and addresses, and the links between them.
 //!
-//! Node ids run through the endpoints, then the switches, then the accelerators. An endpoint or an accelerator has
-//! one link, to its switch. Two nodes share at most one link, so a neighbour names a port.
+//! Node ids run through the endpoints, then the switches, then the accelerators. An accelerator has one link, to
+//! its switch. An endpoint may have several, of which the first, its uplink, leads to every other endpoint. Two nodes share at most one link, so a neighbour names a port.
 
 mod build;
 mod placement;
@@ -196,16 +196,38 @@ impl Topology {
         self.accelerator_of(node).filter(|&accelerator| self.link(self.uplink(accelerator).link).internal)
     }
 
-    /// The switch of an endpoint or an accelerator. A switch is its own.
+    /// The switch at the uplink of an endpoint or an accelerator. A switch is its own.
     #[inline]
     pub fn switch_of(&self, node: NodeId) -> NodeId {
         if self.kind(node) == NodeKind::Switch { node } else { self.uplink(node).peer }
     }
 
-    /// The only port of an endpoint or an accelerator.
+    /// The first port of an endpoint or an accelerator.
     #[inline]
     pub fn uplink(&self, node: NodeId) -> &Port {
         &self.ports[self.first_port[node.0 as usize] as usize]
+    }
+
+    /// Whether a node is an endpoint with several links.
+    #[inline]
+    pub fn is_multihomed(&self, node: NodeId) -> bool {
+        self.kind(node) == NodeKind::Endpoint && self.ports(node).len() > 1
+    }
+
+    /// The switch inside an endpoint's server: one that it has beside its uplink, and that leads no further.
+    pub fn server_of(&self, endpoint: NodeId) -> Option<NodeId> {
+        self.ports(endpoint)[1..].iter().map(|port| port.peer).find(|&switch| self.trunks(switch).is_empty())
+    }
+
+    /// The places of these endpoints in the list, server by server and within each by rail. Empty unless they span servers.
+    pub fn by_server(&self, endpoints: &[NodeId]) -> Vec<Vec<u32>> {
+        let key = |&place: &u32| (self.server_of(endpoints[place as usize]), self.switch_of(endpoints[place as usize]));
+        let mut places = Vec::from_iter(0..endpoints.len() as u32);
+        if places.iter().all(|place| key(place).0 == key(&0).0) {
+            return Vec::new();
+        }
+        places.sort_by_cached_key(key);
+        places.chunk_by(|a, b| key(a).0.is_some() && key(a).0 == key(b).0).map(<[u32]>::to_vec).collect()
     }
 
     /// A node's ports. A switch has those to other switches first, then its endpoints, then its accelerator.
@@ -242,6 +264,14 @@ impl Topology {
     #[inline]
     pub fn link(&self, link: LinkId) -> &Link {
         &self.links[link.0 as usize]
+    }
+
+    /// What a switch's input port on this link holds. Its accelerator's holds as much as all the others.
+    pub fn input_buffer(&self, link: LinkId) -> Option<u64> {
+        let Link { internal, ends: [_, switch], buffer, .. } = *self.link(link);
+        let others =
+            || self.ports(switch).iter().filter(|port| port.link != link).map(|port| self.link(port.link).buffer);
+        if internal { others().try_fold(0, |sum, buffer| Some(buffer?.saturating_add(sum))) } else { buffer }
     }
 
     /// A link's name: `s0-s1` or `e3-s1`.

@@ -37,6 +37,18 @@ pub enum Shape {
         /// Whether the ends of each dimension are joined.
         wraps: bool,
     },
+    /// Servers with a switch inside each. Every endpoint also has a link to its rail, which joins those that have the
+    /// same place in their servers. The servers' switches are numbered first, then the leaves, then the spines.
+    Rail {
+        /// Machines.
+        servers: u32,
+        /// Endpoints in each, and so rails.
+        endpoints: u32,
+        /// The servers on one leaf of a rail.
+        per_leaf: u32,
+        /// Switches that join all the leaves. With none, each rail is one switch, linked to every other.
+        spines: u32,
+    },
 }
 
 impl Shape {
@@ -50,6 +62,11 @@ impl Shape {
             }
             Self::Clos { leaves, endpoints, spines } => {
                 (product(&[leaves, endpoints]), u64::from(leaves) + u64::from(spines), product(&[leaves, spines]))
+            }
+            Self::Rail { servers, endpoints, per_leaf, spines } => {
+                let leaves = product(&[servers.div_ceil(per_leaf.max(1)), endpoints]);
+                let trunks = leaves.saturating_mul(if spines == 0 { leaves / 2 } else { spines.into() });
+                (product(&[servers, endpoints]), leaves.saturating_add(u64::from(servers) + u64::from(spines)), trunks)
             }
             Self::FatTree(k) => (product(&[k, k / 2, k / 2]), product(&[5, k / 2, k / 2]), product(&[k, k, k / 2])),
             Self::Grid { ref sizes, .. } => {
@@ -66,7 +83,10 @@ impl Shape {
             Self::Tree(sizes) | Self::Grid { sizes, .. } => limits::LEVELS.check(sizes.len() as u64)?,
             _ => {}
         }
-        if endpoints == 0 || switches == 0 || matches!(self, Self::Clos { spines: 0, .. }) {
+        if endpoints == 0
+            || switches == 0
+            || matches!(self, Self::Clos { spines: 0, .. } | Self::Rail { per_leaf: 0, .. })
+        {
             return Err(Error::new(format!("every number in {self} must be at least 1")));
         }
         limits::ENDPOINTS.check(endpoints)?;
@@ -85,6 +105,23 @@ impl Shape {
             Self::Clos { endpoints, .. } => endpoint / endpoints,
             Self::FatTree(k) => endpoint / (k / 2),
             Self::Grid { .. } => endpoint,
+            Self::Rail { servers, endpoints, per_leaf, .. } => {
+                servers + endpoint / endpoints / per_leaf * endpoints + endpoint % endpoints
+            }
+        }
+    }
+
+    /// The switch inside an endpoint's server, if it has one.
+    pub(super) fn local_switch_of(&self, endpoint: u32) -> Option<u32> {
+        if let Self::Rail { endpoints, .. } = *self { Some(endpoint / endpoints) } else { None }
+    }
+
+    /// How many links a link between two switches counts as.
+    pub(super) fn trunk_width(&self) -> u32 {
+        match *self {
+            // Enough for every endpoint to send evenly to all the rails.
+            Self::Rail { servers, endpoints, spines: 0, .. } => servers.div_ceil(endpoints),
+            _ => 1,
         }
     }
 
@@ -103,6 +140,13 @@ impl Shape {
             }
             Self::Clos { leaves, spines, .. } if switch < leaves => (leaves..leaves + spines).collect(),
             Self::Clos { leaves, .. } => (0..leaves).collect(),
+            Self::Rail { servers, .. } if switch < servers => Vec::new(),
+            Self::Rail { servers, endpoints, spines: 0, .. } => {
+                (servers..servers + endpoints).filter(|&other| other != switch).collect()
+            }
+            Self::Rail { servers, .. } => {
+                self.rails().neighbours(switch - servers).into_iter().map(|at| servers + at).collect()
+            }
             Self::FatTree(k) => {
                 let (half, level) = (k / 2, k * k / 2);
                 let row = |first: u32| first..first + half;
@@ -124,6 +168,12 @@ impl Shape {
                 neighbours
             }
         }
+    }
+
+    /// The Clos that a rail shape's leaves and spines form.
+    fn rails(&self) -> Self {
+        let Self::Rail { servers, endpoints, per_leaf, spines } = *self else { unreachable!("{self} has no rails") };
+        Self::Clos { leaves: servers.div_ceil(per_leaf) * endpoints, endpoints: per_leaf, spines }
     }
 
     /// The next step of a shortest path between two different switches. Among paths of equal cost, `ecmp_key` chooses
@@ -150,6 +200,12 @@ impl Shape {
                 (false, true) => to,
                 (false, false) => ecmp_key % leaves,
             }),
+            Self::Rail { servers, .. } if from.min(to) < servers => NextHop::None,
+            Self::Rail { servers, spines: 0, .. } => NextHop::Port(to - servers - u32::from(to > from)),
+            // The endpoints on a leaf are a server's length apart, so it is their servers that take turns at the spines.
+            Self::Rail { servers, endpoints, .. } => {
+                self.rails().route(from - servers, to - servers, ecmp_key / endpoints + ecmp_key % endpoints, source)
+            }
             Self::FatTree(k) => {
                 NextHop::Port(FatTreeSwitch::of(k, from).port_toward(FatTreeSwitch::of(k, to), k, ecmp_key))
             }
@@ -170,9 +226,11 @@ pub(crate) enum NextHop {
     Port(u32),
     /// To this neighbour.
     Switch(u32),
+    /// No links lead there.
+    None,
 }
 
-const EXAMPLES: [(&str, &str); 7] = [
+const EXAMPLES: [(&str, &str); 8] = [
     ("star", "star:16"),
     ("tree", "tree:4x8"),
     ("clos", "clos:32x16x8"),
@@ -180,6 +238,7 @@ const EXAMPLES: [(&str, &str); 7] = [
     ("ring", "ring:8"),
     ("mesh", "mesh:4x4"),
     ("torus", "torus:8x8"),
+    ("rail", "rail:8x4"),
 ];
 
 impl FromStr for Shape {
@@ -198,6 +257,10 @@ impl FromStr for Shape {
         let shape = match (name.as_str(), sizes.as_deref()) {
             ("star", Ok(sizes @ [_])) | ("tree", Ok(sizes)) => Self::Tree(sizes.to_vec()),
             ("clos", Ok(&[leaves, endpoints, spines])) => Self::Clos { leaves, endpoints, spines },
+            ("rail", Ok(&[servers, endpoints])) => Self::Rail { servers, endpoints, per_leaf: servers, spines: 0 },
+            ("rail", Ok(&[servers, endpoints, per_leaf, spines @ 1..=u32::MAX])) => {
+                Self::Rail { servers, endpoints, per_leaf, spines }
+            }
             ("fat-tree", Ok(&[k])) => Self::FatTree(k),
             ("ring", Ok(sizes @ [_])) | ("torus", Ok(sizes)) => Self::Grid { sizes: sizes.to_vec(), wraps: true },
             ("mesh", Ok(sizes)) => Self::Grid { sizes: sizes.to_vec(), wraps: false },
@@ -216,6 +279,8 @@ impl fmt::Display for Shape {
         let (name, sizes) = match *self {
             Self::Tree(ref fans) => (if fans.len() == 1 { "star" } else { "tree" }, fans.clone()),
             Self::Clos { leaves, endpoints, spines } => ("clos", vec![leaves, endpoints, spines]),
+            Self::Rail { servers, endpoints, spines: 0, .. } => ("rail", vec![servers, endpoints]),
+            Self::Rail { servers, endpoints, per_leaf, spines } => ("rail", vec![servers, endpoints, per_leaf, spines]),
             Self::FatTree(k) => ("fat-tree", vec![k]),
             Self::Grid { ref sizes, wraps: true } => (if sizes.len() == 1 { "ring" } else { "torus" }, sizes.clone()),
             Self::Grid { ref sizes, wraps: false } => ("mesh", sizes.clone()),

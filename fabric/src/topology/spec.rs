@@ -49,6 +49,12 @@ pub struct Spec {
     pub rate: Option<Rate>,
     /// The delay of links that give none.
     pub delay: Option<Duration>,
+    /// The rate of the links inside a server, if they differ.
+    #[serde(rename = "local-rate", alias = "local_rate")]
+    pub local_rate: Option<Rate>,
+    /// Their delay.
+    #[serde(rename = "local-delay", alias = "local_delay")]
+    pub local_delay: Option<Duration>,
     /// The buffer of links that give none.
     pub buffer: Option<Size>,
     /// The links.

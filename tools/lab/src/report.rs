@@ -19,7 +19,8 @@ pub struct Report {
     pub status: Status,
     /// What ran it.
     pub driver: Driver,
-    /// First entry to last completion, divided by the rounds and, if there is one workload, by its iterations.
+    /// From the first entry, and the `compute` before it, to the last completion, divided by the rounds
+    /// and, if there is one workload, by its iterations.
     /// Those that never ran do not count.
     pub time_ns: u64,
     /// Ranks that a failure is blamed on.
@@ -74,7 +75,7 @@ pub struct Flow {
     pub to: String,
     /// TCP payload that arrived in order.
     pub bytes: u64,
-    /// From the flow's start to the last of that.
+    /// From the flow's start to its end or, if it had more to send, to the run's.
     pub time_ns: u64,
 }
 
@@ -96,6 +97,8 @@ pub struct Workload {
     pub path: String,
     /// Why that is not the one asked for.
     pub fallback: Option<String>,
+    /// How many trees of accelerators carried it.
+    pub trees: u32,
     /// The group's tree of accelerators, as pairs of child and parent, members included. It is not part of the JSON.
     #[doc(hidden)]
     #[serde(skip)]
@@ -104,9 +107,20 @@ pub struct Workload {
     pub bytes: u64,
     /// Timed iterations asked for, over all rounds.
     pub iterations: u64,
-    /// First entry to last completion, divided by the iterations that ran. Where several workloads take turns over
+    /// From the first entry, and the `compute` before it, to the last completion, divided by the iterations
+    /// that ran. Where several workloads take turns over
     /// several rounds, the time in which none of its iterations was open is left out.
     pub time_ns: u64,
+    /// What limited it.
+    pub bound: Bound,
+    /// The vector's bytes in a second, over the full rate of a member's links. Headers leave at most 256/296 of it.
+    pub link_share: Option<f64>,
+    /// The memory for payloads that it needed in the fullest accelerator.
+    pub accelerator_bytes: u64,
+    /// Whether its slots were so few that a host algorithm would be faster. The JSON has it among the notes.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub is_starved: bool,
     /// Ended with a result.
     pub completed: u64,
     /// Ended by an abort.
@@ -137,6 +151,44 @@ pub struct Workload {
     pub after_last: Summary,
     /// Who came last most often, worst first: at most eight, and none where all came at once.
     pub last: Vec<Straggler>,
+}
+
+/// What limited a workload.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Bound {
+    /// What sort of thing.
+    pub kind: BoundKind,
+    /// Which: a link, a node, a rank or a group.
+    pub at: String,
+}
+
+/// What can limit a workload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum BoundKind {
+    /// A link's rate.
+    Link,
+    /// The time that packets take to cross.
+    #[default]
+    Latency,
+    /// Too few packets in flight, for the window or for want of credit.
+    Window,
+    /// An accelerator's memory.
+    Slots,
+    /// An accelerator's rate.
+    Accelerator,
+    /// An endpoint's processor.
+    Host,
+    /// A member that came late.
+    Lateness,
+}
+
+impl std::fmt::Display for Bound {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} at {}", format!("{:?}", self.kind).to_lowercase(), self.at)
+    }
 }
 
 /// One time's spread over the iterations. Percentiles are good to 1%.
@@ -211,6 +263,8 @@ pub struct Link {
     pub expired: u64,
     /// The longest that its queue grew.
     pub peak_queue_bytes: u64,
+    /// Time with a packet to send and no credit.
+    pub stalled_ns: u64,
 }
 
 /// One rank's stay in one collective.

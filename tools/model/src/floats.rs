@@ -18,6 +18,8 @@ pub(super) struct Floats<R> {
     roundoff: f64,
     largest: R,
     smallest: R,
+    /// An infinity, if the type has one.
+    highest: R,
 }
 
 /// What the model computes in: f64, or software f128 for that type.
@@ -27,6 +29,7 @@ pub(super) trait Real: Copy + PartialOrd + Display {
     fn of(value: f64) -> Self;
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+    fn over(self, other: Self) -> Self;
     fn negative(self) -> bool;
 
     fn minus(self, other: Self) -> Self {
@@ -48,20 +51,42 @@ impl Floats<f64> {
     /// Any float type but f128.
     pub(super) fn narrow(data_type: DataType) -> Self {
         let (read, digits, top): (fn(&[u8]) -> f64, _, _) = match data_type {
+            DataType::F8E5M2 => (|bytes| half::f16::from_le_bytes([0, bytes[0]]).into(), 3, 15),
+            DataType::F8E4M3 => {
+                return Self {
+                    read: read_e4m3,
+                    roundoff: 1.0 / 16.0,
+                    largest: 448.0,
+                    smallest: 1.0 / 512.0,
+                    highest: 448.0,
+                };
+            }
             DataType::F16 => (|bytes| half::f16::from_le_bytes(first(bytes)).into(), 11, 15),
             DataType::Bf16 => (|bytes| half::bf16::from_le_bytes(first(bytes)).into(), 8, 127),
             DataType::F32 => (|bytes| f32::from_le_bytes(first(bytes)).into(), 24, 127),
             _ => (|bytes| f64::from_le_bytes(first(bytes)), 53, 1023),
         };
         let ulp = 2f64.powi(1 - digits);
-        Self { read, roundoff: ulp / 2.0, largest: (2.0 - ulp) * 2f64.powi(top), smallest: ulp * 2f64.powi(1 - top) }
+        Self {
+            read,
+            roundoff: ulp / 2.0,
+            largest: (2.0 - ulp) * 2f64.powi(top),
+            smallest: ulp * 2f64.powi(1 - top),
+            highest: f64::INFINITY,
+        }
     }
 }
 
 impl Floats<Quad> {
     pub(super) fn quad() -> Self {
         let read = |bytes: &[u8]| Quad::from_bits(u128::from_le_bytes(first(bytes)));
-        Self { read, roundoff: Quad::ROUNDOFF, largest: Quad::largest(), smallest: Quad::SMALLEST }
+        Self {
+            read,
+            roundoff: Quad::ROUNDOFF,
+            largest: Quad::largest(),
+            smallest: Quad::SMALLEST,
+            highest: Quad::INFINITY,
+        }
     }
 }
 
@@ -76,14 +101,13 @@ impl<R: Real> Numbers for Floats<R> {
         let expected = match op {
             _ if values.iter().any(|value| value.nan()) => Expected::exactly(R::of(f64::NAN)),
             Op::Sum => self.sum(values),
+            Op::Avg => self.average(values),
             Op::Product => self.product(values),
             Op::ReproSum => return self.verify_repro_sum(values, found),
-            Op::Min => {
-                Expected::exactly(values.iter().fold(R::of(f64::INFINITY), |a, &b| if below(b, a) { b } else { a }))
-            }
-            Op::Max => {
-                Expected::exactly(values.iter().fold(R::of(-f64::INFINITY), |a, &b| if below(a, b) { b } else { a }))
-            }
+            Op::Min => Expected::exactly(values.iter().fold(self.highest, |a, &b| if below(b, a) { b } else { a })),
+            Op::Max => Expected::exactly(
+                values.iter().fold(self.highest.times(R::of(-1.0)), |a, &b| if below(a, b) { b } else { a }),
+            ),
             _ => return Err(format!("anything, since floats have no {op}")),
         };
         let Expected { value, within, may_overflow } = expected;
@@ -136,6 +160,14 @@ impl<R: Real> Floats<R> {
         Expected { value, within: Some(reach.times(gamma)), may_overflow: self.may_overflow(reach, gamma) }
     }
 
+    /// The sum's bound, and the rounding of one division and of the model's own.
+    fn average(&self, values: &[R]) -> Expected<R> {
+        let (sum, share) = (self.sum(values), |whole: R| whole.over(R::of(values.len() as f64)));
+        let (value, within) = (share(sum.value), share(sum.within.unwrap_or(R::of(0.0))));
+        let rounding = value.magnitude().plus(within).times(R::of(1.01 * (self.roundoff + R::ROUNDOFF)));
+        Expected { value, within: Some(within.plus(rounding).plus(self.smallest)), ..sum }
+    }
+
     fn product(&self, values: &[R]) -> Expected<R> {
         let product_of = |keep: fn(R) -> bool| values.iter().filter(|&&v| keep(v)).fold(R::of(1.0), |a, &b| a.times(b));
         let value = product_of(|_| true);
@@ -176,6 +208,16 @@ fn exact_sum<R: Real>(values: impl Iterator<Item = R>) -> R {
     parts.into_iter().fold(R::of(0.0), R::plus)
 }
 
+fn read_e4m3(bytes: &[u8]) -> f64 {
+    let (exponent, fraction) = (i32::from(bytes[0] >> 3 & 0xf), f64::from(bytes[0] & 7) / 8.0);
+    let magnitude = match exponent {
+        0 => fraction / 64.0,
+        _ if bytes[0] & 0x7f == 0x7f => f64::NAN,
+        _ => (1.0 + fraction) * 2f64.powi(exponent - 7),
+    };
+    if bytes[0] < 0x80 { magnitude } else { -magnitude }
+}
+
 fn below<R: Real>(a: R, b: R) -> bool {
     a < b || (a == b && a.negative() && !b.negative())
 }
@@ -196,6 +238,9 @@ impl Real for f64 {
     fn times(self, other: Self) -> Self {
         self * other
     }
+    fn over(self, other: Self) -> Self {
+        self / other
+    }
     fn negative(self) -> bool {
         self.is_sign_negative()
     }
@@ -215,6 +260,9 @@ impl Real for Quad {
     }
     fn times(self, other: Self) -> Self {
         (self * other).value
+    }
+    fn over(self, other: Self) -> Self {
+        (self / other).value
     }
     fn negative(self) -> bool {
         self.is_negative()

@@ -42,6 +42,14 @@ impl Numbers for Integers {
         let trues = || bits.clone().filter(|&bits| bits != 0).count();
         let expected = match op {
             Op::Sum => bits.fold(U256::ZERO, U256::wrapping_add),
+            Op::Avg => {
+                let (sum, count) = (bits.fold(U256::ZERO, U256::wrapping_add) & self.mask, values.len().max(1) as u128);
+                if sum & self.least == 0 {
+                    sum / count
+                } else {
+                    ((sum.wrapping_neg() & self.mask) / count).wrapping_neg()
+                }
+            }
             Op::Product => bits.fold(U256::ONE, U256::wrapping_mul),
             Op::Min => values.iter().min().unwrap_or(&self.mask) ^ self.least,
             Op::Max => values.iter().max().unwrap_or(&U256::ZERO) ^ self.least,

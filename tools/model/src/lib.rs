@@ -16,7 +16,7 @@ use genz_wire::collective::{DataType, Filter, Kind, Op};
 use crate::numbers::Numbers;
 
 /// What a collective is asked to compute.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Problem {
     /// The collective.
     pub kind: Kind,
@@ -30,6 +30,8 @@ pub struct Problem {
     pub root: u32,
     /// Elements in one member's share.
     pub count: usize,
+    /// In its place: elements for each rank or, in an all-to-all, row by row from each rank to each.
+    pub counts: Option<Arc<[u32]>>,
 }
 
 /// Judges the results of collectives that all have the same problem and inputs.
@@ -63,36 +65,59 @@ pub enum Wrong {
 impl Problem {
     /// Bytes that `rank` gives, in a group of `members`.
     pub fn input_len(&self, members: usize, rank: u32) -> usize {
-        let shares = match self.kind {
+        let elements = match self.kind {
             Kind::Barrier => 0,
             Kind::Broadcast | Kind::Scatter if rank != self.root => 0,
-            Kind::Scatter | Kind::ReduceScatter | Kind::AllToAll => members,
-            _ => 1,
+            Kind::Scatter | Kind::ReduceScatter | Kind::AllToAll => self.before(members, rank as usize, members),
+            _ => self.share(members, rank as usize, 0),
         };
-        shares * self.count * self.data_type.size()
+        elements * self.data_type.size()
     }
 
     /// Bytes that `rank` gets, in a group of `members`.
     pub fn output_len(&self, members: usize, rank: u32) -> usize {
-        let shares = match self.kind {
+        let elements = match self.kind {
             Kind::Barrier => 0,
             Kind::Gather | Kind::Reduce | Kind::MapReduce if rank != self.root => 0,
-            Kind::Gather | Kind::AllGather | Kind::AllToAll => members,
-            _ => 1,
+            Kind::Gather | Kind::AllGather | Kind::AllToAll if self.counts.is_none() => members * self.count,
+            Kind::Gather | Kind::AllGather | Kind::AllToAll => {
+                (0..members).map(|from| self.share(members, from, rank as usize)).sum()
+            }
+            _ => self.share(members, 0, rank as usize),
         };
-        shares * self.count * self.output_size()
+        elements * self.output_size()
     }
 
-    fn reduces(&self) -> bool {
-        matches!(self.kind, Kind::Reduce | Kind::AllReduce | Kind::MapReduce | Kind::AllMapReduce | Kind::ReduceScatter)
+    /// Elements that move from one rank to another.
+    fn share(&self, members: usize, from: usize, to: usize) -> usize {
+        let index = match self.kind {
+            Kind::AllToAll => from * members + to,
+            Kind::Gather | Kind::AllGather => from,
+            _ => to,
+        };
+        self.counts.as_ref().map_or(self.count, |counts| counts[index] as usize)
     }
 
-    fn output_size(&self) -> usize {
+    /// Elements of one rank's input that are for the ranks before `to`.
+    fn before(&self, members: usize, from: usize, to: usize) -> usize {
+        if self.counts.is_none() {
+            to * self.count
+        } else {
+            (0..to).map(|other| self.share(members, from, other)).sum()
+        }
+    }
+
+    /// Bytes in an element of the result.
+    pub fn output_size(&self) -> usize {
         match self.op {
             Op::Count if self.reduces() => 8,
             Op::MinLoc | Op::MaxLoc if self.reduces() => self.data_type.size() + 4,
             _ => self.data_type.size(),
         }
+    }
+
+    fn reduces(&self) -> bool {
+        matches!(self.kind, Kind::Reduce | Kind::AllReduce | Kind::MapReduce | Kind::AllMapReduce | Kind::ReduceScatter)
     }
 
     /// One element of a result, as text.
@@ -129,7 +154,7 @@ impl<B: AsRef<[u8]>> Model<B> {
     }
 
     fn check_kind(&mut self, key: ResultKey, contributors: Option<&[u32]>, rank: u32, result: &[u8]) -> Checked {
-        let Problem { kind, count, .. } = self.problem;
+        let (kind, members) = (self.problem.kind, self.inputs.len());
         let expected = self.problem.output_len(self.inputs.len(), rank);
         if result.len() != expected {
             Err(Wrong::Length { found: result.len(), expected })
@@ -138,24 +163,33 @@ impl<B: AsRef<[u8]>> Model<B> {
         } else if !self.problem.reduces() {
             self.check_moved(rank, result)
         } else if kind == Kind::ReduceScatter {
-            self.check_reduced(contributors, rank as usize * count..(rank as usize + 1) * count, result)
+            let [start, end] = [rank, rank + 1].map(|to| self.problem.before(members, 0, to as usize));
+            self.check_reduced(contributors, start..end, result)
         } else {
             self.check_shared(key, contributors, rank, result)
         }
     }
 
     fn check_moved(&self, rank: u32, result: &[u8]) -> Checked {
-        let Problem { kind, root, count, data_type, .. } = self.problem;
-        let (size, share) = (data_type.size(), count * data_type.size());
-        let from = if matches!(kind, Kind::Scatter | Kind::AllToAll) { rank as usize * share } else { 0 };
-        for (nth, found) in result.chunks(share).enumerate() {
-            let source = if matches!(kind, Kind::Broadcast | Kind::Scatter) { root as usize } else { nth };
-            let expected = &self.inputs[source].as_ref()[from..][..share];
+        let Problem { kind, root, data_type, .. } = self.problem;
+        let (size, members, rank, mut start) = (data_type.size(), self.inputs.len(), rank as usize, 0);
+        for source in
+            if matches!(kind, Kind::Broadcast | Kind::Scatter) { root as usize..root as usize + 1 } else { 0..members }
+        {
+            let from = if matches!(kind, Kind::Scatter | Kind::AllToAll) {
+                self.problem.before(members, source, rank)
+            } else {
+                0
+            };
+            let share = self.problem.share(members, source, rank);
+            let [found, expected] = [&result[start * size..], &self.inputs[source].as_ref()[from * size..]]
+                .map(|rest| &rest[..share * size]);
             if found != expected {
                 let at = found.iter().zip(expected).take_while(|(a, b)| a == b).count() / size;
                 let [found, expected] = [found, expected].map(|block| format_value(data_type, &block[at * size..]));
-                return Err(Wrong::Element { index: nth * count + at, found, expected });
+                return Err(Wrong::Element { index: start + at, found, expected });
             }
+            start += share;
         }
         Ok(())
     }
@@ -285,7 +319,7 @@ mod tests {
     use super::*;
 
     fn problem(kind: Kind, data_type: DataType, op: Op, count: usize) -> Problem {
-        Problem { kind, data_type, op, filter: None, root: 1, count }
+        Problem { kind, data_type, op, filter: None, root: 1, count, counts: None }
     }
 
     /// What the kernels give, combining in a tree from the last rank down.
@@ -301,7 +335,7 @@ mod tests {
             parts.push_back(acc);
         }
         let mut output = vec![0; count * reduction.output_size()];
-        reduction.finish(&parts[0], &mut output);
+        reduction.finish(inputs.len() as u32, &parts[0], &mut output);
         output
     }
 
@@ -331,7 +365,7 @@ mod tests {
                 let result = by_kernels(&reduction, &inputs, count);
                 let problem = Problem { filter, ..problem(Kind::AllMapReduce, data_type, op, count) };
                 assert_eq!(
-                    Model::new(problem, inputs).check(0, None, 0, &result),
+                    Model::new(problem.clone(), inputs).check(0, None, 0, &result),
                     Ok(()),
                     "{problem:?}, style {style}"
                 );

@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicUsize;
 use genz_accelerator::Defect;
 use genz_collective::{CollectiveParams, GroupPlan, MessageTuning};
 use genz_endpoint::slot_segments;
-use genz_fabric::NodeId;
 use genz_fabric::topology::{NodeKind, Topology};
-use genz_manager::{GroupSpec, Planner};
+use genz_fabric::{NodeId, Time};
+use genz_manager::{GroupSpec, Planner, SplitSpec};
 use genz_scenario::{Driver, Error, Result, Scenario};
-use genz_wire::collective::{Algorithm, Skew};
+use genz_schedule::algorithms;
+use genz_wire::collective::{Algorithm, Kind, Skew};
 
 use crate::workload::JobSet;
 use crate::workload::log::Observed;
@@ -41,6 +42,8 @@ pub struct RunOptions<'a> {
     pub partition: Option<&'a Partition>,
     /// On namespaces, lets Ctrl-C and SIGTERM end the run in order, and gets the signal's number.
     pub signal: Option<Arc<AtomicUsize>>,
+    /// In the simulator, makes it an error to be still running then.
+    pub horizon: Option<Time>,
 }
 
 /// One group on the fabric, and the jobs that use it.
@@ -108,16 +111,32 @@ impl<'a> CheckedScenario<'a> {
         let nodes = members.iter().map(|&rank| self.nodes[rank as usize]).collect();
         let spec = setup::group_spec(self.scenario, &self.topology, nodes, first.workload.timeout, limit);
         let all_params = || {
-            jobs.iter().map(|&job| &self.job_set.jobs[job]).flat_map(|job| job.dissent.values().chain([&job.params]))
+            jobs.iter()
+                .map(|&job| &self.job_set.jobs[job])
+                .flat_map(|job| job.dissent.values().chain([&job.posting]))
+                .map(|posting| &posting.params)
         };
-        let accelerated = || all_params().filter(|params| params.algorithm == Algorithm::Accelerator);
+        let accelerated = || all_params().filter(|params| algorithms::needs_accelerators(params.algorithm));
         // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
         let lanes = if all_params().any(|params| params.skew != Skew::Wait) { spec.lanes } else { 1 };
         // Only a simulation or a shaped link gains by more paths, and an external node expects the tree.
-        let carries_all_to_all = self.topology.has_many_paths(&spec.members)
-            && self.topology.spec().external.is_empty()
+        let may_spread = self.topology.spec().external.is_empty()
             && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
+        let carries_all_to_all = may_spread && self.topology.has_many_paths(&spec.members);
+        let all_reduces = || accelerated().filter(|params| matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce));
+        let has_long = all_reduces()
+            .any(|params| params.algorithm == Algorithm::Accelerator && slot_segments(params, 1) >= spec.window / 2);
+        let split = SplitSpec {
+            rails: spec.split.rails && all_reduces().any(|params| params.algorithm != Algorithm::Accelerator),
+            trees: self
+                .scenario
+                .trees
+                .filter(|_| all_reduces().next().is_some())
+                .or((!may_spread || !has_long || self.scenario.slots.is_some()).then_some(1)),
+            ..spec.split
+        };
         let spec = GroupSpec {
+            split,
             akey: group.tenant,
             lanes: jobs.iter().map(|&job| self.job_set.jobs[job].depth()).fold(lanes, u32::max),
             skewed: accelerated().any(CollectiveParams::is_phased),

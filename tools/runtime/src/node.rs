@@ -284,13 +284,20 @@ impl<H: Host> Node for NodeRuntime<H> {
 
     #[inline]
     fn poll_transmit(&mut self, now: Time, space: &mut [u8]) -> Option<usize> {
+        self.poll_transmit_on(now, 0, space)
+    }
+
+    #[inline]
+    fn poll_transmit_on(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
         loop {
-            let len = match &mut self.role {
-                Role::Endpoint(end) => match &mut self.ip {
-                    Some(ip) => ip.poll_transmit(now, space, |space| end.endpoint.poll_transmit(now, space)),
-                    None => end.endpoint.poll_transmit(now, space),
-                },
+            let end = match &mut self.role {
+                Role::Endpoint(end) => end,
                 Role::Accelerator(accelerator) => return accelerator.poll_transmit(now, space),
+            };
+            let mut poll = |space: &mut [u8]| end.endpoint.poll_transmit_on(now, port, space);
+            let len = match self.ip.as_mut().filter(|_| port == 0) {
+                Some(ip) => ip.poll_transmit(now, space, poll),
+                None => poll(space),
             };
             // A host that hears of a completion here may post the next collective, which has packets to send.
             if !self.serve(now) || len.is_some() {

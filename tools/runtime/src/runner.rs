@@ -31,6 +31,8 @@ pub struct Runner<H, D> {
     pub casualties: Option<BTreeMap<NodeId, String>>,
     /// How long to wait for processes that have been stopped, once nothing else is waited for. `None` is for ever.
     pub patience: Option<Span>,
+    /// In the simulator, the time at which to give up waiting for anything.
+    pub horizon: Option<Time>,
     /// Since when each such process has been seen to be stopped, and when to look again.
     stopped: (BTreeMap<NodeId, Time>, Time),
     /// Whether every node runs here. Otherwise the manager does not know enough to act on silence.
@@ -76,7 +78,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         let tune = move |members, timeout| setup::group_spec(&scenario, &topology, members, timeout, limit);
         let (manager, (casualties, patience, stopped, host)) =
             (Manager::new(planner, placement, policy, tune), Default::default());
-        Ok(Self { driver, manager, casualties, patience, stopped, is_whole, host })
+        Ok(Self { driver, manager, casualties, patience, horizon: None, stopped, is_whole, host })
     }
 
     /// Runs the fabric until a node reports something, which the manager has then seen, or gives `None` at `until`.
@@ -151,7 +153,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
     /// Routes around the failures so far, and dissolves every group.
     pub fn clear(&mut self) -> Result<()> {
         self.manager.reroute(self.driver.now());
-        for group in Vec::from_iter(self.manager.groups().map(|plan| plan.id)) {
+        for group in Vec::from_iter(self.manager.groups().filter(|plan| !plan.is_subgroup).map(|plan| plan.id)) {
             self.manager.dissolve(group);
             self.await_confirmation(group)?;
         }
@@ -224,7 +226,12 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
     ) -> Result<Option<driver::Event<Event<H::Event>>>> {
         if self.driver.name() == "sim" {
-            return self.step(Time::NEVER);
+            let event = self.step(self.horizon.unwrap_or(Time::NEVER))?;
+            return if event.is_none() && self.horizon.is_some() {
+                Err(Error::run("the run was given up"))
+            } else {
+                Ok(event)
+            };
         }
         loop {
             let (now, (since, next_look)) = (self.driver.now(), &mut self.stopped);

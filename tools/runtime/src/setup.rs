@@ -9,8 +9,8 @@ use genz_fabric::topology::{LinkId, Placement, Spec, Topology};
 use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span, limits, text};
 use genz_linux::{LinkKind, Linux, LinuxNode, Options};
-use genz_manager::{GroupSpec, Policy};
-use genz_scenario::{Driver, Error, Execute, LogGp, Result, Scenario, Workload};
+use genz_manager::{GroupSpec, Policy, SplitSpec};
+use genz_scenario::{Driver, Error, Execute, FlowControl, LogGp, Result, Routing, Scenario, Workload};
 
 /// Full packets in a frame of the Linux driver's own MTU.
 const FRAME_PACKETS: usize = 219;
@@ -21,17 +21,22 @@ const GROUP_FRAMES: usize = 16;
 pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
     Error::refuse_first([
         (scenario.window == Some(0), "the window must be at least 1"),
+        (scenario.trees == Some(0), "trees must be at least 1"),
         (scenario.packets_per_frame == Some(0), "packets-per-frame must be at least 1"),
         (
             scenario.train_size.is_some_and(|size| !(1 << 10..=1 << 20).contains(&size)),
             "train-size must be from 1KiB to 1MiB",
         ),
+        (scenario.loggp.is_some() && has_credits(scenario), "a LogGP machine has no buffers; leave out `flow-control`"),
         (scenario.retry == Some(Span::ZERO), "the retry timer must be longer than 0"),
     ])?;
     limits::WINDOW.check(scenario.window.unwrap_or(0).into()).map_err(Error::input)?;
+    limits::TREES.check(scenario.trees.unwrap_or(0).into()).map_err(Error::input)?;
     let mut spec = spec(scenario)?;
     spec.rate = scenario.rate.map(Rate::from_bps).or(spec.rate);
     spec.delay = scenario.delay.map(Duration).or(spec.delay);
+    spec.local_rate = scenario.local_rate.map(Rate::from_bps).or(spec.local_rate);
+    spec.local_delay = scenario.local_delay.map(Duration).or(spec.local_delay);
     spec.buffer = scenario.buffer.map(Size).or(spec.buffer);
     if let Some(which) = &scenario.accelerators {
         spec.accelerators = which.parse().map_err(Error::input)?;
@@ -43,7 +48,14 @@ pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
         spec.delay = Some(Duration(machine.latency / 2));
         spec.rate = Some(Rate::from_bps(8_000_000_000_000 / machine.gap_per_byte.as_ps().max(1)));
     }
-    let topology = spec.build().map_err(Error::input)?;
+    let mut topology = spec.build().map_err(Error::input)?;
+    if has_credits(scenario) && spec.buffer.is_none() {
+        // A link stays busy if its buffer covers the round trip of a credit. This has as much again to spare.
+        let links = topology.links().iter().filter(|link| !link.internal);
+        let enough = links.map(|link| link.rate.bytes_in((link.crossing_time() + scenario.switch_latency) * 4)).max();
+        spec.buffer = Some(Size(enough.unwrap_or(0).max(64 << 10)));
+        topology = spec.build().map_err(Error::input)?;
+    }
     if scenario.loggp.is_some() && topology.switches().len() != 1 {
         return Err(Error::input(format_args!("loggp needs a star, such as star:16, and {topology} is not one")));
     }
@@ -69,9 +81,19 @@ pub fn driver_config(scenario: &Scenario) -> Config {
         capture: scenario.capture.clone(),
         mtu: scenario.mtu,
         packets_per_frame: scenario.packets_per_frame,
-        train_bytes: scenario.train_size.filter(|_| scenario.loggp.is_none()).map(|size| size as u32),
+        train_bytes: scenario
+            .train_size
+            .filter(|_| scenario.loggp.is_none() && !has_credits(scenario))
+            .map(|size| size as u32),
         replicate: scenario.replicate,
         ecn_bytes: scenario.ecn,
+        credit: has_credits(scenario),
+        // About a round trip, which on namespaces is mostly the wait for a processor.
+        adaptive: (scenario.routing == Routing::Adaptive).then_some(if scenario.driver == Driver::Sim {
+            Span::from_us(2)
+        } else {
+            Span::from_ms(1)
+        }),
         ..Config::default()
     }
 }
@@ -124,14 +146,18 @@ pub fn group_spec(
     let ports = members.iter().flat_map(|&member| topology.ports(member));
     let fastest = ports.map(|port| topology.link(port.link).rate).max();
     let in_flight = fastest.map_or(0, |rate| rate.bytes_in(round_trip));
+    // The tree of a group that spans servers is on their uplinks.
+    let spans_servers = members.iter().any(|&member| topology.server_of(member) != topology.server_of(members[0]));
+    let uplinks = members.iter().map(|&member| topology.link(topology.uplink(member).link).rate).max();
+    let in_tree = uplinks.filter(|_| spans_servers).map_or(in_flight, |rate| rate.bytes_in(round_trip));
     let is_simulated = scenario.driver == Driver::Sim;
     // A loss takes two more round trips to repair, through which the window must keep the link busy.
     let is_lossy = scenario.faults.iter().any(|fault| fault.loss + fault.corrupt > 0.0);
+    let packets = |bytes: u64| {
+        ((bytes / genz_wire::MAX_PAYLOAD as u64).max(64) << u8::from(is_lossy)).min(limits::WINDOW.max / 2) as u32
+    };
     let (window, poll) = match scenario.driver {
-        Driver::Sim => {
-            let packets = (in_flight / genz_wire::MAX_PAYLOAD as u64).max(64) << u8::from(is_lossy);
-            (packets.min(limits::WINDOW.max / 2) as u32, round_trip * 4)
-        }
+        Driver::Sim => (packets(in_tree), round_trip * 4),
         _ => {
             // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open
             // collectives. Each poll timer wakes a process, so they are slower still unless packets are meant to be lost.
@@ -154,15 +180,18 @@ pub fn group_spec(
     let message_cost = overhead(scenario) * 2 + scenario.match_time;
     let messages = MessageTuning {
         // A message crosses the whole fabric, where a segment goes half way, and only some packets are acknowledged.
-        window: Some(if is_simulated && scenario.window.is_none() { 2 * window } else { window }),
+        window: Some(if is_simulated && scenario.window.is_none() { 2 * packets(in_flight) } else { window }),
         eager_scale: if is_simulated { in_flight.div_ceil(EAGER_LIMIT as u64).min(1 << 12) as u32 } else { 1 },
         cost_bytes: fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32,
         carries_all_to_all: false,
+        is_adaptive: scenario.routing == Routing::Adaptive,
     };
-    let backs_off = topology.links().iter().any(|link| link.buffer.is_some());
+    let backs_off = !has_credits(scenario) && topology.links().iter().any(|link| link.buffer.is_some());
     let timers = Timers { backs_off, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
     let Scenario { recover, slot_fallback, .. } = *scenario;
-    GroupSpec { window, messages, recover, slot_fallback, ..GroupSpec::new(members, timers) }
+    let accelerator_rate = scenario.accelerator_rate.map(Rate::from_bps);
+    let split = SplitSpec { rails: spans_servers, trees: scenario.trees.or(Some(1)), accelerator_rate };
+    GroupSpec { window, messages, split, recover, slot_fallback, ..GroupSpec::new(members, timers) }
 }
 
 /// How the manager acts on failures. With recovery it `reroutes` in any case.
@@ -194,6 +223,10 @@ fn open_at_once(scenario: &Scenario, topology: &Topology) -> u64 {
     let stages = scenario.workloads.chunk_by(|_, next| next.concurrent);
     let open = |stage: &[Workload]| stage.iter().map(|work| u64::from(work.outstanding) * members(&work.group)).sum();
     stages.map(open).max().unwrap_or(0)
+}
+
+fn has_credits(scenario: &Scenario) -> bool {
+    scenario.flow_control == FlowControl::Credit
 }
 
 fn overhead(scenario: &Scenario) -> Span {

@@ -84,6 +84,9 @@ impl Scenario {
             self.topology = folder.join(path).to_string_lossy().into_owned();
         }
         for workload in &mut self.workloads {
+            if let Some(path) = workload.counts_file() {
+                workload.counts = Some(folder.join(path).to_string_lossy().into_owned());
+            }
             for path in [&mut workload.goal, &mut workload.arrivals, &mut workload.input].into_iter().flatten() {
                 *path = folder.join(&path);
             }

@@ -1,6 +1,6 @@
 //! A scenario and its parts.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use genz_fabric::Span;
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
@@ -26,8 +26,16 @@ pub struct Scenario {
     pub rate: Option<u64>,
     /// Of each link, one way.
     pub delay: Option<Span>,
-    /// Of each link's queue, in bytes.
+    /// Of the links inside a server, if not `rate`.
+    pub local_rate: Option<u64>,
+    /// Of the links inside a server, if not `delay`.
+    pub local_delay: Option<Span>,
+    /// In bytes: each link's queue or, with credits, what each input port of a switch holds.
     pub buffer: Option<u64>,
+    /// What a full buffer does.
+    pub flow_control: FlowControl,
+    /// How switches choose among equally short paths.
+    pub routing: Routing,
     /// The bytes in a queue past which a switch sets ECN. `None` is half of a buffer that drops.
     pub ecn: Option<u64>,
     /// Which switches have an accelerator: `all`, `none`, or a list. `None` is all, unless a topology file says.
@@ -36,6 +44,8 @@ pub struct Scenario {
     pub slots: Option<u32>,
     /// Whether a group does without accelerators whose slots are so few that a host algorithm is faster.
     pub slot_fallback: bool,
+    /// How many trees a group stripes its all-reduces over. `None` is as many as help a workload's long ones.
+    pub trees: Option<u32>,
     /// Whether switches copy multicast packets.
     pub replicate: bool,
     /// A switch's time to relay a packet, in the simulator.
@@ -115,6 +125,28 @@ pub enum Execute {
     Host,
 }
 
+/// What a full buffer does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FlowControl {
+    /// It drops what comes.
+    #[default]
+    Drop,
+    /// Its sender waits for credit.
+    Credit,
+}
+
+/// How switches choose among equally short paths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Routing {
+    /// By the addresses alone.
+    #[default]
+    Static,
+    /// A flow of messages that has nothing in flight may move to an emptier path.
+    Adaptive,
+}
+
 /// The parameters of a LogGP machine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -173,6 +205,8 @@ pub struct Workload {
     pub root: Option<u32>,
     /// Elements for each rank.
     pub count: u64,
+    /// In place of `count`: a CSV file of each rank's own, or the numbers themselves, as `3,0,5` or `1,2;3,4`.
+    pub counts: Option<String>,
     /// Whether requests ask for the receiver's completion handler.
     pub ch: bool,
     /// Accelerators, or which host algorithm.
@@ -353,9 +387,14 @@ impl Default for Scenario {
             placement: "packed".into(),
             rate: None,
             delay: None,
+            local_rate: None,
+            local_delay: None,
             buffer: None,
+            flow_control: FlowControl::Drop,
+            routing: Routing::Static,
             accelerators: None,
             slots: None,
+            trees: None,
             ecn: None,
             slot_fallback: false,
             replicate: true,
@@ -421,6 +460,7 @@ impl Workload {
             filter: None,
             root: None,
             count: 1024,
+            counts: None,
             ch: false,
             algorithm: Algorithm::Accelerator,
             tiles: None,
@@ -447,6 +487,15 @@ impl Workload {
             output: None,
             origin: Origin::default(),
         }
+    }
+
+    /// The file that `counts` names, if it names one.
+    #[doc(hidden)]
+    pub fn counts_file(&self) -> Option<&Path> {
+        self.counts
+            .as_ref()
+            .filter(|text| !text.chars().all(|c| c.is_ascii_digit() || ",; ".contains(c)))
+            .map(Path::new)
     }
 }
 

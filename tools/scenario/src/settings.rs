@@ -91,13 +91,27 @@ pub const FABRIC: &[Setting<Scenario>] = &[
         "topology",
         "SHAPE",
         topology,
-        "star:16, tree:4x8, clos:32x16x8, fat-tree:4, ring:8, mesh:4x4, torus:8x8, or a .toml file with any graph"
+        "star:16, tree:4x8, clos:32x16x8, fat-tree:4, ring:8, mesh:4x4, torus:8x8, rail:8x4, or a .toml file with any graph"
     ),
     field!("ranks", "N", ranks, "Use only this many endpoints [default: all]"),
     field!("placement", "HOW", placement, "Which endpoints get the ranks: packed, spread, random, or a list"),
     field!("rate", "RATE", rate as rate, "Of each link [default: 100Gb/s; on namespaces, unshaped]"),
     field!("delay", "TIME", delay, "Of each link, one way [default: 500ns; on namespaces, none]"),
-    field!("buffer", "SIZE", buffer as size, "Of each link's queue, past which packets drop [default: no limit]"),
+    field!("local-rate", "RATE", local_rate as rate, "Of the links inside a server [default: as the others]"),
+    field!("local-delay", "TIME", local_delay, "Of the links inside a server [default: as the others]"),
+    field!(
+        "buffer",
+        "SIZE",
+        buffer as size,
+        "Of each link's queue or, with credits, each input port [default: no limit, or enough]"
+    ),
+    field!(
+        "flow-control",
+        "HOW",
+        flow_control,
+        "What a full buffer does: drop packets, or make its sender wait for credit"
+    ),
+    field!("routing", "HOW", routing, "static, or adaptive, which moves idle flows of messages to emptier paths"),
     field!(
         "ecn",
         "SIZE",
@@ -112,6 +126,12 @@ pub const FABRIC: &[Setting<Scenario>] = &[
     ),
     field!("slots", "N", slots, "Segments that each accelerator can hold [default: enough for every group]"),
     field!("slot-fallback", "BOOL", slot_fallback, "Use a host algorithm where slots are so few that it is faster"),
+    field!(
+        "trees",
+        "N",
+        trees,
+        "Aggregation trees that a group's all-reduces are spread over [default: as many as help]"
+    ),
     field!("replicate", "BOOL", replicate, "Let switches copy multicast packets"),
     field!("mtu", "SIZE", mtu as mtu, "The longest Ethernet payload [default: the link's largest]"),
     field!("packets-per-frame", "N", packets_per_frame, "The most packets in one frame [default: all that fit]"),
@@ -190,20 +210,31 @@ pub const RUN: &[Setting<Scenario>] = &[
 
 /// A workload's settings that are also flags. As flags, or at the top of a file, they apply to every workload.
 pub const WORKLOAD: &[Setting<Workload>] = &[
-    field!("type", "TYPE", data_type, "u8 to u256, i8 to i256, f16, bf16, f32, f64 or f128"),
-    field!("op", "OP", op, "sum, product, min, max, and, or, xor, land, lor, lxor, count, minloc, maxloc or repro-sum"),
+    field!("type", "TYPE", data_type, "u8 to u256, i8 to i256, f8e4m3, f8e5m2, f16, bf16, f32, f64 or f128"),
+    field!(
+        "op",
+        "OP",
+        op,
+        "sum, avg, product, min, max, and, or, xor, land, lor, lxor, count, minloc, maxloc or repro-sum"
+    ),
     field!("filter", "TEST:VALUE", filter, "The elements that a map-reduce takes: eq, ne, lt, le, gt or ge, as gt:5"),
     field!("root", "RANK", root, "The root [default: the group's first rank]"),
     field!("count", "N", count, "Elements for each rank"),
+    field!("counts", "FILE", counts, "Each rank's own count, or a matrix of them for an all-to-all, as CSV"),
     field!("ch", "BOOL", ch, "Set CH on the requests, which calls each receiver's completion handler"),
     field!(
         "algorithm",
         "NAME",
         algorithm,
-        "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree or \
-         multicast-chain"
+        "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree, \
+         multicast-chain, rabenseifner, hierarchical, hierarchical-accelerator, nvls, or best, the fastest on hosts"
     ),
-    field!("tiles", "N", tiles, "Pieces of a pipelined ring broadcast [default: suits the length]"),
+    field!(
+        "tiles",
+        "N",
+        tiles,
+        "Pieces of a pipelined broadcast, or of each share of a ring [default: suits the length]"
+    ),
     field!("transfer", "HOW", transfer, "How data moves: inline, read, write or ldm"),
     field!("iterations", "N", iterations, "Timed collectives. A rank enters the next when it has finished the last"),
     field!("warmup", "N", warmup, "Untimed collectives that come first [default: 3 when iterating]"),

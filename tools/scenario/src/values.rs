@@ -6,7 +6,7 @@ use genz_fabric::{Span, limits, units};
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde_json::Value;
 
-use crate::{Dissent, Execute, Flow, Kill, Late, Lateness, LogGp, Quorum};
+use crate::{Dissent, Execute, Flow, FlowControl, Kill, Late, Lateness, LogGp, Quorum, Routing};
 
 /// A type with one written form.
 pub(super) trait Text: Sized {
@@ -146,18 +146,29 @@ impl Text for Kind {
     }
 }
 
-impl Text for Execute {
-    fn read(text: &str) -> Result<Self, String> {
-        match text.trim().to_lowercase().as_str() {
-            "offload" => Ok(Self::Offload),
-            "host" => Ok(Self::Host),
-            other => Err(unknown("place", other, ["offload", "host"].into_iter())),
-        }
-    }
+/// A choice between a few words.
+macro_rules! choices {
+    ($($type:ident, $what:literal: $($variant:ident $word:literal),+;)+) => {$(
+        impl Text for $type {
+            fn read(text: &str) -> Result<Self, String> {
+                match text.trim().to_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    other => Err(unknown($what, other, [$($word),+].into_iter())),
+                }
+            }
 
-    fn show(&self) -> Value {
-        (if *self == Self::Host { "host" } else { "offload" }).into()
-    }
+            fn show(&self) -> Value {
+                match self {
+                    $(Self::$variant => $word.into(),)+
+                }
+            }
+        }
+    )+};
+}
+choices! {
+    Execute, "place": Offload "offload", Host "host";
+    FlowControl, "flow control": Drop "drop", Credit "credit";
+    Routing, "routing": Static "static", Adaptive "adaptive";
 }
 
 impl Text for (Filter, String) {

@@ -225,6 +225,7 @@ fn read_descriptor(bytes: &DescriptorBytes, reference: Option<&ReferenceBytes>) 
         trigger: code!(Trigger, DESCRIPTOR, words, "trigger"),
         activate: code!(Activate, DESCRIPTOR, words, "activate"),
         grace_ns: get!(DESCRIPTOR, words, "grace"),
+        counts: get!(DESCRIPTOR, words, "counts") as u32,
         reference: reference.copied(),
     })
 }
@@ -246,6 +247,7 @@ fn descriptor_words(descriptor: &Descriptor) -> [u32; DESCRIPTOR.words()] {
         "trigger" = descriptor.trigger.code(),
         "activate" = descriptor.activate.code(),
         "grace" = descriptor.grace_ns,
+        "counts" = descriptor.counts,
     )
 }
 

@@ -148,6 +148,9 @@ coded! {
         F32 = 15 "f32" "float32" "fp32" "float",
         F64 = 16 "f64" "float64" "fp64" "double",
         F128 = 17 "f128" "float128" "fp128" "quad",
+        /// It has no infinity, and what overflows becomes NaN.
+        F8E4M3 = 18 "f8e4m3" "float8_e4m3fn" "float8_e4m3" "fp8e4m3" "e4m3",
+        F8E5M2 = 19 "f8e5m2" "float8_e5m2" "fp8e5m2" "e5m2",
     }
 }
 
@@ -170,6 +173,8 @@ coded! {
         MaxLoc = 13 "maxloc",
         /// A float sum whose bits do not depend on the order of its terms.
         ReproSum = 14 "repro-sum",
+        /// The sum, divided by the number of members in it.
+        Avg = 15 "avg" "average" "mean",
     }
 }
 
@@ -199,6 +204,12 @@ coded! {
         Direct = 6 "direct",
         MultiTree = 7 "multitree",
         MulticastChain = 8 "multicast-chain",
+        Rabenseifner = 9 "rabenseifner" "halving-doubling",
+        Hierarchical = 10 "hierarchical",
+        HierarchicalAccelerator = 11 "hierarchical-accelerator",
+        Nvls = 12 "nvls",
+        /// Whichever host algorithm is fastest for the case.
+        Best = 13 "best",
     }
 }
 
@@ -295,7 +306,7 @@ impl DataType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 | Self::I8 => 1,
+            Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
             Self::U64 | Self::I64 | Self::F64 => 8,
@@ -307,7 +318,7 @@ impl DataType {
     /// Whether it is a floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F128)
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64 | Self::F128 | Self::F8E4M3 | Self::F8E5M2)
     }
 }
 

@@ -98,6 +98,8 @@ pub struct Descriptor {
     pub activate: Activate,
     /// How much longer to wait once the quorum is there.
     pub grace_ns: u64,
+    /// A digest of the members' counts if they differ, and otherwise 0. `count` is then the greatest.
+    pub counts: u32,
     /// The filter's reference value: one element, zero-extended.
     pub reference: Option<[u8; 32]>,
 }

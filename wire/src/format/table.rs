@@ -128,7 +128,7 @@ pub(crate) const DESCRIPTOR: Section = Section::optional(
     "DESCRIPTOR",
     "ds",
     "root:24 subject:5 last:1 rv:1 _:1 count:32 segments:32 quorum:24 algorithm:4 skew:2 transfer:2 \
-     tiles:24 trigger:1 activate:1 _:6 grace[31:0] grace[63:32] _:32",
+     tiles:24 trigger:1 activate:1 _:6 grace[31:0] grace[63:32] counts:32",
 );
 pub(crate) const REFERENCE: Section = Section::optional("REFERENCE", "rv", "reference:256");
 pub(crate) const CAUSE: Section = Section::optional(

@@ -108,11 +108,18 @@ pub(super) struct Builder {
     /// With their turns, in the order added.
     sends: Vec<(u32, StepId)>,
     receives: Vec<(u32, StepId)>,
+    /// For the sends that are added from now on.
+    pub nic: u8,
 }
 
 impl Builder {
     pub fn finish(self) -> Schedule {
         self.schedule
+    }
+
+    /// Says that another leg follows.
+    pub fn go_on(&mut self) {
+        self.schedule.is_continued = true;
     }
 
     pub fn push(&mut self, step: Step) -> StepId {
@@ -140,6 +147,7 @@ impl Builder {
     pub fn send(&mut self, to: impl Into<Hop>, tag: Tag, data: Data) {
         let Hop { rank, turn } = to.into();
         let step = self.add(Action::Send { to: rank, tag: tag.into(), from: data.region }, [data.after]);
+        self.schedule.steps[step as usize].nic = self.nic;
         self.sends.push((turn, step));
     }
 
@@ -164,6 +172,11 @@ impl Builder {
             return Data { region: into, ..data };
         }
         Data { region: into, after: Some(self.add(Action::Copy { into, from: data.region }, [data.after])) }
+    }
+
+    /// Has a subgroup sum `data`, in its place.
+    pub fn all_reduce(&mut self, group: u32, data: Data) -> Data {
+        Data { after: Some(self.add(Action::AllReduce { group, into: data.region }, [data.after])), ..data }
     }
 
     /// `region`, once all of its `parts` are there.

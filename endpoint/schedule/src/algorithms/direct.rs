@@ -62,11 +62,12 @@ fn pass_blocks(call: &Call, builder: &mut Builder, ring: &RingOrder) {
 }
 
 fn all_to_all(call: &Call, builder: &mut Builder, ring: &RingOrder) {
-    builder.copy(call.input.part(call.block(call.me)), output(call.block(call.me)));
+    let between = |from, to| call.blocks().between(from, to).unwrap_or_default();
+    builder.copy(call.input.part(between(call.me, call.me).0), output(between(call.me, call.me).1));
     for places in 1..ring.len() {
         let (to, from) = (ring.after(call.me, places), ring.after(call.me, ring.len() - places));
         let (tag, turn) = (Tag::down(places), places as u32);
-        builder.receive(Hop { rank: from, turn }, tag, output(call.block(from)));
-        builder.send(Hop { rank: to, turn }, tag, call.input.part(call.block(to)));
+        builder.receive(Hop { rank: from, turn }, tag, output(between(from, call.me).1));
+        builder.send(Hop { rank: to, turn }, tag, call.input.part(between(call.me, to).0));
     }
 }

@@ -8,6 +8,7 @@
 mod builder;
 mod direct;
 mod exchange;
+mod hierarchy;
 pub mod multitree;
 mod network;
 mod packing;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 
 pub use builder::Tag;
 use builder::{Builder, Data};
-use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet};
+use genz_collective::{Blocks, CollectiveParams, Counts, GroupPlan, Phase, RankSet};
 use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Algorithm, Kind};
@@ -48,6 +49,10 @@ pub struct Job<'a> {
     pub rank: u32,
     /// For a skewed reduction, the phase to run. All of its members get the whole vector, whatever the collective.
     pub phase: Option<&'a Phase>,
+    /// The blocks' lengths, if the parameters say that they differ.
+    pub counts: Option<&'a Counts>,
+    /// Which leg of a long schedule to make, from 0. `None` makes all of it.
+    pub leg: Option<u32>,
 }
 
 /// Why an algorithm cannot run a collective.
@@ -78,14 +83,27 @@ pub fn offers(algorithm: Algorithm, kind: Kind) -> bool {
     use Algorithm as A;
     let Some(pattern) = Pattern::of(kind) else { return false };
     match algorithm {
-        A::Accelerator | A::Direct => true,
+        A::Accelerator | A::Direct | A::Best => true,
+        A::Rabenseifner | A::Hierarchical | A::Nvls => {
+            matches!(pattern, Pattern::AllReduce | Pattern::AllGather | Pattern::ReduceScatter)
+        }
         A::Ring | A::MultiTree | A::Binomial => pattern != Pattern::AllToAll,
         A::DoubleTree => matches!(pattern, Pattern::AllReduce | Pattern::Broadcast | Pattern::Reduce),
-        A::RecursiveDoubling => pattern == Pattern::AllReduce,
+        A::RecursiveDoubling | A::HierarchicalAccelerator => pattern == Pattern::AllReduce,
         A::Dissemination => kind == Kind::Barrier,
         A::MulticastChain => kind == Kind::Broadcast,
         _ => false,
     }
+}
+
+/// Whether an algorithm has accelerators do some of its work.
+pub fn needs_accelerators(algorithm: Algorithm) -> bool {
+    matches!(algorithm, Algorithm::Accelerator | Algorithm::Nvls | Algorithm::HierarchicalAccelerator)
+}
+
+/// The host algorithms that can carry out `kind`, among which `best` chooses.
+pub fn on_hosts(kind: Kind) -> impl Iterator<Item = Algorithm> {
+    offering(kind).into_iter().filter(|&algorithm| !needs_accelerators(algorithm) && algorithm != Algorithm::Best)
 }
 
 /// The algorithms that can carry out `kind`.
@@ -105,13 +123,25 @@ pub fn check(algorithm: Algorithm, kind: Kind, ranks: u32, count: u32) -> Result
             count.clamp(1, ranks.max(1))
         }
         (Algorithm::Ring | Algorithm::Direct | Algorithm::MultiTree, _) => ranks,
+        (Algorithm::Rabenseifner | Algorithm::Hierarchical, Some(Pattern::AllGather | Pattern::ReduceScatter)) => ranks,
         _ => 1,
     };
+    let goes_in_legs = algorithm == Algorithm::Ring && !matches!(kind, Kind::Scatter | Kind::Gather);
     let pieces = u64::from(ranks) * u64::from(flows_a_rank);
+    if goes_in_legs { limits::RING_PIECES } else { limits::SCHEDULE_PIECES }
+        .check(pieces)
+        .map_err(|cause| Refusal::TooLarge { algorithm, kind, cause })
+}
+
+/// The same for each phase of a skewed reduction, which is an all-reduce made in one piece.
+pub fn check_phases(algorithm: Algorithm, ranks: u32, count: u32) -> Result<(), Refusal> {
+    let kind = Kind::AllReduce;
+    check(algorithm, kind, ranks, count)?;
+    let pieces = u64::from(ranks) * if algorithm == Algorithm::Ring { count.clamp(1, ranks).into() } else { 1 };
     limits::SCHEDULE_PIECES.check(pieces).map_err(|cause| Refusal::TooLarge { algorithm, kind, cause })
 }
 
-/// The host algorithm for when no accelerator can serve. `bytes` is the size of one rank's block.
+/// The host algorithm that usually does best, for when no accelerator can serve. `bytes` is the size of one rank's block.
 pub fn fallback(kind: Kind, bytes: usize, ranks: u32) -> Algorithm {
     // Below this, a message's latency costs more than its bytes, and the fewest rounds win.
     const SHORT_BYTES: usize = 8 << 10;
@@ -120,13 +150,20 @@ pub fn fallback(kind: Kind, bytes: usize, ranks: u32) -> Algorithm {
         _ if kind == Kind::Barrier => Algorithm::Dissemination,
         Some(Pattern::AllToAll) => return Algorithm::Direct,
         Some(Pattern::AllReduce) if short => Algorithm::RecursiveDoubling,
-        Some(Pattern::AllReduce) if bytes < ranks as usize * SHORT_BYTES || ranks > 256 => Algorithm::DoubleTree,
+        Some(Pattern::AllReduce) if bytes < ranks as usize * SHORT_BYTES || ranks > 256 => Algorithm::Rabenseifner,
+        Some(Pattern::AllGather | Pattern::ReduceScatter) if short && (3..=1024).contains(&ranks) => {
+            Algorithm::Rabenseifner
+        }
         Some(Pattern::Broadcast | Pattern::Reduce) if !short => Algorithm::DoubleTree,
         Some(Pattern::Scatter | Pattern::Gather) if !short => Algorithm::Direct,
         Some(Pattern::AllReduce | Pattern::AllGather | Pattern::ReduceScatter) => Algorithm::Ring,
         _ => Algorithm::Binomial,
     };
-    if check(preferred, kind, ranks, u32::MAX).is_ok() { preferred } else { Algorithm::Binomial }
+    if check(preferred, kind, ranks, u32::MAX).is_ok() && (ranks <= 1024 || preferred != Algorithm::Ring) {
+        preferred
+    } else {
+        Algorithm::Binomial
+    }
 }
 
 /// One rank's schedule. An algorithm that does not offer the collective is replaced by the [`fallback`].
@@ -135,7 +172,8 @@ pub fn generate(job: &Job<'_>) -> Schedule {
     let Some(pattern) = Pattern::of(params.kind) else { return Schedule::default() };
     let count = if params.kind == Kind::Barrier { 0 } else { params.count as usize };
     let algorithm = match job.algorithm {
-        chosen if chosen != Algorithm::Accelerator && offers(chosen, params.kind) => chosen,
+        Algorithm::HierarchicalAccelerator if plan.split.is_some() => Algorithm::HierarchicalAccelerator,
+        chosen if !needs_accelerators(chosen) && chosen != Algorithm::Best && offers(chosen, params.kind) => chosen,
         _ => fallback(params.kind, count * element_size, plan.size()),
     };
     let mut call = Call {
@@ -151,6 +189,8 @@ pub fn generate(job: &Job<'_>) -> Schedule {
         element_size,
         tiles: params.tiles as usize,
         input: Data::given(Area::Input),
+        counts: job.counts,
+        leg: job.leg.filter(|_| job.phase.is_none()),
     };
     let mut builder = Builder::default();
     match job.phase.filter(|_| params.reduces()) {
@@ -215,6 +255,8 @@ struct Call<'a> {
     /// As the caller asked; 0 leaves it open.
     tiles: usize,
     input: Data,
+    counts: Option<&'a Counts>,
+    leg: Option<u32>,
 }
 
 impl Call<'_> {
@@ -227,6 +269,9 @@ impl Call<'_> {
             Algorithm::RecursiveDoubling => exchange::recursive_doubling(self, builder),
             Algorithm::Dissemination => exchange::dissemination(self, builder),
             Algorithm::MultiTree => multitree::run(self, builder),
+            Algorithm::Rabenseifner | Algorithm::Hierarchical | Algorithm::HierarchicalAccelerator => {
+                hierarchy::run(self, builder)
+            }
             _ => direct::run(self, builder),
         }
     }
@@ -245,7 +290,17 @@ impl Call<'_> {
 
     /// A rank's bytes in a vector that has a block for each.
     fn block(&self, rank: u32) -> Range<usize> {
-        rank as usize * self.bytes()..(rank as usize + 1) * self.bytes()
+        self.blocks().of(rank)
+    }
+
+    fn blocks(&self) -> Blocks<'_> {
+        Blocks {
+            kind: Kind::AllToAll,
+            root: self.root,
+            count: self.count,
+            counts: self.counts,
+            unit: self.element_size,
+        }
     }
 
     /// A block in `parts` even pieces, or fewer so that none is empty. An empty block is one piece.
@@ -293,7 +348,7 @@ impl Call<'_> {
 
     /// Passes the block of a scatter or a gather that belongs to `owner` along a path that this rank is on.
     fn relay(&self, builder: &mut Builder, owner: u32, path: &builder::Links) {
-        let (whole, block) = (0..self.bytes(), self.block(owner));
+        let (whole, block) = (0..self.block(owner).len(), self.block(owner));
         let (from, to) = if self.pattern == Pattern::Scatter { (block, whole) } else { (whole, block) };
         match (path.parent, path.children.first()) {
             (None, Some(&next)) => builder.send(next, Tag::down(owner as usize), self.input.part(from)),
@@ -307,8 +362,14 @@ impl Call<'_> {
 
 fn cut(count: usize, element_size: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
     let parts = parts.clamp(1, count.max(1));
-    let edge = move |part: usize| (count / parts * part + part.min(count % parts)) * element_size;
-    (0..parts).map(move |part| edge(part)..edge(part + 1))
+    (0..parts).map(move |part| nth_part(0..count * element_size, element_size, part, parts))
+}
+
+/// One of `parts` even pieces of these bytes. It may be empty.
+fn nth_part(bytes: Range<usize>, element_size: usize, part: usize, parts: usize) -> Range<usize> {
+    let count = bytes.len() / element_size;
+    let edge = |part: usize| bytes.start + (count / parts * part + part.min(count % parts)) * element_size;
+    edge(part)..edge(part + 1)
 }
 
 fn output(bytes: Range<usize>) -> Region {

@@ -22,15 +22,44 @@ impl RingOrder {
         Self { ranks, positions }
     }
 
-    /// `members`, or the whole group, with those on one switch together and each switch near the next.
+    /// `members`, or the whole group, with those in one server or on one switch together, and each near the next.
     pub fn ring(topology: &Topology, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
         plan.shared.get(members.cloned(), || {
+            let servers = servers(topology, plan, members);
+            if !servers.is_empty() {
+                return Self::new(servers.concat());
+            }
             let mut sites: BTreeMap<NodeId, Vec<u32>> = BTreeMap::new();
             for rank in (0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))) {
                 sites.entry(topology.switch_of(plan.members[rank as usize].node)).or_default().push(rank);
             }
             let tour = CycleSearch::through(topology, sites.keys().copied());
             Self::new(tour.iter().flat_map(|switch| &sites[switch]).copied().collect())
+        })
+    }
+
+    /// Rings that together use every link of the members, each with the `nic` of its sends.
+    ///
+    /// Across servers there is one for each rail. It enters a server by one rail and leaves by the one before, and goes
+    /// through the next server backwards, so that it never changes rails between two.
+    pub fn rings(topology: &Topology, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Vec<(Arc<Self>, u8)>> {
+        plan.shared.get(members.cloned(), || {
+            let servers = servers(topology, plan, members);
+            let through = |rail: usize, (index, server): (usize, &Vec<u32>)| {
+                let mut ranks = server.clone();
+                ranks.rotate_left(rail % server.len());
+                if index % 2 == 1 {
+                    ranks.reverse();
+                }
+                ranks
+            };
+            if let Some(rails) = servers.iter().map(Vec::len).max() {
+                let ring =
+                    |rail| Self::new(servers.iter().enumerate().flat_map(|server| through(rail, server)).collect());
+                return (0..rails).map(|rail| (Arc::new(ring(rail)), 0)).collect();
+            }
+            let links = plan.members.iter().map(|member| topology.ports(member.node).len()).min().unwrap_or(1);
+            (0..links as u8).map(|nic| (Self::ring(topology, plan, members), nic)).collect()
         })
     }
 
@@ -51,6 +80,14 @@ impl RingOrder {
     pub fn distance(&self, from: u32, to: u32) -> usize {
         (self.position(to) + self.len() - self.position(from)) % self.len()
     }
+}
+
+/// The ranks of `members`, or of the whole group, server by server. Empty unless they span servers.
+fn servers(topology: &Topology, plan: &GroupPlan, members: Option<&RankSet>) -> Vec<Vec<u32>> {
+    let ranks = Vec::from_iter((0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))));
+    let mut servers = topology.by_server(&Vec::from_iter(ranks.iter().map(|&rank| plan.vertex(rank).node)));
+    servers.iter_mut().flatten().for_each(|place| *place = ranks[*place as usize]);
+    servers
 }
 
 /// A search for a round trip through some switches that steps between neighbours wherever it can.

@@ -13,9 +13,14 @@ pub(super) fn binomial(call: &Call, builder: &mut Builder) {
     let ring = call.ring();
     let rooted = !matches!(call.pattern, Pattern::AllReduce | Pattern::AllGather | Pattern::ReduceScatter);
     let root = if rooted { call.root } else { ring.ranks[0] };
-    let tree = Binomial { call, ring: &ring, root, place: ring.distance(root, call.me) };
+    let lengths = (0..call.counts.map_or(0, |_| ring.len())).map(|place| call.block(ring.after(root, place)).len());
+    let ends = lengths.scan(0, |end, len| {
+        *end += len;
+        Some(*end)
+    });
+    let tree = Binomial { call, ring: &ring, root, place: ring.distance(root, call.me), ends: ends.collect() };
     let links = binomial_links(tree.place, ring.len(), |place| ring.after(root, place));
-    let (block, whole) = (0..call.bytes(), 0..call.bytes() * ring.len());
+    let (block, whole) = (0..call.block(call.me).len(), 0..call.block(ring.len() as u32 - 1).end);
     match call.pattern {
         Pattern::Scatter => tree.scatter(builder, call.input, output(block)),
         Pattern::Gather => _ = tree.gather(builder),
@@ -86,6 +91,8 @@ struct Binomial<'a> {
     ring: &'a RingOrder,
     root: u32,
     place: usize,
+    /// Where each place's block ends in the root's store, if blocks differ in length.
+    ends: Vec<usize>,
 }
 
 impl Binomial<'_> {
@@ -109,7 +116,7 @@ impl Binomial<'_> {
 
     /// Gives the root's output.
     fn gather(&self, builder: &mut Builder) -> Data {
-        let (store, own) = (self.store(builder), 0..self.call.bytes());
+        let (store, own) = (self.store(builder), 0..self.call.block(self.call.me).len());
         let mut parts = vec![builder.copy(self.call.input.part(own.clone()), store.part(own).region)];
         for child in children(self.place, self.ring.len()) {
             let into = store.part(self.bytes_of(child)).region;
@@ -137,12 +144,18 @@ impl Binomial<'_> {
     /// Where in the store the subtree of `place` lies.
     fn bytes_of(&self, place: usize) -> Range<usize> {
         let Range { start, end } = subtree(place, self.ring.len());
-        (start - self.place) * self.call.bytes()..(end - self.place) * self.call.bytes()
+        self.start_of(start) - self.start_of(self.place)..self.start_of(end) - self.start_of(self.place)
+    }
+
+    fn start_of(&self, place: usize) -> usize {
+        place.checked_sub(1).and_then(|last| self.ends.get(last).copied()).unwrap_or(place * self.call.bytes())
     }
 
     /// Where each block lies in the root's vector, and in its store.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let block = |rank| self.call.block(rank);
-        (0..self.ring.len()).map(move |place| (block(self.ring.after(self.root, place)), block(place as u32)))
+        (0..self.ring.len()).map(move |place| {
+            (block(self.ring.after(self.root, place)), self.start_of(place)..self.start_of(place + 1))
+        })
     }
 }

@@ -37,6 +37,7 @@ fn write_operation(out: &mut impl Write, label: usize, step: &Step) -> io::Resul
     match step.action {
         Action::Combine { into, .. } => return stand_in("combine", into.len),
         Action::Copy { into, .. } => return stand_in("copy", into.len),
+        Action::AllReduce { into, .. } => return stand_in("all-reduce on accelerators", into.len),
         Action::Multicast { from, .. } => return stand_in("multicast", from.len),
         Action::RecvMulticast { into, .. } => return stand_in("receive a multicast of", into.len),
         Action::Send { to, tag, from } => write!(out, "l{label}: send {}b to {to} tag {tag}", from.len)?,

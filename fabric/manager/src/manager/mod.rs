@@ -39,6 +39,8 @@ pub struct Manager {
     users: BTreeMap<u32, BTreeSet<NodeId>>,
     /// How many joins and leaves of a group id each node has yet to confirm.
     unconfirmed: BTreeMap<(u32, NodeId), u32>,
+    /// The subgroups of each group, or of the last one with its id.
+    subgroups: BTreeMap<u32, Vec<u32>>,
     /// The groups that are between two plans.
     suspended: BTreeMap<u32, Suspension>,
     /// The groups that have failed for some member, each with when to tell the rest.
@@ -111,6 +113,7 @@ impl Manager {
             forming: BTreeMap::new(),
             users: BTreeMap::new(),
             unconfirmed: BTreeMap::new(),
+            subgroups: BTreeMap::new(),
             suspended: BTreeMap::new(),
             failing: BTreeMap::new(),
             failed: BTreeSet::new(),
@@ -124,7 +127,11 @@ impl Manager {
     /// Makes a group. It can be used once none of its nodes is [`unconfirmed`](Self::unconfirmed).
     pub fn create(&mut self, spec: &GroupSpec) -> Result<Arc<GroupPlan>, PlanError> {
         let change = self.planner.create(spec)?;
-        Ok(self.apply(change, |plan, vertex| Output::Join(Arc::clone(plan), vertex)))
+        let join = |plan: &Arc<GroupPlan>, vertex| Output::Join(Arc::clone(plan), vertex);
+        let plan = self.apply(change, join);
+        plan.subgroups().for_each(|subgroup| self.tell(subgroup, subgroup.vertices().map(|(number, _)| number), join));
+        self.subgroups.insert(plan.id, plan.subgroups().map(|subgroup| subgroup.id).collect());
+        Ok(plan)
     }
 
     /// Dissolves a group, if it exists.
@@ -134,7 +141,8 @@ impl Manager {
         self.failing.remove(&group);
         self.failed.remove(&group);
         if let Some(change) = self.planner.dissolve(group) {
-            self.apply(change, |_, _| Output::Leave(group));
+            let plan = self.apply(change, |_, _| Output::Leave(group));
+            plan.subgroups().for_each(|subgroup| self.dissolve(subgroup.id));
         }
     }
 
@@ -171,7 +179,7 @@ impl Manager {
         let key = (group, node);
         self.unconfirmed.entry(key).and_modify(|count| *count -= 1);
         self.unconfirmed.extract_if(key..=key, |_, count| *count == 0).for_each(drop);
-        self.grant_if_confirmed(group);
+        Vec::from_iter(self.forming.keys().copied()).into_iter().for_each(|group| self.grant_if_confirmed(group));
     }
 
     /// Switches have lost the carrier on these links, or have it again.
@@ -253,7 +261,7 @@ impl Manager {
         earliest(joins.chain(groups).min(), self.monitor.deadline())
     }
 
-    /// The groups that exist, by id.
+    /// The groups that exist, subgroups among them, by id.
     pub fn groups(&self) -> impl Iterator<Item = &Arc<GroupPlan>> {
         self.planner.groups()
     }
@@ -265,7 +273,10 @@ impl Manager {
 
     /// The living nodes that have yet to confirm that they have joined or left a group.
     pub fn unconfirmed(&self, group: u32) -> impl Iterator<Item = NodeId> {
-        self.unconfirmed.range((group, NodeId(0))..=(group, NodeId(u32::MAX))).map(|(&(_, node), _)| node)
+        let groups = self.subgroups.get(&group).into_iter().flatten().copied().chain([group]);
+        groups
+            .flat_map(|id| self.unconfirmed.range((id, NodeId(0))..=(id, NodeId(u32::MAX))))
+            .map(|(&(_, node), _)| node)
     }
 
     /// Whether a node is known to have stopped.
@@ -278,7 +289,8 @@ impl Manager {
         let (topology, failed) = (self.planner.topology(), self.monitor.failed());
         let (partitions, mut parts) = (failed.partitions(topology), BTreeMap::<_, Vec<_>>::new());
         for (rank, &node) in self.placement.iter().enumerate() {
-            failed.partition_of(topology, &partitions, node).inspect(|&part| parts.entry(part).or_default().push(rank));
+            let own = BTreeSet::from_iter(failed.parts_of(topology, &partitions, node).map(|(part, _)| part));
+            own.into_iter().for_each(|part| parts.entry(part).or_default().push(rank));
         }
         let largest = parts.into_values().min_by_key(|ranks| (std::cmp::Reverse(ranks.len()), ranks[0]));
         largest.into_iter().flatten().map(|rank| self.placement[rank]).collect()

@@ -30,7 +30,7 @@ impl Manager {
         let (before, unusable) = (Arc::clone(&self.health), &self.planner.failures);
         let (nodes, links) = (&unusable.nodes - &usable_until_now.nodes, &unusable.links - &usable_until_now.links);
         let lost = Failures { nodes, links };
-        let avoided = if reroutes { unusable.between_switches(&topology) } else { before.avoided.clone() };
+        let avoided = if reroutes { unusable.avoidable(&topology) } else { before.avoided.clone() };
         if avoided != before.avoided {
             let living = topology.switches().iter().filter(|switch| !avoided.nodes.contains(switch));
             self.configure(living.map(|&switch| (switch, SwitchControl::Avoid(avoided.clone()))));
@@ -186,9 +186,12 @@ impl Manager {
     fn apart(&self, plan: &GroupPlan, failures: &Failures) -> Option<u32> {
         let topology = self.planner.topology();
         let partitions = failures.partitions(topology);
-        let part = |rank: u32| failures.partition_of(topology, &partitions, plan.vertex(rank).node);
-        let mut ranks = 0..plan.size();
-        ranks.clone().find(|&rank| part(rank).is_none()).or_else(|| ranks.find(|&rank| part(rank) != part(0)))
+        let nodes = Vec::from_iter(plan.members.iter().map(|member| member.node));
+        failures.common_parts(topology, &partitions, &nodes).is_empty().then_some(())?;
+        let find = |is_apart: &dyn Fn(NodeId) -> bool| nodes.iter().position(|&node| is_apart(node));
+        let is_off = |node| !failures.reaches_fabric(topology, node) || !failures.allows(topology.uplink(node));
+        let rank = find(&is_off).or_else(|| find(&|node| !failures.connects(topology, &partitions, [nodes[0], node])));
+        Some(rank.unwrap_or(0) as u32)
     }
 }
 

@@ -7,8 +7,9 @@ use genz_accelerator::Defect;
 use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
 use genz_endpoint::Error;
 use genz_lab::report::{Recovery, Status, Visit};
+use genz_lab::scenario::FlowControl;
 use genz_lab::{Kind, Op, Scenario, Skew};
-use genz_model::{Model, Problem};
+use genz_model::Model;
 use genz_wire::collective::CauseCode;
 
 use super::damage::Damage;
@@ -66,7 +67,9 @@ impl Observation<'_> {
         }
         self.check_handlers(&damage)?;
         let loses = scenario.faults.iter().any(|fault| fault.down || fault.loss + fault.corrupt + fault.reorder > 0.0);
-        let may_resend = loses || scenario.buffer.is_some() || !scenario.kills.is_empty();
+        let may_resend = loses
+            || scenario.buffer.is_some() && scenario.flow_control == FlowControl::Drop
+            || !scenario.kills.is_empty();
         let resent = report.retransmissions;
         require!(may_resend || resent == 0, NoNeedlessRetry, "{resent} requests were sent again");
         for node in &report.leftover {
@@ -261,7 +264,8 @@ impl Observation<'_> {
             );
         }
         let is_ordered = |(_, ObservedCollective { params, workload, .. }): &(_, &ObservedCollective)| {
-            let rounds = params.reduces() && params.data_type.is_float() && matches!(params.op, Op::Sum | Op::Product);
+            let rounds =
+                params.reduces() && params.data_type.is_float() && matches!(params.op, Op::Sum | Op::Product | Op::Avg);
             rounds && !params.is_phased() && !workload.regroup
         };
         let ordered: Vec<_> = self.collectives.iter().filter(is_ordered).collect();
@@ -275,7 +279,7 @@ impl Observation<'_> {
         // Another tree or algorithm rounds floats differently.
         let has_moved = |index: usize| {
             self.report.workloads[index].fallback != calm.report.workloads[index].fallback
-                || calm.is_accelerated(index) && !self.report.recoveries.is_empty()
+                || calm.report.workloads[index].trees > 0 && !self.report.recoveries.is_empty()
         };
         for (key, collective @ ObservedCollective { name, .. }) in
             ordered.into_iter().filter(|(key, _)| !has_moved(key.0))
@@ -291,8 +295,7 @@ impl Observation<'_> {
 
 fn check_results(collective: &ObservedCollective) -> Checked {
     let ObservedCollective { name, workload, members, params, inputs, ends, partials, .. } = collective;
-    let CollectiveParams { kind, data_type, op, filter, root, count, skew, quorum, .. } = *params;
-    let problem = Problem { kind, data_type, op, filter, root, count: count as usize };
+    let (CollectiveParams { skew, quorum, .. }, problem) = (*params, collective.problem.clone());
     let (mut model, mut first_phase) = (Model::new(problem, inputs.iter().collect()), None);
     for (end, partial) in partials.iter().map(|end| (end, true)).chain(ends.iter().map(|end| (end, false))) {
         let rank = members[end.member as usize];

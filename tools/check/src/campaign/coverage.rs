@@ -27,6 +27,10 @@ pub(super) fn paths(run: &Observation) -> BTreeSet<String> {
         let is_under_way = |other: &Recovery| (other.failed_ns + 1..other.resumed_ns).contains(failed_ns);
         reached(recoveries.iter().any(is_under_way), &"recovery from a failure during another");
     }
+    reached(run.report.links.iter().any(|link| link.stalled_ns > 0), &"setup a port that waits for credit");
+    reached(run.scenario.topology.starts_with("rail"), &"setup rails");
+    reached(run.report.workloads.iter().any(|workload| workload.trees > 1), &"setup several trees");
+    reached(run.scenario.workloads.iter().any(|workload| workload.counts.is_some()), &"setup uneven counts");
     reached(run.report.ranks.len() > 100, &"setup over 100 ranks");
     for (&(index, _), collective) in &run.collectives {
         let ObservedCollective { workload, params, partials, members, .. } = collective;

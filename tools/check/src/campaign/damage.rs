@@ -57,8 +57,7 @@ impl Damage {
         };
         let failed = failures(self.outages.iter().filter(holds));
         let partitions = failed.partitions(&self.topology);
-        let part = move |node| failed.partition_of(&self.topology, &partitions, node);
-        move |node| part(node).is_none() || part(node) != part(from)
+        move |node| !failed.connects(&self.topology, &partitions, [from, node])
     }
 
     /// Whether a lasting failure lies on the first route between the two, either way, though another may be left.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use genz_accelerator::Defect;
 use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
-use genz_endpoint::Error;
+use genz_endpoint::{Error, Path};
 use genz_lab::scenario::Workload;
 use genz_lab::{Algorithm, Report, Scenario};
+use genz_model::Problem;
 use genz_runtime::RunOptions;
 use genz_runtime::workload::log::Observed;
 
@@ -32,6 +33,7 @@ pub struct ObservedCollective<'a> {
     pub(super) members: Vec<u32>,
     pub(super) plan: Arc<GroupPlan>,
     pub(super) params: CollectiveParams,
+    pub(super) problem: Problem,
     pub(super) inputs: Vec<Vec<u8>>,
 }
 
@@ -52,11 +54,12 @@ impl<'a> Observation<'a> {
         let mut collectives = BTreeMap::new();
         let mut observe = |seen: Observed| {
             let collective = collectives.entry((seen.workload, seen.serial)).or_insert_with(|| ObservedCollective {
-                name: format!("workload {} ({}), iteration {}", seen.workload, seen.params.kind, seen.serial),
+                name: format!("workload {} ({}), iteration {}", seen.workload, seen.posting.params.kind, seen.serial),
                 workload: &scenario.workloads[seen.workload],
                 members: seen.members.to_vec(),
                 plan: Arc::clone(seen.plan),
-                params: *seen.params,
+                params: seen.posting.params,
+                problem: seen.posting.problem(),
                 inputs: seen.inputs.to_vec(),
                 ends: Vec::new(),
                 partials: Vec::new(),
@@ -76,8 +79,14 @@ impl<'a> Observation<'a> {
         self.collectives.range(..(workloads, 0)).any(|(_, collective)| collective.abort_reasons().next().is_some())
     }
 
+    /// Whether it was one stream through the group's own tree. With several trees it ends as a host algorithm does.
     pub(super) fn is_accelerated(&self, workload: usize) -> bool {
-        self.report.workloads[workload].path == Algorithm::Accelerator.name()
+        let report = &self.report.workloads[workload];
+        let is_striped = self
+            .collectives
+            .range((workload, 0)..(workload + 1, 0))
+            .any(|(_, it)| !Path::of(&it.plan, &it.params).is_stream);
+        [Algorithm::Accelerator, Algorithm::Nvls].map(Algorithm::name).contains(&&*report.path) && !is_striped
     }
 }
 

@@ -14,7 +14,9 @@ const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.reorder = 0.0),
     |scenario| scenario.faults.iter_mut().for_each(|fault| fault.corrupt = 0.0),
     |scenario| scenario.recover = false,
-    |scenario| scenario.buffer = None,
+    |scenario| (scenario.buffer, scenario.flow_control) = Default::default(),
+    |scenario| (scenario.ecn, scenario.routing, scenario.local_rate, scenario.slot_fallback) = Default::default(),
+    |scenario| scenario.trees = None,
     |scenario| scenario.train_size = None,
     |scenario| scenario.window = None,
     |scenario| scenario.slots = None,
@@ -43,6 +45,7 @@ const OF_WORKLOAD: &[fn(&mut Workload)] = &[
     |workload| workload.transfer = Transfer::Inline,
     |workload| (workload.algorithm, workload.tiles) = (Algorithm::Accelerator, None),
     |workload| workload.ch = false,
+    |workload| workload.counts = None,
     |workload| {
         // A dissent names a value that differs, and must go on differing.
         if workload.dissent.is_empty() {

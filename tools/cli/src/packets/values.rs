@@ -37,7 +37,7 @@ impl<'a> Values<'a> {
         self.payload.chunks_exact(self.size()).map(|element| {
             let Some(reduction) = self.carried else { return format_value(self.data_type, element) };
             let mut result = vec![0; reduction.output_size()];
-            reduction.finish(element, &mut result);
+            reduction.finish(1, element, &mut result);
             match (reduction.op(), result.split_at_checked(self.data_type.size())) {
                 (Op::Count, _) => format_value(DataType::U64, &result),
                 (Op::MinLoc | Op::MaxLoc, Some((value, rank))) => {

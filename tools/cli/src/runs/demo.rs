@@ -44,9 +44,9 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     print(|out| show::report(out, &first))?;
 
     let compared = [
-        ("ring", compared(Algorithm::Ring, None)?),
+        ("the best host algorithm", compared(Algorithm::Best, None)?),
         ("accelerators", compared(Algorithm::Accelerator, None)?),
-        ("ring, one late, wait", compared(Algorithm::Ring, Some(Skew::Wait))?),
+        ("the best, one late, wait", compared(Algorithm::Best, Some(Skew::Wait))?),
         ("ring, one late, two-phase", compared(Algorithm::Ring, Some(Skew::TwoPhase))?),
     ];
     let runs: Vec<_> = compared.iter().map(|(label, report)| (*label, report)).collect();

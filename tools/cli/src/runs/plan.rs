@@ -65,7 +65,7 @@ fn group(topology: &Topology, name: &str, plan: &GroupPlan) -> Value {
 /// Children are in the order in which their data is combined.
 fn vertex(topology: &Topology, plan: &GroupPlan, vertex: &Vertex, (key, value): (&str, u32)) -> Value {
     let name = |number: u32| plan.name(number);
-    let switch = topology.switch_of(vertex.node);
+    let switch = vertex.switch(topology);
     json!({
         "node": topology.name(vertex.node),
         key: value,

@@ -50,7 +50,9 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
     let word = |key: &str| settings[key].as_str().unwrap_or_default();
     let mut about = vec![workload.collective.clone()];
     if !matches!(workload.collective.as_str(), "barrier" | "goal") {
-        about.push(format!("{} {}", settings["count"], word("type")));
+        let count =
+            if settings["counts"].is_null() { settings["count"].to_string() } else { "uneven counts of".into() };
+        about.push(format!("{count} {}", word("type")));
     }
     about.extend(workload.collective.contains("reduce").then(|| word("op").to_owned()));
     about.extend((word("skew") != "wait").then(|| word("skew").to_owned()));
@@ -70,6 +72,21 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
         all => format!(" each, over {all} iterations"),
     };
     line("time", time(workload.time_ns) + &each)?;
+    let share = workload
+        .link_share
+        .filter(|&share| share > 0.0)
+        .map(|share| format!("; {:.1}% of the link's rate", 100.0 * share));
+    line("bound", workload.bound.to_string() + &share.unwrap_or_default())?;
+    if workload.accelerator_bytes > 0 {
+        line(
+            "accelerators",
+            format!(
+                "{}, and {} bytes of memory in the fullest",
+                counted(workload.trees.into(), "tree"),
+                workload.accelerator_bytes
+            ),
+        )?;
+    }
     if !workload.result.is_empty() {
         let gathers = matches!(workload.collective.as_str(), "gather" | "all-gather" | "all-to-all");
         let elements = settings["count"].as_u64().unwrap_or(0) * if gathers { u64::from(workload.members) } else { 1 };
@@ -178,14 +195,32 @@ fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
 fn workloads(out: &mut dyn Write, report: &Report) -> Result<()> {
     let row = |workload: &Workload| {
         let Workload { name, group, path, status, iterations, .. } = workload;
-        let words = [name.clone(), group.clone(), path.clone(), status.to_string(), iterations.to_string()];
+        let words = [
+            name.clone(),
+            group.clone(),
+            path.clone(),
+            workload.bound.to_string(),
+            status.to_string(),
+            iterations.to_string(),
+        ];
         let times = [workload.time_ns, workload.arrival_skew.mean_ns, workload.after_last.mean_ns].map(time);
         words.into_iter().chain(times).chain([workload.checked.to_string(), workload.wrong.to_string()]).collect()
     };
-    let header =
-        ["workload", "group", "path", "status", "iterations", "time", "skew", "after last", "checked", "wrong"];
+    let header = [
+        "workload",
+        "group",
+        "path",
+        "bound",
+        "status",
+        "iterations",
+        "time",
+        "skew",
+        "after last",
+        "checked",
+        "wrong",
+    ];
     writeln!(out)?;
-    table(out, 4, &header, report.workloads.iter().map(row))?;
+    table(out, 5, &header, report.workloads.iter().map(row))?;
     let mut fallbacks =
         report.workloads.iter().filter_map(|workload| Some((&workload.name, workload.fallback.as_ref()?)));
     fallbacks.try_for_each(|(name, why)| writeln!(out, "  {}: {}", plain(name), plain(why)))

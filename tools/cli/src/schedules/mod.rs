@@ -125,13 +125,19 @@ impl Subject {
             true => Reduction::new(data_type, op, None).map_err(Failure::usage)?.carried_size(),
             false => data_type.size(),
         };
-        if algorithm == Algorithm::Accelerator && !plan.is_accelerated() {
+        if algorithms::needs_accelerators(algorithm) && algorithm != Algorithm::Accelerator {
+            return Err(Failure::usage(format_args!(
+                "{algorithm} leaves its work to accelerators; `genz plan` prints their tree"
+            )));
+        } else if algorithm == Algorithm::Best {
+            return Err(Failure::usage("`genz sim --algorithm best` says which is fastest; name that one here"));
+        } else if algorithm == Algorithm::Accelerator && !plan.is_accelerated() {
             params.algorithm = algorithms::fallback(collective, count as usize * element_size, plan.size());
             note(format_args!("no accelerator can serve, so the group falls back to {}", params.algorithm));
         }
         algorithms::check(params.algorithm, collective, plan.size(), count).map_err(Failure::usage)?;
         if params.is_phased() {
-            algorithms::check(params.algorithm, Kind::AllReduce, plan.size(), count).map_err(Failure::usage)?;
+            algorithms::check_phases(params.algorithm, plan.size(), count).map_err(Failure::usage)?;
         }
         let subject = Self { topology, plan, params: params.normalised(), element_size };
         subject.require_rank("--root", root)?;
@@ -146,8 +152,17 @@ impl Subject {
 
     fn schedules<'a>(&'a self, phase: Option<&'a Phase>) -> impl Iterator<Item = (u32, Schedule)> {
         let Self { topology, plan, params, element_size } = self;
-        let job =
-            Job { topology, plan, params, algorithm: params.algorithm, element_size: *element_size, rank: 0, phase };
+        let job = Job {
+            topology,
+            plan,
+            params,
+            algorithm: params.algorithm,
+            element_size: *element_size,
+            rank: 0,
+            phase,
+            counts: None,
+            leg: None,
+        };
         (0..plan.size()).map(move |rank| (rank, algorithms::generate(&Job { rank, ..job })))
     }
 }

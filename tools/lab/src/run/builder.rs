@@ -9,9 +9,11 @@ use genz_runtime::CheckedScenario;
 use genz_runtime::node::Inspection;
 use genz_runtime::workload::log::{Log, Observed, Record, status};
 use genz_scenario::{Driver, Quorum, Result, Scenario, rank_list};
-use genz_wire::collective::{CauseCode, Skew};
+use genz_wire::collective::CauseCode;
 
+use super::bound::Busiest;
 use super::counting::{Snapshot, count};
+use super::notes::notes;
 use super::verifier::Verifier;
 use crate::report::{self, Report, Status, Visit};
 
@@ -100,10 +102,16 @@ impl<'a> ReportBuilder<'a> {
         self.finish_times();
         self.finish_errors(dead);
         let strays: Vec<_> = self.verifiers.iter().filter_map(Verifier::strays).collect();
-        self.finish_workloads();
-        count(&mut self.report, self.checked, before, after);
+        let end = self
+            .verifiers
+            .iter()
+            .filter_map(|verifier| verifier.timing.span())
+            .map(|(_, last)| last - self.origin)
+            .max();
+        self.finish_workloads(&Busiest::new(self.checked, &self.verifiers, before, after));
+        count(&mut self.report, self.checked, [before, after], end.unwrap_or_default());
         let in_force = in_force(self.checked, self.tuning);
-        self.report.notes = [notes(&in_force, &self.report), strays].concat();
+        self.report.notes = [notes(self.checked, &self.report), strays].concat();
         self.report.settings = in_force.settings();
         self.report
     }
@@ -200,9 +208,10 @@ impl<'a> ReportBuilder<'a> {
         }
     }
 
-    fn finish_workloads(&mut self) {
+    fn finish_workloads(&mut self, busiest: &Busiest) {
         for verifier in std::mem::take(&mut self.verifiers) {
-            let (workload, complaints) = verifier.finish();
+            let (workload, complaints) =
+                verifier.finish(|report, job, plan, params| busiest.judge(report, job, plan, params));
             self.report.errors.extend(complaints.iter().map(|complaint| format!("{}: {complaint}", workload.name)));
             self.report.status = self.report.status.max(workload.status);
             if !workload.contributors.is_empty() {
@@ -230,6 +239,8 @@ fn in_force(checked: &CheckedScenario, tuning: Option<(u32, Span)>) -> Scenario 
     scenario.ranks = Some(checked.job_set.ranks);
     scenario.rate = spec.rate.or(simulated.then_some(DEFAULT_RATE)).map(|rate| rate.as_bps());
     scenario.delay = spec.delay.map(|delay| delay.0).or(simulated.then_some(DEFAULT_DELAY));
+    (scenario.local_rate, scenario.local_delay) =
+        (spec.local_rate.map(|rate| rate.as_bps()), spec.local_delay.map(|delay| delay.0));
     scenario.buffer = spec.buffer.map(|size| size.0);
     scenario.accelerators = Some(spec.accelerators.to_string());
     scenario.execute = Some(genz_runtime::setup::execute(checked.scenario));
@@ -237,43 +248,9 @@ fn in_force(checked: &CheckedScenario, tuning: Option<(u32, Span)>) -> Scenario 
     scenario.verify = checked.job_set.verify;
     for (workload, job) in scenario.workloads.iter_mut().zip(&checked.job_set.jobs) {
         workload.clone_from(&job.workload);
-        if job.params.is_phased() {
-            workload.quorum = Some(Quorum::Ranks(job.params.quorum));
+        if job.posting.params.is_phased() {
+            workload.quorum = Some(Quorum::Ranks(job.posting.params.quorum));
         }
     }
     scenario
-}
-
-fn notes(scenario: &Scenario, report: &Report) -> Vec<String> {
-    let costs = [
-        ("relaying", scenario.switch_latency == Span::ZERO),
-        ("accelerators' work", scenario.accelerator_latency == Span::ZERO && scenario.accelerator_rate.is_none()),
-        ("combining on hosts", scenario.host_reduce_rate.is_none()),
-        ("endpoints' overhead", scenario.overhead == Span::ZERO && scenario.loggp.is_none()),
-    ];
-    let free: Vec<_> = costs.iter().filter(|(_, free)| *free).map(|&(what, _)| what).collect();
-    let mut notes = Vec::new();
-    if scenario.driver != Driver::Sim {
-        notes.push("these times describe this machine, not a fabric".into());
-        if free.len() < costs.len() {
-            notes.push("only the simulator charges for switches and accelerators".into());
-        }
-    } else if !free.is_empty() {
-        notes.push(format!("free in this simulation: {}", free.join(", ")));
-    }
-    if scenario.timing_only {
-        notes.push("timing only: payloads were left out, and no result was checked".into());
-    }
-    let used: BTreeSet<_> = report.workloads.iter().map(|workload| &workload.group).collect();
-    let unused = scenario.groups.iter().filter(|group| !used.contains(&group.name));
-    notes.extend(unused.take(SPELLED_OUT).map(|group| format!("no workload uses the group {:?}", group.name)));
-    for (workload, ran) in scenario.workloads.iter().zip(&report.workloads) {
-        if !workload.aborts.is_empty() && ran.aborted == 0 && ran.status == Status::Ok {
-            notes.push(format!("{} was over before its abort could end anything", ran.name));
-        }
-        if workload.skew == Skew::Wait && workload.quorum.is_some() {
-            notes.push(format!("{}: a quorum matters only when the skew mode is two-phase or quorum", ran.name));
-        }
-    }
-    notes
 }

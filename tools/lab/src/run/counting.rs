@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use genz_collective::Counters;
-use genz_fabric::NodeId;
 use genz_fabric::driver::{PortStats, Stats};
 use genz_fabric::topology::{LinkId, Topology};
+use genz_fabric::{NodeId, Span};
 use genz_runtime::node::Inspection;
 use genz_runtime::{CheckedScenario, ip};
 
@@ -41,8 +41,8 @@ const PORT_COUNTERS: [Counter<PortStats>; 11] = [
     ("refused_by_switches", |port| port.refused),
 ];
 
-/// Fills in what was counted between two readings.
-pub(super) fn count(report: &mut Report, checked: &CheckedScenario, before: &Snapshot, after: &Snapshot) {
+/// Fills in what was counted between two readings, in a run that `lasted` this long.
+pub(super) fn count(report: &mut Report, checked: &CheckedScenario, [before, after]: [&Snapshot; 2], lasted: Span) {
     let grown = |node: NodeId, counter: fn(&Counters) -> u64| {
         let read = |reading: &Snapshot| reading.nodes.get(&node).map_or(0, |state| counter(&state.counters));
         read(after).saturating_sub(read(before))
@@ -65,7 +65,7 @@ pub(super) fn count(report: &mut Report, checked: &CheckedScenario, before: &Sna
     let busy = after.nodes.iter().filter(|(_, state)| !state.idle);
     report.leftover = busy.map(|(&node, _)| checked.topology.name(node).to_owned()).collect();
     report.peak_node_bytes = after.nodes.values().filter_map(|state| state.peak_bytes).max();
-    report.flows = count_flows(&checked.flows, &checked.topology, &after.nodes);
+    report.flows = count_flows(&checked.flows, &checked.topology, &after.nodes, lasted);
     count_links(report, &checked.topology, &before.links, &after.links);
 }
 
@@ -86,6 +86,7 @@ fn count_links(report: &mut Report, topology: &Topology, before: &Stats, after: 
                 ecn_marks: grown(|port| port.ecn_marked),
                 expired: grown(|port| port.expired),
                 peak_queue_bytes: port.peak_queue_bytes,
+                stalled_ns: grown(|port| port.stalled_ps) / 1000,
             };
             report.links.extend((row.packets + row.drops > 0).then_some(row));
         }
@@ -94,14 +95,20 @@ fn count_links(report: &mut Report, topology: &Topology, before: &Stats, after: 
 }
 
 /// The flows whose receivers lived to tell, in the scenario's order.
-fn count_flows(flows: &[ip::Flow], topology: &Topology, nodes: &BTreeMap<NodeId, Inspection>) -> Vec<report::Flow> {
+fn count_flows(
+    flows: &[ip::Flow],
+    topology: &Topology,
+    nodes: &BTreeMap<NodeId, Inspection>,
+    lasted: Span,
+) -> Vec<report::Flow> {
     let mut heard: Vec<_> = nodes.values().flat_map(|state| &state.flows).collect();
     heard.sort_by_key(|progress| progress.flow);
     let row = |&ip::Progress { flow, bytes, time }| report::Flow {
         from: topology.name(flows[flow].from).into(),
         to: topology.name(flows[flow].to).into(),
         bytes,
-        time_ns: time.as_ns(),
+        // One that has stalled must not look fast.
+        time_ns: if flows[flow].bytes == Some(bytes) { time } else { time.max(lasted - flows[flow].start) }.as_ns(),
     };
     heard.into_iter().map(row).collect()
 }

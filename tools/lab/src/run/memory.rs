@@ -1,7 +1,7 @@
 //! How much memory a run will need.
 
 use genz_fabric::topology::Topology;
-use genz_runtime::workload::{JobSet, problem};
+use genz_runtime::workload::JobSet;
 use genz_scenario::{Driver, Error, Result};
 use genz_wire::collective::Algorithm;
 
@@ -27,21 +27,23 @@ fn estimate(job_set: &JobSet, topology: &Topology, recover: bool) -> u64 {
         return nodes;
     }
     let jobs = job_set.jobs.iter().map(|job| {
-        let (members, problem) = (job_set.groups[job.group].ranks.len(), problem(&job.params));
+        let (members, problem) = (job_set.groups[job.group].ranks.len(), job.posting.problem());
         let sum = |len: &dyn Fn(u32) -> usize| (0..members as u32).map(|member| len(member) as u64).sum::<u64>();
         let inputs = sum(&|member| problem.input_len(members, member));
         let outputs = sum(&|member| problem.output_len(members, member));
         let reduction = genz_reduce::Reduction::new(problem.data_type, problem.op, problem.filter).ok();
-        let carried = reduction.filter(|_| job.params.reduces()).map_or(0, |reduction| {
+        let carried = reduction.filter(|_| job.posting.params.reduces()).map_or(0, |reduction| {
             let lifted = inputs / reduction.input_size() as u64 * reduction.carried_size() as u64;
-            let scratch = job.params.algorithm != Algorithm::Accelerator || job.params.is_phased();
+            let scratch = job.posting.params.algorithm != Algorithm::Accelerator
+                || topology.links().len() >= topology.len()
+                || job.posting.params.is_phased();
             lifted * (2 * u64::from(!reduction.is_plain()) + u64::from(scratch))
         });
         let total = job.warmup() + job.workload.iterations * job_set.rounds;
         // The model has its own inputs. After a single iteration they take the place of the ranks'.
         let copies = u64::from(job_set.verify && total > 1) + u64::from(job.workload.input.is_some());
         // Members keep a copy for each lane, and need one more to help others through a recovery.
-        let is_retained = recover && job.params.algorithm == Algorithm::Accelerator;
+        let is_retained = recover && job.posting.params.algorithm == Algorithm::Accelerator;
         let copies = copies + u64::from(is_retained) * (total.min(u64::from(job.depth()) + 1) + 1);
         (inputs + outputs + carried).saturating_mul(total.min(job.depth().into())) + inputs * copies
     });

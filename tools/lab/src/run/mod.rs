@@ -1,11 +1,15 @@
 //! Runs a scenario: checks it, starts the fabric, makes the groups, starts the workloads, and reports.
 
+mod best;
+mod bound;
 mod builder;
 mod counting;
 mod memory;
+mod notes;
 mod timing;
 mod verifier;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
@@ -48,8 +52,15 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 
 /// [`run`] with what the `genz` command adds to it. It may change in any release.
 #[doc(hidden)]
-pub fn run_with(scenario: &Scenario, RunOptions { defect, observer, partition, signal }: RunOptions) -> Result<Report> {
+pub fn run_with(
+    scenario: &Scenario,
+    RunOptions { defect, observer, partition, signal, horizon }: RunOptions,
+) -> Result<Report> {
     let mut checked = CheckedScenario::new(scenario)?;
+    let scenario = &best::resolve(&checked);
+    if matches!(scenario, Cow::Owned(_)) {
+        checked = CheckedScenario::new(scenario)?;
+    }
     if partition.is_some() && checked.generations().len() > 1 {
         return Err(Error::input("`regroup` needs one manager for the whole fabric: use `genz run` or `genz sim`"));
     }
@@ -65,7 +76,9 @@ pub fn run_with(scenario: &Scenario, RunOptions { defect, observer, partition, s
     let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _));
     if scenario.driver == genz_scenario::Driver::Sim {
         let driver = Sim::new(Arc::clone(topology), setup::driver_config(scenario), make)?;
-        ScenarioRun::new(&checked, driver, &ranks, report)?.run(partition.as_ref())
+        let mut run = ScenarioRun::new(&checked, driver, &ranks, report)?;
+        run.runner.horizon = horizon;
+        run.run(partition.as_ref())
     } else {
         let options = partition.clone().unwrap_or_else(|| setup::linux_options(scenario));
         let driver = setup::linux(scenario, topology, options, make)?;
@@ -143,6 +156,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
                 break;
             }
         }
+        self.runner.horizon = None;
         let notes = self.report_casualties();
         self.run_flows(None)?;
         if let Some(options) = partition.filter(|_| !self.report.has_failed()) {
@@ -212,7 +226,13 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             for job in group.jobs {
                 let verifier = Verifier::new(job_set, job, group.members.clone(), Some(&plan));
                 for (member, vertex) in (0..).zip(&plan.members) {
-                    let part = Assignment { job: job as u32, group: plan.id, member, members, params: verifier.params };
+                    let part = Assignment {
+                        job: job as u32,
+                        group: plan.id,
+                        member,
+                        members,
+                        posting: verifier.posting.clone(),
+                    };
                     parts.entry(vertex.node).or_insert_with(|| Vec::with_capacity(1)).push(part);
                 }
                 self.report.verifiers[job] = verifier;

@@ -15,6 +15,8 @@ const STRAGGLERS: usize = 8;
 pub(super) struct Timing {
     /// Iterations that some members have yet to report.
     pending: BTreeMap<u64, Vec<Interval>>,
+    /// The computation before each iteration, which counts as part of it.
+    compute: Span,
     span: Option<(Time, Time)>,
     /// How many iterations any member has ended.
     pub iterations: u64,
@@ -45,9 +47,14 @@ struct Spread {
 }
 
 impl Timing {
+    pub fn new(compute: Span) -> Self {
+        Self { compute, ..Self::default() }
+    }
+
     pub fn add(&mut self, rank: u32, record: &Record, members: usize) {
         let Record { iteration, entered, partial, done, .. } = *record;
-        self.span = Some(self.span.map_or((entered, done), |(first, last)| (first.min(entered), last.max(done))));
+        let began = self.before(entered);
+        self.span = Some(self.span.map_or((began, done), |(first, last)| (first.min(began), last.max(done))));
         self.iterations = self.iterations.max(iteration + 1);
         let intervals = self.pending.entry(iteration).or_default();
         intervals.push(Interval { rank, entered, partial, done });
@@ -57,7 +64,7 @@ impl Timing {
         }
     }
 
-    /// From the first entry to the last completion.
+    /// From the start of the first computation to the last completion.
     pub fn span(&self) -> Option<(Time, Time)> {
         self.span
     }
@@ -81,12 +88,16 @@ impl Timing {
         workload.last.truncate(STRAGGLERS);
     }
 
+    fn before(&self, entered: Time) -> Time {
+        Time::ZERO + (entered - Time::ZERO - self.compute)
+    }
+
     fn close(&mut self, intervals: &[Interval]) -> Option<()> {
         let first = intervals.iter().map(|interval| interval.entered).min()?;
         let last = intervals.iter().max_by_key(|interval| (interval.entered, interval.rank))?;
         let done = intervals.iter().map(|interval| interval.done).max()?;
         let skew = last.entered - first;
-        self.busy = (self.busy.0 + (done - first.max(self.busy.1)), done.max(self.busy.1));
+        self.busy = (self.busy.0 + (done - self.before(first).max(self.busy.1)), done.max(self.busy.1));
         self.duration.add(done - first);
         self.arrival_skew.add(skew);
         self.after_last.add(done - last.entered);

@@ -9,9 +9,10 @@ use genz_collective::{CollectiveParams, GroupPlan};
 use genz_endpoint::{Buffer, Path};
 use genz_model::Model;
 use genz_runtime::workload::log::{Observed, Record, Sample, Totals};
-use genz_runtime::workload::{JobSet, problem};
+use genz_runtime::workload::{JobSet, Posting};
 use genz_scenario::{Error, Result};
-use genz_wire::collective::{Algorithm, Kind, Skew};
+use genz_schedule::algorithms;
+use genz_wire::collective::{Kind, Skew};
 
 use super::timing::Timing;
 use crate::report::{self, Status};
@@ -25,7 +26,7 @@ pub(super) struct Verifier<'a> {
     pub members: Vec<u32>,
     group_ranks: BTreeMap<u32, u32>,
     plan: Option<Arc<GroupPlan>>,
-    pub params: CollectiveParams,
+    pub posting: Posting,
     /// By variant of the input, each made when first needed.
     models: BTreeMap<u64, Model<Vec<u8>>>,
     /// For each history of results, the first rank that had it.
@@ -35,6 +36,8 @@ pub(super) struct Verifier<'a> {
     folder: Option<PathBuf>,
     written: BTreeSet<PathBuf>,
     pub timing: Timing,
+    /// What its members sent.
+    pub packets: u64,
     /// The first few ways in which results were wrong.
     complaints: Vec<String>,
     report: report::Workload,
@@ -44,7 +47,8 @@ impl<'a> Verifier<'a> {
     /// The verifier of a job that these members run under this plan. With no plan, none of them survived.
     pub fn new(job_set: &'a JobSet, index: usize, members: Vec<u32>, plan: Option<&Arc<GroupPlan>>) -> Self {
         let job = &job_set.jobs[index];
-        let params = if members.is_empty() { job.params } else { job.params_among(&members) };
+        let posting = if members.is_empty() { job.posting.clone() } else { job_set.posting_among(index, &members) };
+        let params = posting.params;
         let is_goal = job.workload.goal.is_some();
         let mut report = report::Workload {
             name: job.workload.name.clone(),
@@ -65,12 +69,13 @@ impl<'a> Verifier<'a> {
             group_ranks: members.iter().copied().zip(0..).collect(),
             members,
             plan: plan.cloned(),
-            params,
+            posting,
             models: BTreeMap::new(),
             histories: BTreeMap::new(),
             shown: None,
             folder: job_set.output_folder(index),
-            timing: Timing::default(),
+            timing: Timing::new(job.workload.compute),
+            packets: 0,
             written: BTreeSet::new(),
             complaints: Vec::new(),
             report,
@@ -81,10 +86,10 @@ impl<'a> Verifier<'a> {
     pub fn note_plans<'p>(&mut self, mut groups: impl Iterator<Item = &'p Arc<GroupPlan>>) {
         let plan = groups.find(|plan| self.plan.as_ref().is_some_and(|first| first.id == plan.id));
         if let Some((plan, handover)) = plan.and_then(|plan| Some((plan, plan.handover.as_ref()?)))
-            && self.report.path == Algorithm::Accelerator.name()
+            && self.plan.as_ref().is_some_and(|first| Path::of(first, &self.posting.params).is_stream)
             && self.timing.span().is_some_and(|(_, end)| end > handover.since && !plan.is_accelerated())
         {
-            describe_path(&mut self.report, plan, &self.params);
+            describe_path(&mut self.report, plan, &self.posting.params);
             self.report.fallback = Some("it began on accelerators, and the group lost them".into());
         }
     }
@@ -101,6 +106,7 @@ impl<'a> Verifier<'a> {
 
     pub fn totals(&mut self, rank: u32, totals: &Totals) {
         self.report.checked += if self.verifies() { totals.repeats } else { 0 };
+        self.packets += totals.packets;
         self.report.overflow |= totals.overflow;
         self.report.invalid |= totals.invalid;
         self.histories.entry(totals.history).or_insert(rank);
@@ -135,7 +141,7 @@ impl<'a> Verifier<'a> {
             members: &self.members,
             plan: self.plan.as_ref().expect("only a member of a group has results"),
             member: self.group_ranks[&rank],
-            params: &self.params,
+            posting: &self.posting,
             inputs: &self.inputs(self.job_set.jobs[self.job].variant(sample.serial)),
             partial: sample.partial,
             contributors: contributors.as_deref(),
@@ -145,14 +151,20 @@ impl<'a> Verifier<'a> {
     }
 
     /// The workload's report, and what was wrong with its results.
-    pub fn finish(mut self) -> (report::Workload, Vec<String>) {
-        let all_get_one = self.verifies() && matches!(self.params.kind, Kind::AllReduce | Kind::AllMapReduce);
+    pub fn finish(
+        mut self,
+        judge: impl FnOnce(&mut report::Workload, usize, &GroupPlan, &CollectiveParams),
+    ) -> (report::Workload, Vec<String>) {
+        let all_get_one = self.verifies() && matches!(self.posting.params.kind, Kind::AllReduce | Kind::AllMapReduce);
         let everyone_finished = self.report.completed == self.report.iterations * self.members.len() as u64;
         let mut ranks = self.histories.values().copied();
         if let Some((one, other)) = ranks.next().zip(ranks.next()).filter(|_| all_get_one && everyone_finished) {
             self.complain(format!("ranks {one} and {other} did not get the same bits in every iteration"));
         }
         self.timing.finish(&mut self.report, self.job_set.rounds > 1 && self.job_set.jobs.len() > 1);
+        if let Some(plan) = &self.plan {
+            judge(&mut self.report, self.job, plan, &self.posting.params);
+        }
         (self.report, self.complaints)
     }
 
@@ -165,10 +177,11 @@ impl<'a> Verifier<'a> {
     fn check(&mut self, member: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {
         let variant = self.job_set.jobs[self.job].variant(sample.serial);
         if !self.models.contains_key(&variant) {
-            self.models.insert(variant, Model::new(problem(&self.params), self.inputs(variant)));
+            self.models.insert(variant, Model::new(self.posting.problem(), self.inputs(variant)));
         }
         let model = self.models.get_mut(&variant).expect("it was just made");
-        let first_phase = sample.contributors.as_ref().filter(|_| sample.partial || self.params.skew == Skew::Quorum);
+        let first_phase =
+            sample.contributors.as_ref().filter(|_| sample.partial || self.posting.params.skew == Skew::Quorum);
         let counted: Option<Vec<_>> = first_phase.map(|group_ranks| group_ranks.iter().collect());
         let checked = match &counted {
             Some(counted) if sample.partial => model.check_partial(sample.serial, counted, member, result),
@@ -183,7 +196,7 @@ impl<'a> Verifier<'a> {
     }
 
     fn inputs(&self, variant: u64) -> Vec<Vec<u8>> {
-        let len = |member| problem(&self.params).input_len(self.members.len(), member);
+        let len = |member| self.posting.problem().input_len(self.members.len(), member);
         let input = |(member, &rank)| self.job_set.input(self.job, rank, variant, len(member)).into_vec();
         (0..).zip(&self.members).map(input).collect()
     }
@@ -211,12 +224,12 @@ impl<'a> Verifier<'a> {
     }
 
     fn keep_last(&mut self, rank: u32, member: u32, partial: bool, output: &Buffer) -> Result<()> {
-        let blocks = self.params.blocks(member, self.members.len() as u32).1;
+        let blocks = self.posting.params.blocks(member, self.members.len() as u32).1;
         let Some(bytes) = output.bytes().filter(|_| blocks > 0) else { return Ok(()) };
         if !partial && self.shown.is_none_or(|shown| rank < shown) {
-            let size = bytes.len().checked_div(blocks as usize * self.params.count as usize).unwrap_or(0).max(1);
-            let problem = problem(&self.params);
-            self.report.result = bytes.chunks_exact(size).take(SHOWN).map(|element| problem.format(element)).collect();
+            let problem = self.posting.problem();
+            self.report.result =
+                bytes.chunks_exact(problem.output_size()).take(SHOWN).map(|element| problem.format(element)).collect();
             self.shown = Some(rank);
         }
         let Some(folder) = &self.folder else { return Ok(()) };
@@ -230,14 +243,28 @@ impl<'a> Verifier<'a> {
 fn describe_path(report: &mut report::Workload, plan: &GroupPlan, params: &CollectiveParams) {
     let path = Path::of(plan, params);
     report.path = path.algorithm.name().into();
-    let shortfall = plan.shortfall.clone().filter(|_| params.algorithm == Algorithm::Accelerator);
+    let used = Vec::from_iter(plans_used(plan, params));
+    let shortfall = used
+        .iter()
+        .find_map(|plan| plan.shortfall.clone())
+        .or(plan.shortfall.clone().filter(|_| used.is_empty()))
+        .filter(|_| algorithms::needs_accelerators(params.algorithm));
     report.fallback = match (path.fallback, shortfall) {
         (Some(why), Some(shortfall)) if plan.is_accelerated() => Some(format!("{why}; {shortfall}")),
         (why, shortfall) => shortfall.or(why.map(str::to_owned)),
     };
-    if path.algorithm == Algorithm::Accelerator {
+    report.trees = used.iter().filter(|plan| plan.is_accelerated()).count() as u32;
+    report.is_starved = used.iter().any(|plan| plan.is_starved);
+    report.tree.clear();
+    for plan in used.into_iter().filter(|plan| plan.is_accelerated()) {
         let name = |vertex| plan.name(vertex).to_owned();
-        let edges = plan.vertices().filter_map(|(number, vertex)| Some((name(number), name(vertex.parent?))));
-        report.tree = edges.collect();
+        report.tree.extend(plan.vertices().filter_map(|(number, vertex)| Some((name(number), name(vertex.parent?)))));
     }
+}
+
+/// The plans whose trees carry a collective's data.
+pub(super) fn plans_used<'p>(plan: &'p GroupPlan, params: &CollectiveParams) -> impl Iterator<Item = &'p GroupPlan> {
+    let path = Path::of(plan, params);
+    let is_split = !path.is_stream && algorithms::needs_accelerators(path.algorithm);
+    plan.subgroups().filter(move |_| is_split).map(Arc::as_ref).chain(path.is_stream.then_some(plan))
 }

@@ -72,7 +72,7 @@ impl Arrivals {
 const TITLE_ROWS: usize = 20;
 
 /// Each row with its line number.
-fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, csv::StringRecord)> {
+pub(super) fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = (u64, csv::StringRecord)> {
     let mut builder = csv::ReaderBuilder::new();
     builder.has_headers(false).flexible(true).trim(csv::Trim::All).delimiter(delimiter);
     // Reading text with flexible rows cannot fail.

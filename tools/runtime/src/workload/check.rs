@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_collective::CollectiveParams;
+use genz_collective::{CollectiveParams, Counts};
 use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
 use genz_scenario::{Dissent, Driver, Error, Group, Quorum, Result, Scenario, Workload, rank_list, settings, unknown};
@@ -13,7 +13,7 @@ use genz_schedule::{Action, Schedule, algorithms, goal};
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
 use super::arrivals::Arrivals;
-use super::jobs::{Job, JobSet, problem, with_members};
+use super::jobs::{Job, JobSet, Posting};
 
 impl JobSet {
     /// Checks a scenario that has this many ranks. Input files are read later, by [`JobSet::read_inputs`].
@@ -48,9 +48,10 @@ impl JobSet {
         for job in &mut self.jobs {
             let Some(folder) = &job.workload.input else { continue };
             let members = &self.groups[job.group].ranks;
-            let giving = (0..).zip(members).filter(|&(place, _)| job.params.blocks(place, members.len() as u32).0 > 0);
+            let giving =
+                (0..).zip(members).filter(|&(place, _)| job.posting.params.blocks(place, members.len() as u32).0 > 0);
             let read =
-                |(place, &rank): (u32, &u32)| Ok((rank, read_input(folder, rank, &job.params, place, members.len())?));
+                |(place, &rank): (u32, &u32)| Ok((rank, read_input(folder, rank, &job.posting, place, members.len())?));
             job.inputs = Some(giving.map(read).collect::<Result<_>>()?);
         }
         Ok(())
@@ -137,11 +138,11 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
     check_pace(&workload, rounds)?;
     check_ranks(&workload, &groups[group])?;
 
-    let params = params(&workload, members)?;
+    let posting = posting(&workload, members)?;
     let dissent =
         workload.dissent.iter().map(|dissent| Ok((dissent.rank, dissenting(&workload, dissent, &groups[group])?)));
     let dissent = dissent.collect::<Result<BTreeMap<_, _>, String>>().map_err(blame("dissent"))?;
-    let bytes = dissent.values().chain([&params]).map(|params| longest(params, members.len())).max().unwrap_or(0);
+    let bytes = dissent.values().chain([&posting]).map(|posting| longest(posting, members.len())).max().unwrap_or(0);
     limits::VECTOR_BYTES.check(bytes).map_err(blame("count"))?;
 
     let schedules = workload.goal.as_deref().map_or(Ok(Vec::new()), |path| schedules(path, members.len()))?;
@@ -153,7 +154,7 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
     let steps = schedules.iter().flat_map(|schedule| &schedule.steps);
     let computing =
         steps.fold(Span::ZERO, |sum, step| if let Action::Calc(span) = step.action { sum + span } else { sum });
-    Ok(Job { workload, group, stage, params, dissent, bytes, schedules, computing, inputs: None, arrivals })
+    Ok(Job { workload, group, stage, posting, dissent, bytes, schedules, computing, inputs: None, arrivals })
 }
 
 fn check_pace(workload: &Workload, rounds: u64) -> Result<(), Refusal> {
@@ -183,21 +184,23 @@ fn check_ranks(workload: &Workload, group: &Group) -> Result<(), Refusal> {
 }
 
 /// What a member that dissents posts.
-fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<CollectiveParams, String> {
+fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<Posting, String> {
     let (mut theirs, key) = (workload.clone(), plain_key(&dissent.key));
     let setting = settings::of_workload().find(|setting| setting.key == key);
     let setting =
         setting.ok_or_else(|| unknown("setting", &key, settings::of_workload().map(|setting| setting.key)))?;
     (setting.set)(&mut theirs, &dissent.value)?;
-    check_ranks(&theirs, group).and_then(|()| params(&theirs, &group.ranks)).map_err(|refusal| refusal.why)
+    check_ranks(&theirs, group).and_then(|()| posting(&theirs, &group.ranks)).map_err(|refusal| refusal.why)
 }
 
-fn params(workload: &Workload, members: &[u32]) -> Result<CollectiveParams, Refusal> {
+fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
     let Workload { collective: kind, data_type, op, algorithm, transfer, skew, grace, activate, .. } = *workload;
     if workload.goal.is_some() {
         require("skew", skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
         // The schedule takes the place of a host algorithm.
-        return Ok(CollectiveParams { algorithm: Algorithm::Dissemination, ..CollectiveParams::new(Kind::Barrier, 0) });
+        let params =
+            CollectiveParams { algorithm: Algorithm::Dissemination, ..CollectiveParams::new(Kind::Barrier, 0) };
+        return Ok(Posting { params, counts: None });
     }
     require("collective", !kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
     limits::ELEMENTS.check(workload.count).map_err(blame("count"))?;
@@ -222,17 +225,23 @@ fn params(workload: &Workload, members: &[u32]) -> Result<CollectiveParams, Refu
     };
     let filtered = maps || !params.reduces() || params.filter.is_none();
     require("filter", filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
-    let (params, size) = (with_members(params, workload, members), members.len() as u32);
+    let why = format_args!("{kind} has no counts; scatter, gather, all-gather, reduce-scatter and all-to-all do");
+    require("counts", workload.counts.is_none() || Counts::suit(kind), why)?;
+    let counts = workload.counts.as_ref().map(|given| super::counts::load(workload, given, members.len()));
+    let posting = Posting::new(params, counts.transpose().map_err(blame("counts"))?, workload, members);
+    let (params, size) = (posting.params, members.len() as u32);
     algorithms::check(params.algorithm, kind, size, params.count).map_err(blame("algorithm"))?;
     // What is left is a collective that does not go with its other settings.
-    genz_endpoint::Sizes::of(&params, params.root, size).map_err(blame("collective"))?;
-    Ok(params)
+    genz_endpoint::Sizes::of(&params, posting.table().map(Arc::as_ref), params.root, size)
+        .map_err(blame("collective"))?;
+    Ok(posting)
 }
 
-/// The root gives and gets at least as much as anyone.
-fn longest(params: &CollectiveParams, members: usize) -> u64 {
-    let problem = problem(params);
-    problem.input_len(members, params.root).max(problem.output_len(members, params.root)) as u64
+/// With equal counts, the root gives and gets at least as much as anyone.
+fn longest(posting: &Posting, members: usize) -> u64 {
+    let (problem, root) = (posting.problem(), posting.params.root);
+    let ranks = if posting.counts.is_some() { 0..members as u32 } else { root..root + 1 };
+    ranks.map(|rank| problem.input_len(members, rank).max(problem.output_len(members, rank))).max().unwrap_or(0) as u64
 }
 
 fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal> {
@@ -244,11 +253,14 @@ fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal>
     Ok(goal.schedules.into_iter().map(Arc::new).collect())
 }
 
-fn read_input(folder: &Path, rank: u32, params: &CollectiveParams, place: u32, members: usize) -> Result<Vec<u8>> {
+fn read_input(folder: &Path, rank: u32, posting: &Posting, place: u32, members: usize) -> Result<Vec<u8>> {
     let path = folder.join(format!("{rank}.bin"));
     let cannot = |error| Error::input(format_args!("cannot read {}, rank {rank}'s input: {error}", path.display()));
-    let (found, needed) = (path.metadata().map_err(cannot)?.len(), problem(params).input_len(members, place) as u64);
-    if found != needed {
+    let (found, needed) = (path.metadata().map_err(cannot)?.len(), posting.problem().input_len(members, place) as u64);
+    if found != needed && posting.counts.is_some() {
+        return Err(Error::input(format_args!("{} has {found} bytes, but the counts need {needed}", path.display())));
+    } else if found != needed {
+        let params = &posting.params;
         let element = u64::from(params.blocks(place, members as u32).0) * params.data_type.size() as u64;
         let remedy = match found % element {
             0 => format!("set count to {}", found / element),

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_collective::{CollectiveParams, RankSet};
+use genz_collective::{Counters, RankSet};
 use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Endpoint, Error, Event, Post};
 use genz_fabric::rng::mix;
 use genz_fabric::time::earliest;
@@ -16,7 +16,7 @@ use genz_wire::collective::{CauseCode, Skew};
 use serde::{Deserialize, Serialize};
 
 use super::log::{DigestSet, Log, Record, Sample, Status, Totals, digest, status};
-use super::{Job, JobSet, problem};
+use super::{Job, JobSet, Posting};
 use crate::node::{self, Host};
 
 /// What the supervisor tells a workload driver.
@@ -49,7 +49,7 @@ pub enum WorkloadEvent {
 }
 
 /// A rank's part in one job: its rank in the group, and what it posts.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the type describes its fields")]
 pub struct Assignment {
     pub job: u32,
@@ -57,7 +57,7 @@ pub struct Assignment {
     pub group: u32,
     pub member: u32,
     pub members: u32,
-    pub params: CollectiveParams,
+    pub posting: Posting,
 }
 
 /// The host of an endpoint that runs built-in workloads.
@@ -81,6 +81,8 @@ struct RankState {
     /// From which the scenario's times count; `None` during the warm-up.
     origin: Option<Time>,
     log: Log,
+    /// The endpoint's count of packets at the last completion.
+    sent: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -127,7 +129,7 @@ impl WorkloadDriver {
     /// The driver of this rank.
     pub fn new(job_set: Arc<JobSet>, rank: u32) -> Self {
         Self {
-            shared: RankState { job_set, rank, origin: None, log: Log::default() },
+            shared: RankState { job_set, rank, origin: None, log: Log::default(), sent: 0 },
             states: Vec::new(),
             active: 0..0,
             rounds: 0,
@@ -259,7 +261,10 @@ impl Host for WorkloadDriver {
             Event::Completed(completion) => {
                 let (group, fatal) = (completion.group, completion.result.as_ref().is_err_and(is_fatal));
                 let Some((state, shared, serial)) = self.state(completion.token) else { return };
-                state.complete(shared, serial, *completion, endpoint.counters().retransmissions);
+                let Counters { sent, retransmissions, .. } = endpoint.counters();
+                state.totals.packets +=
+                    (sent - std::mem::replace(&mut shared.sent, sent)) * u64::from(shared.origin.is_some());
+                state.complete(shared, serial, *completion, retransmissions);
                 if fatal {
                     self.states.iter_mut().filter(|state| state.part.group == group).for_each(JobState::give_up);
                 }
@@ -297,7 +302,7 @@ struct ResultId {
 impl JobState {
     fn new(part: Assignment, shared: &RankState) -> Self {
         let mut state = Self {
-            part,
+            part: part.clone(),
             posted: 0,
             entered: 0,
             finished: 0,
@@ -321,8 +326,8 @@ impl JobState {
         let at_once = u64::from(job.depth()).min(total);
         let serials = 0..at_once.next_multiple_of(job.variants()).min(total);
         state.inputs =
-            serials.map(|serial| (job.variant(serial), state.new_input(shared, &part.params, serial))).collect();
-        let len = problem(&part.params).output_len(part.members as usize, part.member);
+            serials.map(|serial| (job.variant(serial), state.new_input(shared, &part.posting, serial))).collect();
+        let len = part.posting.problem().output_len(part.members as usize, part.member);
         state.outputs = (0..at_once).map(|_| poisoned(Buffer::zeroed(len, shared.job_set.timing_only))).collect();
         state
     }
@@ -357,7 +362,7 @@ impl JobState {
         let job = &shared.job_set.jobs[self.job()];
         let (group, token) = (self.part.group, |serial| (index as u64) << SERIAL_BITS | serial);
         let allowed = self.end.min(self.finished + u64::from(job.workload.outstanding));
-        let ahead = self.part.params.skew == Skew::Solo;
+        let ahead = self.part.posting.params.skew == Skew::Solo;
         while ahead && self.posted < self.end.min(self.finished + u64::from(job.depth())) {
             self.post(now, token(self.posted), true, shared, endpoint);
         }
@@ -387,10 +392,11 @@ impl JobState {
     fn post(&mut self, now: Time, token: u64, ahead: bool, shared: &RankState, endpoint: &mut Endpoint) {
         let (job, serial) = (&shared.job_set.jobs[self.job()], self.posted);
         let dissent = job.dissent.get(&shared.rank).filter(|_| shared.origin.is_some());
+        let posting = dissent.unwrap_or(&self.part.posting);
         let spare = self.inputs.iter().position(|&(variant, _)| variant == job.variant(serial));
         let input = match (spare.map(|spare| self.inputs.swap_remove(spare).1), dissent) {
             (Some(input), None) => input,
-            _ => self.new_input(shared, dissent.unwrap_or(&self.part.params), serial),
+            _ => self.new_input(shared, posting, serial),
         };
         let output = self.outputs.pop().unwrap_or_default();
         let checked =
@@ -400,14 +406,15 @@ impl JobState {
             ch: job.workload.ch,
             ahead,
             schedule: job.schedules.get(self.part.member as usize).cloned(),
-            ..Post::new(self.part.group, token, *dissent.unwrap_or(&self.part.params), input)
+            counts: posting.table().cloned(),
+            ..Post::new(self.part.group, token, posting.params, input)
         };
         self.posted += 1;
         endpoint.handle_control(now, Command::Post(Box::new(post)));
     }
 
-    fn new_input(&self, shared: &RankState, params: &CollectiveParams, serial: u64) -> Buffer {
-        let len = problem(params).input_len(self.part.members as usize, self.part.member);
+    fn new_input(&self, shared: &RankState, posting: &Posting, serial: u64) -> Buffer {
+        let len = posting.problem().input_len(self.part.members as usize, self.part.member);
         shared.job_set.input(self.job(), shared.rank, shared.job_set.jobs[self.job()].variant(serial), len)
     }
 

@@ -1,10 +1,10 @@
 //! A scenario's workloads, checked and ready to run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use genz_collective::CollectiveParams;
+use genz_collective::{CollectiveParams, Counts};
 use genz_endpoint::Buffer;
 use genz_fabric::Span;
 use genz_fabric::rng::{Rng, mix};
@@ -12,6 +12,7 @@ use genz_model::Problem;
 use genz_scenario::{Driver, Group, Workload, draw_lateness, quorum_size};
 use genz_schedule::Schedule;
 use genz_wire::collective::Skew;
+use serde::{Deserialize, Serialize};
 
 use super::arrivals::Arrivals;
 
@@ -46,9 +47,9 @@ pub struct Job {
     /// Jobs of one stage run at once.
     pub stage: u32,
     /// For the whole group, with the root as a rank in it.
-    pub params: CollectiveParams,
-    /// The parameters of the ranks that disagree.
-    pub dissent: BTreeMap<u32, CollectiveParams>,
+    pub posting: Posting,
+    /// What the ranks that disagree post.
+    pub dissent: BTreeMap<u32, Posting>,
     /// The longest input or result of a rank.
     pub bytes: u64,
     /// A GOAL file's schedules, by rank in the group.
@@ -60,10 +61,71 @@ pub struct Job {
     pub(super) arrivals: Option<Arrivals>,
 }
 
+/// What a member posts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Posting {
+    /// With the summary of `counts` in them.
+    pub params: CollectiveParams,
+    /// If the members' counts differ: as they were given, and as the endpoint takes them.
+    pub counts: Option<(Arc<[u32]>, Arc<Counts>)>,
+}
+
+impl Posting {
+    /// The posting of these `members`, with the root as a rank among them. A root that is gone is replaced by the first.
+    pub(super) fn new(
+        params: CollectiveParams,
+        counts: Option<Vec<u32>>,
+        workload: &Workload,
+        members: &[u32],
+    ) -> Self {
+        let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
+        let counts = counts
+            .map(|counts| (Arc::new(Counts::new(members.len(), &counts)), counts))
+            .map(|(table, given)| (given.into(), table));
+        let (count, digest) =
+            counts.as_ref().map_or((params.count, 0), |(_, table): &(Arc<[u32]>, Arc<Counts>)| table.summary());
+        let quorum = quorum_size(workload.quorum, members.len() as u32);
+        Self { params: CollectiveParams { root, quorum, count, counts: digest, ..params }.normalised(), counts }
+    }
+
+    /// What the model is to compute.
+    pub fn problem(&self) -> Problem {
+        let CollectiveParams { kind, data_type, op, filter, root, count, .. } = self.params;
+        Problem {
+            kind,
+            data_type,
+            op,
+            filter,
+            root,
+            count: count as usize,
+            counts: self.counts.as_ref().map(|(given, _)| Arc::clone(given)),
+        }
+    }
+
+    /// The blocks' lengths, if they differ.
+    pub fn table(&self) -> Option<&Arc<Counts>> {
+        self.counts.as_ref().map(|(_, table)| table)
+    }
+}
+
 impl JobSet {
+    /// What a job's members post, when they are only these of its group.
+    pub fn posting_among(&self, job: usize, members: &[u32]) -> Posting {
+        let Job { posting, workload, group, .. } = &self.jobs[job];
+        let (all, present) = (&self.groups[*group].ranks, BTreeSet::from_iter(members));
+        // A list has one row.
+        let stays = |index: usize, len: usize| {
+            present.contains(&all[index % all.len()]) && (len == all.len() || present.contains(&all[index / all.len()]))
+        };
+        let counts = posting.counts.as_ref().map(|(given, _)| {
+            (0..given.len()).filter(|&index| stays(index, given.len())).map(|index| given[index]).collect()
+        });
+        Posting::new(posting.params, counts, workload, members)
+    }
+
     /// What `rank` gives to a job in the iterations that have this variant.
     pub fn input(&self, job: usize, rank: u32, variant: u64, len: usize) -> Buffer {
-        let Job { inputs, params, .. } = &self.jobs[job];
+        let Job { inputs, posting: Posting { params, .. }, .. } = &self.jobs[job];
         let mut buffer = Buffer::zeroed(len, self.timing_only);
         match (buffer.bytes_mut(), inputs.as_ref().and_then(|inputs| inputs.get(&rank))) {
             (None, _) => {}
@@ -129,21 +191,4 @@ impl Job {
     pub(super) fn variants(&self) -> u64 {
         if self.inputs.is_none() && self.bytes <= SMALL_BYTES { VARIANTS } else { 1 }
     }
-
-    /// The parameters among these members, which may be fewer than the group began with. A root that is gone is replaced
-    /// by the first member.
-    pub fn params_among(&self, members: &[u32]) -> CollectiveParams {
-        with_members(self.params, &self.workload, members)
-    }
-}
-
-/// What the model is to compute for these parameters.
-pub fn problem(params: &CollectiveParams) -> Problem {
-    let CollectiveParams { kind, data_type, op, filter, root, count, .. } = *params;
-    Problem { kind, data_type, op, filter, root, count: count as usize }
-}
-
-pub(super) fn with_members(params: CollectiveParams, workload: &Workload, members: &[u32]) -> CollectiveParams {
-    let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
-    CollectiveParams { root, quorum: quorum_size(workload.quorum, members.len() as u32), ..params }.normalised()
 }

@@ -4,11 +4,13 @@
 
 use std::sync::Arc;
 
-use genz_collective::{CollectiveParams, GroupPlan, RankSet};
+use genz_collective::{GroupPlan, RankSet};
 use genz_endpoint::Error;
 use genz_fabric::Time;
 use genz_fabric::rng::mix;
 use serde::{Deserialize, Serialize};
+
+use super::Posting;
 
 /// Part of a rank's history.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -57,6 +59,8 @@ pub struct Totals {
     /// Of the last that gave a result.
     pub responders: u32,
     pub handler_calls: u64,
+    /// What the endpoint sent before each timed completion, since the last of any job.
+    pub packets: u64,
     /// Timed results that were the same as one sent as a sample.
     pub repeats: u64,
     /// The digests of all results that were looked at, each mixed with its serial number.
@@ -79,7 +83,7 @@ pub struct Observed<'a> {
     /// Whose end it is.
     pub member: u32,
     /// What was posted, except by those who dissent.
-    pub params: &'a CollectiveParams,
+    pub posting: &'a Posting,
     /// What each member gave.
     pub inputs: &'a [Vec<u8>],
     /// Whether this is a first phase's result.

@@ -2,9 +2,10 @@
 
 mod arrivals;
 mod check;
+mod counts;
 mod driver;
 mod jobs;
 pub mod log;
 
 pub use driver::{Assignment, WorkloadControl, WorkloadDriver, WorkloadEvent};
-pub use jobs::{Job, JobSet, problem};
+pub use jobs::{Job, JobSet, Posting};

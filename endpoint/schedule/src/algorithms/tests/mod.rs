@@ -49,13 +49,21 @@ fn group(shape: &str) -> Placed {
 
 /// Every size from 1 to 13, and each kind of graph with ranks scattered over it.
 fn groups() -> impl Iterator<Item = Placed> {
-    let scattered = [("tree:3x4", 11), ("fat-tree:4", 16), ("mesh:3x3", 9), ("torus:4x4", 14), ("ring:7", 4)];
+    let scattered = [
+        ("tree:3x4", 11),
+        ("fat-tree:4", 16),
+        ("mesh:3x3", 9),
+        ("torus:4x4", 14),
+        ("ring:7", 4),
+        ("rail:3x4", 10),
+        ("rail:4x2x2x2", 8),
+    ];
     let stars = (1..=13).map(|size| placed("star:13", Some(size), &Placement::Packed));
     stars.chain(scattered.map(|(shape, ranks)| placed(shape, Some(ranks), &Placement::Random)))
 }
 
 fn host_algorithms(kind: Kind) -> impl Iterator<Item = Algorithm> {
-    offering(kind).into_iter().filter(|&algorithm| algorithm != Algorithm::Accelerator)
+    on_hosts(kind)
 }
 
 fn schedules(plan: &Placed, params: &CollectiveParams, phase: Option<&Phase>) -> Vec<Schedule> {
@@ -67,6 +75,8 @@ fn schedules(plan: &Placed, params: &CollectiveParams, phase: Option<&Phase>) ->
         element_size: ELEMENT,
         rank,
         phase,
+        counts: None,
+        leg: None,
     };
     (0..plan.size()).map(|rank| generate(&job(rank))).collect()
 }
@@ -368,7 +378,7 @@ fn a_refusal_says_what_to_do_instead() {
     let refusal = |algorithm, kind, ranks, count| check(algorithm, kind, ranks, count).map_err(|it| it.to_string());
     assert_eq!(
         refusal(Algorithm::Ring, Kind::AllToAll, 4, 1).unwrap_err(),
-        "the ring algorithm does not offer all-to-all; these do: accelerator, direct"
+        "the ring algorithm does not offer all-to-all; these do: accelerator, direct, best"
     );
     assert_eq!(refusal(Algorithm::MultiTree, Kind::AllReduce, 1024, 1), Ok(()));
     assert!(refusal(Algorithm::MultiTree, Kind::AllReduce, 1025, 1).unwrap_err().contains("another algorithm"));

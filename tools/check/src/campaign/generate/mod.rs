@@ -3,10 +3,10 @@
 //! Fabrics and vectors are small, and windows are often tiny, so that a few milliseconds reach slot reuse, wrap-around
 //! and every race. Heavy link faults stop long before any timeout, after which everything must finish.
 
-use genz_collective::CollectiveParams;
+use genz_collective::{CollectiveParams, Counts};
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
-use genz_lab::scenario::{Execute, Group, Late, Lateness, Quorum, Workload};
+use genz_lab::scenario::{Execute, FlowControl, Group, Late, Lateness, Quorum, Routing, Workload};
 use genz_lab::{Activate, Algorithm, DataType, Filter, Kind, Op, Scenario, Skew, Span, Transfer, Trigger};
 use genz_reduce::Reduction;
 use genz_schedule::algorithms;
@@ -35,6 +35,12 @@ pub fn scenario(seed: u64) -> Scenario {
     if random.chance(0.8) {
         random.link_faults(&mut scenario, &topology);
     }
+    if random.chance(0.2) {
+        // As little as one packet, so that any circle of waiting would close.
+        (scenario.flow_control, scenario.train_size) = (FlowControl::Credit, None);
+        scenario.buffer = Some(random.one_of(&[1, 400, 1024, 4096]));
+    }
+    scenario.ecn = random.maybe(0.1, |random| random.one_of(&[300, 2000]));
     random.troubles(&mut scenario, &topology);
     scenario
 }
@@ -74,7 +80,9 @@ impl Generator {
         if self.chance(0.005) {
             return self.large_shape();
         }
-        match self.within(0, 15) {
+        match self.within(0, 18) {
+            16..=17 => format!("rail:{a}x{b}"),
+            18 => format!("rail:4x{}x2x2", a - 1),
             0..=2 => format!("star:{}", self.within(1, 9)),
             3..=6 => format!("tree:{a}x{b}"),
             7 => format!("tree:2x2x{}", a - 1),
@@ -89,7 +97,8 @@ impl Generator {
     /// Up to 200 endpoints.
     fn large_shape(&mut self) -> String {
         let (a, b) = (self.within(4, 10), self.within(4, 20));
-        match self.within(0, 5) {
+        match self.within(0, 6) {
+            6 => format!("rail:{b}x{}", a.min(8)),
             0 => format!("star:{}", a * b),
             1 => format!("tree:{}x2x{b}", a / 2),
             2 => format!("clos:{a}x{b}x{}", self.within(2, 4)),
@@ -111,6 +120,10 @@ impl Generator {
         });
         scenario.slots = self.maybe(0.15, |random| random.one_of(&[1, 2, 4, 8, 32]));
         scenario.window = self.maybe(0.6, |random| random.one_of(&[1, 2, 3, 4, 8]));
+        scenario.slot_fallback = self.chance(0.2);
+        scenario.trees = self.maybe(0.1, |random| random.within(2, 3));
+        scenario.routing = self.mostly_first(0.7, &[Routing::Static, Routing::Adaptive]);
+        scenario.local_rate = self.maybe(0.5, |_| 900_000_000_000).filter(|_| scenario.topology.starts_with("rail"));
         scenario.replicate = self.chance(0.7);
         scenario.execute = self.maybe(0.15, |_| Execute::Host);
         if self.chance(0.2) {
@@ -154,6 +167,15 @@ impl Generator {
         workload.iterations = self.one_of(if group.ranks.len() > 16 { &[1, 2] } else { &[1, 1, 2, 3, 6] });
         workload.outstanding = self.one_of(&[1, 1, 2, 5]);
         self.skew(&mut workload, group);
+        if Counts::suit(kind) && workload.skew == Skew::Wait && self.chance(0.3) {
+            let (size, most) = (group.ranks.len(), workload.count as u32);
+            let mut row = || {
+                Vec::from_iter((0..size).map(|_| (self.within(0, most) * u32::from(self.chance(0.8))).to_string()))
+                    .join(",")
+            };
+            workload.counts =
+                Some(Vec::from_iter((0..if kind == Kind::AllToAll { size } else { 1 }).map(|_| row())).join(";"));
+        }
         workload
     }
 
@@ -161,8 +183,9 @@ impl Generator {
         let kind = workload.collective;
         workload.data_type =
             if self.chance(0.3) { self.one_of(&[DataType::F32, DataType::F64]) } else { self.one_of(DataType::ALL) };
+        let filter = matches!(kind, Kind::MapReduce | Kind::AllMapReduce).then_some((Filter::Eq, [0; 32]));
         let reductions: Vec<_> =
-            Op::ALL.iter().filter_map(|&op| Reduction::new(workload.data_type, op, None).ok()).collect();
+            Op::ALL.iter().filter_map(|&op| Reduction::new(workload.data_type, op, filter).ok()).collect();
         let reduction = self.mostly_first(0.4, &reductions);
         workload.op = reduction.op();
         if matches!(kind, Kind::MapReduce | Kind::AllMapReduce) {
@@ -210,7 +233,8 @@ impl Generator {
             if self.chance(0.6) {
                 workload.collective = self.mostly_first(0.6, &[Kind::AllReduce, Kind::Reduce]);
                 workload.op = self.mostly_first(0.6, &[Op::Sum, Op::Product, Op::Max]);
-                (workload.algorithm, workload.tiles, workload.filter) = (Algorithm::Accelerator, None, None);
+                (workload.algorithm, workload.tiles, workload.filter, workload.counts) =
+                    (Algorithm::Accelerator, None, None, None);
                 workload.count = (self.within(800, 8000) / size).into();
             } else if workload.collective == Kind::Broadcast {
                 workload.count = (self.within(800, 8000) / size).into();

@@ -110,11 +110,12 @@ impl Generator {
         let other_type = if workload.data_type == DataType::U32 { "i32" } else { "u32" };
         let has_data = params.kind != Kind::Barrier;
         let choices = [
-            has_data.then(|| ("count", (workload.count + self.one_of(&[1, 100])).to_string())),
+            (has_data && workload.counts.is_none())
+                .then(|| ("count", (workload.count + self.one_of(&[1, 100])).to_string())),
             (has_data && workload.op != Op::ReproSum).then(|| ("type", other_type.into())),
             params.reduces().then(|| ("op", if workload.op == Op::Min { "max" } else { "min" }.into())),
             other_root.filter(|_| params.is_rooted()).map(|root| ("root", root.to_string())),
-            (workload.algorithm == Algorithm::Accelerator && workload.filter.is_none())
+            (workload.algorithm == Algorithm::Accelerator && workload.filter.is_none() && workload.counts.is_none())
                 .then(|| ("collective", if params.kind == Kind::AllReduce { "reduce" } else { "all-reduce" }.into())),
         ];
         let choices: Vec<(&str, String)> = choices.into_iter().flatten().collect();

@@ -1,0 +1,66 @@
+//! `best`: each host algorithm is tried on the workload's own group and fabric, and the fastest is taken.
+//!
+//! A trial is one simulated collective, with nobody late and nothing lost. It stops once it is behind the best so far.
+
+use std::borrow::Cow;
+
+use genz_fabric::{Span, Time};
+use genz_runtime::{CheckedScenario, RunOptions};
+use genz_scenario::{Driver, Scenario, Workload};
+use genz_schedule::algorithms;
+use genz_wire::collective::Algorithm;
+
+use crate::report::Status;
+
+/// MultiTree takes long to plan for more ranks than this, and gains only where endpoints have wide links.
+const MULTITREE_RANKS: u32 = 128;
+
+/// The scenario with each `best` replaced. One that no trial can settle is left to the endpoints' rule of thumb.
+pub(super) fn resolve<'a>(checked: &CheckedScenario<'a>) -> Cow<'a, Scenario> {
+    let (mut scenario, mut known) = (Cow::Borrowed(checked.scenario), Vec::<(Scenario, Algorithm)>::new());
+    for (index, job) in
+        checked.job_set.jobs.iter().enumerate().filter(|(_, job)| job.posting.params.algorithm == Algorithm::Best)
+    {
+        let (trial, params) = (trial(checked.scenario, &job.workload), job.posting.params);
+        let ranks = checked.job_set.groups[job.group].ranks.len() as u32;
+        let is_wide = checked.topology.link(checked.topology.uplink(checked.nodes[0]).link).width > 1;
+        let mut candidates = Vec::from_iter(algorithms::on_hosts(params.kind).filter(|&algorithm| {
+            let fits = !params.is_phased() || algorithms::check_phases(algorithm, ranks, params.count).is_ok();
+            fits && (algorithm != Algorithm::MultiTree || ranks <= MULTITREE_RANKS || is_wide)
+        }));
+        let likely = algorithms::fallback(params.kind, params.count as usize * params.data_type.size(), ranks);
+        candidates.sort_by_key(|&algorithm| algorithm != likely);
+        let fastest = known.iter().find(|(earlier, _)| *earlier == trial).map(|&(_, algorithm)| algorithm);
+        let fastest = fastest.unwrap_or_else(|| race(trial.clone(), &candidates));
+        known.push((trial, fastest));
+        scenario.to_mut().workloads[index].algorithm = fastest;
+    }
+    scenario
+}
+
+fn trial(scenario: &Scenario, workload: &Workload) -> Scenario {
+    let mut plain = Workload::new(workload.collective);
+    (plain.group, plain.filter, plain.counts) =
+        (workload.group.clone(), workload.filter.clone(), workload.counts.clone());
+    (plain.data_type, plain.op, plain.root, plain.count, plain.tiles) =
+        (workload.data_type, workload.op, workload.root, workload.count, workload.tiles);
+    let mut trial = scenario.clone();
+    (trial.faults, trial.kills, trial.flows, trial.capture, trial.recover) = Default::default();
+    (trial.driver, trial.timing_only, trial.rounds, trial.workloads) = (Driver::Sim, true, 1, vec![plain]);
+    trial
+}
+
+fn race(mut trial: Scenario, candidates: &[Algorithm]) -> Algorithm {
+    let mut best = (Algorithm::Best, None);
+    for &algorithm in candidates {
+        trial.workloads[0].algorithm = algorithm;
+        let horizon = best.1.map(|ns| Time::ZERO + Span::from_ns(ns));
+        if let Ok(report) = super::run_with(&trial, RunOptions { horizon, ..RunOptions::default() })
+            && report.status == Status::Ok
+            && best.1.is_none_or(|ns| report.time_ns < ns)
+        {
+            best = (algorithm, Some(report.time_ns));
+        }
+    }
+    best.0
+}
