@@ -5,6 +5,7 @@ use genz_reduce::Op::{self, *};
 use genz_reduce::{Filter, Flags, NO_RANK, Reduction, fill_seeded, format_value, parse_value};
 
 const FLOATS: [DataType; 5] = [F16, Bf16, F32, F64, F128];
+const EIGHT_BIT_FLOATS: [DataType; 2] = [F8E4M3, F8E5M2];
 const CLEAN: Flags = Flags { overflow: false, invalid: false };
 const OVERFLOW: Flags = Flags { overflow: true, invalid: false };
 const INVALID: Flags = Flags { overflow: false, invalid: true };
@@ -122,14 +123,36 @@ fn any_nan_becomes_the_same_nan() {
 }
 
 #[test]
+fn eight_bit_floats_round_to_even_and_overflow_as_their_formats_say() {
+    check(F8E4M3, Sum, None, "16 1", "16", CLEAN);
+    check(F8E4M3, Sum, None, "18 1", "20", CLEAN);
+    check(F8E4M3, Sum, None, "416 32", "448", CLEAN);
+    check(F8E4M3, Sum, None, "448 32", "nan", OVERFLOW);
+    check(F8E5M2, Sum, None, "57344 8192", "inf", OVERFLOW);
+    assert_eq!([bytes(F8E4M3, "448"), bytes(F8E4M3, "0.001953125"), bytes(F8E5M2, "57344")], [[0x7e], [1], [0x7b]]);
+}
+
+#[test]
+fn an_average_divides_once_at_the_end() {
+    for (data_type, sum, average) in [(F32, "7", "1.75"), (I32, "-7", "-1"), (U8, "255", "63"), (F8E5M2, "6", "1.5")] {
+        let mut output = vec![0; data_type.size()];
+        Reduction::new(data_type, Avg, None).unwrap().finish(4, &bytes(data_type, sum), &mut output);
+        assert_eq!(output, bytes(data_type, average), "{data_type}");
+    }
+}
+
+#[test]
 fn filters_compare_by_value() {
     use Filter::*;
     for (filter, sum, zeros) in
         [(Eq, "5", "2"), (Ne, "13", "1"), (Lt, "4", "0"), (Le, "9", "2"), (Gt, "9", "0"), (Ge, "14", "2")]
     {
-        DataType::ALL.iter().for_each(|&data_type| check(data_type, Sum, Some((filter, "5")), "4 5 9", sum, CLEAN));
+        for &data_type in DataType::ALL.iter().filter(|data_type| !EIGHT_BIT_FLOATS.contains(data_type)) {
+            check(data_type, Sum, Some((filter, "5")), "4 5 9", sum, CLEAN);
+        }
         FLOATS.iter().for_each(|&data_type| check(data_type, Count, Some((filter, "0")), "0 -0 nan", zeros, CLEAN));
     }
+    EIGHT_BIT_FLOATS.iter().for_each(|&data_type| check(data_type, Sum, Some((Gt, "1")), "1 2 4", "6", CLEAN));
     check(I8, Count, Some((Lt, "0")), "-1 1 -128", "2", CLEAN);
 }
 
@@ -154,7 +177,7 @@ fn senseless_pairs_are_refused_by_name() {
     let refusal = |data_type, op| Reduction::new(data_type, op, None).unwrap_err().to_string();
     assert_eq!(refusal(F32, Xor), "`xor` makes no sense for f32: it takes integer types");
     assert!(refusal(F16, ReproSum).starts_with("`repro-sum` makes no sense for f16: it takes f32 or f64"));
-    assert_eq!(reductions().count(), 12 * 13 + 5 * 7 + 2);
+    assert_eq!(reductions().count(), 12 * 14 + 7 * 8 + 2);
 }
 
 #[test]
@@ -162,7 +185,9 @@ fn operators_commute_have_an_identity_and_mostly_associate() {
     for reduction in reductions() {
         let [a, b, c] = [0, 1, 2].map(|rank| seeded(&reduction, rank));
         let with = |a: &[u8], b: &[u8]| combined(&reduction, a, b);
-        let nonzero = Reduction::new(reduction.data_type(), reduction.op(), Some((Filter::Ne, [0; 32]))).unwrap();
+        // An average takes no filter, and is carried as a sum.
+        let op = if reduction.op() == Avg { Sum } else { reduction.op() };
+        let nonzero = Reduction::new(reduction.data_type(), op, Some((Filter::Ne, [0; 32]))).unwrap();
         let identity = lifted(&nonzero, 0, &vec![0; a.len() / reduction.carried_size() * reduction.input_size()]);
         assert_eq!(with(&identity, &a), a, "{reduction:?}");
         assert_eq!(with(&a, &b), with(&b, &a), "{reduction:?}");

@@ -478,7 +478,7 @@ fn loggp_spaces_messages_by_the_gap_and_charges_both_ends() {
     (1..3).for_each(|rank| star.start(rank, one(0, recv(0, 11))));
     star.settle();
     // These links take their time, which a LogGOPS machine's do not: the offer, the request and the data each cross one.
-    let trip = 150 + 3 * 100;
+    let trip = 150 + 3 * 100 + 10 * 2;
     assert_eq!([0, 1, 2].map(|rank| star.finished(rank)[0].0), [420 + 150, trip, 420 + trip]);
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use genz_fabric::failures::{Element, Failures, Partitions};
 use genz_fabric::routes::Routes;
-use genz_fabric::topology::{LinkId, Topology};
+use genz_fabric::topology::{LinkId, NodeKind, Topology};
 use genz_fabric::{NodeId, Time};
 use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
@@ -117,9 +117,17 @@ impl Health {
         let key = (self.serial, suspects.links.len());
         let obstacle = |one, other| self.obstacle(topology, &suspects, [one, other]);
         let members = || plan.members.iter().map(|member| member.node);
+        let in_transit = || {
+            let is_switch = |node: &NodeId| topology.kind(*node) == NodeKind::Switch;
+            let is_trunk = |link: &&LinkId| topology.link(**link).ends.iter().all(is_switch);
+            let trunks = suspects.links.iter().filter(is_trunk).map(|&link| Element::Link(link));
+            trunks.chain(suspects.nodes.iter().copied().filter(is_switch).map(Element::Node)).collect::<BTreeSet<_>>()
+        };
         let on_the_way =
             plan.shared.get(("on the way", key, silent.filter(|_| !is_silent_lost), is_timeout), || match silent {
                 Some(_) if is_silent_lost => BTreeSet::new(),
+                // Nobody knows which path a flow has taken.
+                _ if plan.messages.is_adaptive && !in_transit().is_empty() => in_transit(),
                 Some(silent) => plan.vertices().filter_map(|(_, vertex)| obstacle(vertex.node, silent)).collect(),
                 None => {
                     let some = || members().take(MEMBERS_SEARCHED);

@@ -28,7 +28,7 @@ pub struct Timers {
     pub give_up: Span,
     /// The longest that a rank stays in one collective.
     pub timeout: Span,
-    /// Whether queues can overflow, so that a loss is a reason to back off (P26).
+    /// Whether the links have limited buffers, so that a loss or a long silence is a reason to back off (P26).
     pub backs_off: bool,
 }
 

@@ -156,8 +156,9 @@ pub fn group_spec(
     let packets = |bytes: u64| {
         ((bytes / genz_wire::MAX_PAYLOAD as u64).max(64) << u8::from(is_lossy)).min(limits::WINDOW.max / 2) as u32
     };
+    let polling_trip = round_trip + credit_waits(scenario, topology);
     let (window, poll) = match scenario.driver {
-        Driver::Sim => (packets(in_tree), round_trip * 4),
+        Driver::Sim => (packets(in_tree), polling_trip * 4),
         _ => {
             // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open
             // collectives. Each poll timer wakes a process, so they are slower still unless packets are meant to be lost.
@@ -170,7 +171,7 @@ pub fn group_spec(
                 (FRAME_PACKETS * (GROUP_FRAMES / members.len().max(1)).clamp(1, 4)) as u32
             };
             let longest = scheduling * if is_lossy { 1 } else { 16 };
-            (window, round_trip * 4 + (timeout / 1024).clamp(scheduling, longest))
+            (window, polling_trip * 4 + (timeout / 1024).clamp(scheduling, longest))
         }
     };
     let suited = window.min(window_limit.unwrap_or(u32::MAX));
@@ -186,7 +187,8 @@ pub fn group_spec(
         carries_all_to_all: false,
         is_adaptive: scenario.routing == Routing::Adaptive,
     };
-    let backs_off = !has_credits(scenario) && topology.links().iter().any(|link| link.buffer.is_some());
+    let is_roomy = has_credits(scenario) && scenario.buffer.is_none();
+    let backs_off = !is_roomy && topology.links().iter().any(|link| link.buffer.is_some());
     let timers = Timers { backs_off, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
     let Scenario { recover, slot_fallback, .. } = *scenario;
     let accelerator_rate = scenario.accelerator_rate.map(Rate::from_bps);
@@ -239,6 +241,16 @@ fn round_trip(scenario: &Scenario, topology: &Topology) -> Span {
     let hop = scenario.switch_latency + scenario.accelerator_latency + combining.unwrap_or_default();
     let ends = overhead(scenario) + scenario.match_time;
     (topology.diameter_time() + hop * topology.diameter_hops().into() + ends) * 2
+}
+
+/// What a round trip adds where buffers are so small that a link waits for credit. Without it, polls could fill the link.
+fn credit_waits(scenario: &Scenario, topology: &Topology) -> Span {
+    // The shortest packet has this many bytes, and a link may always have one on its way.
+    const SHORTEST: u64 = 40;
+    let buffer = scenario.buffer.filter(|_| has_credits(scenario));
+    buffer.map_or(Span::ZERO, |buffer| {
+        topology.diameter_time() * (4 * genz_wire::MAX_PACKET as u64 / buffer.max(SHORTEST))
+    })
 }
 
 fn spec(scenario: &Scenario) -> Result<Spec> {

@@ -9,13 +9,18 @@ use crate::*;
 const EVERY_KEY: &str = include_str!("../tests/stored/v1-every-key.toml");
 const DEFAULTS: &str = include_str!("../tests/stored/v1-defaults.toml");
 const LATER_KEYS: &str = include_str!("../tests/stored/v1-trains-and-recovery.toml");
+const PORT_KEYS: &str = include_str!("../tests/stored/v1-ports.toml");
 
 #[test]
 fn every_key_is_in_a_stored_file() {
-    let mut file: toml::Table = LATER_KEYS.parse().unwrap();
-    file.extend(EVERY_KEY.parse::<toml::Table>().unwrap());
-    let has = |table: &str, key| file[table].as_array().unwrap().iter().any(|table| table.get(key).is_some());
-    settings::of_scenario().for_each(|setting| assert!(file.contains_key(setting.key), "{}", setting.key));
+    let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS].map(|text| text.parse::<toml::Table>().unwrap());
+    let has = |table: &str, key| {
+        let mut tables = files.iter().filter_map(|file| file.get(table)?.as_array()).flatten();
+        tables.any(|table| table.get(key).is_some())
+    };
+    for setting in settings::of_scenario() {
+        assert!(files.iter().any(|file| file.contains_key(setting.key)), "{}", setting.key);
+    }
     settings::of_workload().for_each(|setting| assert!(has("workload", setting.key), "{}", setting.key));
     GROUP.iter().for_each(|setting| assert!(has("group", setting.key), "{}", setting.key));
     FAULT.iter().for_each(|setting| assert!(has("fault", setting.key), "{}", setting.key));
@@ -80,6 +85,18 @@ fn every_key_keeps_its_meaning() {
     assert_eq!(Scenario::from_toml(&expected.to_toml()), Ok(expected));
     let Scenario { train_size, recover, detect, replan, .. } = Scenario::from_toml(LATER_KEYS).unwrap();
     assert_eq!((train_size, recover, detect, replan), (Some(4096), true, Span::from_us(2), Span::from_ms(1)));
+    let expected = Scenario {
+        local_rate: Some(3_600_000_000_000),
+        local_delay: Some(ns(100)),
+        flow_control: FlowControl::Credit,
+        routing: Routing::Adaptive,
+        ecn: Some(8192),
+        slot_fallback: true,
+        trees: Some(2),
+        workloads: vec![Workload { counts: Some("3,0,5,1".into()), ..Workload::new(Kind::Gather) }],
+        ..Scenario::new("rail:2x2")
+    };
+    assert_eq!(Scenario::from_toml(PORT_KEYS), Ok(expected));
 }
 
 #[test]

@@ -161,7 +161,7 @@ fn collective(d: &mut Decoder<'_>) {
     if d.get("ds") == 1 {
         d.bits("root", 24).bits("subject", 5).flags(&["last", "rv"]).skip(1).bits("count", 32).bits("segments", 32);
         d.bits("quorum", 24).bits("algorithm", 4).bits("skew", 2).bits("transfer", 2);
-        d.bits("tiles", 24).flags(&["trigger", "activate"]).skip(6).bits("grace", 64).skip(32);
+        d.bits("tiles", 24).flags(&["trigger", "activate"]).skip(6).bits("grace", 64).bits("counts", 32);
     }
     if d.get("rv") == 1 {
         d.bytes("reference", 32);

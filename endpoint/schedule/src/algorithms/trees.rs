@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use genz_wire::MAX_PAYLOAD;
+
 use super::builder::{Builder, Data, Links, Tag};
 use super::ring_order::RingOrder;
 use super::{Call, Pattern, output};
@@ -53,8 +55,19 @@ pub(super) fn double(call: &Call, builder: &mut Builder) {
         let (parent, children) = in_order((ring.distance(first, call.me) + size - shift) % size + 1, size);
         Links::new(parent.map(rank).or(root), children.into_iter().flatten().map(rank))
     });
-    for (id, tile) in call.tiles(2 * ring.len().ilog2() as usize, 2).enumerate() {
-        call.flow(builder, id, tile, &trees[id % 2], &trees[id % 2]);
+    let depth = 2 * ring.len().ilog2() as usize;
+    let mut tiles = 0;
+    for (id, tile) in call.tiles(depth, 2).enumerate() {
+        let (tree, turn) = (&trees[id % 2], 2 * id as u32);
+        call.flow(builder, id, tile, &tree.after(turn), &tree.after(turn + 1));
+        tiles += 1;
+    }
+    if call.pattern == Pattern::AllReduce {
+        // A leaf could send all its tiles at once, which would hold up those of the other tree and leave links idle at the
+        // end. So it keeps ahead of its results only by what the pipeline holds: a few tiles and a trip for each hop.
+        let trip_bytes = call.plan.messages.window.unwrap_or(call.plan.window) as usize * MAX_PAYLOAD / 4;
+        let lead = 2 * depth * (2 + trip_bytes * tiles / call.bytes().max(1) / 2);
+        builder.limit_lead((2 * lead.min(tiles)).max(2) as u32 - 1);
     }
 }
 

@@ -84,9 +84,7 @@ impl Observation<'_> {
         let regrouped = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
         let earlier = self.report.timeline.iter().filter(|visit| (visit.workload as usize) < regrouped);
         let made_ns = earlier.map(|visit| visit.done_ns).max().unwrap_or(0);
-        let is_split = |plan: &GroupPlan| {
-            plan.members.iter().map(|member| member.node).any(damage.is_lost(plan.members[0].node, u64::MAX))
-        };
+        let is_split = |plan: &GroupPlan| damage.splits(&Vec::from_iter(plan.members.iter().map(|member| member.node)));
         let plan = self.collectives.range((index, 0)..(index + 1, 0)).next().map(|(_, collective)| &*collective.plan);
         let may_fail = plan.is_none_or(|plan| is_split(plan) || !plan.recover);
         // A link that is up and silent is known only once something has been sent over it.

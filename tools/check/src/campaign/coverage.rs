@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
+use genz_lab::Algorithm;
 use genz_lab::report::{Recovery, Visit};
 use genz_lab::scenario::Fault;
 
@@ -38,6 +39,7 @@ pub(super) fn paths(run: &Observation) -> BTreeSet<String> {
         let by = if run.is_accelerated(index) { "accelerators" } else { "hosts" };
         reached(succeeded, &format_args!("collective {} by {by}", params.kind));
         reached(succeeded, &format_args!("algorithm {}", report.path));
+        reached(succeeded && workload.algorithm == Algorithm::Best, &"algorithm best");
         reached(succeeded, &format_args!("skew {} by {by}", params.skew));
         let as_asked = run.is_accelerated(index) && report.fallback.is_none();
         reached(succeeded && as_asked, &format_args!("transfer {}", params.transfer));

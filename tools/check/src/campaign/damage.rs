@@ -60,6 +60,11 @@ impl Damage {
         move |node| !failed.connects(&self.topology, &partitions, [from, node])
     }
 
+    /// Whether the lasting failures leave no part of the fabric that all these nodes are in.
+    pub fn splits(&self, nodes: &[NodeId]) -> bool {
+        self.lasting.common_parts(&self.topology, &self.lasting.partitions(&self.topology), nodes).is_empty()
+    }
+
     /// Whether a lasting failure lies on the first route between the two, either way, though another may be left.
     pub fn lies_between(&self, one: NodeId, other: NodeId) -> bool {
         let routes = Routes::new(Arc::clone(&self.topology));

@@ -61,6 +61,23 @@ fn every_iteration_is_checked_under_faults_in_each_driver() {
 }
 
 #[test]
+fn credits_rails_and_uneven_counts_work_in_each_driver() {
+    for verb in verbs() {
+        for line in [
+            "all-to-all --topology ring:5 --count 3K --algorithm direct --flow-control credit --buffer 2K",
+            "all-reduce --topology clos:2x2x2 --count 10K --flow-control credit --loss 1% --routing adaptive --trees 2",
+            "all-reduce --topology rail:2x3 --count 10K --algorithm hierarchical-accelerator --op avg",
+            "all-reduce --topology star:3 --count 10K --algorithm nvls --type f8e5m2",
+            "all-gather --topology rail:2x2 --counts 3,0,700,1 --algorithm best",
+        ] {
+            let report = report(&format!("{verb} {line}"), 0);
+            assert!(number(&report["workloads"][0]["checked"]) > 0, "{verb} {line}");
+            assert_eq!(report["counters"]["queue_drops"], 0, "{verb} {line}");
+        }
+    }
+}
+
+#[test]
 fn a_dead_rank_is_named_and_an_abort_reaches_everyone() {
     for verb in verbs() {
         let dead = report(&format!("{verb} barrier --late 5=300ms --kill e5@0ms --timeout 1s"), 1);
@@ -108,8 +125,7 @@ fn timing_only_gives_the_same_times_and_says_so() {
 #[test]
 fn computation_comes_before_a_collective_or_overlaps_it() {
     let time = |flags: &str| number(&report(&format!("sim all-reduce --iterations 10 {flags}"), 0)["time_ns"]);
-    // The first iteration's computation comes before the first entry.
-    assert_eq!(time("--compute 10us"), time("") + 9_000);
+    assert_eq!(time("--compute 10us"), time("") + 10_000);
     assert_eq!(time("--overlap 10us"), 10_000);
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use genz_lab::{Algorithm, Kind, Report};
-use genz_schedule::algorithms::offering;
+use genz_schedule::algorithms::on_hosts;
 
 use crate::{FAST, FAULTS, TIMING_ONLY, run, scenario, time_ns};
 
@@ -17,7 +17,7 @@ fn every_algorithm_is_right_for_all_that_it_offers_with_and_without_faults() {
     let shapes = ["star:5", "tree:3x2 placement=random", "mesh:3x2", "torus:3x3 ranks=7", "star:1"];
     let mut cases = shapes.iter().cycle().zip([65, 0, 700, 1].iter().cycle()).zip(0..);
     for &kind in Kind::ALL {
-        for algorithm in offering(kind).into_iter().filter(|&algorithm| algorithm != Algorithm::Accelerator) {
+        for algorithm in on_hosts(kind) {
             for faults in ["", FAULTS] {
                 let ((shape, count), seed) = cases.next().unwrap();
                 let filter = if kind.name().contains("map") { "filter=gt:0" } else { "" };
@@ -69,7 +69,7 @@ fn accelerators_beat_every_host_algorithm_on_eight_bytes() {
     let time =
         |name| time_ns(&format!("all-reduce algorithm={name} topology=tree:8x16 count=2 delay=500ns overhead=1us"));
     let accelerated = time(Algorithm::Accelerator);
-    for algorithm in offering(Kind::AllReduce).into_iter().filter(|&algorithm| algorithm != Algorithm::Accelerator) {
+    for algorithm in on_hosts(Kind::AllReduce) {
         let gain = time(algorithm) / accelerated;
         assert!(gain > 2.1, "{gain} times {algorithm}");
     }

@@ -52,7 +52,7 @@ fn the_report_lists_each_recovery_and_hosts_finish_what_the_last_accelerator_lef
     assert_eq!((causes(&report), recovery.failed_ns, recovery.resumed_ns), (vec!["s4"], 2_000, 112_000));
 
     let report = run("all-reduce topology=star:5 type=i32 count=9000 recover=true kill=a0@2us");
-    assert_eq!((&*report.workloads[0].path, report.workloads[0].checked), ("double-tree", 5));
+    assert_eq!((&*report.workloads[0].path, report.workloads[0].checked), ("rabenseifner", 5));
 }
 
 #[test]

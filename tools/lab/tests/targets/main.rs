@@ -1,8 +1,11 @@
 //! What the algorithms and the skew modes must achieve. Every time here is virtual, so none depends on the machine.
 
 mod algorithms;
+mod baselines;
 mod corners;
 mod failures;
+mod fairness;
+mod ports;
 mod skew;
 
 use genz_lab::report::Status;

@@ -19,7 +19,7 @@ pub(super) struct OfBench;
 
 impl Set for OfBench {
     fn args() -> Vec<(&'static str, clap::Arg)> {
-        const LEFT_OUT: [&str; 7] = ["topology", "algorithm", "skew", "count", "capture", "input", "output"];
+        const LEFT_OUT: [&str; 8] = ["topology", "algorithm", "skew", "count", "counts", "capture", "input", "output"];
         OfRun::args().into_iter().filter(|(key, _)| !LEFT_OUT.contains(key)).collect()
     }
 }

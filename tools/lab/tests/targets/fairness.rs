@@ -1,0 +1,116 @@
+//! Cases in which a window, a path or a timer of ours could pass for a property of the fabric, and what reports say of limits.
+
+use genz_lab::report::BoundKind;
+use genz_lab::scenario::{Group, Workload};
+use genz_lab::{Kind, Scenario};
+
+use crate::{TIMING_ONLY, run, scenario, time_ns};
+
+fn time_us(line: &str) -> f64 {
+    time_ns(&format!("{line} {TIMING_ONLY}")) / 1000.0
+}
+
+#[test]
+fn a_buffer_that_never_fills_costs_nothing() {
+    let line = "all-reduce topology=star:2 rate=400Gb/s count=1M algorithm=ring";
+    let time = time_us(&format!("{line} buffer=32KiB"));
+    assert!(time == time_us(line) && time <= 101.0, "{time}");
+}
+
+#[test]
+fn the_window_fills_the_fastest_links() {
+    let time = time_us("all-reduce topology=star:8 rate=1800GB/s count=4M algorithm=ring");
+    assert!(time < 40.0, "{time}");
+}
+
+#[test]
+fn an_all_to_all_uses_every_spine() {
+    let line = "all-to-all topology=clos:4x8x8 rate=400Gb/s count=8K";
+    assert!(time_us(line) <= 1.25 * time_us(&format!("{line} algorithm=direct")));
+}
+
+#[test]
+fn direct_is_as_fast_on_a_full_clos_as_on_a_star() {
+    let time = |shape| time_us(&format!("all-reduce topology={shape} rate=400Gb/s count=1M algorithm=direct"));
+    assert!(time("clos:4x8x8") <= 1.25 * time("star:32"));
+}
+
+#[test]
+fn a_little_loss_costs_a_little_time() {
+    for case in ["all-reduce", "broadcast", "all-reduce algorithm=ring"] {
+        let time = |loss| time_us(&format!("{case} topology=star:8 count=1M loss={loss}"));
+        assert!(time("0.1%") <= 1.5 * time("0"), "{case}");
+    }
+}
+
+#[test]
+fn senders_back_off_when_queues_overflow() {
+    let line = "reduce-scatter topology=tree:4x10 algorithm=direct count=69 rate=100Mb/s";
+    let slowing = time_us(&format!("{line} buffer=2K")) / time_us(line);
+    assert!(slowing < 3.3, "{slowing}");
+    assert!(time_us("gather topology=star:200 algorithm=direct count=64 buffer=2K rate=1Gb/s") < 3000.0);
+}
+
+#[test]
+fn a_job_that_is_starved_of_slots_is_told_so_and_may_do_without() {
+    let mut scenario = Scenario::new("tree:2x4");
+    scenario.slots = Some(2);
+    for (index, name) in ["one", "two", "three"].into_iter().enumerate() {
+        let mut workload = Workload::new(Kind::AllReduce);
+        (workload.group, workload.count, workload.concurrent) = (name.into(), 16 << 10, index > 0);
+        scenario.groups.push(Group::new(name, 0..8));
+        scenario.workloads.push(workload);
+    }
+    let starved = genz_lab::run(&scenario).unwrap();
+    assert!(starved.notes.iter().any(|note| note.contains("slot-fallback")), "{:?}", starved.notes);
+    assert_eq!(starved.workloads[0].bound.kind, BoundKind::Slots);
+    scenario.slot_fallback = true;
+    assert!(5 * genz_lab::run(&scenario).unwrap().time_ns < starved.time_ns);
+}
+
+#[test]
+fn idle_lanes_hold_no_slots() {
+    let time = |slots| time_us(&format!("all-reduce topology=star:4 count=256K {slots}"));
+    assert_eq!(time("slots=128"), time(""));
+}
+
+#[test]
+fn a_report_says_what_bounded_the_run() {
+    for (line, kind) in [
+        ("count=256K", BoundKind::Link),
+        ("count=2", BoundKind::Latency),
+        ("count=256K window=4", BoundKind::Window),
+        ("count=256K window=4 algorithm=ring", BoundKind::Window),
+        ("count=256K slots=4", BoundKind::Slots),
+        ("count=256K accelerator-rate=50Gb/s", BoundKind::Accelerator),
+        ("count=256K algorithm=ring host-reduce-rate=10Gb/s", BoundKind::Host),
+        ("late=2=1ms", BoundKind::Lateness),
+    ] {
+        let report = run(&format!("all-reduce topology=star:4 {line} {TIMING_ONLY}"));
+        assert_eq!(report.workloads[0].bound.kind, kind, "{line}");
+    }
+}
+
+#[test]
+fn a_report_gives_the_share_of_the_link_and_the_accelerators_memory() {
+    let workload =
+        |line| run(&format!("all-reduce topology=star:4 count=1M type=i32 {line} {TIMING_ONLY}")).workloads.remove(0);
+    let (accelerated, ring) = (workload("window=100"), workload("algorithm=ring"));
+    assert!((0.99..=1.0).contains(&(accelerated.link_share.unwrap() * 296.0 / 256.0)));
+    assert_eq!((accelerated.accelerator_bytes, ring.accelerator_bytes), (100 * 2 * 256, 0));
+}
+
+#[test]
+fn a_setting_that_changes_nothing_gets_a_note() {
+    let goal = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&goal, "num_ranks 1\nrank 0 { a: calc 5 }").unwrap();
+    let mut with_goal = scenario("barrier topology=star:1 host-reduce-rate=1Gb/s");
+    with_goal.workloads[0].goal = Some(goal.path().into());
+    let cases = ["mtu=9000", "local-rate=1Gb/s", "routing=adaptive", "tiles=4", "grace=1us", "trees=2"];
+    let cases = cases.map(|setting| (scenario(&format!("reduce {setting}")), setting.split('=').next().unwrap()));
+    for (scenario, key) in cases.into_iter().chain([(with_goal, "host-reduce-rate")]) {
+        let notes = genz_lab::run(&scenario).unwrap().notes;
+        assert!(notes.iter().any(|note| note.contains(key)), "{key}: {notes:?}");
+    }
+    assert_eq!(run("reduce").notes.len(), 1, "only the list of what was free");
+}
