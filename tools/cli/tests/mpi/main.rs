@@ -187,7 +187,9 @@ fn ranks_that_take_different_paths_end_with_an_error() {
 #[test]
 fn a_late_rank_is_not_taken_for_one_on_another_path() {
     for program in Program::for_each_mpi(&["paths.c"]) {
-        program.says(&["--algorithm", "ring"], "-n 4 ./program late", 0, "16 calls offloaded and 12 not");
+        for algorithm in ["ring", "best"] {
+            program.says(&["--algorithm", algorithm], "-n 4 ./program late", 0, "16 calls offloaded and 12 not");
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use genz_fabric::{NodeId, Span};
 use genz_reduce::Reduction;
 use genz_runtime::CheckedScenario;
 use genz_scenario::Driver;
+use genz_schedule::algorithms::needs_accelerators;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::Kind;
 
@@ -27,6 +28,8 @@ pub(super) struct Busiest<'a> {
     parts: Vec<(f64, BoundKind, String)>,
     /// What the members of each stage's workloads sent. The parts' time is shared out among the stages by it.
     packets: BTreeMap<u32, u64>,
+    /// The same, of those workloads that use accelerators.
+    accelerated: BTreeMap<u32, u64>,
 }
 
 impl<'a> Busiest<'a> {
@@ -64,11 +67,14 @@ impl<'a> Busiest<'a> {
             place.map_or_else(|node| topology.name(node).to_owned(), |link| topology.link_name(link))
         };
         let parts = busiest.into_iter().map(|(kind, (time, place))| (time.as_ns() as f64, kind, name(place))).collect();
-        let mut packets = BTreeMap::new();
+        let (mut packets, mut accelerated) = (BTreeMap::new(), BTreeMap::new());
         for (verifier, job) in verifiers.iter().zip(&checked.job_set.jobs) {
             *packets.entry(job.stage).or_default() += verifier.packets;
+            if needs_accelerators(job.posting.params.algorithm) {
+                *accelerated.entry(job.stage).or_default() += verifier.packets;
+            }
         }
-        Self { checked, parts, packets }
+        Self { checked, parts, packets, accelerated }
     }
 
     /// Fills in a workload whose times are known. `plan` is its group's, and `job` its index.
@@ -76,12 +82,11 @@ impl<'a> Busiest<'a> {
         let CheckedScenario { scenario, topology, job_set, .. } = self.checked;
         let (job, time) = (&job_set.jobs[job], report.time_ns as f64);
         let iterations = (report.completed + report.aborted + report.failed) as f64 / f64::from(report.members.max(1));
-        let stage_share = match self.packets.values().sum() {
-            0 => 1.0,
-            all => self.packets[&job.stage] as f64 / all as f64,
+        let share = |(busy, kind, at): &(f64, BoundKind, String)| {
+            let packets = if *kind == BoundKind::Accelerator { &self.accelerated } else { &self.packets };
+            let (own, all) = (packets.get(&job.stage).copied().unwrap_or(0), packets.values().sum::<u64>());
+            (busy * own as f64 / all.max(1) as f64 / iterations.max(1.0), *kind, at.clone())
         };
-        let share =
-            |(busy, kind, at): &(f64, BoundKind, String)| (busy * stage_share / iterations.max(1.0), *kind, at.clone());
         let mut limits = Vec::from_iter(self.parts.iter().map(share));
         limits.extend(
             report

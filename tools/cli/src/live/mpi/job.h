@@ -16,7 +16,7 @@
 
 static struct {
     const char *folder;
-    /* A digit for each kind of collective. */
+    /* For each kind of collective, its algorithm as a character counted from 0. */
     const char *algorithms;
     uint64_t timeout_ns;
     char path[4096];

@@ -121,7 +121,9 @@ impl Args {
         }
         let offers = |kind: &Kind| algorithms::offers(self.algorithm, *kind);
         let algorithm = |code| Kind::from_code(code).filter(offers).map_or(Algorithm::Accelerator, |_| self.algorithm);
-        let digits: String = (0..=Kind::AllToAll.code()).map(|code| algorithm(code).code().to_string()).collect();
+        // One character for each kind of collective, counted from '0'.
+        let digits: String =
+            (0..=Kind::AllToAll.code()).map(|code| char::from(b'0' + algorithm(code).code())).collect();
         let mut command = Command::new(&mpi.mpirun);
         command.args(&self.arguments).env("LD_PRELOAD", preload).env("GENZ_MPI_FOLDER", folder);
         command.env("GENZ_MPI_ALGORITHMS", digits).env("GENZ_MPI_TIMEOUT_NS", self.timeout.as_ns().max(1).to_string());
