@@ -40,7 +40,7 @@ impl AdaptiveRouter {
         let halvings = (now - self.halved).as_ps() / self.half_life.as_ps().max(1);
         if halvings > 0 {
             self.recent.iter_mut().for_each(|bytes| *bytes >>= halvings.min(63));
-            self.halved = self.halved + self.half_life * halvings;
+            self.halved += self.half_life * halvings;
         }
         self.recent.get_mut(port).into_iter().for_each(|recent| *recent += bytes as u64);
     }
