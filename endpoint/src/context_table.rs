@@ -33,6 +33,11 @@ impl ContextTable {
         len
     }
 
+    /// Has them all asked again, though none has been changed.
+    pub fn wake(&mut self) {
+        self.silent = 0;
+    }
+
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
         if self.silent > 0 && self.silent == self.all.len() { self.deadline } else { self.find_deadline() }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan, destination_context};
+use genz_fabric::flow::FlowRequest;
 use genz_fabric::routes::Routes;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::Topology;
@@ -21,6 +22,7 @@ use crate::messages::Direction;
 use crate::offload::{self};
 use crate::ports::Ports;
 use crate::shared::{Config, Shared};
+use crate::stream_flow::NO_CHANNEL;
 use crate::{Buffer, Command, Envelope, Error, Event, Post};
 
 /// One endpoint, with its contexts in any number of groups.
@@ -43,6 +45,7 @@ impl Endpoint {
     pub fn counters(&self) -> Counters {
         let (mut counters, engine) = (self.shared.counters, self.shared.offload.counters());
         (counters.busy_ps, counters.blocked_ps) = (engine.busy_ps, engine.blocked_ps);
+        (counters.sent, counters.received) = (counters.sent + engine.sent, counters.received + engine.received);
         counters.retransmissions += engine.retransmissions;
         counters.polls += engine.polls + self.contexts.iter().map(Context::repeats).sum::<u64>();
         counters
@@ -420,6 +423,18 @@ impl Node for Endpoint {
             if len.is_some() {
                 return len;
             }
+        }
+    }
+
+    #[inline]
+    fn poll_flow(&mut self) -> Option<FlowRequest> {
+        self.shared.offload.poll_flow()
+    }
+
+    fn handle_flow_end(&mut self, tag: u32) {
+        self.shared.offload.handle_flow_end(tag);
+        if tag == NO_CHANNEL {
+            self.contexts.wake();
         }
     }
 

@@ -19,6 +19,7 @@ mod ports;
 mod queue;
 mod shared;
 mod stream;
+mod stream_flow;
 
 pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};

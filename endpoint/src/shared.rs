@@ -22,6 +22,8 @@ pub struct Config {
     pub costs: Costs,
     /// Whether the buffers that it makes are [`Buffer::Absent`].
     pub timing_only: bool,
+    /// Whether long messages and streams go as flows. That needs `timing_only`.
+    pub flows: bool,
 }
 
 pub struct Shared {
@@ -70,7 +72,7 @@ impl Shared {
     pub fn new(topology: Arc<Topology>, config: Config) -> Self {
         let (registry, messages, counters, events, encoded, requests, finished_shares, has_retired) =
             Default::default();
-        let offload = Offload::new(config.costs);
+        let offload = Offload::new(config.costs).with_flows(config.flows);
         Self {
             topology,
             health: None,

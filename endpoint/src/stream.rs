@@ -13,6 +13,7 @@ use genz_collective::{
 };
 use genz_fabric::Time;
 use genz_fabric::cache::copy_around;
+use genz_fabric::flow::FlowHandle;
 use genz_reduce::{Flags, Reduction};
 use genz_wire::collective::{Descriptor, Flow, Head, Kind, Route};
 use genz_wire::train::{self, Train};
@@ -70,6 +71,8 @@ pub struct Stream {
     pub responders: u32,
     pub flags: Flags,
     pub call_handler: bool,
+    /// In the flow model, what must have crossed before its first request.
+    pub bulk: Option<FlowHandle>,
     rank: u32,
     size: u32,
     /// Units in a full segment, and segments in a block.
@@ -131,6 +134,7 @@ impl Stream {
             responders: 0,
             flags: Flags::default(),
             call_handler: false,
+            bulk: None,
             rank,
             size,
             stride,
@@ -422,7 +426,8 @@ impl Stream {
     fn has_next(&self) -> bool {
         let is_due =
             |place: Place| !place.is_spread || place.owner != Some(self.rank) || self.sums.contains_key(&place.piece);
-        !self.spec.in_two_passes || is_due(self.locate(self.window.upcoming()))
+        self.bulk.as_ref().is_none_or(FlowHandle::has_ended)
+            && (!self.spec.in_two_passes || is_due(self.locate(self.window.upcoming())))
     }
 
     /// Fills in a fan-in request, and hands it to `send` with its payload.

@@ -136,6 +136,8 @@ pub struct Config {
     pub ecn_bytes: Option<u64>,
     /// Whether a link's buffer is at the far switch's input, and its sender waits for credit rather than drop.
     pub credit: bool,
+    /// Whether nodes may ask for [flows](crate::flow). Only the simulator has them.
+    pub flows: bool,
     /// With adaptive routing, the time in which a switch forgets half of a port's load.
     pub adaptive: Option<Span>,
 }
@@ -238,6 +240,7 @@ impl Default for Config {
             replicate: true,
             ecn_bytes: None,
             credit: false,
+            flows: false,
             adaptive: None,
         }
     }

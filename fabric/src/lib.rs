@@ -7,6 +7,7 @@ pub mod cache;
 pub mod credit;
 pub mod driver;
 pub mod failures;
+pub mod flow;
 pub mod limits;
 pub mod link;
 pub mod node;

@@ -142,6 +142,11 @@ impl Transmitter {
         self.delay
     }
 
+    /// Its rate.
+    pub fn bytes_per_ps(&self) -> f64 {
+        65_536.0 / self.byte_time.max(1) as f64
+    }
+
     /// Whether every packet arrives at once, unchanged.
     #[inline]
     pub fn is_transparent(&self) -> bool {

@@ -4,6 +4,7 @@ use genz_wire::train::Train;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
+use crate::flow::FlowRequest;
 
 /// A node's index in its topology.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -53,6 +54,15 @@ pub trait Node {
     fn poll_readdress(&mut self, _train: &mut [u8]) -> bool {
         false
     }
+
+    /// In the flow model, the next flow that it asks for. The driver drains these after it has asked for packets.
+    #[inline]
+    fn poll_flow(&mut self) -> Option<FlowRequest> {
+        None
+    }
+
+    /// Takes the end of the flow that it asked for with this `tag`.
+    fn handle_flow_end(&mut self, _tag: u32) {}
 
     /// The next thing to report.
     fn poll_event(&mut self) -> Option<Self::Event>;

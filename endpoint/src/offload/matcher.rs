@@ -139,8 +139,17 @@ impl Matcher {
                 let wanted = u64::from_le_bytes(write.payload.try_into().ok()?);
                 transport.update_outbox(channel, |outbox| outbox.handle_get(write.msgid, wanted, runs));
             }
-            Role::Data if self.incoming.get_mut(&id)?.fill(write.payload, runs) => drop(self.take(id)),
-            Role::Data => {}
+            Role::Data => {
+                let message = self.incoming.get_mut(&id)?;
+                if transport.flows.is_some() {
+                    let flowed = (label.word as usize * MAX_PAYLOAD).clamp(message.received, message.end);
+                    transport.counters.received += ((flowed - message.received) / MAX_PAYLOAD).saturating_sub(2) as u64;
+                    message.received = flowed;
+                }
+                if message.fill(write.payload, runs) {
+                    self.take(id);
+                }
+            }
             _ => {
                 let envelope = Envelope::parse(label.word, write.next?)?;
                 let scale = if envelope.is_wide { transport.channels[channel].outbox.scale } else { 1 };
@@ -170,7 +179,12 @@ impl Matcher {
         let IncomingMulticast { step, into, msgid, received } = self.multicasts.get_mut(&from)?;
         if (*msgid, *received) == (write.msgid, label.sequence as usize * MAX_PAYLOAD) {
             runs.active[step.run].write(*into, *received, write.payload);
-            *received += write.payload.len();
+            // In the flow model, an empty packet stands for those that it counts.
+            let flowed =
+                (label.role == Role::Data && write.payload.is_empty()).then_some(label.word as usize * MAX_PAYLOAD);
+            *received = flowed
+                .filter(|_| runs.active[step.run].buffer(into.buffer).is_absent())
+                .unwrap_or(*received + write.payload.len());
             if *received >= into.len {
                 runs.ready.push_back(StepEvent::Deliver(*step, None));
                 self.multicasts.remove(&from);

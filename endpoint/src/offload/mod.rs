@@ -7,6 +7,7 @@
 //! - Each context's [`matcher`] pairs incoming messages with receives, through a [`match_list`].
 //! - The [`transport`] cuts messages into packets in an [`outbox`], and makes them reliable with a [`window`].
 
+mod bulk;
 mod costs;
 mod executor;
 mod graph;
@@ -26,9 +27,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan};
-use genz_fabric::Time;
+use genz_fabric::flow::FlowRequest;
 use genz_fabric::routes::Routes;
 use genz_fabric::time::earliest;
+use genz_fabric::{NodeId, Time};
 use genz_reduce::Flags;
 use genz_schedule::{Action, Area, Region, StepId};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
@@ -58,6 +60,26 @@ pub struct Offload {
 impl Offload {
     pub fn new(costs: Costs) -> Self {
         Self { executor: Executor::new(costs), matchers: BTreeMap::new(), transport: Transport::default() }
+    }
+
+    /// Sets whether long messages go as flows.
+    pub fn with_flows(mut self, flows: bool) -> Self {
+        self.transport.flows = flows.then(Box::default);
+        self
+    }
+
+    /// Queues a flow of this endpoint, which is `node`, behind the engine's own.
+    pub fn request_flow(&mut self, node: NodeId, request: FlowRequest) {
+        self.transport.request_flow(node, request);
+    }
+
+    #[inline]
+    pub fn poll_flow(&mut self) -> Option<FlowRequest> {
+        self.transport.flows.as_mut()?.pop_front()
+    }
+
+    pub fn handle_flow_end(&mut self, tag: u32) {
+        self.transport.handle_flow_end(tag);
     }
 
     /// Takes `rank`'s place in a group, in place of any that the context had.
@@ -205,7 +227,12 @@ impl Offload {
     #[inline]
     pub fn poll_transmit(&mut self, now: Time, port: usize, space: &mut [u8]) -> Option<usize> {
         loop {
-            let (len, is_loopback) = self.transport.poll_transmit(now, port, &mut self.executor.runs, space)?;
+            let Some((len, is_loopback)) = self.transport.poll_transmit(now, port, &mut self.executor.runs, space)
+            else {
+                // In the flow model a send can complete without a packet.
+                (!self.executor.runs.ready.is_empty()).then(|| self.execute(now))?;
+                continue;
+            };
             self.execute(now);
             if !is_loopback {
                 return Some(len);
@@ -275,7 +302,7 @@ impl Offload {
             let Executor { runs, costs, .. } = &mut self.executor;
             match request {
                 Request::Send(step) => {
-                    let message = Outgoing::new(step, costs, runs);
+                    let message = Outgoing::new(step, costs, runs, self.transport.flows.is_some());
                     self.transport.send(
                         runs.active[step.run].run.context,
                         runs.step(step).action.peer(),

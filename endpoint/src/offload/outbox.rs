@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use genz_fabric::flow::{FlowHandle, Links};
 use genz_schedule::{Action, Region, Step};
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::WriteMsg;
 
+use super::bulk::InTransit;
 use super::costs::{Costs, EAGER_LIMIT};
 use super::packet::{Envelope, Label, MASK_24, MAX_WRITE_BYTES, Role, precedes};
 use super::run::{Run, Runs, StepEvent, StepRef};
@@ -17,6 +19,9 @@ pub const CREDIT: usize = 512 << 10;
 
 /// What an eager message takes of the credit besides its bytes, so that empty ones are bounded too.
 pub const CREDIT_PER_MESSAGE: usize = 64;
+
+/// A message of no more bytes than this is cheaper, and more exact, as packets.
+const FEWEST_FLOW_BYTES: usize = 4 * MAX_PAYLOAD;
 
 /// What a channel has yet to send.
 #[derive(Debug, Default)]
@@ -29,6 +34,8 @@ pub struct Outbox {
     parked: BTreeMap<u32, Outgoing>,
     /// The plan's `eager_scale`, at least 1.
     pub scale: usize,
+    /// Only in the flow model.
+    pub in_transit: Option<Box<InTransit>>,
     next_id: u32,
     spent: u32,
     returned: u32,
@@ -51,6 +58,16 @@ pub struct Outgoing {
     eager: usize,
     /// How much the receiver takes, once that is known.
     wanted: Option<usize>,
+    bulk: Option<Bulk>,
+}
+
+/// The bytes of a message that go as flows. Its packets are then empty: the first has the envelope, and one that follows the
+/// flows has in its `word` how many packets' worth have crossed in all.
+#[derive(Debug, Default)]
+struct Bulk {
+    /// Where the latest flow ends.
+    end: usize,
+    flow: Option<FlowHandle>,
 }
 
 #[derive(Debug)]
@@ -70,8 +87,8 @@ pub fn eager_part(length: usize, scale: usize) -> (usize, usize) {
 }
 
 impl Outbox {
-    pub fn new(scale: u32) -> Self {
-        Self { scale: scale.max(1) as usize, ..Self::default() }
+    pub fn new(scale: u32, in_transit: Option<InTransit>) -> Self {
+        Self { scale: scale.max(1) as usize, in_transit: in_transit.map(Box::new), ..Self::default() }
     }
 
     pub fn push(&mut self, message: Outgoing) {
@@ -81,11 +98,18 @@ impl Outbox {
 
     #[inline]
     pub fn is_ready(&self) -> bool {
-        !self.queue.is_empty() || !self.gets.is_empty()
+        let Some(in_transit) = &self.in_transit else { return !self.queue.is_empty() || !self.gets.is_empty() };
+        let may_go_on = |message: &Outgoing| {
+            !message.is_bulk() || !message.is_flowing() && (message.has_bulk_due() || !in_transit.holds_up_sender())
+        };
+        self.queue.front().is_some_and(may_go_on) || !self.gets.is_empty() || in_transit.is_ready()
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.is_ready() && self.parked.is_empty()
+        self.queue.is_empty()
+            && self.gets.is_empty()
+            && self.parked.is_empty()
+            && self.in_transit.as_ref().is_none_or(|in_transit| in_transit.is_empty())
     }
 
     pub fn has_parked_over(&self, length: usize) -> bool {
@@ -126,6 +150,27 @@ impl Outbox {
         }
     }
 
+    /// In the flow model, lets messages leave as far as their flows have come, and gives `start` the flows that are due.
+    pub fn advance_flows(&mut self, runs: &mut Runs, mut start: impl FnMut(Links, usize, &FlowHandle)) {
+        let Some(in_transit) = &mut self.in_transit else { return };
+        in_transit.collect();
+        while let Some(message) = self.queue.front_mut().filter(|message| message.is_bulk() && !message.is_flowing()) {
+            if let Some((bytes, handle)) = message.start_flow() {
+                in_transit.push_bytes(bytes);
+                start(Links::First, bytes, handle);
+            } else if in_transit.holds_up_sender() {
+                break;
+            } else {
+                message.pass_flowed();
+                in_transit.push_arrival(message.id, message.sent);
+                message.go_on(runs);
+                let unasked = self.queue.pop_front().filter(|message| message.wanted.is_none());
+                self.parked.extend(unasked.map(|message| (message.id, message)));
+            }
+        }
+        in_transit.start_flow().into_iter().for_each(|(bytes, handle)| start(Links::Rest, bytes, handle));
+    }
+
     /// Gives `encode` the next packet, unnumbered and unaddressed. Its label has `ask` set if no other can follow it.
     #[inline]
     pub fn transmit(&mut self, runs: &mut Runs, encode: impl FnOnce(Label, WriteMsg) -> usize) -> Option<usize> {
@@ -133,9 +178,19 @@ impl Outbox {
             let get = WriteMsg { msgid, msgsz: 1, payload: &(wanted as u64).to_le_bytes(), ..WriteMsg::default() };
             return Some(encode(Label { ask: !self.is_ready(), ..Label::new(Role::Get, 0) }, get));
         }
+        if let Some(in_transit) = &mut self.in_transit {
+            if let Some((msgid, bytes)) = in_transit.take_arrival() {
+                let label = Label::new(Role::Data, bytes.div_ceil(MAX_PAYLOAD) as u32);
+                // Its acknowledgment brings the credit back.
+                return Some(encode(Label { ask: true, ..label }, WriteMsg { msgid, msgsz: 1, ..WriteMsg::default() }));
+            }
+            self.queue.front().filter(|message| !message.is_bulk())?;
+        }
         let (role, is_alone) = (self.open()?, self.queue.len() == 1);
         let message = &mut self.queue[0];
-        let ask = is_alone && message.sent + MAX_PAYLOAD >= message.end();
+        let is_last =
+            if message.bulk.is_some() { role != Role::Put } else { message.sent + MAX_PAYLOAD >= message.end() };
+        let ask = is_alone && is_last;
         let len = message.transmit(role, runs, |label, write| encode(Label { ask, ..label }, write));
         if !message.go_on(runs)
             && let Some(message) = self.queue.pop_front().filter(|message| message.wanted.is_none())
@@ -163,7 +218,7 @@ impl Outbox {
 
 impl Outgoing {
     /// The message of a send or a multicast. A short send of a LogGOPS machine is copied, and the executor completes it.
-    pub fn new(step: StepRef, costs: &Costs, runs: &Runs) -> Self {
+    pub fn new(step: StepRef, costs: &Costs, runs: &Runs, may_flow: bool) -> Self {
         let &Step { action, cpu, nic, .. } = runs.step(step);
         let place = costs.loggp.and(action.peer()).map(|_| [cpu, nic]);
         let (Action::Send { tag, from, .. } | Action::Multicast { tag, from }) = action else {
@@ -178,7 +233,19 @@ impl Outgoing {
         } else {
             Source::Step(step, from)
         };
-        Self { id: 0, source, envelope: Some(envelope), length, sent: 0, write: 0..0, place, eager: 0, wanted: None }
+        let bulk = (may_flow && length > FEWEST_FLOW_BYTES).then(Bulk::default);
+        Self {
+            id: 0,
+            source,
+            envelope: Some(envelope),
+            length,
+            sent: 0,
+            write: 0..0,
+            place,
+            eager: 0,
+            wanted: None,
+            bulk,
+        }
     }
 
     /// As a multicast, which goes whole without being asked for.
@@ -189,6 +256,37 @@ impl Outgoing {
     /// How much is to be sent, as far as is known.
     fn end(&self) -> usize {
         self.eager.max(self.wanted.unwrap_or(0))
+    }
+
+    /// Whether it goes on as flows, its first packet having left.
+    fn is_bulk(&self) -> bool {
+        self.bulk.is_some() && self.envelope.is_none()
+    }
+
+    fn has_bulk_due(&self) -> bool {
+        self.is_bulk() && self.bulk.as_ref().is_some_and(|bulk| bulk.end < self.end())
+    }
+
+    /// Counts what its flows have carried as sent.
+    fn pass_flowed(&mut self) {
+        if let Some(flowed) = self.bulk.as_ref().map(|bulk| bulk.end).filter(|&flowed| flowed > 0) {
+            (self.sent, self.write) = (flowed, flowed..flowed);
+        }
+    }
+
+    /// Whether its next packet waits for a flow.
+    #[inline]
+    pub fn is_flowing(&self) -> bool {
+        self.bulk.as_ref().and_then(|bulk| bulk.flow.as_ref()).is_some_and(|flow| !flow.has_ended())
+    }
+
+    /// Begins a flow of the bytes that are due, if any are. Gives how many cross the links, and the flow's handle.
+    pub fn start_flow(&mut self) -> Option<(usize, &FlowHandle)> {
+        let (end, is_due) = (self.end(), self.has_bulk_due() && !self.is_flowing());
+        let bulk = self.bulk.as_mut().filter(|_| is_due)?;
+        let bytes = end - std::mem::replace(&mut bulk.end, end);
+        // A LogGOPS machine pays for them in its endpoints.
+        Some((if self.place.is_some() { 0 } else { bytes }, bulk.flow.insert(FlowHandle::default())))
     }
 
     pub fn is_of(&self, run: usize) -> bool {
@@ -202,9 +300,12 @@ impl Outgoing {
             Source::Step(step, region) => (runs.active[step.run].buffer(region.buffer), region.offset + self.sent),
             Source::Copy(buffer) => (buffer, self.sent),
         };
-        let len = (self.write.end - self.sent).min(MAX_PAYLOAD);
+        let flowed = self.bulk.as_ref().map(|bulk| bulk.end);
+        let len = if flowed.is_some() { 0 } else { (self.write.end - self.sent).min(MAX_PAYLOAD) };
         let (word, next) = self.envelope.take().map(|envelope| envelope.encode()).unzip();
-        let label = word.map_or(Label::new(Role::Data, 0), |word| Label::new(first, word));
+        let label = word.map_or(Label::new(Role::Data, flowed.unwrap_or(0).div_ceil(MAX_PAYLOAD) as u32), |word| {
+            Label::new(first, word)
+        });
         let label = Label { sequence: (self.sent / MAX_PAYLOAD) as u32, ..label };
         let woff = ((self.sent - self.write.start) / MAX_PAYLOAD) as u16;
         // 0 stands for 2,048.
@@ -215,7 +316,9 @@ impl Outgoing {
             _ => buffer.read(start, len),
         };
         self.sent += len;
-        encode(label, WriteMsg { msgid: self.id, woff, msgsz, payload, next, ..WriteMsg::default() })
+        let len = encode(label, WriteMsg { msgid: self.id, woff, msgsz, payload, next, ..WriteMsg::default() });
+        self.pass_flowed();
+        len
     }
 
     /// Says whether there is more to send now, in another Write MSG if need be. Completes the send if all has left.

@@ -8,13 +8,17 @@ use std::sync::Arc;
 
 use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
 use genz_fabric::adaptive::MAY_MOVE;
+use genz_fabric::flow::{Edge, FlowHandle, FlowRequest, Links, Traffic};
 use genz_fabric::routes::Routes;
-use genz_fabric::{Span, Time};
+use genz_fabric::{NodeId, Span, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
-use genz_wire::{GlobalId, Header, Packet, patch};
+use genz_wire::{GlobalId, Header, MAX_PAYLOAD, Packet, patch};
 use slab::Slab;
 
+use crate::stream_flow::NO_CHANNEL;
+
+use super::bulk::InTransit;
 use super::outbox::{CREDIT, Outbox, Outgoing};
 use super::packet::{Label, MASK_24, Receipt, Role};
 use super::run::{Event, Runs};
@@ -42,6 +46,9 @@ pub struct Transport {
     /// By port, as far as any has been used.
     queues: Vec<PortQueue>,
     deadlines: BinaryHeap<Reverse<(Time, usize)>>,
+    /// In the flow model, the flows that it has yet to ask for. Boxed, since most endpoints never have any.
+    #[expect(clippy::box_collection)]
+    pub flows: Option<Box<VecDeque<FlowRequest>>>,
 }
 
 #[derive(Debug, Default)]
@@ -172,6 +179,21 @@ impl Transport {
     pub fn update_outbox(&mut self, index: usize, change: impl FnOnce(&mut Outbox)) {
         change(&mut self.channels[index].outbox);
         self.wake(index);
+    }
+
+    /// Queues a flow of this endpoint, which is `node`, and counts its packets.
+    pub fn request_flow(&mut self, node: NodeId, request: FlowRequest) {
+        let packets = |edge: &Edge| (edge.shared + edge.own).packets;
+        self.counters.sent += request.edges.iter().find(|edge| edge.from == node).map_or(0, packets);
+        self.counters.received += request.edges.iter().find(|edge| edge.to == node).map_or(0, packets);
+        self.flows.as_mut().expect("only the flow model has flows").push_back(request);
+    }
+
+    pub fn handle_flow_end(&mut self, tag: u32) {
+        if self.channels.contains(tag as usize) {
+            self.wake(tag as usize);
+        }
+        self.wake_multicast();
     }
 
     /// Stops sending from the buffers of a run.
@@ -316,7 +338,10 @@ impl Transport {
                 addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, path, header },
                 port,
                 is_adaptive: plan.messages.is_adaptive,
-                outbox: Outbox::new(plan.messages.eager_scale),
+                outbox: Outbox::new(
+                    plan.messages.eager_scale,
+                    self.flows.is_some().then(|| InTransit::new(queued_bytes(plan))),
+                ),
                 backlog: Backlog::default(),
                 sender: Sender::new(plan.message_window()),
                 receiver: Receiver::new(plan.message_window()),
@@ -452,6 +477,9 @@ impl Transport {
 
     #[inline]
     fn transmit_numbered(&mut self, now: Time, index: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
+        if self.flows.is_some() {
+            self.advance_flows(index, runs, space);
+        }
         let Channel { addressing, outbox, sender, has_turn, is_adaptive, .. } = &mut self.channels[index];
         debug_assert!(*has_turn, "a channel sends out of turn");
         let was_idle = sender.is_idle();
@@ -464,7 +492,7 @@ impl Transport {
                 self.owe(index, |owed| owed.poll = true);
             }
             len
-        } else if sender.has_room() {
+        } else if sender.has_room() && outbox.is_ready() {
             let len = outbox.transmit(runs, |label, write| {
                 let label = Label { sequence: sender.next_sequence(), ask: sender.asks(label.ask), ..label };
                 addressing.encode(label, write, space)
@@ -495,6 +523,21 @@ impl Transport {
         Some(len)
     }
 
+    /// Asks for the flows of a channel that are due.
+    fn advance_flows(&mut self, index: usize, runs: &mut Runs, space: &mut [u8]) {
+        let Channel { addressing, outbox, rank, port, .. } = &mut self.channels[index];
+        outbox.advance_flows(runs, |links, bytes, handle| {
+            let (plan, own_rank) = &self.groups[&addressing.context];
+            let header = addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space);
+            let (from, to, own) = (plan.vertex(*own_rank).node, plan.vertex(*rank).node, bulk_traffic(bytes, header));
+            let edges = vec![Edge { from, port: *port as u8, to, links, own, on_trip: true, ..Edge::default() }];
+            self.counters.sent += if links == Links::First { own.packets } else { 0 };
+            let request =
+                bulk_request(edges, own.packets as f64 / f64::from(plan.message_window()), index as u32, handle);
+            self.flows.as_mut().expect("only the flow model has flows").push_back(request);
+        });
+    }
+
     fn transmit_multicast(&mut self, port: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
         if self.multicast_port()? != port {
             self.wake_multicast();
@@ -503,6 +546,26 @@ impl Transport {
         let (context, message) = self.multicasts.front_mut()?;
         let (plan, rank) = &self.groups[context];
         let header = Header { akey: plan.akey, ..Header::new(plan.vertex(*rank).address, plan.multicast) };
+        if let Some((bytes, handle)) = message.start_flow() {
+            let (from, write) =
+                (plan.vertex(*rank), MulticastWriteMsg { header, rcvtag: Some([0; 12]), ..Default::default() });
+            let edge = Edge {
+                from: from.node,
+                port: from.port,
+                shared: bulk_traffic(bytes, write.encode(space)),
+                ..Edge::default()
+            };
+            let request = bulk_request(
+                plan.members.iter().map(|to| Edge { to: to.node, ..edge }).collect(),
+                0.0,
+                NO_CHANNEL,
+                handle,
+            );
+            self.request_flow(edge.from, request);
+            return None;
+        } else if message.is_flowing() {
+            return None;
+        }
         let len = message.transmit(Role::Put, runs, |label, WriteMsg { msgid, woff, msgsz, payload, next, .. }| {
             let rcvtag = Some(Label { epoch: plan.epoch, ..label }.encode());
             MulticastWriteMsg { header, msgid, woff, msgsz, rcvtag, payload, next, ..Default::default() }.encode(space)
@@ -549,6 +612,20 @@ impl Backlog {
     fn is_full(&self) -> bool {
         self.messages >= MAX_UNEXPECTED || self.credit > CREDIT
     }
+}
+
+/// How much of a channel's window can stand in queues. The rest is on the wires, or waits to be acknowledged.
+fn queued_bytes(plan: &GroupPlan) -> usize {
+    plan.message_window() as usize * MAX_PAYLOAD * 3 / 4
+}
+
+/// The packets that would carry so many bytes of a message, less the two headers that cross as real packets.
+fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
+    Traffic::new(bytes.div_ceil(MAX_PAYLOAD).saturating_sub(2) as u64, header, bytes as u64)
+}
+
+fn bulk_request(edges: Vec<Edge>, round_trips: f64, tag: u32, handle: &FlowHandle) -> FlowRequest {
+    FlowRequest { joint: None, edges, round_trips, head_start: 0.0, tag, watch: handle.watch() }
 }
 
 #[inline(always)]

@@ -15,6 +15,7 @@ use crate::layout::carried_size;
 use crate::offload::Run;
 use crate::shared::OpContext;
 use crate::stream::{Contribution, ReductionPart, Stream, StreamSpec};
+use crate::stream_flow::take_flow;
 use crate::{Buffer, Outcome};
 
 /// How a stream or a schedule came out.
@@ -164,9 +165,16 @@ impl Operation {
         }
     }
 
-    pub(super) fn run_stream(&mut self, cx: &OpContext, spec: StreamSpec) {
+    pub(super) fn run_stream(&mut self, cx: &mut OpContext, mut spec: StreamSpec) {
         debug_assert!(matches!(self.engine, EngineState::Waiting), "one piece of work at a time");
+        let phase = self.phases.as_ref().and_then(|phases| phases.running.as_ref());
+        let members = phase.map_or(cx.plan.size(), |phase| phase.members.len());
+        let flow = cx.shared.config.flows.then(|| take_flow(cx.plan, cx.rank, members, &mut spec)).flatten();
         let mut stream = Box::new(Stream::new(cx.plan, cx.rank, spec));
+        if let Some((request, handle)) = flow {
+            stream.bulk = Some(handle);
+            cx.shared.offload.request_flow(cx.plan.vertex(cx.rank).node, request);
+        }
         for (head, payload) in take(&mut self.early).values().filter(|(head, _)| head.phase == 0) {
             stream.request(head, payload);
         }

@@ -20,10 +20,14 @@ pub(crate) enum EventKind {
     Credit,
     /// A channel with a credit queue has room again.
     LinkFree,
+    /// A flow may have ended.
+    FlowEnd,
     /// A node's timer runs out.
     Timer,
     /// A node's port has room again.
     PortReady,
+    /// The flows have changed, and need new rates.
+    Rates,
 }
 
 /// A calendar queue. Most events are due within a packet's time or a link's delay, and go unsorted into a wheel of
@@ -48,15 +52,17 @@ pub(crate) struct EventQueue {
 /// An event's time above its kind, above its number.
 type Key = u128;
 
-const KINDS: [EventKind; 8] = [
+const KINDS: [EventKind; 10] = [
     EventKind::Fault,
     EventKind::Arrival,
     EventKind::Instant,
     EventKind::Reordered,
     EventKind::Credit,
     EventKind::LinkFree,
+    EventKind::FlowEnd,
     EventKind::Timer,
     EventKind::PortReady,
+    EventKind::Rates,
 ];
 const BUCKETS: usize = 4096;
 const BUCKET_BITS: u32 = 10;

@@ -5,7 +5,9 @@
 mod capture;
 mod credit;
 mod event_queue;
+mod flows;
 mod link_layer;
+mod max_min;
 mod trains;
 
 use std::collections::VecDeque;
@@ -24,6 +26,7 @@ use genz_wire::{MAX_PACKET, Packet};
 use crate::capture::CaptureWriter;
 use crate::credit::CreditLayer;
 use crate::event_queue::EventKind;
+use crate::flows::{FlowLayer, Network};
 pub use crate::link_layer::Crossing;
 use crate::link_layer::{Channel, LinkLayer, channel_of};
 use crate::trains::TrainBuffers;
@@ -46,6 +49,7 @@ pub struct Sim<N: Node> {
     interceptor: Option<Interceptor>,
     trains: Option<TrainBuffers>,
     credits: Option<Box<CreditLayer>>,
+    flows: Option<Box<FlowLayer>>,
 }
 
 impl<N: Node> Sim<N> {
@@ -59,13 +63,15 @@ impl<N: Node> Sim<N> {
         };
         let switch = |&id: &NodeId| Switch::new(Arc::clone(&routes), id, &config);
         let nodes: Vec<_> = topology.endpoints().iter().chain(topology.accelerators()).map(sim_node).collect();
+        let links = LinkLayer::new(&topology, &config);
         let mut sim = Self {
+            flows: config.flows.then(|| Box::new(FlowLayer::new(Arc::clone(&routes), &links))),
             now: Time::ZERO,
             trains: config.train_bytes.map(|bytes| TrainBuffers::new(nodes.len(), MAX_PACKET.max(bytes as usize))),
             credits: config.credit.then(|| Box::new(CreditLayer::new(&topology))),
             nodes,
             switches: topology.switches().iter().map(switch).collect(),
-            links: LinkLayer::new(&topology, &config),
+            links,
             reports: VecDeque::new(),
             fault_schedule: Vec::new(),
             died: vec![Time::NEVER; topology.len()],
@@ -117,6 +123,8 @@ impl<N: Node> Sim<N> {
             EventKind::Credit | EventKind::LinkFree => return self.wake(at, number, kind == EventKind::Credit),
             EventKind::PortReady => return self.port_ready(at, number as usize),
             EventKind::Timer => return self.timer(at, number as usize),
+            EventKind::FlowEnd => return self.end_flow(at, number as usize),
+            EventKind::Rates => return self.with_flows(at, FlowLayer::solve).unwrap_or_default(),
             EventKind::Fault => return self.apply(at, self.fault_schedule[number as usize]),
         };
         self.now = at;
@@ -166,6 +174,23 @@ impl<N: Node> Sim<N> {
             Decision::Refuse(_) => links.count_refused(channel, 1),
         }
         links.release(buffer);
+    }
+
+    fn with_flows<T>(&mut self, now: Time, call: impl FnOnce(&mut FlowLayer, &mut Network) -> T) -> Option<T> {
+        Some(call(self.flows.as_deref_mut()?, &mut Network { now, links: &mut self.links, died: &self.died }))
+    }
+
+    fn end_flow(&mut self, at: Time, number: usize) {
+        for party in
+            self.with_flows(at, |flows, network| flows.handle_timer(network, number)).flatten().unwrap_or_default()
+        {
+            let index = self.index_of(party.node);
+            self.now = at;
+            if !self.is_dead(party.node) {
+                self.nodes[index].node.handle_flow_end(party.tag);
+                self.serve(index);
+            }
+        }
     }
 
     /// A channel with a credit queue may be able to send again.
@@ -293,6 +318,11 @@ impl<N: Node> Sim<N> {
                 links.events.push(free_at, EventKind::PortReady, index as u32);
             }
         }
+        while let Some(flows) = &mut self.flows
+            && let Some(request) = sim_node.node.poll_flow()
+        {
+            flows.request(&mut Network { now, links, died: &self.died }, sim_node.id, request);
+        }
         while let Some(event) = sim_node.node.poll_event() {
             self.reports.push_back(Event::Node(sim_node.id, event));
         }
@@ -365,6 +395,7 @@ impl<N: Node> Sim<N> {
                 self.reports.extend(Event::carrier(changed, faults.down));
             }
         }
+        self.with_flows(at, FlowLayer::reroute);
     }
 }
 
@@ -392,6 +423,9 @@ impl<N: Node> Driver<N> for Sim<N> {
     }
 
     fn configure(&mut self, switch: NodeId, control: SwitchControl) -> Result<()> {
+        if let SwitchControl::Avoid(failures) = &control {
+            self.with_flows(self.now, |flows, network| flows.avoid(network, failures));
+        }
         self.switches[switch.0 as usize - self.topology.endpoints().len()].configure(control);
         Ok(())
     }

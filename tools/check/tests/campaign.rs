@@ -21,6 +21,7 @@ fn some_hundred_seeds_break_no_promise_and_reach_every_path() {
         .chain(genz_lab::Transfer::ALL.iter().map(|transfer| format!("transfer {transfer}")))
         .chain(
             [
+                "model flow",
                 "counted retransmissions",
                 "counted trains_received",
                 "counted trains_combined",
@@ -35,6 +36,15 @@ fn some_hundred_seeds_break_no_promise_and_reach_every_path() {
         );
     let missed: Vec<_> = paths.filter(|path| !findings.paths.contains_key(path)).collect();
     assert!(missed.is_empty(), "no seed reached {missed:?}");
+}
+
+#[test]
+fn flows_agree_with_packets() {
+    let error =
+        |seed| campaign::compare_models(&campaign::flow_scenario(seed)).unwrap_or_else(|why| panic!("{seed}: {why}"));
+    let mut errors = Vec::from_iter((0..100).map(error));
+    errors.sort_by(f64::total_cmp);
+    assert!(errors[50] <= 0.02 && errors[94] <= 0.05, "{errors:?}");
 }
 
 #[test]

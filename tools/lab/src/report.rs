@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 pub use genz_runtime::Recovery;
 pub use genz_runtime::workload::log::Status;
-use genz_scenario::Driver;
+use genz_scenario::{Driver, Model};
 use serde::Serialize;
 
 /// The outcome of [`run`](crate::run()).
@@ -19,6 +19,8 @@ pub struct Report {
     pub status: Status,
     /// What ran it.
     pub driver: Driver,
+    /// How long vectors moved.
+    pub model: Model,
     /// From the first entry, and the `compute` before it, to the last completion, divided by the rounds
     /// and, if there is one workload, by its iterations.
     /// Those that never ran do not count.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use genz_accelerator::{Accelerator, Defect};
 use genz_collective::{Counters, GroupPlan};
 use genz_endpoint::{Command, Endpoint};
+use genz_fabric::flow::FlowRequest;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
@@ -303,6 +304,20 @@ impl<H: Host> Node for NodeRuntime<H> {
             if !self.serve(now) || len.is_some() {
                 return len;
             }
+        }
+    }
+
+    #[inline]
+    fn poll_flow(&mut self) -> Option<FlowRequest> {
+        match &mut self.role {
+            Role::Endpoint(end) => end.endpoint.poll_flow(),
+            Role::Accelerator(_) => None,
+        }
+    }
+
+    fn handle_flow_end(&mut self, tag: u32) {
+        if let Role::Endpoint(end) = &mut self.role {
+            end.endpoint.handle_flow_end(tag);
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use genz_fabric::topology::Topology;
 use genz_fabric::{NodeId, Time};
+use nix::sys::resource::{Resource, getrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -52,13 +53,16 @@ pub(crate) fn peak_bytes() -> Option<u64> {
     Some(status("VmHWM:")?.saturating_sub(status("RssFile:")?))
 }
 
-/// What the system could give, or what this process's control group may take if that is less.
+/// What the system could give, or if it is less, what `ulimit` or this process's control group allows.
 pub fn available_bytes() -> Option<u64> {
     let system = kibibytes("/proc/meminfo", "MemAvailable:")? + kibibytes("/proc/meminfo", "SwapFree:").unwrap_or(0);
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = std::path::Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
     let limit = |group: &std::path::Path| read_to_string(format!("/sys/fs/cgroup/{}/memory.max", group.display())).ok();
-    Some(own.ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).fold(system, u64::min))
+    let by_ulimit = [(Resource::RLIMIT_AS, "VmSize:"), (Resource::RLIMIT_DATA, "VmData:")].into_iter().filter_map(
+        |(resource, used)| Some(getrlimit(resource).ok()?.0.saturating_sub(kibibytes("/proc/self/status", used)?)),
+    );
+    Some(own.ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).chain(by_ulimit).fold(system, u64::min))
 }
 
 fn kibibytes(file: &str, key: &str) -> Option<u64> {

@@ -10,7 +10,8 @@ use genz_fabric::units::{Duration, Rate, Size};
 use genz_fabric::{NodeId, Span, limits, text};
 use genz_linux::{LinkKind, Linux, LinuxNode, Options};
 use genz_manager::{GroupSpec, Policy, SplitSpec};
-use genz_scenario::{Driver, Error, Execute, FlowControl, LogGp, Result, Routing, Scenario, Workload};
+use genz_scenario::{Driver, Error, Execute, Fault, FlowControl, LogGp, Model, Result, Routing, Scenario, Workload};
+use genz_wire::collective::Transfer;
 
 /// Full packets in a frame of the Linux driver's own MTU.
 const FRAME_PACKETS: usize = 219;
@@ -56,10 +57,40 @@ pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
         spec.buffer = Some(Size(enough.unwrap_or(0).max(64 << 10)));
         topology = spec.build().map_err(Error::input)?;
     }
+    if scenario.model == Model::Flow {
+        check_flow_model(scenario, &topology)?;
+    }
     if scenario.loggp.is_some() && topology.switches().len() != 1 {
         return Err(Error::input(format_args!("loggp needs a star, such as star:16, and {topology} is not one")));
     }
     Ok(Arc::new(topology))
+}
+
+/// Refuses what happens to single packets, since flows have none.
+fn check_flow_model(scenario: &Scenario, topology: &Topology) -> Result<()> {
+    let fault = |chance: fn(&Fault) -> f64| scenario.faults.iter().any(|fault| chance(fault) > 0.0);
+    let workload = |has: fn(&Workload) -> bool| scenario.workloads.iter().any(has);
+    let unmodelled = [
+        (scenario.driver != Driver::Sim, "namespaces"),
+        (fault(|fault| fault.loss), "`loss`"),
+        (fault(|fault| fault.duplicate), "`duplicate`"),
+        (fault(|fault| fault.reorder), "`reorder`"),
+        (fault(|fault| fault.corrupt), "`corrupt`"),
+        (scenario.capture.is_some(), "`capture`"),
+        (has_credits(scenario), "`flow-control` by credit"),
+        (topology.links().iter().any(|link| link.buffer.is_some()), "finite `buffer`"),
+        (scenario.ecn.is_some(), "`ecn`"),
+        (scenario.routing == Routing::Adaptive, "adaptive `routing`"),
+        (scenario.train_size.is_some(), "`train-size`"),
+        (!scenario.flows.is_empty(), "background TCP `flow`"),
+        (workload(|workload| workload.input.is_some()), "payloads, so no `input`"),
+        (workload(|workload| workload.output.is_some()), "payloads, so no `output`"),
+        (workload(|workload| workload.transfer != Transfer::Inline), "`transfer` but inline"),
+    ];
+    let refusal = |(_, what)| {
+        Err(Error::input(format_args!("the flow model has no {what}; leave that out, or use `--model packet`")))
+    };
+    unmodelled.into_iter().find(|&(is_asked, _)| is_asked).map_or(Ok(()), refusal)
 }
 
 /// The endpoint of each rank.
@@ -88,6 +119,7 @@ pub fn driver_config(scenario: &Scenario) -> Config {
         replicate: scenario.replicate,
         ecn_bytes: scenario.ecn,
         credit: has_credits(scenario),
+        flows: scenario.model == Model::Flow,
         // About a round trip, which on namespaces is mostly the wait for a processor.
         adaptive: (scenario.routing == Routing::Adaptive).then_some(if scenario.driver == Driver::Sim {
             Span::from_us(2)
@@ -131,7 +163,8 @@ pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
         execute: if is_on_host { genz_endpoint::Execute::Host } else { genz_endpoint::Execute::Offload },
         loggp,
     };
-    genz_endpoint::Config { costs, timing_only: scenario.timing_only }
+    let flows = scenario.model == Model::Flow;
+    genz_endpoint::Config { costs, timing_only: scenario.timing_only || flows, flows }
 }
 
 /// A group of these endpoints, with a window and timers that suit the fabric. `window_limit` is the driver's.
@@ -158,6 +191,10 @@ pub fn group_spec(
     };
     let polling_trip = round_trip + credit_waits(scenario, topology);
     let (window, poll) = match scenario.driver {
+        // Where nothing can be lost, polls during a long flow would be most of its cost.
+        Driver::Sim if scenario.model == Model::Flow && scenario.faults.is_empty() && scenario.kills.is_empty() => {
+            (packets(in_tree), (polling_trip * 4).max(timeout / 4096))
+        }
         Driver::Sim => (packets(in_tree), polling_trip * 4),
         _ => {
             // Here a round trip is mostly the wait for a processor, which grows with the processes and with the open

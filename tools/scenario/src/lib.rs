@@ -5,6 +5,7 @@
 mod error;
 mod file;
 mod files;
+pub mod hardware;
 mod origin;
 mod scenario;
 pub mod settings;

@@ -98,6 +98,8 @@ pub struct Scenario {
     pub verify: bool,
     /// Whether the simulator leaves out payloads, for studies too large to hold in memory.
     pub timing_only: bool,
+    /// How the simulator moves long vectors.
+    pub model: Model,
 }
 
 /// What runs a scenario.
@@ -145,6 +147,18 @@ pub enum Routing {
     Static,
     /// A flow of messages that has nothing in flight may move to an emptier path.
     Adaptive,
+}
+
+/// How the simulator moves long vectors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Model {
+    /// Packet by packet.
+    #[default]
+    Packet,
+    /// As flows that share the links fairly, at a cost that does not depend on their length. They have no payloads.
+    Flow,
 }
 
 /// The parameters of a LogGP machine.
@@ -423,6 +437,7 @@ impl Default for Scenario {
             capture: None,
             verify: true,
             timing_only: false,
+            model: Model::Packet,
         }
     }
 }

@@ -206,6 +206,7 @@ pub const RUN: &[Setting<Scenario>] = &[
     list!("flow", "FROM:TO", flows, "A TCP flow in the background: e0:e5, or with a size and a start, e0:e5=10MiB@1ms"),
     field!("verify", "BOOL", verify, "Check results against a plain sequential computation"),
     field!("timing-only", "BOOL", timing_only, "Leave out payloads, for simulations too large to hold in memory"),
+    field!("model", "HOW", model, "In the simulator: packet, or flow, whose cost does not grow with the vector"),
 ];
 
 /// A workload's settings that are also flags. As flags, or at the top of a file, they apply to every workload.

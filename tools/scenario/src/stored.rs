@@ -10,10 +10,11 @@ const EVERY_KEY: &str = include_str!("../tests/stored/v1-every-key.toml");
 const DEFAULTS: &str = include_str!("../tests/stored/v1-defaults.toml");
 const LATER_KEYS: &str = include_str!("../tests/stored/v1-trains-and-recovery.toml");
 const PORT_KEYS: &str = include_str!("../tests/stored/v1-ports.toml");
+const MODEL_KEY: &str = include_str!("../tests/stored/v1-model.toml");
 
 #[test]
 fn every_key_is_in_a_stored_file() {
-    let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS].map(|text| text.parse::<toml::Table>().unwrap());
+    let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY].map(|text| text.parse::<toml::Table>().unwrap());
     let has = |table: &str, key| {
         let mut tables = files.iter().filter_map(|file| file.get(table)?.as_array()).flatten();
         tables.any(|table| table.get(key).is_some())
@@ -97,6 +98,7 @@ fn every_key_keeps_its_meaning() {
         ..Scenario::new("rail:2x2")
     };
     assert_eq!(Scenario::from_toml(PORT_KEYS), Ok(expected));
+    assert_eq!(Scenario::from_toml(MODEL_KEY).unwrap().model, Model::Flow);
 }
 
 #[test]

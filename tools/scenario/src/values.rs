@@ -6,7 +6,7 @@ use genz_fabric::{Span, limits, units};
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde_json::Value;
 
-use crate::{Dissent, Execute, Flow, FlowControl, Kill, Late, Lateness, LogGp, Quorum, Routing};
+use crate::{Dissent, Execute, Flow, FlowControl, Kill, Late, Lateness, LogGp, Model, Quorum, Routing};
 
 /// A type with one written form.
 pub(super) trait Text: Sized {
@@ -169,6 +169,7 @@ choices! {
     Execute, "place": Offload "offload", Host "host";
     FlowControl, "flow control": Drop "drop", Credit "credit";
     Routing, "routing": Static "static", Adaptive "adaptive";
+    Model, "model": Packet "packet", Flow "flow";
 }
 
 impl Text for (Filter, String) {

@@ -227,11 +227,11 @@ impl Builder {
         data
     }
 
-    /// Sends one message at a time, by turns, so that the most urgent has the link to itself.
-    pub fn send_one_at_a_time(&mut self) {
+    /// Sends so many messages at a time, by turns. With one, the most urgent has the link to itself.
+    pub fn send_at_most(&mut self, messages: usize) {
         self.sends.sort_unstable();
-        for pair in self.sends.windows(2) {
-            self.schedule.steps[pair[1].1 as usize].all.push(pair[0].1);
+        for run in self.sends.windows(messages + 1) {
+            self.schedule.steps[run[messages].1 as usize].all.push(run[0].1);
         }
     }
 

@@ -1,13 +1,20 @@
 //! `direct`: each rank owns a share, receives it from all, and sends its result to all.
 //!
-//! In turn `t` every rank sends to the one `t` places on, so no receiver has two senders at once.
+//! In turn `t` every rank sends to the one `t` places on, so that no receiver has more than its share of senders at once.
 
 use super::builder::{Builder, Hop, Links, Tag};
 use super::ring_order::RingOrder;
-use super::{Call, Pattern, output};
+use super::{Call, Pattern, nth_part, output};
 
 /// How far a rank's sends may run ahead of its receives: more than is in flight on a long, fast link.
 const LEAD_BYTES: usize = 256 << 10;
+
+/// Messages of this many bytes go several at a time.
+const LONG_BYTES: usize = 16 << 10;
+const LONG_AT_ONCE: usize = 16;
+
+/// The most that a broadcast is cut into, unless it has more ranks.
+const BROADCAST_TILES: usize = 128;
 
 pub(super) fn run(call: &Call, builder: &mut Builder) {
     let ring = call.ring();
@@ -17,17 +24,29 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
         Pattern::Scatter | Pattern::Gather => pass_blocks(call, builder, &ring),
         _ => {
             for (owner, share) in call.shares(&ring.ranks) {
-                message_bytes = share.len();
                 let tree = match call.pattern {
                     Pattern::Broadcast | Pattern::Reduce => star_behind(&ring, call.root, ring.ranks[owner], call.me),
                     _ => star(&ring, ring.ranks[owner], call.me).after(size),
                 };
-                call.flow(builder, owner, share, &tree.backwards(2 * size - 1), &tree.after(size));
+                // A broadcast's root gives its shares out a tile at a time, so that all their owners can get to work.
+                let most = if call.pattern == Pattern::Broadcast { (BROADCAST_TILES / ring.len()).max(1) } else { 1 };
+                let tiles = (call.bytes() / ring.len() / LONG_BYTES).clamp(1, most);
+                for tile in 0..tiles {
+                    let (piece, turn) =
+                        (nth_part(share.clone(), call.element_size, tile, tiles), 4 * size * tile as u32);
+                    message_bytes = piece.len();
+                    let (up, down) = (tree.backwards(2 * size - 1), tree.after(size + turn));
+                    call.flow(builder, tile * ring.len() + owner, piece, &up, &down);
+                }
             }
         }
     }
-    builder.send_one_at_a_time();
-    builder.limit_lead((LEAD_BYTES / message_bytes.max(1)).max(2) as u32);
+    // Sent alone, a long message on a busy path would leave its sender's link idle, and hold up every later turn. But the
+    // sooner that a broadcast's root has given out a share, the sooner its owner can pass it on.
+    let is_source = call.pattern == Pattern::Broadcast && call.me == call.root;
+    let at_once = if message_bytes >= LONG_BYTES { LONG_AT_ONCE } else { 1 };
+    builder.send_at_most(if is_source { 1 } else { at_once });
+    builder.limit_lead((LEAD_BYTES / message_bytes.max(1)).max(2 * at_once) as u32);
 }
 
 fn star(ring: &RingOrder, centre: u32, me: u32) -> Links {

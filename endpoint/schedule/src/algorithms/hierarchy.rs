@@ -14,8 +14,8 @@ use genz_wire::collective::Algorithm;
 use super::builder::{Builder, Data, Links};
 use super::{Call, Pattern, nth_part, output};
 
-/// A ring's schedule grows with its length, so a team of over twice this many is cut into teams of this many.
-const TEAM: usize = 64;
+/// A ring's schedule grows with its length, so a team of over twice this many is cut into even teams of at most this many.
+const TEAM: usize = 16;
 
 /// The levels, which all ranks share.
 struct Hierarchy {
@@ -183,7 +183,9 @@ fn teams(call: &Call, ranks: &[u32]) -> Vec<Vec<u32>> {
     let teams = [by_server, by_switch].into_iter().find(|teams| teams.len() < ranks.len()).unwrap_or(vec![ranks]);
     teams
         .into_iter()
-        .flat_map(|team| team.chunks(if team.len() > 2 * TEAM { TEAM } else { team.len() }))
+        .flat_map(|team| {
+            team.chunks(if team.len() > 2 * TEAM { team.len().div_ceil(team.len().div_ceil(TEAM)) } else { team.len() })
+        })
         .map(<[u32]>::to_vec)
         .collect()
 }

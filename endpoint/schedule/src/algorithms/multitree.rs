@@ -190,7 +190,7 @@ pub(super) fn run(call: &Call, builder: &mut Builder) {
     }
     // Keeping each link's messages in the order of their steps is all the lockstep that is needed.
     match forest.network.width(forest.network.order.position(call.me)) {
-        1 => builder.send_one_at_a_time(),
+        1 => builder.send_at_most(1),
         _ => builder.send_in_turn_to_each(),
     }
 }

@@ -36,7 +36,7 @@ pub(super) fn binomial(call: &Call, builder: &mut Builder) {
         }
         _ => call.flow(builder, 0, block, &links, &links),
     }
-    builder.send_one_at_a_time();
+    builder.send_at_most(1);
 }
 
 /// Two binary trees carry alternate tiles. The inner ranks of one are leaves of the other, so no rank sends or

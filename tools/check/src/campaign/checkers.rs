@@ -13,6 +13,7 @@ use genz_model::Model;
 use genz_wire::collective::CauseCode;
 
 use super::damage::Damage;
+use super::models::compare_models;
 use super::observation::{MemberEnd, Observation, ObservedCollective};
 use super::rule::{Rule, Violation, require};
 use super::{blame, coverage};
@@ -36,6 +37,10 @@ pub struct CheckResult {
 /// Runs one scenario and checks it.
 pub fn check(scenario: &Scenario, defect: Option<Defect>) -> CheckResult {
     let checked = || {
+        if scenario.model == genz_lab::scenario::Model::Flow {
+            return compare_models(scenario)
+                .map(|_| CheckResult { paths: ["model flow".into()].into(), ..CheckResult::default() });
+        }
         let run = observe(scenario, defect)?;
         let (checked, paths) = (run.check().and_then(|()| run.check_against_others(defect)), coverage::paths(&run));
         let ends = run.collectives.values().map(|collective| collective.ends.len() as u64).sum();

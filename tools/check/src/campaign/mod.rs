@@ -7,6 +7,7 @@ mod checkers;
 mod coverage;
 mod damage;
 mod generate;
+mod models;
 mod observation;
 mod rule;
 mod shrink;
@@ -23,6 +24,7 @@ use serde::Serialize;
 
 pub use self::checkers::{CheckResult, check};
 pub use self::generate::scenario;
+pub use self::models::{compare_models, flow_scenario};
 pub use self::observation::{MemberEnd, Observation, ObservedCollective};
 pub use self::rule::{Rule, Violation};
 pub use self::shrink::shrink;

@@ -32,6 +32,8 @@ pub enum Rule {
     NoStateLeft,
     /// One seed gives one run.
     Repeats,
+    /// The flow model's time is near the packet model's.
+    ModelsAgree,
 }
 
 /// A broken promise.

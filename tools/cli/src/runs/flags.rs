@@ -5,10 +5,13 @@ use std::marker::PhantomData;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use genz_lab::scenario::Workload;
 use genz_lab::{Kind, Scenario};
+use genz_scenario::hardware;
 use genz_scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
 use serde_json::Value;
 
 use crate::failure::Failure;
+
+const HARDWARE: &str = "hardware";
 
 /// The topology, its links, the seed, the capture and the faults.
 pub type FabricFlags = Flags<OfFabric>;
@@ -41,7 +44,20 @@ impl Set for OfRun {
         let (scenario, workload) = (Scenario::default(), Workload::new(Kind::AllReduce));
         let own = args("Workload", WORKLOAD, &workload).chain(args("Workload", RUN, &scenario));
         let own = own.chain(args("Late members", SKEW, &workload));
-        own.chain(OfFabric::args()).chain(args("Costs in the simulator", COSTS, &scenario)).collect()
+        let preset = Arg::new(HARDWARE)
+            .long(HARDWARE)
+            .value_name("NAME")
+            .value_parser(super::hardware::names())
+            .ignore_case(true);
+        let preset =
+            preset.help("A preset of topology, rates and costs, which other flags override").help_heading("Fabric");
+        // It comes first, so that the others are applied after it.
+        [(HARDWARE, preset)]
+            .into_iter()
+            .chain(own)
+            .chain(OfFabric::args())
+            .chain(args("Costs in the simulator", COSTS, &scenario))
+            .collect()
     }
 }
 
@@ -73,6 +89,10 @@ impl<S: Set> clap::FromArgMatches for Flags<S> {
         let mut given = Vec::new();
         for (key, arg) in S::args() {
             let Some(values) = matches.get_many::<String>(arg.get_id().as_str()) else { continue };
+            if key == HARDWARE {
+                given.extend(values.filter_map(|name| hardware::file(name)).flat_map(hardware::settings));
+                continue;
+            }
             if matches!(arg.get_action(), ArgAction::Append) {
                 // A list on the command line replaces the file's.
                 given.push((key, "none".into()));

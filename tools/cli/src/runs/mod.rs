@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 pub mod flags;
+mod hardware;
 mod logs;
 mod plan;
 mod show;
@@ -49,6 +50,9 @@ pub enum Command {
     /// Print the groups' plans as JSON: ids, MACs, contexts, trees, slots and timers
     #[command(after_help = "Examples:\n  genz plan --topology tree:2x4\n  genz plan examples/groups.toml --link veth")]
     Plan(plan::Args),
+    /// List the presets of --hardware, or print one as a scenario file to copy
+    #[command(after_help = "Examples:\n  genz hardware\n  genz hardware h100-nvswitch > mine.toml")]
+    Hardware(hardware::Args),
 }
 
 /// What joins network namespaces.
@@ -69,6 +73,7 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Bench(args) => bench::run(&args),
         Command::Skew(args) => skew::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Hardware(args) => hardware::run(&args),
     }
 }
 

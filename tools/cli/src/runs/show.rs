@@ -7,6 +7,7 @@ use std::io::{Result, Write};
 use genz_lab::Span;
 use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
 use genz_lab::scenario::Driver;
+use genz_lab::scenario::Model;
 use genz_scenario::rank_list;
 
 use crate::output::{counted, plain, table};
@@ -38,6 +39,7 @@ pub fn time(ns: u64) -> String {
 fn heading(out: &mut dyn Write, report: &Report) -> Result<()> {
     let topology = report.settings["topology"].as_str().filter(|text| !text.contains('\n')).unwrap_or("a graph");
     let driver = match report.driver {
+        Driver::Sim if report.model == Model::Flow => "Simulator (virtual time, flow model)".into(),
         Driver::Sim => "Simulator (virtual time)".into(),
         link => format!("Network namespaces ({link})"),
     };

@@ -46,8 +46,8 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     args.pictures.check()?;
     logs::start(args.log);
     let signal = Arc::new(AtomicUsize::new(0));
-    let report =
-        genz_lab::run_with(&scenario, RunOptions { signal: Some(Arc::clone(&signal)), ..RunOptions::default() })?;
+    let options = RunOptions { signal: Some(Arc::clone(&signal)), ..RunOptions::default() };
+    let report = genz_lab::run_with(&scenario, options)?;
     let ending = print_report(&report, args.json);
     if args.pictures.wanted() {
         args.pictures.write_runs(&*setup::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;

@@ -259,6 +259,33 @@ fn a_topology_files_keys_may_be_in_any_case() {
 }
 
 #[test]
+fn a_run_that_ulimit_would_end_is_refused() {
+    let line = "ulimit -v 1000000 && exec \"$0\" sim all-reduce --count 64M";
+    let (_, error) = expect(std::process::Command::new("sh").args(["-c", line]).arg(genz().get_program()), 2);
+    assert!(error.contains("GiB of memory"), "{error}");
+}
+
+#[test]
+fn a_preset_is_a_scenario_file_that_flags_override() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in in_folder(folder.path(), "hardware", 0).0.lines() {
+        let (file, _) = in_folder(folder.path(), &format!("hardware {name}"), 0);
+        let mut values = file.lines().filter(|line| line.contains(" = \"") && !line.starts_with("collective"));
+        assert!(
+            values.all(|line| ["# published", "# fitted", "# guessed"].iter().any(|source| line.contains(source))),
+            "{name}"
+        );
+        fs::write(folder.path().join("copy.toml"), file).unwrap();
+        let print = |what: &str| in_folder(folder.path(), &format!("sim --delay 7ns {what} --print-scenario"), 0).0;
+        let by_flag = print(&format!("all-reduce --hardware {name}"));
+        assert!(by_flag == print("copy.toml") && by_flag.contains("delay = \"7ns\""), "{by_flag}");
+    }
+    let (rows, _) =
+        in_folder(folder.path(), "bench all-reduce --hardware h100-nvswitch --sizes 1G --model flow --json", 0);
+    assert!(rows.contains("star:8") && rows.contains("\"flow\""), "{rows}");
+}
+
+#[test]
 fn a_full_disk_is_an_error() {
     let (_, err) = expect(genz().args(["sim", "all-reduce", "--capture", "/dev/full"]), 1);
     assert!(err.contains("No space left"), "{err}");

@@ -49,7 +49,8 @@ impl<'a> ReportBuilder<'a> {
         let name = |node| checked.topology.name(node).to_owned();
         let rank = |(rank, &node)| report::Rank { rank, node: name(node), ..Default::default() };
         let ranks = (0..).zip(&checked.nodes).map(rank).collect();
-        let report = Report { version: 1, driver: checked.scenario.driver, ranks, ..Report::default() };
+        let (driver, model) = (checked.scenario.driver, checked.scenario.model);
+        let report = Report { version: 1, driver, model, ranks, ..Report::default() };
         let (verifiers, origin, tuning, errors, blames, waits, deadlocked) = Default::default();
         Self { checked, verifiers, origin, tuning, observer, errors, blames, waits, deadlocked, report }
     }

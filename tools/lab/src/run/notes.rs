@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use genz_collective::POLL_SPAN;
 use genz_fabric::Span;
 use genz_runtime::CheckedScenario;
-use genz_scenario::{Driver, FlowControl, Routing, Scenario, Workload};
+use genz_scenario::{Driver, FlowControl, Model, Routing, Scenario, Workload};
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
 use crate::report::{self, Report, Status};
@@ -31,7 +31,9 @@ pub(super) fn notes(checked: &CheckedScenario, report: &Report) -> Vec<String> {
     } else if !free.is_empty() {
         notes.push(format!("free in this simulation: {}", free.join(", ")));
     }
-    if scenario.timing_only {
+    if scenario.model == Model::Flow {
+        notes.push("flow model: long vectors went as flows with no payloads, and no result was checked".into());
+    } else if scenario.timing_only {
         notes.push("timing only: payloads were left out, and no result was checked".into());
     }
     notes.extend(of_fabric(checked, report).into_iter().filter(|&(holds, _)| holds).map(|(_, note)| note.to_owned()));

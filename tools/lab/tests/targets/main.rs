@@ -5,6 +5,7 @@ mod baselines;
 mod corners;
 mod failures;
 mod fairness;
+mod flows;
 mod ports;
 mod skew;
 

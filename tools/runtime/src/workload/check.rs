@@ -8,7 +8,9 @@ use std::sync::Arc;
 use genz_collective::{CollectiveParams, Counts};
 use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
-use genz_scenario::{Dissent, Driver, Error, Group, Quorum, Result, Scenario, Workload, rank_list, settings, unknown};
+use genz_scenario::{
+    Dissent, Driver, Error, Group, Model, Quorum, Result, Scenario, Workload, rank_list, settings, unknown,
+};
 use genz_schedule::{Action, Schedule, algorithms, goal};
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
@@ -38,7 +40,8 @@ impl JobSet {
             limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
             jobs.push(job);
         }
-        let Scenario { rounds, seed, driver, timing_only, .. } = *scenario;
+        let Scenario { rounds, seed, driver, .. } = *scenario;
+        let timing_only = scenario.timing_only || scenario.model == Model::Flow;
         let verify = scenario.verify && !timing_only;
         Ok(Self { jobs, groups, ranks, rounds, seed, driver, verify, timing_only, report_all: false })
     }

@@ -11,6 +11,8 @@ use genz_lab::{Activate, Algorithm, DataType, Filter, Kind, Op, Scenario, Skew, 
 use genz_reduce::Reduction;
 use genz_schedule::algorithms;
 
+use super::models::{PAIRED, flow_scenario};
+
 mod troubles;
 
 const TIMEOUT: Span = Span::from_ms(40);
@@ -19,6 +21,9 @@ const TRAIN_STREAM: u64 = u64::MAX;
 
 /// The scenario of a seed.
 pub fn scenario(seed: u64) -> Scenario {
+    if seed % PAIRED == PAIRED - 1 {
+        return flow_scenario(seed);
+    }
     let mut random = Generator(Rng::new(seed));
     let mut scenario = Scenario::new(random.shape());
     scenario.seed = seed;

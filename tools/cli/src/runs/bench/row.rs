@@ -3,6 +3,7 @@
 use genz_collective::CollectiveParams;
 use genz_lab::report::{Status, Workload};
 use genz_lab::scenario::Driver;
+use genz_lab::scenario::Model;
 use genz_lab::{Algorithm, DataType, Error, Kind, Op, Scenario, Skew};
 use serde::Serialize;
 
@@ -46,6 +47,7 @@ pub struct Row {
     pub error: Option<String>,
     #[serde(skip)]
     pub notes: Vec<String>,
+    pub model: Model,
 }
 
 /// What is kept of one run.
@@ -91,6 +93,7 @@ impl Row {
         Self {
             series: series.name.clone(),
             driver: series.scenario.driver,
+            model: series.scenario.model,
             collective: asked.collective,
             topology: series.scenario.topology.clone(),
             ranks: series.ranks,
@@ -105,7 +108,7 @@ impl Row {
             time_ns,
             algbw,
             busbw: algbw * bus_factor(asked.collective, series.ranks as f64),
-            wrong: (series.scenario.verify && !series.scenario.timing_only)
+            wrong: (series.scenario.verify && !series.scenario.timing_only && series.scenario.model == Model::Packet)
                 .then(|| each(|sample| sample.workload.wrong).sum()),
             median_ns: percentile(each(|sample| sample.workload.duration.median_ns), 50),
             p99_ns: percentile(each(|sample| sample.workload.duration.p99_ns), 99),

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use clap::ArgAction;
 use genz_fabric::limits;
 use genz_fabric::units::{Size, parse_count, parse_size};
+use genz_lab::scenario::Model;
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Algorithm, Error, Kind, Scenario};
 use genz_runtime::setup;
@@ -43,7 +44,6 @@ pub struct Axes {
     algorithm: Vec<String>,
     /// Topologies, such as star:16, tree:4x8, clos:32x16x8, fat-tree:4, torus:8x8 or a .toml file
     #[arg(long, alias = "topologies", value_name = "LIST", value_delimiter = ',')]
-    #[arg(default_values_t = [Scenario::default().topology])]
     topology: Vec<String>,
     /// Each is `none`, a time by which the last rank is late, or values of --late joined by +: 3=1ms+5=2ms
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "none")]
@@ -97,7 +97,7 @@ impl Sweep {
         base.workloads[0].iterations = if driver == Driver::Sim { 1 } else { 20 };
         settings.apply(&mut base)?;
 
-        let dimensions = axes.dimensions(kind)?;
+        let dimensions = axes.dimensions(kind, &base.topology)?;
         let sizes: Vec<u64> = axes.sizes.iter().flat_map(|sizes| sizes.steps(axes.factor)).collect();
         let product = |start: usize| dimensions.iter().fold(start, |all, axis| all.saturating_mul(axis.values.len()));
         let rows = if axes.count.is_empty() { sizes.len() } else { axes.count.len() };
@@ -127,7 +127,11 @@ impl Sweep {
     }
 
     pub fn title(&self) -> String {
-        let times = if self.base.driver == Driver::Sim { "virtual time" } else { "this machine's time" };
+        let times = match (self.base.driver, self.base.model) {
+            (Driver::Sim, Model::Flow) => "virtual time, flow model",
+            (Driver::Sim, _) => "virtual time",
+            _ => "this machine's time",
+        };
         let mut topologies = self.series.iter().map(|series| &series.scenario.topology);
         let only = topologies.next().filter(|first| topologies.all(|other| other == *first));
         let on = only.map_or(String::new(), |topology| format!(" on {topology}"));
@@ -210,14 +214,15 @@ impl Axis {
 }
 
 impl Axes {
-    fn dimensions(&self, kind: Kind) -> Result<Vec<Axis>, Failure> {
+    fn dimensions(&self, kind: Kind, topology: &str) -> Result<Vec<Axis>, Failure> {
+        let topologies = if self.topology.is_empty() { vec![topology.to_owned()] } else { self.topology.clone() };
         let axis = |key: &str, values: Vec<String>| Axis { key: key.to_owned(), values, extra: false };
         let expand = |name: &String| match name.trim().eq_ignore_ascii_case("all") {
             true => algorithms::offering(kind).iter().map(Algorithm::to_string).collect(),
             false => vec![name.clone()],
         };
         let mut dimensions = vec![
-            axis("topology", self.topology.clone()),
+            axis("topology", topologies.clone()),
             axis("algorithm", self.algorithm.iter().flat_map(expand).collect()),
             axis("skew", self.skew.clone()),
             axis(LATENESS, self.lateness.clone()),

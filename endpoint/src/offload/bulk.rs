@@ -1,0 +1,79 @@
+//! In the flow model, the bytes of one channel that have left its port, or are leaving, and have yet to arrive.
+//!
+//! A sender may be a window ahead of the slowest link on its path, whose queue holds the difference. It is free for its next
+//! message meanwhile, so a message is two flows that begin together. One crosses the sender's own link. The other crosses the
+//! rest of the path, behind the channel's earlier messages. When both have ended, an empty packet tells the receiver.
+
+use std::collections::VecDeque;
+
+use genz_fabric::flow::FlowHandle;
+
+/// What is queued in the fabric, oldest first.
+#[derive(Debug, Default)]
+pub struct InTransit {
+    parts: VecDeque<Part>,
+    /// Of the first part.
+    flow: Option<FlowHandle>,
+    bytes: usize,
+    /// How many bytes may be queued when a send completes.
+    allowance: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Part {
+    Bytes(usize),
+    /// A message's `msgid`, and how many of its bytes have arrived by now.
+    Arrival(u32, usize),
+}
+
+impl InTransit {
+    pub fn new(allowance: usize) -> Self {
+        Self { allowance, ..Self::default() }
+    }
+
+    /// Queues bytes, with an end of a flow at the point from which their sender may go on.
+    pub fn push_bytes(&mut self, bytes: usize) {
+        let head = bytes.saturating_sub(self.allowance);
+        self.parts.extend([head, bytes - head].into_iter().filter(|&bytes| bytes > 0).map(Part::Bytes));
+        self.bytes += bytes;
+    }
+
+    pub fn push_arrival(&mut self, msgid: u32, bytes: usize) {
+        self.parts.push_back(Part::Arrival(msgid, bytes));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    pub fn holds_up_sender(&self) -> bool {
+        self.bytes > self.allowance
+    }
+
+    /// Whether one of the next three calls has something to do.
+    pub fn is_ready(&self) -> bool {
+        !self.is_empty() && self.flow.as_ref().is_none_or(FlowHandle::has_ended)
+    }
+
+    /// Forgets the first part if its flow has ended.
+    pub fn collect(&mut self) {
+        if self.flow.take_if(|flow| flow.has_ended()).is_some()
+            && let Some(Part::Bytes(bytes)) = self.parts.pop_front()
+        {
+            self.bytes -= bytes;
+        }
+    }
+
+    /// The bytes of the next flow and its handle, if one may begin.
+    pub fn start_flow(&mut self) -> Option<(usize, &FlowHandle)> {
+        let (Some(&Part::Bytes(bytes)), None) = (self.parts.front(), &self.flow) else { return None };
+        Some((bytes, self.flow.insert(FlowHandle::default())))
+    }
+
+    /// The next message to tell the receiver of, and how much of it has arrived.
+    pub fn take_arrival(&mut self) -> Option<(u32, usize)> {
+        let &Part::Arrival(msgid, bytes) = self.parts.front()? else { return None };
+        self.parts.pop_front();
+        Some((msgid, bytes))
+    }
+}
