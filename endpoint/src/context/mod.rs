@@ -36,6 +36,8 @@ pub struct Context {
     awaits_repair: bool,
     /// While the program waits for a message: when to check on the group next, and when to stop checking.
     message_watch: Option<(Time, Time)>,
+    /// When a roll call last found its data at a standstill, on a fabric where something has failed.
+    held_up: Option<Time>,
     /// In a subgroup: the whole group is done with all before it.
     passed_over: u64,
 }
@@ -57,6 +59,7 @@ impl Context {
             knows_accelerator: !plan.encapsulate,
             awaits_repair: false,
             message_watch: None,
+            held_up: None,
             passed_over: 0,
             plan,
             rank,
@@ -402,7 +405,10 @@ impl Context {
     fn note_movement(&mut self, now: Time, shared: &Shared) {
         let streams = self.queue.active().filter_map(|(_, operation)| operation.engine.last_progress());
         let last = streams.chain(shared.offload.last_progress(self.id())).max();
-        self.queue.is_moving = last.is_some_and(|at| now - at <= self.plan.timers.timeout / 4);
+        let is_recent = |at: Option<Time>| at.is_some_and(|at| now - at <= self.plan.timers.timeout / 4);
+        // When a failure has held up one collective, the next gets going only as its own time runs out.
+        self.queue.is_moving = is_recent(last) && !is_recent(self.held_up);
+        self.held_up = (shared.health.is_some() && !is_recent(last)).then_some(now).or(self.held_up);
     }
 
     fn request_abort(&mut self, now: Time, collective: u64, cause: Cause, shared: &mut Shared) {

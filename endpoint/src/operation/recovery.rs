@@ -13,8 +13,10 @@ use genz_reduce::{Flags, Reduction};
 use genz_schedule::algorithms::{self, Job};
 use genz_wire::collective::{Algorithm, DataType, Kind, Op};
 
+use super::state::ProgramState;
 use super::state::{AgreedParams, EngineState, Helper, Operation, Redo, Retained, WaitTimer};
 use super::work::{WorkSummary, run_of};
+use crate::Execute;
 use crate::offload::Run;
 use crate::shared::{ControlRequest, OpContext};
 use crate::stream::{Contribution, ReductionPart, StreamSpec};
@@ -79,6 +81,10 @@ impl Operation {
         if let Some(agreed) = self.agreed.as_mut().filter(|_| was_accelerated) {
             agreed.path = Path::of(&plan, &agreed.params);
             let AgreedParams { params, path, .. } = *agreed;
+            if let ProgramState::Ahead { unattended, .. } = &mut self.program {
+                // A schedule that runs on the host waits for the program, as the stream that it replaces did not.
+                *unattended &= path.is_stream || cx.shared.config.costs.execute != Execute::Host;
+            }
             if let Err(refusal) = algorithms::check(path.algorithm, params.kind, plan.size(), params.count) {
                 return self.end(cx, Error::Refused(format!("no accelerator is left, and {refusal}")));
             }

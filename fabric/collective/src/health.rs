@@ -117,6 +117,7 @@ impl Health {
         let key = (self.serial, suspects.links.len());
         let obstacle = |one, other| self.obstacle(topology, &suspects, [one, other]);
         let members = || plan.members.iter().map(|member| member.node);
+        let plans = || plan.subgroups().map(|subgroup| &**subgroup).chain([plan]);
         let in_transit = || {
             let is_switch = |node: &NodeId| topology.kind(*node) == NodeKind::Switch;
             let is_trunk = |link: &&LinkId| topology.link(**link).ends.iter().all(is_switch);
@@ -128,15 +129,17 @@ impl Health {
                 Some(_) if is_silent_lost => BTreeSet::new(),
                 // Nobody knows which path a flow has taken.
                 _ if plan.messages.is_adaptive && !in_transit().is_empty() => in_transit(),
-                Some(silent) => plan.vertices().filter_map(|(_, vertex)| obstacle(vertex.node, silent)).collect(),
+                Some(silent) => plans()
+                    .flat_map(GroupPlan::vertices)
+                    .filter_map(|(_, vertex)| obstacle(vertex.node, silent))
+                    .collect(),
                 None => {
                     let some = || members().take(MEMBERS_SEARCHED);
                     some().flat_map(|one| some().filter_map(move |other| obstacle(one, other))).collect()
                 }
             });
         let in_tree = plan.shared.get(("in the tree", key), || {
-            let plans = plan.subgroups().map(|subgroup| &**subgroup).chain([plan]);
-            plans.flat_map(|plan| self.in_tree(topology, &suspects, plan)).collect::<BTreeSet<_>>()
+            plans().flat_map(|plan| self.in_tree(topology, &suspects, plan)).collect::<BTreeSet<_>>()
         });
         let is_accounted_for = match silent {
             Some(silent) => is_silent_lost || !on_the_way.is_empty() || members().all(|member| member != silent),

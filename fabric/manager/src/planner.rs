@@ -13,7 +13,7 @@ use genz_fabric::limits::{self, Exceeded};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
-use genz_wire::{GlobalId, MAX_PAYLOAD};
+use genz_wire::GlobalId;
 
 use crate::split::{Load, MOST_TREES, SplitSpec, WORTHWHILE};
 use crate::tree::Paths;
@@ -175,9 +175,8 @@ impl Planner {
         limits::GROUPS.check((self.groups.len() + specs.len()) as u64 + 1)?;
         let made = Vec::from_iter(specs.iter().map(|spec| self.reserve(spec, None, None)));
         let subgroups = Vec::from_iter(made.iter().map(|change| Arc::clone(&change.plan)));
-        // A vector that fills half a window or less is bound by latency.
-        let least_bytes = if spec.split.trees.is_some() { 1 } else { spec.window as usize / 2 * MAX_PAYLOAD };
-        let striped_bytes = (teams.len() == spec.members.len() && !spec.split.rails).then_some(least_bytes);
+        let striped_bytes =
+            (teams.len() == spec.members.len() && !spec.split.rails).then_some(spec.split.least_bytes.max(1));
         let split = (!subgroups.is_empty()).then(|| Arc::new(Split { teams, subgroups, striped_bytes }));
         let Change { plan, switches } = self.reserve(spec, split, None);
         Ok(Change { plan, switches: made.into_iter().flat_map(|change| change.switches).chain(switches).collect() })

@@ -20,6 +20,8 @@ pub struct SplitSpec {
     pub rails: bool,
     /// Otherwise, how many trees its all-reduces are striped over. `None` is as many as help.
     pub trees: Option<u32>,
+    /// The shortest vector that is striped.
+    pub least_bytes: usize,
     /// How fast an accelerator takes data in, if that is limited.
     pub accelerator_rate: Option<Rate>,
 }

@@ -229,7 +229,10 @@ pub fn group_spec(
     let timers = Timers { backs_off, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
     let Scenario { recover, slot_fallback, .. } = *scenario;
     let accelerator_rate = scenario.accelerator_rate.map(Rate::from_bps);
-    let split = SplitSpec { rails: spans_servers, trees: scenario.trees.or(Some(1)), accelerator_rate };
+    // A vector that fills half a window or less is bound by latency. Loss widens the window, and must not change the tree.
+    let usual_window = window >> u8::from(is_lossy && is_simulated && scenario.window.is_none());
+    let least_bytes = if scenario.trees.is_some() { 1 } else { usual_window as usize / 2 * genz_wire::MAX_PAYLOAD };
+    let split = SplitSpec { least_bytes, rails: spans_servers, trees: scenario.trees.or(Some(1)), accelerator_rate };
     GroupSpec { window, messages, split, recover, slot_fallback, ..GroupSpec::new(members, timers) }
 }
 
