@@ -78,7 +78,8 @@ impl Observation<'_> {
         let resent = report.retransmissions;
         require!(may_resend || resent == 0, NoNeedlessRetry, "{resent} requests were sent again");
         for node in &report.leftover {
-            require!(self.awaits_a_lost_member(node, &damage), NoStateLeft, "{node} still holds something");
+            let is_excused = self.awaits_a_lost_member(node, &damage) || self.is_deserted(node, &damage);
+            require!(is_excused, NoStateLeft, "{node} still holds something");
         }
         Ok(())
     }
@@ -254,6 +255,17 @@ impl Observation<'_> {
                 && params.skew != Skew::Wait
                 && self.is_exposed(index, damage)
                 && plan.vertices().any(is_broken)
+        })
+    }
+
+    /// An accelerator that is cut off from its parent, and whose members have all died, has nobody to hear from.
+    fn is_deserted(&self, node: &str, damage: &Damage) -> bool {
+        self.collectives.values().any(|ObservedCollective { plan, .. }| {
+            let is_dead = |&child: &u32| damage.lasting.nodes.contains(&plan.vertex(child).node);
+            plan.accelerators.iter().filter(|vertex| damage.topology.name(vertex.node) == node).any(|vertex| {
+                vertex.children.iter().all(is_dead)
+                    && vertex.parent.is_some_and(|parent| damage.lies_between(vertex.node, plan.vertex(parent).node))
+            })
         })
     }
 

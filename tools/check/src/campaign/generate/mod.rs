@@ -43,7 +43,9 @@ pub fn scenario(seed: u64) -> Scenario {
     if random.chance(0.2) {
         // As little as one packet, so that any circle of waiting would close.
         (scenario.flow_control, scenario.train_size) = (FlowControl::Credit, None);
-        scenario.buffer = Some(random.one_of(&[1, 400, 1024, 4096]));
+        // With less room than that, even a poll has a link to itself, and a large or lossy fabric would outlast the timeout.
+        let least = if scenario.faults.is_empty() && ranks <= 16 { 1 } else { 300 };
+        scenario.buffer = Some(random.one_of(&[least, 400, 1024, 4096]));
     }
     scenario.ecn = random.maybe(0.1, |random| random.one_of(&[300, 2000]));
     random.troubles(&mut scenario, &topology);
