@@ -124,8 +124,10 @@ impl<'a> CheckedScenario<'a> {
             && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
         let carries_all_to_all = may_spread && self.topology.has_many_paths(&spec.members);
         let all_reduces = || accelerated().filter(|params| matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce));
-        let has_long = all_reduces()
-            .any(|params| params.algorithm == Algorithm::Accelerator && slot_segments(params, 1) >= spec.window / 2);
+        let has_long = all_reduces().any(|params| {
+            params.algorithm == Algorithm::Accelerator
+                && slot_segments(params, 1) as usize * genz_wire::MAX_PAYLOAD >= spec.split.least_bytes
+        });
         let split = SplitSpec {
             rails: spec.split.rails && all_reduces().any(|params| params.algorithm != Algorithm::Accelerator),
             trees: self
