@@ -258,7 +258,7 @@ impl FanIn {
             self.descriptor = packet.descriptor();
         }
         let only = self.only.as_deref();
-        if combiner.ordered && slot.contributions.is_early(only) {
+        if combiner.ordered && !env.pool.is_timing_only && slot.contributions.is_early(only) {
             self.early.put(child, index, env.pool.copy(payload));
             return false;
         }
@@ -424,6 +424,7 @@ impl Slot {
             Payload::Single(sum, len) => {
                 self.contributions.flags |= combiner.combine(&mut sum.0[..(*len).into()], payload)
             }
+            Payload::Absent(_) => {}
             _ => self.sum = pool.copy(payload),
         }
     }

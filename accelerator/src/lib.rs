@@ -62,6 +62,13 @@ impl Accelerator {
         Self { planted: defect.map(Planted::new).map(Box::new), ..Self::default() }
     }
 
+    /// One that neither keeps nor combines payloads, for a run in which they are all zeros and none comes in a train.
+    pub fn timing_only() -> Self {
+        let mut accelerator = Self::default();
+        accelerator.resources.pool.is_timing_only = true;
+        accelerator
+    }
+
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
         let repeats: u64 = self.groups.values().map(GroupState::repeats).sum();

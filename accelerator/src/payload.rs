@@ -14,6 +14,8 @@ pub const PREFETCH_DISTANCE: usize = 4;
 pub enum Payload {
     #[default]
     Empty,
+    /// So many zeros, in a run without data.
+    Absent(u16),
     /// A block, and how much of it is used.
     Single(Box<Block>, u16),
     /// Some of a finished train's blocks. Its slots and the transmit queue share them, so that they are not copied.
@@ -30,6 +32,8 @@ pub struct BufferPool {
     #[allow(clippy::vec_box, reason = "blocks are handed out without being moved")]
     blocks: Vec<Box<Block>>,
     trains: Vec<Vec<Block>>,
+    /// Whether every payload is zeros, and need not be kept.
+    pub is_timing_only: bool,
 }
 
 impl Payload {
@@ -49,6 +53,7 @@ impl Payload {
     pub fn bytes(&self) -> &[u8] {
         match self {
             Self::Empty => &[],
+            Self::Absent(len) => &[0; MAX_PAYLOAD][..usize::from(*len)],
             Self::Single(block, len) => &block.0[..usize::from(*len)],
             Self::Shared(blocks, range) => &blocks[usize::from(range.start)].0,
         }
@@ -77,6 +82,8 @@ impl BufferPool {
     pub fn copy(&mut self, bytes: &[u8]) -> Payload {
         if bytes.is_empty() {
             return Payload::Empty;
+        } else if self.is_timing_only {
+            return Payload::Absent(bytes.len() as u16);
         }
         let mut block = self.blocks.pop().unwrap_or_else(|| Box::new(Block([0; MAX_PAYLOAD])));
         self.blocks.iter().nth_back(PREFETCH_DISTANCE).inspect(|&later| prefetch(&**later, 0));
@@ -106,7 +113,7 @@ impl BufferPool {
     #[inline]
     pub fn free(&mut self, payload: Payload) {
         match payload {
-            Payload::Empty => {}
+            Payload::Empty | Payload::Absent(_) => {}
             Payload::Single(block, _) => self.blocks.push(block),
             Payload::Shared(blocks, _) => Arc::into_inner(blocks).into_iter().for_each(|last| self.free_train(last)),
         }

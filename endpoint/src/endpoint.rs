@@ -1,6 +1,7 @@
 //! The endpoint as a node: it sorts commands and packets out to its contexts, its memory and its offload engine, and
 //! lets them take turns at the port.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan, destination_context};
@@ -47,7 +48,7 @@ impl Endpoint {
         (counters.busy_ps, counters.blocked_ps) = (engine.busy_ps, engine.blocked_ps);
         (counters.sent, counters.received) = (counters.sent + engine.sent, counters.received + engine.received);
         counters.retransmissions += engine.retransmissions;
-        counters.polls += engine.polls + self.contexts.iter().map(Context::repeats).sum::<u64>();
+        counters.polls += engine.polls + self.contexts.repeats;
         counters
     }
 
@@ -66,26 +67,20 @@ impl Endpoint {
         self.contexts.iter().flat_map(|context| context.waits(&self.shared.offload)).collect()
     }
 
-    fn in_group(&self, group: u32) -> Option<usize> {
-        self.contexts.iter().position(|context| context.plan.id == group)
-    }
-
     /// A command may cross the group's end on its way, and then does nothing.
-    fn with_group(&mut self, group: u32, command: impl FnOnce(&mut Context, &mut Shared)) {
-        if let Some(index) = self.in_group(group) {
-            command(&mut self.contexts[index], &mut self.shared);
-        }
+    fn with_group<T>(&mut self, group: u32, command: impl FnOnce(&mut Context, &mut Shared) -> T) -> Option<T> {
+        Some(self.contexts.update(self.contexts.in_group(group)?, |context| command(context, &mut self.shared)))
     }
 
     #[inline]
-    fn with_id(&self, context: u32) -> Option<usize> {
-        self.contexts.binary_search_by_key(&context, Context::id).ok()
+    fn with_id<T>(&mut self, id: u32, change: impl FnOnce(&mut Context, &mut Shared) -> T) -> Option<T> {
+        Some(self.contexts.update(self.contexts.with_id(id)?, |context| change(context, &mut self.shared)))
     }
 
     fn join(&mut self, now: Time, plan: Arc<GroupPlan>, rank: u32) {
         debug_assert!(rank < plan.size(), "an endpoint is a member, never an inner vertex");
-        if let Some(index) = self.in_group(plan.id).filter(|_| plan.handover.is_some()) {
-            return self.contexts[index].resume(now, plan, &mut self.shared);
+        if let Some(index) = self.contexts.in_group(plan.id).filter(|_| plan.handover.is_some()) {
+            return self.contexts.update(index, |context| context.resume(now, plan, &mut self.shared));
         }
         self.leave(now, plan.id);
         let (topology, node) = (&self.shared.topology, plan.vertex(rank).node);
@@ -97,28 +92,24 @@ impl Endpoint {
         }
         let context = Context::new(Arc::clone(&plan), rank);
         self.shared.offload.join(context.id(), plan, rank);
-        // Most endpoints of a large simulation are in one group, and cannot afford room for four.
-        self.contexts.reserve_exact(1);
-        let index = self.contexts.partition_point(|other| other.id() < context.id());
-        self.contexts.insert(index, context);
+        self.contexts.insert(context);
     }
 
     fn leave(&mut self, now: Time, group: u32) {
         // A join leaves first, in case the group's id is being used again.
-        let Some(mut context) = self.in_group(group).map(|index| self.contexts.remove(index)) else { return };
+        let Some(mut context) = self.contexts.in_group(group).map(|index| self.contexts.remove(index)) else { return };
         context.fail(now, Error::NoSuchGroup(group), &mut self.shared);
         self.shared.requests.clear();
-        self.shared.counters.polls += context.repeats();
         self.shared.offload.leave(context.id());
     }
 
     fn post(&mut self, now: Time, mut post: Box<Post>) {
-        let accepted = self
-            .in_group(post.group)
-            .ok_or(Error::NoSuchGroup(post.group))
-            .and_then(|index| Ok((index, self.contexts[index].accept(&mut post, self.shared.config.timing_only)?)));
-        match accepted {
-            Ok((index, sizes)) => self.contexts[index].post(now, post, sizes, &mut self.shared),
+        let accepted = self.contexts.in_group(post.group).ok_or(Error::NoSuchGroup(post.group));
+        let timing_only = self.shared.config.timing_only;
+        match accepted.and_then(|index| Ok((index, self.contexts[index].accept(&mut post, timing_only)?))) {
+            Ok((index, sizes)) => {
+                self.contexts.update(index, |context| context.post(now, post, sizes, &mut self.shared))
+            }
             Err(error) => self.shared.events.push_back(Event::Completed(Box::new(post.refused(now, error)))),
         }
     }
@@ -132,7 +123,7 @@ impl Endpoint {
         peer: Option<u32>,
         buffer: Buffer,
     ) -> Option<(u32, u64, Buffer)> {
-        let error = match self.in_group(group).map(|index| &mut self.contexts[index]) {
+        let error = match self.contexts.in_group(group).map(|index| &self.contexts[index]) {
             None => Error::NoSuchGroup(group),
             Some(context) => match (context.failure(), peer.filter(|&peer| peer >= context.plan.size())) {
                 (Some(failure), _) => failure.clone(),
@@ -140,8 +131,9 @@ impl Endpoint {
                     Error::Refused(format!("there is no rank {peer} in a group of {}", context.plan.size()))
                 }
                 (None, None) => {
-                    context.watch_messages(now, true);
-                    return Some((context.id(), self.shared.messages.open(group, direction, token), buffer));
+                    let id = context.id();
+                    self.with_id(id, |context, _| context.watch_messages(now, true));
+                    return Some((id, self.shared.messages.open(group, direction, token), buffer));
                 }
             },
         };
@@ -151,10 +143,11 @@ impl Endpoint {
 
     /// Gives the group and the program's token of a message that the engine has finished.
     fn close_message(&mut self, now: Time, context: u32, serial: u64) -> Option<(u32, u64)> {
-        let context = self.with_id(context).map(|index| &mut self.contexts[index])?;
-        let token = self.shared.messages.close(context.plan.id, serial)?;
-        context.watch_messages(now, self.shared.messages.any_open(context.plan.id));
-        Some((context.plan.id, token))
+        self.with_id(context, |context, shared| {
+            let token = shared.messages.close(context.plan.id, serial)?;
+            context.watch_messages(now, shared.messages.any_open(context.plan.id));
+            Some((context.plan.id, token))
+        })?
     }
 
     /// Gives whether the sound train was meant for something here. Only collective packets have followers.
@@ -164,9 +157,9 @@ impl Endpoint {
         match packet.class() {
             Class::Collective => {
                 let packet = Collective::parse(packet)?;
-                let index = self.with_id(destination_context(&packet.head));
+                let id = destination_context(&packet.head);
                 return Ok(
-                    index.is_some_and(|index| self.contexts[index].handle_train(now, &packet, train, &mut self.shared))
+                    self.with_id(id, |context, shared| context.handle_train(now, &packet, train, shared)) == Some(true)
                 );
             }
             Class::Ack => return Ok(self.handle_ack(now, packet, &Ack::parse(packet)?)),
@@ -194,9 +187,9 @@ impl Endpoint {
             return ack.reason == reason::NO_ERROR && self.handle_transfer(now, &ack.header, ack.next, (0, &[]));
         }
         match ack.next.as_ref().and_then(Acked::from_next) {
-            Some(acked) => self
-                .in_group(acked.group)
-                .is_some_and(|index| self.contexts[index].handle_ack(now, &ack.header, &acked)),
+            Some(acked) => {
+                self.with_group(acked.group, |context, _| context.handle_ack(now, &ack.header, &acked)) == Some(true)
+            }
             None => {
                 self.shared.offload.handle_packet(now, packet);
                 true
@@ -205,8 +198,8 @@ impl Endpoint {
     }
 
     fn handle_transfer(&mut self, now: Time, header: &Header, next: Option<[u8; 16]>, data: (u32, &[u8])) -> bool {
-        let found = next.and_then(TransferId::from_next).and_then(|id| Some((self.with_id(id.context)?, id)));
-        found.is_some_and(|(index, id)| self.contexts[index].handle_transfer(now, header, id, data, &mut self.shared))
+        let Some(id) = next.and_then(TransferId::from_next) else { return false };
+        self.with_id(id.context, |context, shared| context.handle_transfer(now, header, id, data, shared)) == Some(true)
     }
 
     #[inline]
@@ -225,10 +218,9 @@ impl Endpoint {
     /// Passes news between groups and their subgroups.
     fn serve_subgroups(&mut self, now: Time) {
         while let Some((collective, completion)) = self.shared.finished_shares.pop_front() {
-            let is_whole =
-                |context: &&mut Context| context.plan.subgroups().any(|subgroup| subgroup.id == completion.group);
-            if let Some(whole) = self.contexts.iter_mut().find(is_whole) {
-                whole.finish_share(now, collective, completion, &mut self.shared);
+            let is_whole = |context: &Context| context.plan.subgroups().any(|subgroup| subgroup.id == completion.group);
+            if let Some(index) = self.contexts.iter().position(is_whole) {
+                self.contexts.update(index, |whole| whole.finish_share(now, collective, completion, &mut self.shared));
             }
         }
         self.shared.has_retired = false;
@@ -246,14 +238,12 @@ impl Endpoint {
     fn handle_offload_event(&mut self, now: Time, event: offload::Event) {
         match event {
             offload::Event::Finished { run, flags, failed } => {
-                if let Some(index) = self.with_id(run.context) {
-                    self.contexts[index].finish_schedule(now, run, flags, failed, &mut self.shared);
-                }
+                self.with_id(run.context, |context, shared| context.finish_schedule(now, run, flags, failed, shared));
             }
             offload::Event::Mismatch { context, collective, rank, signature } => {
-                if let Some(index) = self.with_id(context) {
-                    self.contexts[index].handle_mismatch(now, collective, rank, signature, &mut self.shared);
-                }
+                self.with_id(context, |context, shared| {
+                    context.handle_mismatch(now, collective, rank, signature, shared)
+                });
             }
             offload::Event::Share { collective, step, group, data, reduction } => {
                 self.with_group(group, |subgroup, shared| {
@@ -261,9 +251,7 @@ impl Endpoint {
                 });
             }
             offload::Event::Silence { context, rank, lasted } => {
-                if let Some(index) = self.with_id(context) {
-                    self.contexts[index].handle_silence(now, rank, lasted, &mut self.shared);
-                }
+                self.with_id(context, |context, shared| context.handle_silence(now, rank, lasted, shared));
             }
             offload::Event::Sent { context, token, buffer } => {
                 if let Some((group, token)) = self.close_message(now, context, token) {
@@ -290,16 +278,22 @@ impl Endpoint {
             space[..packet.len()].copy_from_slice(&packet);
             return Some(packet.len());
         }
-        let senders = self.contexts.len() + 2;
-        for _ in 0..senders {
-            self.turn = if self.turn + 1 < senders { self.turn + 1 } else { 0 };
-            let len = match senders - self.turn {
-                1 => self.shared.offload.poll_transmit(now, 0, space),
-                2 => self.shared.registry.poll_transmit(space),
-                _ => self.contexts.poll_transmit(self.turn, now, space, &mut self.shared),
-            };
-            if len.is_some() {
-                return len;
+        let (count, shared) = (self.contexts.len(), &mut self.shared);
+        let first = if self.turn < count + 1 { self.turn + 1 } else { 0 };
+        for Range { mut start, end } in [first..count + 2, 0..first] {
+            loop {
+                let turn = self.contexts.next_awake(start).unwrap_or(start.max(count));
+                let len = match turn.checked_sub(count) {
+                    _ if turn >= end => break,
+                    None => self.contexts.poll(turn, |context| context.poll_transmit(now, Traffic::All, space, shared)),
+                    Some(0) => shared.registry.poll_transmit(space),
+                    Some(_) => shared.offload.poll_transmit(now, 0, space),
+                };
+                if len.is_some() {
+                    self.turn = turn;
+                    return len;
+                }
+                start = turn + 1;
             }
         }
         None
@@ -311,9 +305,11 @@ impl Endpoint {
         while let Some(len) = shared.registry.poll_transmit(space) {
             ports.stage(&space[..len], &self.contexts);
         }
-        for index in 0..self.contexts.len() {
-            while let Some(len) = self.contexts[index].poll_transmit(now, Traffic::Rest, space, shared) {
-                ports.stage(&space[..len], &self.contexts);
+        let mut start = 0;
+        while let Some(index) = self.contexts.next_awake(start) {
+            match self.contexts.update(index, |context| context.poll_transmit(now, Traffic::Rest, space, shared)) {
+                Some(len) => ports.stage(&space[..len], &self.contexts),
+                None => start = index + 1,
             }
         }
         if let Some(packet) = ports.take(port) {
@@ -323,11 +319,24 @@ impl Endpoint {
         // Turns that went round would fall into step with the other ports', so they are drawn.
         let senders = self.contexts.len() + 1;
         let first = (genz_fabric::rng::mix(shared.counters.sent) % senders as u64) as usize;
-        (first..first + senders).find_map(|turn| match self.contexts.get_mut(turn % senders) {
-            Some(context) if context.tree_port() == port => context.poll_transmit(now, Traffic::Streams, space, shared),
-            Some(_) => None,
-            None => shared.offload.poll_transmit(now, port, space),
-        })
+        for Range { mut start, end } in [first..senders, 0..first] {
+            while start < end {
+                let turn = self.contexts.next_awake(start).unwrap_or(senders - 1);
+                let len = match self.contexts.get(turn).map(Context::tree_port) {
+                    _ if turn >= end => None,
+                    Some(tree_port) if tree_port != port => None,
+                    Some(_) => {
+                        self.contexts.poll(turn, |context| context.poll_transmit(now, Traffic::Streams, space, shared))
+                    }
+                    None => shared.offload.poll_transmit(now, port, space),
+                };
+                if len.is_some() {
+                    return len;
+                }
+                start = turn + 1;
+            }
+        }
+        None
     }
 }
 
@@ -358,24 +367,26 @@ impl Node for Endpoint {
             Command::Join { plan, rank } => self.join(now, plan, rank),
             Command::Leave { group } => self.leave(now, group),
             Command::Post(post) => self.post(now, post),
-            Command::Suspend { group } => self.with_group(group, Context::suspend),
+            Command::Suspend { group } => _ = self.with_group(group, Context::suspend),
             Command::Fail { group, reason } => {
-                self.with_group(group, |context, shared| context.abandon(now, reason, shared))
+                self.with_group(group, |context, shared| context.abandon(now, reason, shared));
             }
-            Command::Announce { group, cause } => self.with_group(group, |context, _| context.announce(now, cause)),
+            Command::Announce { group, cause } => _ = self.with_group(group, |context, _| context.announce(now, cause)),
             Command::Health(health) => {
                 if let Some(ports) = &mut self.ports {
                     ports.routes = health.routes(&self.shared.topology);
                     self.shared.offload.reroute(Arc::clone(&ports.routes));
                 }
                 let before = self.shared.health.replace(health).unwrap_or_default();
-                self.contexts.iter_mut().for_each(|context| context.handle_health(&before, &mut self.shared));
+                for index in 0..self.contexts.len() {
+                    self.contexts.update(index, |context| context.handle_health(&before, &mut self.shared));
+                }
             }
             Command::Enter { group, token } => {
-                self.with_group(group, |context, shared| context.enter(now, token, shared))
+                self.with_group(group, |context, shared| context.enter(now, token, shared));
             }
             Command::Abort { group, target } => {
-                self.with_group(group, |context, shared| context.abort(now, target, shared))
+                self.with_group(group, |context, shared| context.abort(now, target, shared));
             }
             Command::Send { group, token, to, tag, buffer } => {
                 if let Some((context, serial, buffer)) =
@@ -400,8 +411,8 @@ impl Node for Endpoint {
     fn handle_timeout(&mut self, now: Time) {
         self.shared.offload.handle_timeout(now);
         self.drain_offload(now);
-        for context in self.contexts.iter_mut() {
-            context.handle_timeout(now, &mut self.shared);
+        for index in self.contexts.due(now) {
+            self.contexts.update(index, |context| context.handle_timeout(now, &mut self.shared));
         }
         self.drain_offload(now);
     }
@@ -434,7 +445,7 @@ impl Node for Endpoint {
     fn handle_flow_end(&mut self, tag: u32) {
         self.shared.offload.handle_flow_end(tag);
         if tag == NO_CHANNEL {
-            self.contexts.wake();
+            self.contexts.wake_all();
         }
     }
 

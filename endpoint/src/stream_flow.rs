@@ -19,12 +19,13 @@ const FEWEST_PIECES: usize = 4;
 pub const NO_CHANNEL: u32 = u32::MAX;
 
 /// Takes all but one piece out of a long stream among this many `members`, and gives the flow that stands for the rest.
+/// With it come the packets that this member would have sent, and got as many of.
 pub fn take_flow(
     plan: &GroupPlan,
     rank: u32,
     members: u32,
     spec: &mut StreamSpec,
-) -> Option<(FlowRequest, FlowHandle)> {
+) -> Option<(FlowRequest, FlowHandle, u64)> {
     let unit = spec.part.map_or(1, |part| part.reduction.carried_size());
     let stride = MAX_PAYLOAD / unit;
     let pieces = Some(spec.block.div_ceil(stride)).filter(|&pieces| pieces > FEWEST_PIECES)? as u64 - 1;
@@ -41,7 +42,16 @@ pub fn take_flow(
     // A root's first window of requests waits at the members that are late.
     let leads = rank == spec.params.root && matches!(spec.pattern, Kind::Broadcast | Kind::Scatter | Kind::Gather);
     let head_start = if leads { (f64::from(window) / segments.max(1) as f64).min(1.0) } else { 0.0 };
-    Some((FlowRequest { joint, edges, round_trips, head_start, tag: NO_CHANNEL, watch: handle.watch() }, handle))
+    let packets = match spec.pattern {
+        Kind::AllToAll => 2 * segments,
+        Kind::Scatter | Kind::Gather if !leads => pieces,
+        _ => segments,
+    };
+    Some((
+        FlowRequest { joint, edges, round_trips, head_start, tag: NO_CHANNEL, watch: handle.watch() },
+        handle,
+        packets,
+    ))
 }
 
 /// One member's traffic on the edges of its group's tree.

@@ -113,6 +113,9 @@ pub enum Error {
     },
 }
 
+/// Is told the fabric's time now and then, while a run lasts.
+pub type Progress = Arc<dyn Fn(Time) + Send + Sync>;
+
 /// How to run a topology.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -138,6 +141,8 @@ pub struct Config {
     pub credit: bool,
     /// Whether nodes may ask for [flows](crate::flow). Only the simulator has them.
     pub flows: bool,
+    /// Whether the simulator may give a node's report up to one link's delay late, which lets it run much faster.
+    pub looks_ahead: bool,
     /// With adaptive routing, the time in which a switch forgets half of a port's load.
     pub adaptive: Option<Span>,
 }
@@ -241,6 +246,7 @@ impl Default for Config {
             ecn_bytes: None,
             credit: false,
             flows: false,
+            looks_ahead: false,
             adaptive: None,
         }
     }

@@ -7,6 +7,8 @@ use std::ops::Add;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use smallvec::SmallVec;
+
 use crate::NodeId;
 
 /// A node's part in a flow.
@@ -15,7 +17,7 @@ pub struct FlowRequest {
     /// For a flow that begins once several nodes have asked for it: what they call it, and how many they are.
     pub joint: Option<(FlowKey, u32)>,
     /// The traffic that this node adds. It all moves in step, at the pace of its slowest link.
-    pub edges: Vec<Edge>,
+    pub edges: Edges,
     /// How many round trips its window needs. One is the way along all the edges that are `on_trip`.
     pub round_trips: f64,
     /// The part of a joint flow that this node can move while others have yet to ask for it.
@@ -25,6 +27,9 @@ pub struct FlowRequest {
     /// The other side of the node's [`FlowHandle`].
     pub watch: FlowWatch,
 }
+
+/// A message has only one.
+pub type Edges = SmallVec<[Edge; 1]>;
 
 /// A group, its epoch, a collective and a phase.
 pub type FlowKey = (u32, u16, u64, u16);

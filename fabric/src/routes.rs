@@ -2,17 +2,21 @@
 //!
 //! A route leads to the destination's switch, which in a large fabric is to say its subnet. Regular shapes compute
 //! it and keep no table. Other graphs, and shapes with failures, share one row of distances for each subnet that is
-//! sent to from further than next door, made when the first such packet comes.
+//! sent to from afar, made when the first such packet comes. Among many switches, near ones need only a small search.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use genz_wire::GlobalId;
+use smallvec::{SmallVec, smallvec};
 
 use crate::NodeId;
 use crate::failures::Failures;
 use crate::topology::{NextHop, NodeKind, Port, Topology, UNREACHABLE};
+
+/// The most switches in a [`Vicinity`].
+const NEAR: usize = 128;
 
 /// The routes of every switch in a topology. One source, destination and virtual channel always take one path, which
 /// keeps their packets in order (P11).
@@ -22,10 +26,18 @@ pub struct Routes {
     avoided: Failures,
     /// For each destination switch, the hops to it from every switch.
     rows: Vec<OnceLock<Vec<u32>>>,
+    /// Empty where rows are short.
+    vicinities: Vec<OnceLock<Vicinity>>,
     dividers: OnceLock<Vec<u32>>,
     /// The last result of [`Routes::avoiding`], so that switches told the same thing share their rows.
     successor: Mutex<Weak<Routes>>,
 }
+
+/// Something for each link of a path. Most paths are short.
+pub type Hops<T> = SmallVec<[T; 4]>;
+
+/// All the switches within some distance of one, each with its hops.
+type Vicinity = BTreeMap<NodeId, u32>;
 
 impl Routes {
     /// The routes of a topology in which everything works.
@@ -92,14 +104,14 @@ impl Routes {
     }
 
     /// The ports that a packet leaves by on its way from one endpoint or accelerator to another.
-    pub fn path(&self, from: NodeId, to: NodeId) -> Option<Vec<Port>> {
+    pub fn path(&self, from: NodeId, to: NodeId) -> Option<Hops<Port>> {
         self.path_by(if self.topology.is_multihomed(from) { self.first_ports(from, to)[0] } else { 0 }, from, to)
     }
 
     /// The same, beginning with this port.
-    pub fn path_by(&self, first: usize, from: NodeId, to: NodeId) -> Option<Vec<Port>> {
+    pub fn path_by(&self, first: usize, from: NodeId, to: NodeId) -> Option<Hops<Port>> {
         let mut port = self.topology.ports(from)[first];
-        let mut path = vec![port];
+        let mut path = smallvec![port];
         while port.peer != to {
             port = self.topology.ports(port.peer)[self.next_port(port.peer, self.topology.address(from), to, 0)?];
             path.push(port);
@@ -110,7 +122,9 @@ impl Routes {
 
     fn around(topology: Arc<Topology>, avoided: Failures) -> Arc<Self> {
         let rows = topology.switches().iter().map(|_| OnceLock::new()).collect();
-        Arc::new(Self { topology, avoided, rows, dividers: OnceLock::new(), successor: Mutex::default() })
+        let many = topology.switches().iter().filter(|_| topology.switches().len() > 4 * NEAR);
+        let vicinities = many.map(|_| OnceLock::new()).collect();
+        Arc::new(Self { topology, avoided, rows, vicinities, dividers: OnceLock::new(), successor: Mutex::default() })
     }
 
     fn is_regular(&self) -> bool {
@@ -144,10 +158,37 @@ impl Routes {
 
     /// The ports of `from` that lead closer to another switch.
     fn closer(&self, from: NodeId, to: NodeId) -> impl Iterator<Item = usize> {
-        let (hops, ports) = (self.hops(from, to), self.topology.trunks(from).iter().enumerate());
-        ports
-            .filter(move |(_, port)| self.avoided.allows(port) && self.hops(port.peer, to) < hops)
-            .map(|(index, _)| index)
+        let near =
+            self.vicinities.get(self.topology.switch_index(to)).map(|near| near.get_or_init(|| self.vicinity(to)));
+        let near = near.and_then(|near| {
+            let beyond = || self.neighbours(from).any(|peer| near.contains_key(&peer)).then_some(UNREACHABLE);
+            Some((near, near.get(&from).copied().or_else(beyond)?))
+        });
+        let hops = near.map_or_else(|| self.hops(from, to), |(_, hops)| hops);
+        let is_closer = move |peer| match near {
+            Some((near, _)) => near.get(&peer).is_some_and(|&theirs| theirs < hops),
+            None => self.hops(peer, to) < hops,
+        };
+        let ports = self.topology.trunks(from).iter().enumerate();
+        ports.filter(move |(_, port)| self.avoided.allows(port) && is_closer(port.peer)).map(|(index, _)| index)
+    }
+
+    fn neighbours(&self, switch: NodeId) -> impl Iterator<Item = NodeId> {
+        self.topology.trunks(switch).iter().filter(|port| self.avoided.allows(port)).map(|port| port.peer)
+    }
+
+    fn vicinity(&self, centre: NodeId) -> Vicinity {
+        let (mut near, mut rim) = (Vicinity::from([(centre, 0)]), BTreeSet::from([centre]));
+        for hops in 1.. {
+            let next = rim.iter().flat_map(|&switch| self.neighbours(switch)).filter(|peer| !near.contains_key(peer));
+            let next = Vec::from_iter(next.take(NEAR));
+            if next.is_empty() || near.len() + next.len() > NEAR {
+                break;
+            }
+            rim = next.into_iter().collect();
+            near.extend(rim.iter().map(|&switch| (switch, hops)));
+        }
+        near
     }
 
     fn trunk_toward(&self, from: NodeId, to: NodeId, ecmp_key: u32, source: GlobalId) -> Option<usize> {
@@ -160,8 +201,9 @@ impl Routes {
                 NextHop::None => None,
             };
         }
-        let trunks = topology.trunks(from);
-        if let Some(direct) = trunks.iter().position(|port| port.peer == to && self.avoided.allows(port)) {
+        if let Some(direct) =
+            topology.port_to(from, to).filter(|&port| self.avoided.allows(&topology.ports(from)[port]))
+        {
             return Some(direct);
         }
         let closer = || self.closer(from, to);

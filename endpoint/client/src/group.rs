@@ -61,7 +61,7 @@ struct Membership {
     timeout: Span,
     id: u32,
     rank: u32,
-    ranks: Vec<u32>,
+    ranks: Arc<[u32]>,
     handler: Mutex<Option<Handler>>,
 }
 
@@ -97,7 +97,7 @@ impl Group {
         let membership = Arc::clone(&self.membership);
         Request::new(self.session(), async move {
             let choices = choices.await?;
-            let mut chosen: Vec<_> = choices.chunks(2).zip(&membership.ranks).collect();
+            let mut chosen: Vec<_> = choices.chunks(2).zip(membership.ranks.iter()).collect();
             chosen.retain(|(choice, _)| choice[0] == i64::from(color));
             chosen.sort_by_key(|(choice, _)| choice[1]);
             let ranks = chosen.into_iter().map(|(_, &rank)| rank).collect();
@@ -214,12 +214,13 @@ impl Group {
     }
 
     /// Groups with the same ranks are told apart by `key`, and then by the order in which they are asked for.
-    pub(crate) fn join(session: &Arc<Session>, timeout: Span, key: u64, ranks: Vec<u32>) -> Request<Self> {
+    pub(crate) fn join(session: &Arc<Session>, timeout: Span, key: u64, ranks: Arc<[u32]>) -> Request<Self> {
         let ticket = session.call(Verb::Join { key, timeout, ranks: ranks.clone() }, Vec::new());
         Request::new(session, async move {
             let (reply, session) = (ticket.answer().await?.0, Arc::clone(&ticket.session));
             let Reply::Joined { group: id } = reply else { return Err(reply.unexpected()) };
-            let rank = ranks.iter().take_while(|&&rank| rank != session.rank).count() as u32;
+            let search = || ranks.iter().take_while(|&&rank| rank != session.rank).count() as u32;
+            let rank = if ranks.get(session.rank as usize) == Some(&session.rank) { session.rank } else { search() };
             let membership = Arc::new(Membership { session, timeout, id, rank, ranks, handler: Mutex::default() });
             Ok(Self { membership, options: Options::default() })
         })

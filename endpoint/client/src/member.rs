@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use genz_fabric::{Span, Time};
 
 use crate::protocol::Verb;
-use crate::session::Session;
+use crate::session::{Session, lock};
 use crate::{Error, Group, Request, connection};
 
 /// One program on one endpoint. Clones are the same member.
@@ -51,12 +51,17 @@ impl Member {
 
     /// Makes a new group of every rank, each of which must call this.
     pub fn world(&self) -> Request<Group> {
-        self.group(&(0..self.size()).collect::<Vec<_>>())
+        // A simulation has all its members in one process, and they share one list.
+        static WORLD: Mutex<Option<Arc<[u32]>>> = Mutex::new(None);
+        let mut world = lock(&WORLD);
+        world.take_if(|ranks| ranks.len() != self.size() as usize);
+        let ranks = Arc::clone(world.get_or_insert_with(|| (0..self.size()).collect()));
+        Group::join(&self.session, self.timeout, 0, ranks)
     }
 
     /// Makes a group of these ranks of the fabric, in this order. Each of them must call this with the same list.
     pub fn group(&self, ranks: &[u32]) -> Request<Group> {
-        Group::join(&self.session, self.timeout, 0, ranks.to_vec())
+        Group::join(&self.session, self.timeout, 0, ranks.into())
     }
 
     /// The fabric's time, virtual or real, since it started.

@@ -10,6 +10,7 @@ use genz_endpoint::{AbortTarget, Envelope};
 use genz_fabric::{Span, Time};
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 use crate::{Error, ErrorKind};
 
@@ -34,7 +35,7 @@ pub enum Verb {
     /// The first record, which brings the shared memory's descriptor.
     Hello { version: u64 },
     /// Makes a group of these ranks of the fabric, once each has asked with the same `key` and list.
-    Join { key: u64, timeout: Span, ranks: Vec<u32> },
+    Join { key: u64, timeout: Span, ranks: Arc<[u32]> },
     /// Gives a group up.
     Release { group: u32 },
     /// Posts the group's next collective.
@@ -155,7 +156,7 @@ impl Call {
         let (code, token) = (words.word()?, words.word()?);
         let verb = match code {
             0 => Verb::Hello { version: words.word()? },
-            1 => Verb::Join { key: words.word()?, timeout: Span::from_ns(words.word()?), ranks: words.list()? },
+            1 => Verb::Join { key: words.word()?, timeout: Span::from_ns(words.word()?), ranks: words.list()?.into() },
             2 => Verb::Release { group: words.number()? },
             3 => {
                 let (group, place, [ch, ahead]) = (words.number()?, words.place()?, words.bits()?);
@@ -345,7 +346,7 @@ mod tests {
         };
         for verb in [
             Verb::Hello { version: VERSION },
-            Verb::Join { key: 9, timeout: Span::from_ms(1), ranks: vec![2, 0] },
+            Verb::Join { key: 9, timeout: Span::from_ms(1), ranks: [2, 0].into() },
             Verb::Release { group: 1 },
             Verb::Post { group: 1, place, ch: false, ahead: true, params },
             Verb::Enter { group: 1 },

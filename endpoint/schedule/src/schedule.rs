@@ -27,9 +27,13 @@
 
 use genz_fabric::Span;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// A step's position in [`Schedule::steps`].
 pub type StepId = u32;
+
+/// Most steps wait for few others.
+pub type StepIds = SmallVec<[StepId; 4]>;
 
 /// What one rank does in one phase of a collective.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,11 +52,11 @@ pub struct Step {
     /// What to do.
     pub action: Action,
     /// All of these must have completed: GOAL's `requires`.
-    pub all: Vec<StepId>,
+    pub all: StepIds,
     /// One of these must have completed, unless there are none.
-    pub any: Vec<StepId>,
+    pub any: StepIds,
     /// All of these must have started: GOAL's `irequires`.
-    pub started: Vec<StepId>,
+    pub started: StepIds,
     /// The run may finish without this step, and then withdraws it.
     pub optional: bool,
     /// The processor that pays for the step. Those of one rank work side by side, each at one step at a time.
@@ -257,7 +261,15 @@ impl Schedule {
 impl Step {
     /// A step that waits for nothing.
     pub fn new(action: Action) -> Self {
-        Self { action, all: Vec::new(), any: Vec::new(), started: Vec::new(), optional: false, cpu: 0, nic: 0 }
+        Self {
+            action,
+            all: StepIds::new(),
+            any: StepIds::new(),
+            started: StepIds::new(),
+            optional: false,
+            cpu: 0,
+            nic: 0,
+        }
     }
 
     /// Every step that this one names, in any way.
@@ -322,7 +334,7 @@ mod tests {
     use super::*;
 
     fn waiting(action: Action, all: &[StepId]) -> Step {
-        Step { all: all.to_vec(), ..Step::new(action) }
+        Step { all: all.into(), ..Step::new(action) }
     }
 
     fn check(steps: Vec<Step>) -> Result<(), String> {

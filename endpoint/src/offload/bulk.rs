@@ -3,10 +3,15 @@
 //! A sender may be a window ahead of the slowest link on its path, whose queue holds the difference. It is free for its next
 //! message meanwhile, so a message is two flows that begin together. One crosses the sender's own link. The other crosses the
 //! rest of the path, behind the channel's earlier messages. When both have ended, an empty packet tells the receiver.
+//!
+//! A pipeline sends one peer many messages. Once the peer has asked for one, it is known to be running the same schedule,
+//! and would ask for the rest in time. Each of those is a single flow and a single packet.
 
 use std::collections::VecDeque;
 
 use genz_fabric::flow::FlowHandle;
+
+use super::packet::{Scope, precedes};
 
 /// What is queued in the fabric, oldest first.
 #[derive(Debug, Default)]
@@ -17,6 +22,8 @@ pub struct InTransit {
     bytes: usize,
     /// How many bytes may be queued when a send completes.
     allowance: usize,
+    /// The scope of the latest messages, the `msgid` of the first of them, and whether the peer has asked for any.
+    pipeline: Option<(Scope, u32, bool)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +47,16 @@ impl InTransit {
 
     pub fn push_arrival(&mut self, msgid: u32, bytes: usize) {
         self.parts.push_back(Part::Arrival(msgid, bytes));
+    }
+
+    /// Notes a message that is about to leave, and says whether the peer expects it.
+    pub fn is_expected(&mut self, scope: Scope, msgid: u32) -> bool {
+        self.pipeline.take_if(|(latest, ..)| *latest != scope);
+        self.pipeline.get_or_insert((scope, msgid, false)).2
+    }
+
+    pub fn handle_get(&mut self, msgid: u32) {
+        self.pipeline.iter_mut().for_each(|(_, first, is_asked)| *is_asked |= !precedes(msgid, *first));
     }
 
     pub fn is_empty(&self) -> bool {

@@ -10,7 +10,7 @@ use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 
 use super::match_list::{MatchList, Pattern};
-use super::outbox::eager_part;
+use super::outbox::{FEWEST_FLOW_BYTES, eager_part};
 use super::packet::{Envelope, Label, Role, Scope};
 use super::run::{Event, Runs, StepEvent, StepRef};
 use super::transport::Transport;
@@ -26,6 +26,8 @@ pub struct Matcher {
     pub running: BTreeMap<Scope, usize>,
     /// The collective near which the 32-bit numbers on the wire are taken to lie (P2).
     latest: u64,
+    /// By which the latest message came.
+    latest_channel: usize,
     retired_below: u64,
     cancelled: BTreeSet<u64>,
 }
@@ -42,6 +44,8 @@ struct Incoming {
     /// How much comes unasked; `None` for an offer.
     eager: Option<usize>,
     credit: usize,
+    /// In the flow model, the sender of a pipeline gains by hearing that its messages are expected.
+    is_worth_a_get: bool,
     /// See [`StepEvent::Deliver`].
     paid: Option<Time>,
     received: usize,
@@ -153,11 +157,18 @@ impl Matcher {
             _ => {
                 let envelope = Envelope::parse(label.word, write.next?)?;
                 let scale = if envelope.is_wide { transport.channels[channel].outbox.scale } else { 1 };
-                let (eager, credit) = (label.role == Role::Put).then(|| eager_part(envelope.length, scale)).unzip();
+                let received = if envelope.has_flowed && transport.flows.is_some() { envelope.length } else { 0 };
+                let unasked = || if received > 0 { (received, 0) } else { eager_part(envelope.length, scale) };
+                let (eager, credit) = (label.role == Role::Put).then(unasked).unzip();
+                transport.counters.received += (received / MAX_PAYLOAD).saturating_sub(2) as u64;
                 (!self.incoming.contains_key(&id)).then_some(())?;
                 let (from, place) = (transport.channels[channel].rank, Placement::Unexpected(Vec::new()));
                 let (credit, end) = (credit.unwrap_or(0), eager.unwrap_or(0));
-                let message = Incoming { id, from, envelope, eager, credit, paid, received: 0, end, place };
+                let follows = std::mem::replace(&mut self.latest_channel, channel) == channel;
+                let is_worth_a_get =
+                    transport.flows.is_some() && follows && received == 0 && envelope.length > FEWEST_FLOW_BYTES;
+                let message =
+                    Incoming { id, from, envelope, eager, credit, is_worth_a_get, paid, received, end, place };
                 self.begin(message, write.payload, transport, runs);
             }
         }
@@ -266,7 +277,7 @@ impl Incoming {
     fn settle(&mut self, room: usize, transport: &mut Transport) {
         let (channel, msgid) = self.id;
         transport.channels[channel].backlog.release(self.credit);
-        if self.eager != Some(self.envelope.length) {
+        if self.eager != Some(self.envelope.length) || self.is_worth_a_get {
             let wanted = room.min(self.envelope.length);
             self.end = self.end.max(wanted);
             transport.update_outbox(channel, |outbox| outbox.gets.push_back((msgid, wanted)));
@@ -287,7 +298,7 @@ impl Incoming {
         self.received += payload.len();
         match self.place {
             Placement::Unexpected(ref mut bytes) => {
-                bytes.reserve_exact(self.end - offset);
+                bytes.reserve_exact(if payload.is_empty() { 0 } else { self.end - offset });
                 bytes.extend_from_slice(payload);
                 false
             }

@@ -27,10 +27,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use genz_collective::{Counters, GroupPlan};
+use genz_fabric::Time;
 use genz_fabric::flow::FlowRequest;
 use genz_fabric::routes::Routes;
 use genz_fabric::time::earliest;
-use genz_fabric::{NodeId, Time};
 use genz_reduce::Flags;
 use genz_schedule::{Action, Area, Region, StepId};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
@@ -68,9 +68,9 @@ impl Offload {
         self
     }
 
-    /// Queues a flow of this endpoint, which is `node`, behind the engine's own.
-    pub fn request_flow(&mut self, node: NodeId, request: FlowRequest) {
-        self.transport.request_flow(node, request);
+    /// Queues a stream's flow behind the engine's own.
+    pub fn request_flow(&mut self, request: FlowRequest) {
+        self.transport.request_flow(request);
     }
 
     #[inline]

@@ -21,7 +21,7 @@ pub const CREDIT: usize = 512 << 10;
 pub const CREDIT_PER_MESSAGE: usize = 64;
 
 /// A message of no more bytes than this is cheaper, and more exact, as packets.
-const FEWEST_FLOW_BYTES: usize = 4 * MAX_PAYLOAD;
+pub const FEWEST_FLOW_BYTES: usize = 4 * MAX_PAYLOAD;
 
 /// What a channel has yet to send.
 #[derive(Debug, Default)]
@@ -59,6 +59,8 @@ pub struct Outgoing {
     /// How much the receiver takes, once that is known.
     wanted: Option<usize>,
     bulk: Option<Bulk>,
+    /// Whether the message before it on its port was for the same peer.
+    pub follows: bool,
 }
 
 /// The bytes of a message that go as flows. Its packets are then empty: the first has the envelope, and one that follows the
@@ -100,6 +102,9 @@ impl Outbox {
     pub fn is_ready(&self) -> bool {
         let Some(in_transit) = &self.in_transit else { return !self.queue.is_empty() || !self.gets.is_empty() };
         let may_go_on = |message: &Outgoing| {
+            if message.is_whole() {
+                return !message.is_flowing() && in_transit.is_empty();
+            }
             !message.is_bulk() || !message.is_flowing() && (message.has_bulk_due() || !in_transit.holds_up_sender())
         };
         self.queue.front().is_some_and(may_go_on) || !self.gets.is_empty() || in_transit.is_ready()
@@ -136,6 +141,7 @@ impl Outbox {
 
     /// Takes the peer's request for the first `wanted` bytes of a message. One for a withdrawn message does nothing.
     pub fn handle_get(&mut self, msgid: u32, wanted: u64, runs: &mut Runs) {
+        self.in_transit.iter_mut().filter(|_| wanted > 0).for_each(|in_transit| in_transit.handle_get(msgid));
         let grant = |message: &mut Outgoing| message.wanted = Some(wanted.min(message.length as u64) as usize);
         let place = self.queue.partition_point(|message| precedes(message.id, msgid));
         if let Some(mut message) = self.parked.remove(&msgid) {
@@ -168,6 +174,18 @@ impl Outbox {
                 self.parked.extend(unasked.map(|message| (message.id, message)));
             }
         }
+        if let Some(Outgoing { id, envelope: Some(envelope), bulk: Some(bulk), place: None, follows, .. }) =
+            self.queue.front_mut()
+            && bulk.flow.is_none()
+            && envelope.is_wide
+            && (envelope.has_flowed || in_transit.is_expected(envelope.scope, *id) && *follows)
+        {
+            envelope.has_flowed = true;
+            if in_transit.is_empty() {
+                bulk.end = envelope.length;
+                start(Links::All, bulk.end, bulk.flow.insert(FlowHandle::default()));
+            }
+        }
         in_transit.start_flow().into_iter().for_each(|(bytes, handle)| start(Links::Rest, bytes, handle));
     }
 
@@ -184,12 +202,16 @@ impl Outbox {
                 // Its acknowledgment brings the credit back.
                 return Some(encode(Label { ask: true, ..label }, WriteMsg { msgid, msgsz: 1, ..WriteMsg::default() }));
             }
-            self.queue.front().filter(|message| !message.is_bulk())?;
+            let is_due = |message: &&Outgoing| !message.is_bulk() && (!message.is_whole() || message.has_flowed());
+            self.queue.front().filter(is_due)?;
         }
         let (role, is_alone) = (self.open()?, self.queue.len() == 1);
         let message = &mut self.queue[0];
-        let is_last =
-            if message.bulk.is_some() { role != Role::Put } else { message.sent + MAX_PAYLOAD >= message.end() };
+        let is_last = if message.bulk.is_some() {
+            role != Role::Put || message.is_whole()
+        } else {
+            message.sent + MAX_PAYLOAD >= message.end()
+        };
         let ask = is_alone && is_last;
         let len = message.transmit(role, runs, |label, write| encode(Label { ask, ..label }, write));
         if !message.go_on(runs)
@@ -204,6 +226,10 @@ impl Outbox {
     fn open(&mut self) -> Option<Role> {
         let message = self.queue.front_mut()?;
         let Some(envelope) = &mut message.envelope else { return Some(Role::Data) };
+        if envelope.has_flowed {
+            message.wanted = Some(message.length);
+            return Some(Role::Put);
+        }
         envelope.is_wide &= self.scale > 1;
         let (eager, price) = eager_part(message.length, if envelope.is_wide { self.scale } else { 1 });
         if message.place.is_some() || self.spent.wrapping_sub(self.returned) as usize + price > CREDIT {
@@ -227,7 +253,15 @@ impl Outgoing {
         let (state, length) = (&runs.active[step.run], from.len);
         // A program or a GOAL file can tell where the eager limit lies, and an algorithm cannot.
         let (Run { signature, exact: is_wide, .. }, flags) = (&state.run, state.flags);
-        let envelope = Envelope { scope: state.scope(), signature: *signature, tag, length, flags, is_wide: *is_wide };
+        let envelope = Envelope {
+            scope: state.scope(),
+            signature: *signature,
+            tag,
+            length,
+            flags,
+            is_wide: *is_wide,
+            has_flowed: false,
+        };
         let source = if place.is_some() && length <= costs.eager_limit() {
             Source::Copy(state.read(from))
         } else {
@@ -245,6 +279,7 @@ impl Outgoing {
             eager: 0,
             wanted: None,
             bulk,
+            follows: false,
         }
     }
 
@@ -261,6 +296,15 @@ impl Outgoing {
     /// Whether it goes on as flows, its first packet having left.
     fn is_bulk(&self) -> bool {
         self.bulk.is_some() && self.envelope.is_none()
+    }
+
+    /// Whether it goes as one flow, and then one packet.
+    fn is_whole(&self) -> bool {
+        self.envelope.is_some_and(|envelope| envelope.has_flowed)
+    }
+
+    fn has_flowed(&self) -> bool {
+        self.bulk.as_ref().and_then(|bulk| bulk.flow.as_ref()).is_some_and(FlowHandle::has_ended)
     }
 
     fn has_bulk_due(&self) -> bool {

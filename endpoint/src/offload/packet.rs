@@ -65,6 +65,8 @@ pub struct Envelope {
     pub flags: Flags,
     /// Whether its eager part is as long as the plan's `eager_scale` allows.
     pub is_wide: bool,
+    /// In the flow model: all of it has crossed, ahead of this packet.
+    pub has_flowed: bool,
 }
 
 /// The NEXT of an acknowledgment.
@@ -132,6 +134,7 @@ impl Envelope {
             length,
             flags: Flags { overflow: bit(25), invalid: bit(26) },
             is_wide: bit(27),
+            has_flowed: bit(28),
         })
     }
 
@@ -142,8 +145,10 @@ impl Envelope {
             Scope::Run { collective, phase } => (collective as u32, u32::from(phase)),
         };
         let length = self.length as u64;
-        let flags =
-            u32::from(self.flags.overflow) << 25 | u32::from(self.flags.invalid) << 26 | u32::from(self.is_wide) << 27;
+        let flags = u32::from(self.flags.overflow) << 25
+            | u32::from(self.flags.invalid) << 26
+            | u32::from(self.is_wide) << 27
+            | u32::from(self.has_flowed) << 28;
         let next = bytes(&[collective, self.signature, self.tag, length as u32]);
         (word | ((length >> 32) as u32 & 0xff) << 16 | flags, next)
     }
@@ -215,7 +220,8 @@ mod tests {
 
         let scope = Scope::Run { collective: 1, phase: 5 };
         let flags = Flags { overflow: false, invalid: true };
-        let envelope = Envelope { scope, signature: 2, tag: 3, length: 0x06_0000_0004, flags, is_wide: false };
+        let envelope =
+            Envelope { scope, signature: 2, tag: 3, length: 0x06_0000_0004, flags, is_wide: false, has_flowed: false };
         let (word, next) = envelope.encode();
         assert_eq!((word, next), (0x0406_0005, [1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 4, 0, 0, 0]));
         assert_eq!(Envelope::parse(word, next), Some(envelope));

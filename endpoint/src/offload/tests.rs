@@ -170,7 +170,7 @@ fn recv(from: u32, len: usize) -> Action {
 }
 
 fn after(all: &[u32], action: Action) -> Step {
-    Step { all: all.to_vec(), ..Step::new(action) }
+    Step { all: all.into(), ..Step::new(action) }
 }
 
 /// A run whose buffers fit its steps, with a pattern as input.
@@ -364,9 +364,9 @@ fn steps_wait_for_all_for_any_and_for_a_start() {
         star.assert_idle();
         star.finished(0)[0].0
     };
-    assert_eq!(finish(Step { all: vec![1, 2], ..calc(2, 1) }), 36);
-    assert_eq!(finish(Step { any: vec![1, 2], ..calc(2, 1) }), 21);
-    assert_eq!(finish(Step { started: vec![1], ..calc(2, 1) }), 31);
+    assert_eq!(finish(Step { all: vec![1, 2].into(), ..calc(2, 1) }), 36);
+    assert_eq!(finish(Step { any: vec![1, 2].into(), ..calc(2, 1) }), 21);
+    assert_eq!(finish(Step { started: vec![1].into(), ..calc(2, 1) }), 31);
 }
 
 #[test]

@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
 use genz_fabric::adaptive::MAY_MOVE;
-use genz_fabric::flow::{Edge, FlowHandle, FlowRequest, Links, Traffic};
+use genz_fabric::flow::{Edge, Edges, FlowHandle, FlowRequest, Links, Traffic};
 use genz_fabric::routes::Routes;
-use genz_fabric::{NodeId, Span, Time};
+use genz_fabric::{Span, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::{GlobalId, Header, MAX_PAYLOAD, Packet, patch};
 use slab::Slab;
+use smallvec::smallvec;
 
 use crate::stream_flow::NO_CHANNEL;
 
@@ -57,6 +58,8 @@ struct PortQueue {
     urgent: VecDeque<usize>,
     /// Whose packet leaves next: a channel's, or for `None` a multicast's. Taking turns interleaves concurrent sends.
     turns: VecDeque<Option<usize>>,
+    /// The channel that was given a message last.
+    latest: Option<usize>,
 }
 
 /// Both directions between one of this endpoint's contexts and one member of its group.
@@ -75,6 +78,8 @@ pub struct Channel {
     /// Whether the peer has polled since its last numbered packet. The next may be one sent again, which cannot ask.
     was_polled: bool,
     port: usize,
+    /// In the flow model, the length of an empty packet.
+    header_bytes: Option<usize>,
     is_adaptive: bool,
     /// Whether it stands in its port's turns.
     has_turn: bool,
@@ -126,7 +131,7 @@ impl Transport {
             channel.sender.acknowledge(channel.sender.next_sequence(), &mut self.copies);
         }
         let is_open = |index: usize| self.channels.contains(index);
-        for PortQueue { urgent, turns } in &mut self.queues {
+        for PortQueue { urgent, turns, .. } in &mut self.queues {
             urgent.retain(|&index| is_open(index));
             turns.retain(|turn| turn.is_none_or(is_open));
         }
@@ -141,7 +146,7 @@ impl Transport {
             let Channel { addressing: Addressing { context, path, .. }, rank, .. } = self.channels[index];
             self.channels[index].port = self.port_to(context, rank, path);
         }
-        for (port, PortQueue { urgent, turns }) in std::mem::take(&mut self.queues).into_iter().enumerate() {
+        for (port, PortQueue { urgent, turns, .. }) in std::mem::take(&mut self.queues).into_iter().enumerate() {
             urgent.into_iter().for_each(|index| self.queue(self.channels[index].port).urgent.push_back(index));
             turns.into_iter().for_each(|turn| {
                 self.queue(turn.map_or(port, |index| self.channels[index].port)).turns.push_back(turn)
@@ -150,10 +155,11 @@ impl Transport {
     }
 
     /// Queues a message for a rank of the context's group, or for `None` a multicast. `nic` chooses among equal links.
-    pub fn send(&mut self, context: u32, to: Option<u32>, nic: u8, message: Outgoing) {
+    pub fn send(&mut self, context: u32, to: Option<u32>, nic: u8, mut message: Outgoing) {
         if let Some(to) = to {
             let path = if nic == 0 { 0 } else { nic % self.ports_to(context, to).len() as u8 };
             let index = self.channel_to(context, to, path);
+            message.follows = self.queue(self.channels[index].port).latest.replace(index) == Some(index);
             return self.update_outbox(index, |outbox| outbox.push(message));
         }
         self.multicasts.push_back((context, message.unasked(self.next_multicast)));
@@ -181,11 +187,7 @@ impl Transport {
         self.wake(index);
     }
 
-    /// Queues a flow of this endpoint, which is `node`, and counts its packets.
-    pub fn request_flow(&mut self, node: NodeId, request: FlowRequest) {
-        let packets = |edge: &Edge| (edge.shared + edge.own).packets;
-        self.counters.sent += request.edges.iter().find(|edge| edge.from == node).map_or(0, packets);
-        self.counters.received += request.edges.iter().find(|edge| edge.to == node).map_or(0, packets);
+    pub fn request_flow(&mut self, request: FlowRequest) {
         self.flows.as_mut().expect("only the flow model has flows").push_back(request);
     }
 
@@ -337,6 +339,7 @@ impl Transport {
                 rank,
                 addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, path, header },
                 port,
+                header_bytes: None,
                 is_adaptive: plan.messages.is_adaptive,
                 outbox: Outbox::new(
                     plan.messages.eager_scale,
@@ -525,13 +528,14 @@ impl Transport {
 
     /// Asks for the flows of a channel that are due.
     fn advance_flows(&mut self, index: usize, runs: &mut Runs, space: &mut [u8]) {
-        let Channel { addressing, outbox, rank, port, .. } = &mut self.channels[index];
+        let Channel { addressing, outbox, rank, port, header_bytes, .. } = &mut self.channels[index];
         outbox.advance_flows(runs, |links, bytes, handle| {
             let (plan, own_rank) = &self.groups[&addressing.context];
-            let header = addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space);
+            let header = *header_bytes
+                .get_or_insert_with(|| addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space));
             let (from, to, own) = (plan.vertex(*own_rank).node, plan.vertex(*rank).node, bulk_traffic(bytes, header));
-            let edges = vec![Edge { from, port: *port as u8, to, links, own, on_trip: true, ..Edge::default() }];
-            self.counters.sent += if links == Links::First { own.packets } else { 0 };
+            let edges = smallvec![Edge { from, port: *port as u8, to, links, own, on_trip: true, ..Edge::default() }];
+            self.counters.sent += if links != Links::Rest { own.packets } else { 0 };
             let request =
                 bulk_request(edges, own.packets as f64 / f64::from(plan.message_window()), index as u32, handle);
             self.flows.as_mut().expect("only the flow model has flows").push_back(request);
@@ -561,7 +565,8 @@ impl Transport {
                 NO_CHANNEL,
                 handle,
             );
-            self.request_flow(edge.from, request);
+            self.counters.sent += edge.shared.packets;
+            self.request_flow(request);
             return None;
         } else if message.is_flowing() {
             return None;
@@ -624,7 +629,7 @@ fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
     Traffic::new(bytes.div_ceil(MAX_PAYLOAD).saturating_sub(2) as u64, header, bytes as u64)
 }
 
-fn bulk_request(edges: Vec<Edge>, round_trips: f64, tag: u32, handle: &FlowHandle) -> FlowRequest {
+fn bulk_request(edges: Edges, round_trips: f64, tag: u32, handle: &FlowHandle) -> FlowRequest {
     FlowRequest { joint: None, edges, round_trips, head_start: 0.0, tag, watch: handle.watch() }
 }
 

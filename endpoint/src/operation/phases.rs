@@ -7,7 +7,7 @@
 use std::mem::take;
 
 use genz_collective::recovery::Activations;
-use genz_collective::{CollectiveParams, Phase, RankSet};
+use genz_collective::{CollectiveParams, GroupPlan, Phase, RankSet};
 use genz_reduce::Flags;
 use genz_wire::collective::{Kind, Skew};
 
@@ -25,14 +25,16 @@ impl Phases {
     }
 
     /// A phase, if it has been activated.
-    pub fn phase(&self, index: u16, size: u32) -> Option<Phase> {
+    pub fn phase(&self, index: u16, plan: &GroupPlan) -> Option<Phase> {
         let members = self.activations.phases.get(&index)?.clone();
-        let newcomers = members.without(&self.counted_before(index));
-        let holders = members.without(&newcomers);
+        let without =
+            |others: &RankSet| plan.shared_set(|| [members.clone(), others.clone()], || members.without(others));
+        let newcomers = without(&self.counted_before(index));
+        let holders = without(&newcomers);
         // A quorum's second phase only hands its result to the late.
         let hands_over = self.activations.params.skew == Skew::Quorum && index > 0;
         let contributors = if hands_over { RankSet::new() } else { newcomers };
-        Some(Phase { index, last: hands_over || members.len() == size, members, contributors, holders })
+        Some(Phase { index, last: hands_over || members.len() == plan.size(), members, contributors, holders })
     }
 
     /// The members whose data is in the result of the phase before this one.
@@ -52,7 +54,7 @@ impl Operation {
     pub(super) fn start_phase(&mut self, cx: &mut OpContext, agreed: &AgreedParams) -> bool {
         let can_contribute = self.program.post().is_some() && self.mismatch(cx).is_none();
         let Some(phases) = self.phases.as_deref_mut() else { return false };
-        let Some(phase) = phases.phase(phases.next, cx.plan.size()) else { return false };
+        let Some(phase) = phases.phase(phases.next, cx.plan) else { return false };
         if phase.contributors.contains(cx.rank) && !can_contribute {
             return false;
         }

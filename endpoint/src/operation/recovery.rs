@@ -148,7 +148,7 @@ impl Operation {
     /// The phase with this index, unless the collective runs in one piece.
     fn partial_phase(&self, cx: &OpContext, index: u16) -> Option<Phase> {
         let phases = self.phases.as_ref().filter(|phases| phases.activations.params.is_phased())?;
-        phases.phase(index, cx.plan.size()).filter(|phase| !(phase.index == 0 && phase.last))
+        phases.phase(index, cx.plan).filter(|phase| !(phase.index == 0 && phase.last))
     }
 
     /// The new tree root waits to hear that this member has finished the latest phase.

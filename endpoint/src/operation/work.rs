@@ -171,9 +171,11 @@ impl Operation {
         let members = phase.map_or(cx.plan.size(), |phase| phase.members.len());
         let flow = cx.shared.config.flows.then(|| take_flow(cx.plan, cx.rank, members, &mut spec)).flatten();
         let mut stream = Box::new(Stream::new(cx.plan, cx.rank, spec));
-        if let Some((request, handle)) = flow {
+        if let Some((request, handle, packets)) = flow {
             stream.bulk = Some(handle);
-            cx.shared.offload.request_flow(cx.plan.vertex(cx.rank).node, request);
+            cx.shared.offload.request_flow(request);
+            cx.shared.counters.sent += packets;
+            cx.shared.counters.received += packets;
         }
         for (head, payload) in take(&mut self.early).values().filter(|(head, _)| head.phase == 0) {
             stream.request(head, payload);

@@ -77,8 +77,8 @@ pub struct Coordinator {
     answered: VecDeque<(Arc<ControlMessage>, u32)>,
     /// The serial number of the latest roll call. Answers are remembered by it, so a new tree root must not repeat it.
     roll_call: u16,
-    /// Sets of ranks that are still coming in, each with the chunks seen.
-    assembling: BTreeMap<MessageKey, (RankSet, RankSet)>,
+    /// Sets of ranks that are still coming in, chunk by chunk.
+    assembling: BTreeMap<MessageKey, BTreeMap<u32, RankSet>>,
     /// Each with its reason, once that has come.
     ended: BTreeMap<u64, Option<AbortReason>>,
     dead: BTreeSet<Peer>,
@@ -363,8 +363,8 @@ impl Coordinator {
     }
 
     fn is_in_range(&self, message: &ControlMessage) -> bool {
-        let rank = |bit: u32| u64::from(message.chunk) * u64::from(CHUNK_RANKS) + u64::from(bit);
-        let ranks = message.bitmap.iter().last().map(rank).into_iter().chain(message.origin.map(u64::from));
+        let rank = |bit: u32| u64::from(self.place(message).0) * u64::from(CHUNK_RANKS) + u64::from(bit);
+        let ranks = message.bitmap.last().map(rank).into_iter().chain(message.origin.map(u64::from));
         ranks.max().is_none_or(|rank| rank < self.plan.size().into())
     }
 
@@ -373,6 +373,19 @@ impl Coordinator {
         match cause.map(|cause| cause.code) {
             Some(CauseCode::Requested | CauseCode::Mismatch) => 1,
             _ => self.plan.size().div_ceil(CHUNK_RANKS),
+        }
+    }
+
+    /// Whether a fan-out leaves out the chunks that have every rank (P18).
+    fn is_brief(&self, message: &ControlMessage) -> bool {
+        message.kind == Kind::Activate && self.plan.size() > 2 * CHUNK_RANKS
+    }
+
+    /// Which chunk a packet of a fan-out has, and how many packets there are.
+    fn place(&self, message: &ControlMessage) -> (u32, u32) {
+        match self.is_brief(message) {
+            true => (message.chunk & 0xffff, message.chunk >> 16),
+            false => (message.chunk, self.chunks(message.cause)),
         }
     }
 
@@ -469,18 +482,26 @@ impl Coordinator {
 
     /// Turns an abort or an activation into a directive, once all of its bitmap is here.
     fn obey(&mut self, message: &ControlMessage) {
-        let (whole, chunks) = (MessageKey { chunk: 0, ..message.key() }, self.chunks(message.cause));
+        let (whole, (chunk, packets)) = (MessageKey { chunk: 0, ..message.key() }, self.place(message));
         // Only a faulty parent sends a chunk beyond the set.
-        if message.chunk >= chunks {
+        if chunk >= self.chunks(message.cause) {
             return;
         }
-        let (ranks, seen) = self.assembling.entry(whole).or_default();
-        ranks.merge_chunk(message.chunk, message.bitmap.chunk(0));
-        seen.insert(message.chunk);
-        if seen.len() < chunks {
+        let chunks = self.assembling.entry(whole).or_default();
+        chunks.insert(chunk, message.bitmap.clone());
+        if chunks.len() < packets as usize {
             return;
         }
-        let ranks = self.assembling.remove(&whole).unwrap_or_default().0;
+        let (chunks, size) = (self.assembling.remove(&whole).unwrap_or_default(), self.plan.size());
+        let is_brief = self.is_brief(message);
+        let assemble = || {
+            let all = if is_brief { RankSet::all(size) } else { RankSet::new() };
+            let chunk = |index| chunks.get(&index).map_or(all.chunk(index), |chunk| chunk.chunk(0));
+            let mut ranks = RankSet::new();
+            (0..size.div_ceil(CHUNK_RANKS)).for_each(|index| _ = ranks.merge_chunk(index, chunk(index)));
+            ranks
+        };
+        let ranks = self.plan.shared_set(|| (is_brief, chunks.clone()), assemble);
         let collective = message.collective;
         match (message.kind, message.cause, message.params) {
             (Kind::Activate, _, Some(params)) if !self.is_ended(collective) => {
@@ -616,8 +637,12 @@ impl Coordinator {
     }
 
     fn fan_out(&mut self, now: Time, message: &ControlMessage, ranks: &RankSet, data: &dyn DataPlane) {
-        for chunk in 0..self.chunks(message.cause) {
+        let (is_brief, all) = (self.is_brief(message), RankSet::all(self.plan.size()));
+        let is_needed = |&chunk: &u32| !is_brief || chunk == 0 || ranks.chunk(chunk) != all.chunk(chunk);
+        let chunks = Vec::from_iter((0..self.chunks(message.cause)).filter(is_needed));
+        for &chunk in &chunks {
             let bitmap = RankSet::from_bitmap(ranks.chunk(chunk));
+            let chunk = if is_brief { (chunks.len() as u32) << 16 | chunk } else { chunk };
             self.send_down(now, ControlMessage { chunk, bitmap, ..message.clone() }, data);
         }
     }

@@ -46,7 +46,7 @@ pub struct CollectiveParams {
 }
 
 /// One round of a skewed collective.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Phase {
     /// From 0.
     pub index: u16,

@@ -10,8 +10,8 @@ use genz_wire::collective::{Acked, Head};
 use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
 
-use crate::Timers;
 use crate::recovery::{Handover, Resumption};
+use crate::{RankSet, Timers};
 
 /// A group: its members, the tree that spans them, and what they have agreed to use.
 ///
@@ -167,6 +167,14 @@ impl GroupPlan {
     pub fn rank_at(&self, address: GlobalId) -> Option<u32> {
         let index = || self.members.iter().map(|member| member.address).zip(0..).collect();
         self.shared.ranks.get_or_init(index).get(&address).copied()
+    }
+
+    /// A set of its ranks. The members of a large group make it once for each `key`, and share its memory.
+    pub fn shared_set<K>(&self, key: impl FnOnce() -> K, make: impl FnOnce() -> RankSet) -> RankSet
+    where
+        K: PartialEq + Send + Sync + 'static,
+    {
+        if self.size() <= 1024 { make() } else { RankSet::clone(&self.shared.get(key(), || make().into_shared())) }
     }
 
     /// The neighbour of `vertex` that has this address.

@@ -1,6 +1,8 @@
 //! Sets of ranks, and the pieces in which they travel.
 
 use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use genz_wire::MAX_PAYLOAD;
 use serde::{Deserialize, Serialize};
@@ -10,16 +12,26 @@ use smallvec::{SmallVec, smallvec};
 pub const CHUNK_RANKS: u32 = 8 * MAX_PAYLOAD as u32;
 
 /// A set of small numbers: ranks, or an accelerator's children. Bit `i % 8` of byte `i / 8` stands for `i`.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankSet {
     /// Never ends in a zero, so that equal sets compare equal.
-    bytes: SmallVec<[u8; 16]>,
+    bytes: Bitmap,
+}
+
+type Bytes = SmallVec<[u8; 16]>;
+
+/// Bytes that are copied when they are changed, if they are shared.
+#[derive(Clone, Serialize, Deserialize)]
+enum Bitmap {
+    Own(Bytes),
+    /// With the number of its bits.
+    Shared(Arc<Bytes>, u32),
 }
 
 impl RankSet {
     /// The empty set.
     pub const fn new() -> Self {
-        Self { bytes: SmallVec::new_const() }
+        Self { bytes: Bitmap::Own(SmallVec::new_const()) }
     }
 
     /// Every rank of a group of `size`.
@@ -28,7 +40,13 @@ impl RankSet {
         if !size.is_multiple_of(8) {
             bytes.push((1 << (size % 8)) - 1);
         }
-        Self { bytes }
+        Self { bytes: Bitmap::Own(bytes) }
+    }
+
+    /// The same set, whose clones share its memory.
+    pub fn into_shared(mut self) -> Self {
+        let len = self.len();
+        Self { bytes: Bitmap::Shared(Arc::new(std::mem::take(&mut self.bytes)), len) }
     }
 
     /// Whether `rank` is in the set.
@@ -56,7 +74,10 @@ impl RankSet {
 
     /// How many ranks it holds.
     pub fn len(&self) -> u32 {
-        self.bytes.iter().map(|byte| byte.count_ones()).sum()
+        match &self.bytes {
+            Bitmap::Own(bytes) => bytes.iter().map(|byte| byte.count_ones()).sum(),
+            Bitmap::Shared(_, len) => *len,
+        }
     }
 
     /// `rank 3`, or `ranks 0-2,5`.
@@ -79,6 +100,16 @@ impl RankSet {
         self.iter().next()
     }
 
+    /// The highest rank.
+    pub fn last(&self) -> Option<u32> {
+        self.bytes.last().map(|byte| 8 * (self.bytes.len() as u32 - 1) + byte.ilog2())
+    }
+
+    /// All of it as a bitmap.
+    pub fn bitmap(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// The ranks in either set.
     pub fn union(&self, other: &Self) -> Self {
         let mut both = self.clone();
@@ -89,12 +120,13 @@ impl RankSet {
     /// The ranks that are not in `other`.
     pub fn without(&self, other: &Self) -> Self {
         let theirs = other.bytes.iter().chain(std::iter::repeat(&0));
-        Self { bytes: self.bytes.iter().zip(theirs).map(|(ours, theirs)| ours & !theirs).collect() }.trimmed()
+        Self { bytes: Bitmap::Own(self.bytes.iter().zip(theirs).map(|(ours, theirs)| ours & !theirs).collect()) }
+            .trimmed()
     }
 
     /// The set that a bitmap stands for.
     pub fn from_bitmap(bitmap: &[u8]) -> Self {
-        Self { bytes: bitmap.into() }.trimmed()
+        Self { bytes: Bitmap::Own(bitmap.into()) }.trimmed()
     }
 
     /// The bitmap of ranks from `index * CHUNK_RANKS` on, as one packet carries it.
@@ -106,7 +138,8 @@ impl RankSet {
     pub fn merge_chunk(&mut self, index: u32, bitmap: &[u8]) -> u32 {
         let Some(last) = bitmap.iter().rposition(|&byte| byte != 0) else { return 0 };
         let start = index as usize * MAX_PAYLOAD;
-        self.bytes.resize(self.bytes.len().max(start + last + 1), 0);
+        let len = self.bytes.len().max(start + last + 1);
+        self.bytes.resize(len, 0);
         let mut new = 0;
         for (ours, theirs) in self.bytes[start..].iter_mut().zip(bitmap) {
             new += (theirs & !*ours).count_ones();
@@ -122,6 +155,43 @@ impl RankSet {
         self
     }
 }
+
+impl Default for Bitmap {
+    fn default() -> Self {
+        Self::Own(Bytes::new())
+    }
+}
+
+impl Deref for Bitmap {
+    type Target = Bytes;
+
+    #[inline]
+    fn deref(&self) -> &Bytes {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Shared(bytes, _) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Bitmap {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Bytes {
+        if let Self::Shared(bytes, _) = self {
+            *self = Self::Own(Bytes::clone(bytes));
+        }
+        let Self::Own(bytes) = self else { unreachable!("it has just been copied") };
+        bytes
+    }
+}
+
+impl PartialEq for Bitmap {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(&**self, &**other) || **self == **other
+    }
+}
+
+impl Eq for Bitmap {}
 
 /// The positions of a bitmap's set bits, in rising order.
 pub fn bits(bitmap: &[u8]) -> impl Iterator<Item = u32> + '_ {

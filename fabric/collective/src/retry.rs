@@ -30,6 +30,9 @@ pub struct Timers {
     pub timeout: Span,
     /// Whether the links have limited buffers, so that a loss or a long silence is a reason to back off (P26).
     pub backs_off: bool,
+    /// Whether only a death can lose a packet. Control messages find that, so polls about data thin out at once (P12).
+    #[serde(default)]
+    pub is_lossless: bool,
 }
 
 /// What a node has done, for reports.
@@ -118,7 +121,13 @@ impl Timers {
     /// Timers that first poll after `poll`, which should be a few idle round trips.
     pub fn new(poll: Span, timeout: Span) -> Self {
         let poll = poll.max(Span::from_ns(1));
-        Self { poll, give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8), timeout, backs_off: false }
+        Self {
+            poll,
+            give_up: (timeout / 4).min(Span::from_ms(5_000)).max(poll * 8),
+            timeout,
+            backs_off: false,
+            is_lossless: false,
+        }
     }
 
     /// The pause before the next poll, after `waited` without progress (P12).
@@ -197,7 +206,9 @@ impl PollTimer {
     }
 
     fn pause(&self, now: Time, timers: &Timers) -> Span {
-        if !timers.backs_off {
+        if timers.is_lossless && self.is_patient {
+            return ((now - self.since) * 7).max(timers.poll);
+        } else if !timers.backs_off {
             return timers.backoff(now - self.since);
         }
         // Polls share the queue that lost the data, so they must thin out quickly, and not all come at once.

@@ -1,6 +1,7 @@
 //! How programs ask for groups, and why they may not get them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use genz_collective::recovery::Progress;
 use genz_collective::{AbortReason, RankSet};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Request {
     /// Make a group of these `ranks` of the fabric, once each has asked with the same `key` and list.
-    Join { ticket: u64, key: u64, timeout: Span, ranks: Vec<u32> },
+    Join { ticket: u64, key: u64, timeout: Span, ranks: Arc<[u32]> },
     /// The program that asked with this ticket has gone.
     Withdraw { ticket: u64 },
     /// The program has finished with a group.
@@ -42,8 +43,11 @@ pub enum JoinError {
 /// A group that some of its members have asked for.
 pub(crate) struct PendingJoin {
     pub key: u64,
+    /// The fabric's ranks, as they were asked for.
+    pub asked: Arc<[u32]>,
     /// The endpoints, by rank in the group.
     pub members: Vec<NodeId>,
+    pub sorted_members: BTreeSet<NodeId>,
     pub timeout: Span,
     pub deadline: Time,
     /// Those that have asked.

@@ -50,7 +50,8 @@ pub(crate) struct EventQueue {
 }
 
 /// An event's time above its kind, above its number.
-type Key = u128;
+pub(crate) type Key = u128;
+pub(crate) type Event = (Time, EventKind, u32);
 
 const KINDS: [EventKind; 10] = [
     EventKind::Fault,
@@ -83,7 +84,7 @@ impl EventQueue {
 
     #[inline]
     pub fn push(&mut self, at: Time, kind: EventKind, number: u32) {
-        let key = Key::from(at.as_ps()) << 64 | Key::from((kind as u64) << 32 | u64::from(number));
+        let key = key_of(at, kind, number);
         let turn = at.as_ps() >> BUCKET_BITS;
         if !(1..BUCKETS as u64).contains(&turn.wrapping_sub(self.turn)) {
             return self.others.push(Reverse(key));
@@ -99,7 +100,7 @@ impl EventQueue {
 
     /// The first event, unless it comes after `until`.
     #[inline]
-    pub fn pop(&mut self, until: Time) -> Option<(Time, EventKind, u32)> {
+    pub fn pop(&mut self, until: Time) -> Option<Event> {
         let other = self.others.peek().map_or(Key::MAX, |first| first.0);
         if self.taken == self.current.len() {
             self.advance(until.min(time_of(other)));
@@ -114,7 +115,7 @@ impl EventQueue {
         } else {
             self.taken += 1;
         }
-        Some((time_of(key), KINDS[(key >> 32) as u32 as usize], key as u32))
+        Some(event_of(key))
     }
 
     /// Turns the wheel to the next bucket that holds anything, but no further than `limit`.
@@ -153,7 +154,17 @@ impl EventQueue {
 }
 
 #[inline]
-fn time_of(key: Key) -> Time {
+pub(crate) fn key_of(at: Time, kind: EventKind, number: u32) -> Key {
+    Key::from(at.as_ps()) << 64 | Key::from((kind as u64) << 32 | u64::from(number))
+}
+
+#[inline]
+pub(crate) fn event_of(key: Key) -> Event {
+    (time_of(key), KINDS[(key >> 32) as u32 as usize], key as u32)
+}
+
+#[inline]
+pub(crate) fn time_of(key: Key) -> Time {
     Time::from_ps((key >> 64) as u64)
 }
 

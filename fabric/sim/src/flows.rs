@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genz_fabric::failures::Failures;
-use genz_fabric::flow::{Edge, FlowKey, FlowRequest, FlowWatch, Links, Traffic};
-use genz_fabric::routes::Routes;
+use genz_fabric::flow::{Edge, Edges, FlowKey, FlowRequest, FlowWatch, Links, Traffic};
+use genz_fabric::routes::{Hops, Routes};
 use genz_fabric::topology::Port;
 use genz_fabric::{NodeId, Span, Time};
 use slab::Slab;
+use smallvec::{SmallVec, smallvec};
 
 use crate::event_queue::EventKind;
 use crate::link_layer::{LinkLayer, channel_of};
@@ -41,12 +42,12 @@ pub(crate) struct Network<'a> {
 
 #[derive(Default)]
 struct Flow {
-    parties: Vec<Party>,
+    parties: Parties,
     round_trips: f64,
     /// Until it begins: the part that could move before it did, and from when.
     head_start: Option<(f64, Time)>,
     /// What the whole flow puts on each channel, and its share of them. It has neither while a failure is in its way.
-    traffic: Vec<(u32, Traffic)>,
+    traffic: Hops<(u32, Traffic)>,
     share: Option<u32>,
     /// The part of it that had crossed at `since`, what each picosecond adds, and the part that the links have counted.
     done: f64,
@@ -57,12 +58,14 @@ struct Flow {
     timer: Option<Time>,
 }
 
+type Parties = SmallVec<[Party; 1]>;
+
 /// A node that waits for a flow.
 pub(crate) struct Party {
     pub node: NodeId,
     pub tag: u32,
     watch: FlowWatch,
-    edges: Vec<Edge>,
+    edges: Edges,
 }
 
 impl FlowLayer {
@@ -85,7 +88,7 @@ impl FlowLayer {
             }
             self.gathering.remove(&key).unwrap_or_default()
         } else {
-            Flow { parties: vec![party], round_trips, ..Flow::default() }
+            Flow { parties: smallvec![party], round_trips, ..Flow::default() }
         };
         let number = self.flows.insert(flow);
         self.place(network, number);
@@ -126,7 +129,7 @@ impl FlowLayer {
     }
 
     /// Takes a flow's entry in the event queue. If the flow has ended, gives those who waited for it.
-    pub fn handle_timer(&mut self, network: &mut Network, number: usize) -> Option<Vec<Party>> {
+    pub fn handle_timer(&mut self, network: &mut Network, number: usize) -> Option<Parties> {
         let flow = self.flows.get_mut(number).filter(|flow| flow.timer == Some(network.now))?;
         flow.timer = None;
         if flow.end().is_none_or(|end| end > network.now) {
@@ -190,8 +193,8 @@ impl FlowLayer {
     }
 
     /// What a flow puts on each channel, and its longest round trip in picoseconds.
-    fn route(&self, network: &Network, flow: &Flow) -> Option<(Vec<(u32, Traffic)>, f64)> {
-        let (mut crossings, mut longest) = (Vec::with_capacity(4), 0.0_f64);
+    fn route(&self, network: &Network, flow: &Flow) -> Option<(Hops<(u32, Traffic)>, f64)> {
+        let (mut crossings, mut longest) = (Hops::new(), 0.0_f64);
         for party in &flow.parties {
             let mut trip = 0.0;
             for edge in party.edges.iter().filter(|edge| edge.from != edge.to) {
@@ -227,9 +230,9 @@ impl FlowLayer {
     }
 
     /// An endpoint with several links changes to another when the routes no longer use the one that it had.
-    fn path(&self, network: &Network, edge: &Edge) -> Option<Vec<Port>> {
+    fn path(&self, network: &Network, edge: &Edge) -> Option<Hops<Port>> {
         let is_alive = |node: NodeId| network.died[node.0 as usize] == Time::NEVER;
-        let is_whole = |path: &Vec<Port>| {
+        let is_whole = |path: &Hops<Port>| {
             let is_up = |port| !network.links.channels[channel_of(port) as usize].transmitter.is_down();
             is_alive(edge.from) && path.iter().all(|port| is_up(port) && is_alive(port.peer))
         };

@@ -7,6 +7,7 @@ mod credit;
 mod event_queue;
 mod flows;
 mod link_layer;
+mod lookahead;
 mod max_min;
 mod trains;
 
@@ -15,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use genz_fabric::credit::HoldId;
-use genz_fabric::driver::{Config, Driver, Event, Faults, Result, Stats};
+use genz_fabric::driver::{Config, Driver, Event, Faults, Progress, Result, Stats};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -30,6 +31,9 @@ use crate::flows::{FlowLayer, Network};
 pub use crate::link_layer::Crossing;
 use crate::link_layer::{Channel, LinkLayer, channel_of};
 use crate::trains::TrainBuffers;
+
+/// The longest packet of a message that has no payload.
+const BRIEF_BYTES: usize = 60;
 
 /// A fabric in virtual time. It runs every node itself, even those that the topology marks as external.
 pub struct Sim<N: Node> {
@@ -50,6 +54,8 @@ pub struct Sim<N: Node> {
     trains: Option<TrainBuffers>,
     credits: Option<Box<CreditLayer>>,
     flows: Option<Box<FlowLayer>>,
+    /// Is called every so many events, where reports are far apart.
+    pub progress: Option<Progress>,
 }
 
 impl<N: Node> Sim<N> {
@@ -78,6 +84,7 @@ impl<N: Node> Sim<N> {
             checks_arrivals: config.train_bytes.is_some(),
             capture: None,
             interceptor: None,
+            progress: None,
             topology,
         };
         sim.capture(config.capture.as_deref())?;
@@ -104,7 +111,12 @@ impl<N: Node> Sim<N> {
     /// is lost.
     pub fn intercept(&mut self, keep: impl FnMut(Crossing<'_>) -> bool + Send + 'static) {
         self.interceptor = Some(Box::new(keep));
+        self.check_arrivals();
+    }
+
+    fn check_arrivals(&mut self) {
         self.checks_arrivals = true;
+        self.links.events.keep_order();
     }
 
     #[inline]
@@ -115,7 +127,7 @@ impl<N: Node> Sim<N> {
 
     #[inline]
     fn step(&mut self, at: Time, kind: EventKind, number: u32) {
-        debug_assert!(at >= self.now, "virtual time never goes back");
+        debug_assert!(at >= self.now || self.links.events.looks_ahead(), "virtual time never goes back");
         let (channel, buffer) = match kind {
             EventKind::Arrival => (number, self.links.take_first(number)),
             EventKind::Instant => self.links.take_instant(),
@@ -310,7 +322,12 @@ impl<N: Node> Sim<N> {
                 links.send_train(channel, packets, |free_at| free_at.max(now));
             } else {
                 let Some(buffer) = links.fill(|space| sim_node.node.poll_transmit(now, space)) else { break };
+                // Among flows, the time of a packet that only announces one is not worth an event.
+                let is_brief = self.flows.is_some() && links.packet(buffer).len() <= BRIEF_BYTES;
                 links.send(now, channel, buffer);
+                if is_brief {
+                    continue;
+                }
             }
             let free_at = links.free_at(channel);
             if free_at > now {
@@ -363,6 +380,7 @@ impl<N: Node> Sim<N> {
     }
 
     fn schedule(&mut self, at: Time, fault: FaultEvent) {
+        self.links.events.keep_order();
         if at <= self.now {
             return self.apply(self.now, fault);
         }
@@ -431,14 +449,24 @@ impl<N: Node> Driver<N> for Sim<N> {
     }
 
     fn next_event(&mut self, until: Time) -> Result<Option<Event<N::Event>>> {
-        while self.reports.is_empty() {
-            let Some((at, kind, number)) = self.links.events.pop(until) else {
-                if until != Time::NEVER {
-                    self.now = self.now.max(until);
+        if self.reports.is_empty() {
+            let (mut latest, mut steps) = (self.now, 0_u16);
+            while self.reports.is_empty()
+                && let Some((at, kind, number)) = self.links.events.pop(until)
+            {
+                self.step(at, kind, number);
+                (latest, steps) = (latest.max(self.now), steps.wrapping_add(1));
+                if steps == 0 {
+                    self.progress.iter().for_each(|progress| progress(latest));
                 }
-                break;
-            };
-            self.step(at, kind, number);
+            }
+            // Whoever hears of a report must find all nodes at one moment.
+            while self.links.events.looks_ahead()
+                && let Some((at, kind, number)) = self.links.events.pop(latest)
+            {
+                self.step(at, kind, number);
+            }
+            self.now = if self.reports.is_empty() && until != Time::NEVER { latest.max(until) } else { latest };
         }
         self.capture.as_ref().map(CaptureWriter::check).transpose()?;
         Ok(self.reports.pop_front())
@@ -457,7 +485,7 @@ impl<N: Node> Driver<N> for Sim<N> {
     fn capture(&mut self, path: Option<&Path>) -> Result<()> {
         self.capture.take().map(CaptureWriter::finish).transpose()?;
         self.capture = path.map(|path| CaptureWriter::create(path, &self.topology)).transpose()?;
-        self.checks_arrivals |= self.capture.is_some();
+        self.capture.is_some().then(|| self.check_arrivals());
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use genz_fabric::cache::prefetch;
 use genz_fabric::credit::Departure;
 use genz_fabric::driver::{Config, PortStats, Stats};
 use genz_fabric::link::{Delivery, Transmitter};
@@ -12,7 +13,8 @@ use genz_wire::collective::Acked;
 use genz_wire::message::WriteMsg;
 use genz_wire::{Class, MAX_PACKET, Packet};
 
-use crate::event_queue::{EventKind, EventQueue};
+use crate::event_queue::EventKind;
+use crate::lookahead::Events;
 
 /// A packet as it reaches the end of a link.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +31,7 @@ pub struct Crossing<'a> {
 
 /// Every link of a fabric, and the event queue in which their packets arrive.
 pub(crate) struct LinkLayer {
-    pub events: EventQueue,
+    pub events: Events,
     /// Indexed by [`channel_of`].
     pub channels: Vec<Channel>,
     buffers: Vec<PacketBuffer>,
@@ -43,8 +45,8 @@ pub(crate) struct LinkLayer {
 pub(crate) struct Channel {
     pub to: NodeId,
     pub to_port: u32,
-    first: u32,
-    last: u32,
+    /// Each packet's time of arrival, and its buffer.
+    line: VecDeque<(Time, u32)>,
     /// Packets that its far end has taken.
     pub delivered: u64,
     pub transmitter: Transmitter,
@@ -66,11 +68,15 @@ impl LinkLayer {
             for port in [near, &topology.ports(near.peer)[near.peer_port as usize]] {
                 let transmitter = Transmitter::new(topology, port, config);
                 let (to, to_port) = (port.peer, port.peer_port);
-                channels.push(Channel { to, to_port, first: NONE, last: NONE, delivered: 0, transmitter });
+                channels.push(Channel { to, to_port, line: VecDeque::new(), delivered: 0, transmitter });
             }
         }
+        let (mut events, needs_order) = (Events::new(), config.credit || config.flows || config.costs.loggp);
+        if config.looks_ahead && !needs_order && config.train_bytes.is_none() && !config.faults.any() {
+            events.look_ahead(topology, channels.iter().map(|channel| channel.to));
+        }
         Self {
-            events: EventQueue::new(),
+            events,
             channels,
             buffers: Vec::new(),
             free: Vec::new(),
@@ -200,7 +206,7 @@ impl LinkLayer {
 
     /// When the first packet in line on a channel arrives.
     pub fn next_arrival(&self, channel: u32) -> Option<Time> {
-        self.buffers.get(self.channels[channel as usize].first as usize).map(|first| first.at)
+        self.channels[channel as usize].line.front().map(|&(at, _)| at)
     }
 
     /// Counts packets that came by a channel and that its switch did not relay.
@@ -211,18 +217,17 @@ impl LinkLayer {
     /// Takes the first packet off a channel.
     #[inline]
     pub fn take_first(&mut self, number: u32) -> u32 {
-        let channel = &mut self.channels[number as usize];
-        let buffer = channel.first;
-        channel.first = self.buffers[buffer as usize].next;
-        if let Some(at) = self.next_arrival(number) {
-            self.events.push(at, EventKind::Arrival, number);
-        }
+        let line = &mut self.channels[number as usize].line;
+        let (_, buffer) = line.pop_front().expect("each arrival has its packet");
+        line.front().inspect(|&&(at, _)| self.events.push(at, EventKind::Arrival, number));
+        // A packet has left the caches by the time that it arrives.
+        line.iter().take(2).for_each(|&(_, later)| prefetch(&self.buffers[later as usize], 0));
         buffer
     }
 
     /// The channel of a packet that is out of line.
     pub fn channel_of_reordered(&self, buffer: u32) -> u32 {
-        self.buffers[buffer as usize].next
+        self.buffers[buffer as usize].channel
     }
 
     pub fn in_flight(&self) -> usize {
@@ -237,24 +242,19 @@ impl LinkLayer {
 
     #[inline]
     fn line_up(&mut self, at: Time, number: u32, buffer: u32) {
-        let entry = &mut self.buffers[buffer as usize];
-        (entry.at, entry.next) = (at, NONE);
-        let channel = &mut self.channels[number as usize];
-        if channel.first == NONE {
-            channel.first = buffer;
+        let line = &mut self.channels[number as usize].line;
+        debug_assert!(line.back().is_none_or(|&(last, _)| last <= at), "P11: a link keeps its packets in order");
+        if line.is_empty() {
             self.events.push(at, EventKind::Arrival, number);
-        } else {
-            debug_assert!(self.buffers[channel.last as usize].at <= at, "P11: a link keeps its packets in order");
-            self.buffers[channel.last as usize].next = buffer;
         }
-        channel.last = buffer;
+        line.push_back((at, buffer));
     }
 
     fn schedule(&mut self, delivery: Delivery, channel: u32, buffer: u32) {
         let copy = delivery.twice.then(|| self.copy(buffer));
         for buffer in [buffer].into_iter().chain(copy) {
             if delivery.held {
-                self.buffers[buffer as usize].next = channel;
+                self.buffers[buffer as usize].channel = channel;
                 self.events.push(delivery.at, EventKind::Reordered, buffer);
             } else {
                 self.line_up(delivery.at, channel, buffer);
@@ -269,7 +269,7 @@ impl LinkLayer {
 
     #[cold]
     fn grow(&mut self) -> u32 {
-        self.buffers.push(PacketBuffer { at: Time::ZERO, next: NONE, len: 0, vc: 0, bytes: [0; MAX_PACKET] });
+        self.buffers.push(PacketBuffer { channel: 0, len: 0, vc: 0, bytes: [0; MAX_PACKET] });
         self.buffers.len() as u32 - 1
     }
 }
@@ -284,14 +284,11 @@ fn is_of_message(packet: &[u8]) -> bool {
     is_one.unwrap_or(false)
 }
 
-const NONE: u32 = u32::MAX;
-
 /// The fields keep this order so that a packet's header shares a cache line with them.
-#[repr(C)]
+#[repr(C, align(64))]
 struct PacketBuffer {
-    at: Time,
-    /// The buffer behind it in line or, if it is out of line, its channel.
-    next: u32,
+    /// Only while it is out of line.
+    channel: u32,
     len: u16,
     vc: u8,
     bytes: [u8; MAX_PACKET],

@@ -1,6 +1,8 @@
 //! Max-min fair shares of links, solved again only for the flows that a change can touch.
 
+use genz_fabric::routes::Hops;
 use slab::Slab;
+use smallvec::SmallVec;
 
 /// Rates that differ by less than this factor count as equal.
 const SLACK: f64 = 1.0 + 1e-9;
@@ -19,7 +21,7 @@ pub(crate) struct MaxMin {
 
 struct Share {
     /// Each channel, and what it carries for each unit of the flow's rate.
-    loads: Vec<(u32, f64)>,
+    loads: Hops<(u32, f64)>,
     /// The flow's own limit.
     cap: f64,
     round: u64,
@@ -29,7 +31,7 @@ struct Share {
 #[derive(Default)]
 struct Resource {
     capacity: f64,
-    users: Vec<u32>,
+    users: SmallVec<[u32; 4]>,
     round: u64,
     /// During a solution: what the fixed flows have left, and the weight and number of the others.
     room: f64,
@@ -44,7 +46,7 @@ impl MaxMin {
     }
 
     /// Adds a flow, which must load at least one channel, and gives its number.
-    pub fn insert(&mut self, loads: Vec<(u32, f64)>, cap: f64) -> u32 {
+    pub fn insert(&mut self, loads: Hops<(u32, f64)>, cap: f64) -> u32 {
         let number = self.flows.vacant_key() as u32;
         loads.iter().for_each(|&(channel, _)| self.channels[channel as usize].users.push(number));
         self.changed.push(loads[0].0);
@@ -146,7 +148,7 @@ mod tests {
     fn what_one_flow_cannot_use_goes_to_the_others() {
         let mut shares = MaxMin::new([10.0, 4.0].into_iter());
         for (loads, cap) in [(vec![(0, 1.0), (1, 1.0)], 99.0), (vec![(1, 1.0)], 1.0), (vec![(0, 0.5)], 99.0)] {
-            shares.insert(loads, cap);
+            shares.insert(loads.into(), cap);
         }
         assert_eq!(rates(&mut shares), [(0, 3.0), (1, 1.0), (2, 14.0)]);
     }
@@ -154,7 +156,7 @@ mod tests {
     #[test]
     fn a_change_leaves_the_flows_of_other_channels_alone() {
         let mut shares = MaxMin::new([6.0, 8.0].into_iter());
-        let flows = [0, 0, 1].map(|channel| shares.insert(vec![(channel, 1.0)], f64::INFINITY));
+        let flows = [0, 0, 1].map(|channel| shares.insert(vec![(channel, 1.0)].into(), f64::INFINITY));
         assert_eq!(rates(&mut shares), [(0, 3.0), (1, 3.0), (2, 8.0)]);
         shares.remove(flows[0]);
         assert_eq!(rates(&mut shares), [(1, 6.0)]);

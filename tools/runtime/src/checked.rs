@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use genz_accelerator::Defect;
 use genz_collective::{CollectiveParams, GroupPlan, MessageTuning};
 use genz_endpoint::slot_segments;
+use genz_fabric::driver::Progress;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{NodeId, Time};
 use genz_manager::{GroupSpec, Planner, SplitSpec};
@@ -44,6 +45,8 @@ pub struct RunOptions<'a> {
     pub signal: Option<Arc<AtomicUsize>>,
     /// In the simulator, makes it an error to be still running then.
     pub horizon: Option<Time>,
+    /// Is told the fabric's time, many times a second.
+    pub progress: Option<Progress>,
 }
 
 /// One group on the fabric, and the jobs that use it.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use genz_accelerator::{Accelerator, Defect};
+use genz_accelerator::Accelerator;
 use genz_collective::{Counters, GroupPlan};
 use genz_endpoint::{Command, Endpoint};
 use genz_fabric::flow::FlowRequest;
@@ -145,11 +145,11 @@ impl<H: Host> NodeRuntime<H> {
         Self { id, role, ip: None, has_own_process: false, polled: (0, Time::ZERO), events: VecDeque::new() }
     }
 
-    /// Plants a bug in it, if it is an accelerator.
+    /// Replaces its accelerator, if it is one.
     #[must_use]
-    pub fn with_defect(mut self, defect: Option<Defect>) -> Self {
+    pub fn with_accelerator(mut self, make: impl FnOnce() -> Accelerator) -> Self {
         if let Role::Accelerator(accelerator) = &mut self.role {
-            **accelerator = Accelerator::with_defect(defect);
+            **accelerator = make();
         }
         self
     }

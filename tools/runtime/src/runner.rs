@@ -33,6 +33,8 @@ pub struct Runner<H, D> {
     pub patience: Option<Span>,
     /// In the simulator, the time at which to give up waiting for anything.
     pub horizon: Option<Time>,
+    /// Is called at each step.
+    pub progress: Option<driver::Progress>,
     /// Since when each such process has been seen to be stopped, and when to look again.
     stopped: (BTreeMap<NodeId, Time>, Time),
     /// Whether every node runs here. Otherwise the manager does not know enough to act on silence.
@@ -78,7 +80,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         let tune = move |members, timeout| setup::group_spec(&scenario, &topology, members, timeout, limit);
         let (manager, (casualties, patience, stopped, host)) =
             (Manager::new(planner, placement, policy, tune), Default::default());
-        Ok(Self { driver, manager, casualties, patience, horizon: None, stopped, is_whole, host })
+        Ok(Self { driver, manager, casualties, patience, horizon: None, progress: None, stopped, is_whole, host })
     }
 
     /// Runs the fabric until a node reports something, which the manager has then seen, or gives `None` at `until`.
@@ -94,6 +96,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
             };
             let now = self.driver.now();
             process::stamp(now, None);
+            self.progress.iter().for_each(|progress| progress(now));
             match event {
                 Some(driver::Event::Node(
                     _,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use genz_accelerator::{Accelerator, Defect};
 use genz_collective::{MessageTuning, POLL_SPAN, Timers};
 use genz_endpoint::EAGER_LIMIT;
 use genz_fabric::driver::{Config, Costs};
@@ -149,6 +150,17 @@ pub fn linux<N: LinuxNode>(
     })
 }
 
+/// An accelerator for built-in workloads. It does without payloads if nothing will look at them.
+pub fn accelerator(scenario: &Scenario, defect: Option<Defect>) -> Accelerator {
+    // Members swap references to their memory as payloads.
+    let is_inline = |workload: &Workload| workload.transfer == Transfer::Inline && workload.dissent.is_empty();
+    let is_unseen = scenario.capture.is_none() && scenario.train_size.is_none() && defect.is_none();
+    match scenario.timing_only && is_unseen && scenario.workloads.iter().all(is_inline) {
+        true => Accelerator::timing_only(),
+        false => Accelerator::with_defect(defect),
+    }
+}
+
 /// What an endpoint's work costs.
 pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
     let loggp = scenario.loggp.map(|LogGp { latency, gap, gap_per_byte, overhead_per_byte, eager_limit, .. }| {
@@ -193,7 +205,7 @@ pub fn group_spec(
     let (window, poll) = match scenario.driver {
         // Where nothing can be lost, polls during a long flow would be most of its cost.
         Driver::Sim if scenario.model == Model::Flow && scenario.faults.is_empty() && scenario.kills.is_empty() => {
-            (packets(in_tree), (polling_trip * 4).max(timeout / 4096))
+            (packets(in_tree), (polling_trip * 4).max(timeout / 256))
         }
         Driver::Sim => (packets(in_tree), polling_trip * 4),
         _ => {
@@ -226,7 +238,9 @@ pub fn group_spec(
     };
     let is_roomy = has_credits(scenario) && scenario.buffer.is_none();
     let backs_off = !is_roomy && topology.links().iter().any(|link| link.buffer.is_some());
-    let timers = Timers { backs_off, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
+    let is_lossless =
+        is_simulated && !backs_off && scenario.faults.is_empty() && (scenario.kills.is_empty() || !scenario.recover);
+    let timers = Timers { backs_off, is_lossless, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
     let Scenario { recover, slot_fallback, .. } = *scenario;
     let accelerator_rate = scenario.accelerator_rate.map(Rate::from_bps);
     // A vector that fills half a window or less is bound by latency. Loss widens the window, and must not change the tree.

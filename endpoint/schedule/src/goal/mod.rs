@@ -137,7 +137,7 @@ mod tests {
         let scratch = |len| Region::new(Area::Scratch, 0, len);
         let ping = Step::new(Action::Send { to: 1, tag: 3, from: scratch(8) });
         let work = Step { cpu: 1, ..Step::new(Action::Calc(Span::from_ns(500))) };
-        assert_eq!(first.steps, [work, Step { started: vec![0], nic: 2, ..ping }]);
+        assert_eq!(first.steps, [work, Step { started: vec![0].into(), nic: 2, ..ping }]);
         assert_eq!(second.steps, [Step::new(Action::Recv { from: None, tag: None, into: scratch(16) })]);
         assert_eq!((first.scratch_bytes, second.scratch_bytes, third), (8, 16, &Schedule::default()));
     }

@@ -156,7 +156,7 @@ impl Manager {
     pub fn handle_request(&mut self, now: Time, node: NodeId, request: Request) {
         match request {
             Request::Join { ticket, key, timeout, ranks } => {
-                if let Err(error) = self.join(now, (node, ticket), key, timeout, &ranks) {
+                if let Err(error) = self.join(now, (node, ticket), key, timeout, ranks) {
                     self.outputs.push_back((node, Output::Answer(ticket, Err(error))));
                 }
             }
@@ -308,27 +308,30 @@ impl Manager {
         asker: (NodeId, u64),
         key: u64,
         timeout: Span,
-        ranks: &[u32],
+        ranks: Arc<[u32]>,
     ) -> Result<(), JoinError> {
-        join::check(&self.placement, asker.0, ranks, timeout)?;
-        let members: Vec<_> = ranks.iter().map(|&rank| self.placement[rank as usize]).collect();
-        let mut join = PendingJoin { key, members, timeout, deadline: now + timeout, tickets: [asker].into() };
         let is_same = |other: &PendingJoin| {
-            other.key == key && !other.tickets.contains_key(&asker.0) && other.members == join.members
+            let awaits = other.sorted_members.contains(&asker.0) && !other.tickets.contains_key(&asker.0);
+            other.key == key && awaits && (Arc::ptr_eq(&other.asked, &ranks) || other.asked == ranks)
         };
-        let index = self.pending.iter().position(is_same).unwrap_or(self.pending.len());
-        match self.pending.get_mut(index) {
-            Some(known) => {
-                known.tickets.extend([asker]);
-                (known.timeout, known.deadline) = (known.timeout.min(timeout), known.deadline.min(join.deadline));
+        let index =
+            self.pending.iter().position(is_same).filter(|_| timeout > Span::ZERO).unwrap_or(self.pending.len());
+        if index == self.pending.len() {
+            join::check(&self.placement, asker.0, &ranks, timeout)?;
+            let members = Vec::from_iter(ranks.iter().map(|&rank| self.placement[rank as usize]));
+            let (sorted_members, deadline, tickets) =
+                (members.iter().copied().collect(), now + timeout, BTreeMap::new());
+            let join = PendingJoin { key, asked: ranks, members, sorted_members, timeout, deadline, tickets };
+            if let Some(dead) = join.ranks(|member| self.is_dead(member)) {
+                return Err(JoinError::Dead(dead));
             }
-            None => match join.ranks(|member| self.is_dead(member)) {
-                Some(dead) => return Err(JoinError::Dead(dead)),
-                None => self.pending.push(join),
-            },
+            self.pending.push(join);
         }
-        if self.pending[index].tickets.len() == ranks.len() {
-            join = self.pending.remove(index);
+        let join = &mut self.pending[index];
+        join.tickets.extend([asker]);
+        (join.timeout, join.deadline) = (join.timeout.min(timeout), join.deadline.min(now + timeout));
+        if join.tickets.len() == join.members.len() {
+            let join = self.pending.remove(index);
             // Nobody knows how many groups are to come, so each leaves half of the free slots.
             match self.create(&GroupSpec { sharing: 2, ..(self.tune)(join.members.clone(), join.timeout) }) {
                 Ok(plan) => {

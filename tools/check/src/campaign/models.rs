@@ -53,6 +53,7 @@ pub fn compare_models(scenario: &Scenario) -> Result<f64, Violation> {
     };
     let (flows, packets) = (time(Model::Flow)?, time(Model::Packet)?);
     let error = (flows / packets - 1.0).abs();
-    require!(error <= TOLERANCE, ModelsAgree, "it takes {flows} ns as flows, and {packets} ns as packets");
+    let agree = error <= TOLERANCE;
+    require!(agree, ModelsAgree, "it takes {flows} ns as flows, and {packets} ns as packets");
     Ok(error)
 }

@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
+use genz_fabric::driver::Progress;
+use genz_fabric::{Span, Time};
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, report};
 use genz_runtime::{RunOptions, setup};
 use genz_schedule::goal;
+use indicatif::{ProgressBar, ProgressFinish};
 
 use super::flags::RunFlags;
 use super::{logs, show};
@@ -46,7 +50,7 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     args.pictures.check()?;
     logs::start(args.log);
     let signal = Arc::new(AtomicUsize::new(0));
-    let options = RunOptions { signal: Some(Arc::clone(&signal)), ..RunOptions::default() };
+    let options = RunOptions { signal: Some(Arc::clone(&signal)), progress: progress(), ..RunOptions::default() };
     let report = genz_lab::run_with(&scenario, options)?;
     let ending = print_report(&report, args.json);
     if args.pictures.wanted() {
@@ -54,6 +58,21 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
     }
     end_by(&signal);
     ending
+}
+
+/// On a terminal, a line that shows how far a long run has come, until it is dropped.
+fn progress() -> Option<Progress> {
+    let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    let (began, next_ms) = (Instant::now(), AtomicU64::new(2_000));
+    (!bar.is_hidden()).then_some(Arc::new(move |now: Time| {
+        let ms = began.elapsed().as_millis() as u64;
+        if ms >= next_ms.load(Ordering::Relaxed) {
+            next_ms.store(ms + 200, Ordering::Relaxed);
+            let reached = Span::from_ns(now.as_ps() / 1000);
+            bar.set_message(format!("running for {} s; the fabric's clock is at {reached}", ms / 1000));
+            bar.tick();
+        }
+    }))
 }
 
 /// Ends the process by the signal that was caught, if one was, so that a shell's loop ends too.

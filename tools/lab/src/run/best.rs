@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 
+use genz_fabric::driver::Progress;
 use genz_fabric::{Span, Time};
 use genz_runtime::{CheckedScenario, RunOptions};
 use genz_scenario::{Driver, Scenario, Workload};
@@ -16,7 +17,7 @@ use crate::report::Status;
 const MULTITREE_RANKS: u32 = 128;
 
 /// The scenario with each `best` replaced. One that no trial can settle is left to the endpoints' rule of thumb.
-pub(super) fn resolve<'a>(checked: &CheckedScenario<'a>) -> Cow<'a, Scenario> {
+pub(super) fn resolve<'a>(checked: &CheckedScenario<'a>, progress: Option<&Progress>) -> Cow<'a, Scenario> {
     let (mut scenario, mut known) = (Cow::Borrowed(checked.scenario), Vec::<(Scenario, Algorithm)>::new());
     for (index, job) in
         checked.job_set.jobs.iter().enumerate().filter(|(_, job)| job.posting.params.algorithm == Algorithm::Best)
@@ -31,7 +32,7 @@ pub(super) fn resolve<'a>(checked: &CheckedScenario<'a>) -> Cow<'a, Scenario> {
         let likely = algorithms::fallback(params.kind, params.count as usize * params.data_type.size(), ranks);
         candidates.sort_by_key(|&algorithm| algorithm != likely);
         let fastest = known.iter().find(|(earlier, _)| *earlier == trial).map(|&(_, algorithm)| algorithm);
-        let fastest = fastest.unwrap_or_else(|| race(trial.clone(), &candidates));
+        let fastest = fastest.unwrap_or_else(|| race(trial.clone(), &candidates, progress));
         known.push((trial, fastest));
         scenario.to_mut().workloads[index].algorithm = fastest;
     }
@@ -50,12 +51,13 @@ fn trial(scenario: &Scenario, workload: &Workload) -> Scenario {
     trial
 }
 
-fn race(mut trial: Scenario, candidates: &[Algorithm]) -> Algorithm {
+fn race(mut trial: Scenario, candidates: &[Algorithm], progress: Option<&Progress>) -> Algorithm {
     let mut best = (Algorithm::Best, None);
     for &algorithm in candidates {
         trial.workloads[0].algorithm = algorithm;
         let horizon = best.1.map(|ns| Time::ZERO + Span::from_ns(ns));
-        if let Ok(report) = super::run_with(&trial, RunOptions { horizon, ..RunOptions::default() })
+        if let Ok(report) =
+            super::run_with(&trial, RunOptions { horizon, progress: progress.cloned(), ..RunOptions::default() })
             && report.status == Status::Ok
             && best.1.is_none_or(|ns| report.time_ns < ns)
         {

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use genz_capture::AtomicFile;
 use genz_collective::Timers;
-use genz_fabric::driver::Driver;
+use genz_fabric::driver::{Config, Driver};
 use genz_fabric::{NodeId, Span, Time, limits};
 use genz_linux::Options;
 use genz_runtime::ip::Ip;
@@ -54,10 +54,10 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 #[doc(hidden)]
 pub fn run_with(
     scenario: &Scenario,
-    RunOptions { defect, observer, partition, signal, horizon }: RunOptions,
+    RunOptions { defect, observer, partition, signal, horizon, progress }: RunOptions,
 ) -> Result<Report> {
     let mut checked = CheckedScenario::new(scenario)?;
-    let scenario = &best::resolve(&checked);
+    let scenario = &best::resolve(&checked, progress.as_ref());
     if matches!(scenario, Cow::Owned(_)) {
         checked = CheckedScenario::new(scenario)?;
     }
@@ -71,19 +71,24 @@ pub fn run_with(
     let ranks: BTreeMap<_, _> = nodes.iter().copied().zip(0..).collect();
     let make = |node| {
         let host = WorkloadDriver::new(Arc::clone(job_set), ranks.get(&node).copied().unwrap_or(0));
-        NodeRuntime::new(scenario, topology, node, host).with_defect(defect).with_ip(Ip::flows(topology, node, flows))
+        NodeRuntime::new(scenario, topology, node, host)
+            .with_accelerator(|| setup::accelerator(scenario, defect))
+            .with_ip(Ip::flows(topology, node, flows))
     };
     let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _));
     if scenario.driver == genz_scenario::Driver::Sim {
-        let driver = Sim::new(Arc::clone(topology), setup::driver_config(scenario), make)?;
+        // Without a failure or a regrouping, no time depends on when the runner hears of something.
+        let looks_ahead = checked.generations().len() == 1 && flows.is_empty();
+        let driver = Sim::new(Arc::clone(topology), Config { looks_ahead, ..setup::driver_config(scenario) }, make)?;
         let mut run = ScenarioRun::new(&checked, driver, &ranks, report)?;
-        run.runner.horizon = horizon;
+        (run.runner.horizon, run.runner.driver.progress, run.runner.progress) = (horizon, progress.clone(), progress);
         run.run(partition.as_ref())
     } else {
         let options = partition.clone().unwrap_or_else(|| setup::linux_options(scenario));
         let driver = setup::linux(scenario, topology, options, make)?;
         signal.iter().try_for_each(process::catch_signals).map_err(Error::run)?;
-        let run = ScenarioRun::new(&checked, driver, &ranks, report)?;
+        let mut run = ScenarioRun::new(&checked, driver, &ranks, report)?;
+        run.runner.progress = progress;
         ScenarioRun { signal: signal.unwrap_or_default(), ..run }.run(partition.as_ref())
     }
 }

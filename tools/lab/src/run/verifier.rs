@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use genz_capture::AtomicFile;
-use genz_collective::{CollectiveParams, GroupPlan};
+use genz_collective::{CollectiveParams, GroupPlan, RankSet};
 use genz_endpoint::{Buffer, Path};
 use genz_model::Model;
 use genz_runtime::workload::log::{Observed, Record, Sample, Totals};
@@ -29,6 +29,8 @@ pub(super) struct Verifier<'a> {
     pub posting: Posting,
     /// By variant of the input, each made when first needed.
     models: BTreeMap<u64, Model<Vec<u8>>>,
+    /// The latest set of contributors, and the same as a list.
+    first_phase: (RankSet, Vec<u32>),
     /// For each history of results, the first rank that had it.
     histories: BTreeMap<u64, u32>,
     /// Whose result the report shows.
@@ -71,6 +73,7 @@ impl<'a> Verifier<'a> {
             plan: plan.cloned(),
             posting,
             models: BTreeMap::new(),
+            first_phase: Default::default(),
             histories: BTreeMap::new(),
             shown: None,
             folder: job_set.output_folder(index),
@@ -182,10 +185,13 @@ impl<'a> Verifier<'a> {
         let model = self.models.get_mut(&variant).expect("it was just made");
         let first_phase =
             sample.contributors.as_ref().filter(|_| sample.partial || self.posting.params.skew == Skew::Quorum);
-        let counted: Option<Vec<_>> = first_phase.map(|group_ranks| group_ranks.iter().collect());
-        let checked = match &counted {
+        if let Some(ranks) = first_phase.filter(|&ranks| *ranks != self.first_phase.0) {
+            self.first_phase = (ranks.clone(), ranks.iter().collect());
+        }
+        let counted = first_phase.map(|_| &self.first_phase.1[..]);
+        let checked = match counted {
             Some(counted) if sample.partial => model.check_partial(sample.serial, counted, member, result),
-            _ => model.check(sample.serial, counted.as_deref(), member, result),
+            _ => model.check(sample.serial, counted, member, result),
         };
         checked.map_err(|wrong| wrong.to_string())?;
         let expected = counted.map_or(self.members.len(), |counted| counted.len());

@@ -260,6 +260,7 @@ impl Host for WorkloadDriver {
             }
             Event::Completed(completion) => {
                 let (group, fatal) = (completion.group, completion.result.as_ref().is_err_and(is_fatal));
+                let index = (completion.token >> SERIAL_BITS) as usize;
                 let Some((state, shared, serial)) = self.state(completion.token) else { return };
                 let Counters { sent, retransmissions, .. } = endpoint.counters();
                 state.totals.packets +=
@@ -267,6 +268,13 @@ impl Host for WorkloadDriver {
                 state.complete(shared, serial, *completion, retransmissions);
                 if fatal {
                     self.states.iter_mut().filter(|state| state.part.group == group).for_each(JobState::give_up);
+                }
+                // While the last job of the stage goes on, another's completion concerns that job alone.
+                let is_running =
+                    self.mode == Mode::Running && !fatal && !self.shared.log.is_full(self.shared.job_set.ranks);
+                if is_running && self.active.len() > 1 && !self.states[self.active.end - 1].is_over(now) {
+                    let next = self.states[index].advance(now, index, &self.shared, endpoint);
+                    return self.deadline = earliest(self.deadline, next);
                 }
                 self.advance(now, endpoint);
             }

@@ -162,12 +162,14 @@ impl DigestSet {
 
 /// A result in 64 bits, along with all that decides what it should be. It is to notice accidents, not attacks.
 pub(super) fn digest(variant: u64, contributors: Option<&RankSet>, responders: u32, bytes: &[u8]) -> u64 {
-    let head = mix(variant << 32 | u64::from(responders)) ^ bytes.len() as u64;
-    let head =
-        contributors.iter().flat_map(|set| set.iter()).fold(head, |all, rank| mix(all).wrapping_add(rank.into()));
-    let (words, rest) = bytes.as_chunks();
+    let head = fold(mix(variant << 32 | u64::from(responders)), contributors.map_or(&[], RankSet::bitmap));
+    fold(head, bytes)
+}
+
+fn fold(head: u64, bytes: &[u8]) -> u64 {
+    let ((words, rest), head) = (bytes.as_chunks(), mix(head ^ bytes.len() as u64));
     let words = words.iter().map(|&word| u64::from_le_bytes(word)).chain(rest.iter().map(|&byte| byte.into()));
-    mix(words.fold(mix(head), |all, word| (all ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)))
+    mix(words.fold(head, |all, word| (all ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)))
 }
 
 #[cfg(test)]
