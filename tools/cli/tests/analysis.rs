@@ -134,7 +134,7 @@ fn a_capture_of_one_link_says_what_it_cannot_show() {
 fn a_capture_that_ends_early_is_explained_as_far_as_it_goes() {
     let folder = captured("all-reduce --late 11=2ms", 0);
     let whole = fs::read(folder.path().join("run.pcapng")).unwrap();
-    fs::write(folder.path().join("cut.pcapng"), &whole[..(whole.len() / 3) | 1]).unwrap();
+    fs::write(folder.path().join("cut.pcapng"), &whole[..(whole.len() * 2 / 5) | 1]).unwrap();
     let (text, _) = run(&folder, "explain cut.pcapng", 1);
     assert!(text.contains("1 unfinished") && text.contains("requests never answered: 16 from e0 to"), "{text}");
     assert!(run(&folder, "explain missing.pcapng", 2).1.contains("missing.pcapng"));
