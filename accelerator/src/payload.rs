@@ -32,7 +32,7 @@ pub struct BufferPool {
     #[allow(clippy::vec_box, reason = "blocks are handed out without being moved")]
     blocks: Vec<Box<Block>>,
     trains: Vec<Vec<Block>>,
-    /// Whether every payload is zeros, and need not be kept.
+    /// Whether data is zeros, and need not be kept. The bitmaps of polls are kept all the same.
     pub is_timing_only: bool,
 }
 
@@ -82,7 +82,7 @@ impl BufferPool {
     pub fn copy(&mut self, bytes: &[u8]) -> Payload {
         if bytes.is_empty() {
             return Payload::Empty;
-        } else if self.is_timing_only {
+        } else if self.is_timing_only && *bytes == [0; MAX_PAYLOAD][..bytes.len()] {
             return Payload::Absent(bytes.len() as u16);
         }
         let mut block = self.blocks.pop().unwrap_or_else(|| Box::new(Block([0; MAX_PAYLOAD])));

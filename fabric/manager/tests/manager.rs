@@ -18,7 +18,7 @@ fn manager(shape: &str, reroutes: bool) -> (Manager, Arc<Topology>) {
 }
 
 fn ask(manager: &mut Manager, rank: u32, ranks: &[u32]) {
-    let request = Request::Join { ticket: 7, key: 0, timeout: TIMEOUT, ranks: ranks.to_vec().into() };
+    let request = Request::Join { ticket: 7, key: 0, timeout: TIMEOUT, ranks: ranks.into() };
     manager.handle_request(Time::ZERO, NodeId(rank), request);
 }
 

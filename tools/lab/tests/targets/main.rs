@@ -6,7 +6,9 @@ mod corners;
 mod failures;
 mod fairness;
 mod flows;
+mod hardware;
 mod ports;
+mod shortcuts;
 mod skew;
 
 use genz_lab::report::Status;

@@ -88,7 +88,10 @@ fn group() -> GroupPlan {
     let scenario = Scenario::new(SHAPE).with(Workload::new(Kind::AllReduce));
     let mut plans = genz_runtime::CheckedScenario::new(&scenario).unwrap().plans().unwrap();
     let plan = Arc::into_inner(plans.remove(0).1).unwrap();
-    GroupPlan { window: 8, first_collective: u64::from(u32::MAX), ..plan }
+    let mut plan = GroupPlan { window: 8, first_collective: u64::from(u32::MAX), ..plan };
+    // The tester plays the part of a link that loses packets.
+    plan.timers.is_lossless = false;
+    plan
 }
 
 fn exported(plan: &GroupPlan) -> Plans {
