@@ -24,6 +24,7 @@ OVER_TCP = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo --mca o
 # The name, elements and iterations of each all-reduce that is compared with Open MPI.
 SMALL, MEDIUM, LARGE = ("8 B", 2, 500), ("64 KiB", 16384, 100), ("1 MiB", 262144, 20)
 MIB = 1 << 20
+FIRST_RELEASE = "97bb324"
 
 
 class Unmeasured(Exception):
@@ -68,8 +69,21 @@ class Rig:
     scratch: Path
     repeats: int
 
-    def genz(self, line: str, keep_output: bool = False) -> Run:
-        return execute([str(self.binary), *line.split()], self.scratch, keep_output)
+    def genz(self, line: str, keep_output: bool = False, status: int = 0) -> Run:
+        return execute([str(self.binary), *line.split()], self.scratch, keep_output, status)
+
+    def timer(self, line: str, status: int = 0) -> Callable[[], float]:
+        return lambda: self.genz(line, status=status).seconds
+
+    def first_release(self) -> "Rig":
+        """The same rig with release 0.1, which is built from the history and kept under `target`."""
+        folder = ROOT / "target/release-0.1"
+        if not (folder / "target/release/genz").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            execute(["git", "archive", "--output", str(self.scratch / "source.tar"), FIRST_RELEASE], ROOT)
+            execute(["tar", "-xf", str(self.scratch / "source.tar")], folder)
+            execute(["cargo", "build", "--release", "--target-dir", "target"], folder)
+        return Rig(folder / "target/release/genz", self.scratch, self.repeats)
 
     def report(self, line: str) -> Any:
         return json.loads(self.genz(f"{line} --json", keep_output=True).output)
@@ -132,12 +146,65 @@ def decode(rig: Rig) -> Iterator[Row]:
     yield faster(f"`genz decode` of {frames:,} full packets to text", ours, "`tcpdump -nnq`", theirs, 1)
 
 
-def hops(rig: Rig) -> Iterator[Row]:
-    line = "sim all-reduce --topology star:16 --algorithm ring --count 4M --no-verify"
-    count = sum(link["packets"] for link in rig.report(line)["links"])
-    seconds = statistics.median(rig.genz(line).seconds for _ in range(rig.repeats))
-    detail = f"{count:,} hops in {duration(seconds)}, start to exit"
-    yield Row("Simulator, 16 MiB ring all-reduce on `star:16`", detail, count / seconds / 1e6, " million hops/s", 10)
+def packets(rig: Rig) -> Iterator[Row]:
+    release = rig.first_release()
+    for algorithm in ("accelerator", "ring"):
+        line = f"sim all-reduce --topology clos:32x16x8 --count 1M --timing-only --algorithm {algorithm}"
+        # Release 0.1 has no striping over several trees.
+        ours, theirs = rig.compare(rig.timer(f"{line} --trees 1"), release.timer(line))
+        yield faster(f"Packets: 4 MiB all-reduce on 512 endpoints, `{algorithm}`", ours, "release 0.1", theirs, 3)
+
+
+def flows(rig: Rig) -> Iterator[Row]:
+    for algorithm in ("accelerator", "ring"):
+        line = f"sim all-reduce --topology clos:32x16x8 --algorithm {algorithm}"
+        long, short = rig.compare(
+            rig.timer(f"{line} --count 256M --model flow"), rig.timer(f"{line} --count 256K --timing-only")
+        )
+        yield faster(f"Flows: 1 GiB all-reduce on 512 endpoints, `{algorithm}`", long, "1 MiB as packets", short, 1)
+    for algorithm in ("accelerator", "hierarchical"):
+        run = rig.genz(f"sim all-reduce --topology clos:512x32x16 --algorithm {algorithm} --count 256M --model flow")
+        work = f"Flows: 1 GiB all-reduce on 16,384 endpoints, `{algorithm}`"
+        yield Row(work, f"Peak memory; it took {duration(run.seconds)}", run.peak_bytes / MIB, " MiB", at_most=2048)
+
+
+def growth(rig: Rig) -> Iterator[Row]:
+    for count in (100, 1000):
+        table = "[[workload]]\ncollective = 'all-reduce'\nconcurrent = true\n"
+        (rig.scratch / f"workloads-{count}.toml").write_text("topology = 'tree:4x8'\n" + table * count)
+    for count in (1000, 10000):
+        (rig.scratch / f"graph-{count}.toml").write_text(graph_file(count))
+    cases = [
+        ("Ten times the concurrent workloads", "workloads-{}.toml", "100", "1000"),
+        ("Ten times the switches of a graph file", "barrier --algorithm binomial --topology graph-{}.toml", "1000", "10000"),
+    ] + [
+        (f"Ten times the ranks, `{name}`", f"{flags} --count 2 --topology tree:{{}}x100", "20", "200")
+        for name, flags in (
+            ("gather", "gather"), ("scatter", "scatter"), ("two-phase", "all-reduce --skew two-phase --late 3=50us"),
+            ("solo", "broadcast --skew solo --late 3=50us"),
+        )
+    ]
+    for work, line, small, large in cases:
+        few, many = rig.compare(rig.timer(f"sim {line.format(small)}"), rig.timer(f"sim {line.format(large)}"))
+        yield Row(work, f"{duration(many)}, from {duration(few)}", many / few, "× the time", at_most=20)
+    line = "sim barrier --topology tree:100x100"
+    whole, dead = rig.compare(rig.timer(line), rig.timer(f"{line} --kill e5@0ms", status=1))
+    yield Row("A dead rank among 10,000", f"{duration(dead)}, from {duration(whole)}", dead / whole, "× the time", at_most=10)
+
+
+def limit(rig: Rig) -> Iterator[Row]:
+    run = rig.genz("sim barrier --topology tree:1024x1024")
+    detail = f"Peak memory; it took {duration(run.seconds)}"
+    yield Row("Simulator, barrier on 1,048,576 endpoints", detail, run.peak_bytes / MIB / 1024, " GiB", at_most=10)
+
+
+def graph_file(switches: int) -> str:
+    """A binary tree of switches with an endpoint on each, as a topology file spells it out."""
+    links = [(f"e{number}", f"s{number}") for number in range(switches)]
+    links += [(f"s{number}", f"s{(number - 1) // 2}") for number in range(1, switches)]
+    switch_names, endpoint_names = ([f"{letter}{number}" for number in range(switches)] for letter in "se")
+    tables = ", ".join(f"{{ ends = {list(ends)} }}" for ends in links)
+    return f"switches = {switch_names}\nendpoints = {endpoint_names}\nlinks = [{tables}]\n"
 
 
 def scale(rig: Rig) -> Iterator[Row]:
@@ -169,11 +236,13 @@ def length(rig: Rig) -> Iterator[Row]:
 
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
-    for measure in (all_reduce, mpirun, parse, kernels, relay, decode, hops, scale, start, length)
+    for measure in (
+        all_reduce, mpirun, parse, kernels, relay, decode, packets, flows, growth, scale, limit, start, length
+    )
 }
 
 
-def execute(command: list[str], folder: Path, keep_output: bool = True) -> Run:
+def execute(command: list[str], folder: Path, keep_output: bool = True, wanted_status: int = 0) -> Run:
     if not shutil.which(command[0]):
         raise Unmeasured(f"{command[0]} is not installed")
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -187,7 +256,7 @@ def execute(command: list[str], folder: Path, keep_output: bool = True) -> Run:
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
         errors.seek(0)
-        if process.returncode != 0:
+        if process.returncode != wanted_status:
             raise Unmeasured(f"{' '.join(command)} gave status {process.returncode}: {errors.read()[-400:].strip()}")
         return Run(seconds, usage.ru_maxrss << 10, output.read())
 

@@ -6,8 +6,7 @@ use std::io::{Result, Write};
 
 use genz_lab::Span;
 use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
-use genz_lab::scenario::Driver;
-use genz_lab::scenario::Model;
+use genz_lab::scenario::{Driver, Model};
 use genz_scenario::rank_list;
 
 use crate::output::{counted, plain, table};

@@ -6,7 +6,7 @@ use genz_fabric::NodeId;
 use genz_fabric::topology::{NodeKind, Shape, Topology};
 use genz_lab::Report;
 use genz_lab::report::Status;
-use genz_lab::scenario::Driver;
+use genz_lab::scenario::{Driver, Model};
 
 use super::map::{Map, MapLink, MapNode};
 use super::page::Page;
@@ -30,7 +30,7 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
         }
         summarise(&mut pictures.page, report);
         let heading = if runs.len() > 1 { format!("Timeline: {label}") } else { "Timeline".into() };
-        pictures.timeline(&format!("{heading} ({})", report.driver), timeline(report));
+        pictures.timeline(&format!("{heading} ({})", driver(report)), timeline(report));
         draw_fabric(&mut pictures, topology, report);
         let text = |value: &serde_json::Value| value.as_str().map_or(value.to_string(), Into::into);
         let settings = report.settings.iter().map(|(key, value)| [key.clone(), text(value)]);
@@ -41,18 +41,25 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
 
 const MOST_ERRORS: usize = 10;
 
+fn driver(report: &Report) -> String {
+    format!("{}{}", report.driver, if report.model == Model::Flow { ", flow model" } else { "" })
+}
+
 fn comparison(runs: &[(&str, &Report)]) -> Figure {
     let bar = |&(label, report): &(&str, &Report)| {
         let partial = report.workloads.iter().find_map(|workload| workload.to_partial);
         let partial =
             partial.map_or(String::new(), |time| format!("; partial result at {}", svg::time(time.mean_ns as f64)));
-        (format!("{label} ({})", report.driver), report.time_ns as f64, svg::time(report.time_ns as f64) + &partial)
+        (format!("{label} ({})", driver(report)), report.time_ns as f64, svg::time(report.time_ns as f64) + &partial)
     };
     plot::bars(runs.iter().map(bar))
 }
 
 fn summarise(page: &mut Page, report: &Report) {
     page.note(match report.driver {
+        Driver::Sim if report.model == Model::Flow => {
+            "Simulated in virtual time, with long vectors as flows: the times predict a fabric.".into()
+        }
         Driver::Sim => "Simulated in virtual time: the times predict a fabric.".into(),
         driver => format!("Run on network namespaces over {driver}: the times describe the machine that ran it."),
     });

@@ -2,8 +2,7 @@
 
 use genz_collective::CollectiveParams;
 use genz_lab::report::{Status, Workload};
-use genz_lab::scenario::Driver;
-use genz_lab::scenario::Model;
+use genz_lab::scenario::{Driver, Model};
 use genz_lab::{Algorithm, DataType, Error, Kind, Op, Scenario, Skew};
 use serde::Serialize;
 
