@@ -82,3 +82,9 @@ pub const FIRST_COLLECTIVE: Limit = Limit { what: "collectives before a group's 
 pub const TILES: Limit = Limit { what: "tiles", max: (1 << 24) - 1 };
 /// Background TCP flows in one scenario. Each has a port number, and half a mebibyte of buffers.
 pub const FLOWS: Limit = Limit { what: "background flows", max: 1 << 12 };
+/// The nodes of all the ranks of a trace, added up.
+pub const TRACE_NODES: Limit = Limit { what: "nodes in a trace", max: 1 << 25 };
+/// One record of a Chakra file.
+pub const TRACE_RECORD_BYTES: Limit = Limit { what: "bytes in a record", max: 1 << 26 };
+/// The computation of a trace, from its start to its end. The fabric's clock has room for 213 days.
+pub const TRACE_HOURS: Limit = Limit { what: "hours of computation", max: 240 };

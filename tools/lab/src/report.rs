@@ -87,7 +87,7 @@ pub struct Flow {
 pub struct Workload {
     /// As in the scenario, or else the collective's.
     pub name: String,
-    /// The collective's name, or `goal`.
+    /// The collective's name, `goal` or `trace`.
     pub collective: String,
     /// The name of its group.
     pub group: String,
@@ -153,6 +153,72 @@ pub struct Workload {
     pub after_last: Summary,
     /// Who came last most often, worst first: at most eight, and none where all came at once.
     pub last: Vec<Straggler>,
+    /// For a trace that ran to its end: where the time of its last iteration went.
+    pub trace: Option<TraceTimes>,
+}
+
+/// Where a trace's time went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct TraceTimes {
+    /// The mean of the ranks' [`Rank::compute_ns`].
+    pub compute_ns: u64,
+    /// The mean of their [`Rank::exposed_ns`].
+    pub exposed_ns: u64,
+    /// Each kind of process group, and then `messages` and `host` if they took any time.
+    pub kinds: Vec<GroupKind>,
+    /// The chain of steps that decided the time, from the start to the end.
+    pub critical_path: Vec<Leg>,
+    /// Who kept others waiting longest along it, worst first: at most eight.
+    pub waited_for: Vec<Wait>,
+}
+
+/// Process groups with one purpose or one shape, taken together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct GroupKind {
+    /// What the trace says that they are for, or else their shape.
+    pub kind: String,
+    /// How many they are.
+    pub groups: u32,
+    /// The most members in one.
+    pub members: u32,
+    /// Their collectives, or the messages.
+    pub operations: u64,
+    /// The algorithms that ran.
+    pub paths: Vec<String>,
+    /// The part of the ranks' mean exposed time that went on waiting for them.
+    pub exposed_ns: u64,
+    /// Their part of the critical path, each collective counted from its last member's entry.
+    pub critical_ns: u64,
+}
+
+/// A stretch of the critical path that stays on one rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Leg {
+    /// Which.
+    pub rank: u32,
+    /// When it begins.
+    pub start_ns: u64,
+    /// When it ends.
+    pub end_ns: u64,
+    /// How much of it is computation.
+    pub compute_ns: u64,
+    /// The name of its first step. Unless it is the first leg, that step waited for the rank of the leg before.
+    pub step: String,
+}
+
+/// A rank that others waited for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Wait {
+    /// Which.
+    pub rank: u32,
+    /// In how many collectives and messages it came last.
+    pub times: u64,
+    /// How long after the first it came, added up.
+    pub waited_ns: u64,
 }
 
 /// What limited a workload.
@@ -241,6 +307,13 @@ pub struct Rank {
     pub retransmissions: u64,
     /// Its first error.
     pub error: Option<String>,
+    /// In a trace: how long its device computed or, if it gives its device nothing to do, its host.
+    pub compute_ns: Option<u64>,
+    /// The rest of its time in the trace.
+    pub exposed_ns: Option<u64>,
+    /// That time, by the [`GroupKind::kind`] that it waited for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub exposed_by_kind: BTreeMap<String, u64>,
 }
 
 /// The load on one direction of a link.

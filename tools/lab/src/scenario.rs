@@ -15,6 +15,6 @@
 //! ```
 
 pub use genz_scenario::{
-    Abort, Dissent, Driver, Execute, Fault, Flow, FlowControl, Group, Kill, Late, Lateness, LogGp, Model, Quorum,
-    Routing, Scenario, Workload,
+    Abort, Dissent, Driver, Execute, Fault, Flow, FlowControl, Group, GroupSetting, Kill, Late, Lateness, LogGp, Model,
+    Quorum, Routing, Scenario, Slow, Workload,
 };

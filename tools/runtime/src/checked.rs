@@ -16,8 +16,8 @@ use genz_scenario::{Driver, Error, Result, Scenario};
 use genz_schedule::algorithms;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
-use crate::workload::JobSet;
 use crate::workload::log::Observed;
+use crate::workload::{Job, JobSet, Posting};
 use crate::{FaultSchedule, Partition, ip, setup};
 
 /// A scenario with its names looked up and its workloads checked.
@@ -55,6 +55,8 @@ pub struct JobGroup {
     /// The scenario's ranks, by rank in the group.
     pub members: Vec<u32>,
     pub jobs: Vec<usize>,
+    /// If it is for a trace, and not that which carries its messages: which of the trace's groups it is.
+    pub process_group: Option<u32>,
     pub spec: GroupSpec,
 }
 
@@ -72,7 +74,13 @@ impl<'a> CheckedScenario<'a> {
     pub fn plans(&self) -> Result<Vec<(String, Arc<GroupPlan>)>> {
         let mut planner = Planner::new(Arc::clone(&self.topology), self.scenario.slots);
         let plan = |group: JobGroup| {
-            let name = self.job_set.groups[self.job_set.jobs[group.jobs[0]].group].name.clone();
+            let job = &self.job_set.jobs[group.jobs[0]];
+            let own = job
+                .trace
+                .as_ref()
+                .zip(group.process_group)
+                .map(|(job, number)| &job.trace.groups[number as usize].name);
+            let name = own.unwrap_or(&self.job_set.groups[job.group].name).clone();
             Ok((name, planner.create(&group.spec).map_err(Error::input)?.plan))
         };
         self.groups(self.generations().swap_remove(0), &|_| true, None).into_iter().map(plan).collect()
@@ -95,12 +103,13 @@ impl<'a> CheckedScenario<'a> {
     pub fn groups(&self, generation: Range<usize>, present: &dyn Fn(u32) -> bool, limit: Option<u32>) -> Vec<JobGroup> {
         let mut uses = BTreeMap::new();
         let mut shared = BTreeMap::<_, Vec<usize>>::new();
-        for index in generation {
+        for index in generation.clone() {
             let job = &self.job_set.jobs[index];
             let duplicate: u32 = *uses.entry((job.group, job.stage)).and_modify(|uses| *uses += 1).or_default();
             shared.entry((job.group, duplicate, job.workload.timeout)).or_default().push(index);
         }
         let mut groups: Vec<_> = shared.into_values().filter_map(|jobs| self.group(jobs, present, limit)).collect();
+        groups.extend(generation.flat_map(|job| self.process_groups(job, limit)));
         for (left, group) in (1..).zip(groups.iter_mut().rev()) {
             group.spec.sharing = left;
         }
@@ -108,17 +117,34 @@ impl<'a> CheckedScenario<'a> {
     }
 
     fn group(&self, jobs: Vec<usize>, present: &dyn Fn(u32) -> bool, limit: Option<u32>) -> Option<JobGroup> {
+        let all = || jobs.iter().map(|&job| &self.job_set.jobs[job]);
         let first = &self.job_set.jobs[jobs[0]];
-        let group = &self.job_set.groups[first.group];
-        let members: Vec<_> = group.ranks.iter().copied().filter(|&rank| present(rank)).collect();
-        let nodes = members.iter().map(|&rank| self.nodes[rank as usize]).collect();
-        let spec = setup::group_spec(self.scenario, &self.topology, nodes, first.workload.timeout, limit);
-        let all_params = || {
-            jobs.iter()
-                .map(|&job| &self.job_set.jobs[job])
-                .flat_map(|job| job.dissent.values().chain([&job.posting]))
-                .map(|posting| &posting.params)
-        };
+        let members: Vec<_> =
+            self.job_set.groups[first.group].ranks.iter().copied().filter(|&rank| present(rank)).collect();
+        let postings = Vec::from_iter(all().flat_map(|job| job.dissent.values().chain([&job.posting])));
+        let spec = self.spec(first, &members, &postings, all().map(Job::depth).max()?, limit);
+        (!members.is_empty()).then_some(JobGroup { members, jobs, process_group: None, spec })
+    }
+
+    /// None, unless the job is a trace.
+    fn process_groups(&self, index: usize, limit: Option<u32>) -> impl Iterator<Item = JobGroup> {
+        let job = &self.job_set.jobs[index];
+        let all = job.trace.iter().flat_map(|trace| (0..).zip(trace.trace.groups.iter().zip(&trace.groups)));
+        all.map(move |(number, (group, settings))| {
+            let members =
+                Vec::from_iter(group.ranks.iter().map(|&rank| self.job_set.groups[job.group].ranks[rank as usize]));
+            let depth = settings.outstanding.max(settings.ahead);
+            let spec = self.spec(job, &members, &Vec::from_iter(&settings.postings), depth, limit);
+            JobGroup { members, jobs: vec![index], process_group: Some(number), spec }
+        })
+    }
+
+    /// A group in which these members can keep `depth` of these postings open.
+    fn spec(&self, job: &Job, members: &[u32], postings: &[&Posting], depth: u32, limit: Option<u32>) -> GroupSpec {
+        let (group, nodes) =
+            (&self.job_set.groups[job.group], members.iter().map(|&rank| self.nodes[rank as usize]).collect());
+        let spec = setup::group_spec(self.scenario, &self.topology, nodes, job.workload.timeout, limit);
+        let all_params = || postings.iter().map(|posting| &posting.params);
         let accelerated = || all_params().filter(|params| algorithms::needs_accelerators(params.algorithm));
         // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
         let lanes = if all_params().any(|params| params.skew != Skew::Wait) { spec.lanes } else { 1 };
@@ -140,10 +166,10 @@ impl<'a> CheckedScenario<'a> {
                 .or((!may_spread || !has_long || self.scenario.slots.is_some()).then_some(1)),
             ..spec.split
         };
-        let spec = GroupSpec {
+        GroupSpec {
             split,
             akey: group.tenant,
-            lanes: jobs.iter().map(|&job| self.job_set.jobs[job].depth()).fold(lanes, u32::max),
+            lanes: lanes.max(depth),
             skewed: accelerated().any(CollectiveParams::is_phased),
             waiting: accelerated().any(|params| !params.is_phased()),
             segments: accelerated().map(|params| slot_segments(params, members.len() as u32)).max().unwrap_or(0),
@@ -151,8 +177,7 @@ impl<'a> CheckedScenario<'a> {
             encapsulate: group.encapsulate,
             first_collective: group.first_collective,
             ..spec
-        };
-        (!members.is_empty()).then_some(JobGroup { members, jobs, spec })
+        }
     }
 }
 

@@ -182,8 +182,8 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
 
     /// Tells each node something, and runs the fabric until `is_done` has said so of each one's answers.
     ///
-    /// Gives the living nodes that were not done when the simulator had nothing left to do or, on namespaces, when
-    /// `is_over` said so of the time and the casualties.
+    /// Gives the living nodes that were not done when the simulator had nothing left to do, or when `is_over` said so of
+    /// the time and the casualties.
     pub fn ask(
         &mut self,
         questions: impl IntoIterator<Item = (NodeId, Control<H::Control>)>,
@@ -229,6 +229,9 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
     ) -> Result<Option<driver::Event<Event<H::Event>>>> {
         if self.driver.name() == "sim" {
+            if is_over(self.driver.now(), &BTreeMap::new()) {
+                return Ok(None);
+            }
             let event = self.step(self.horizon.unwrap_or(Time::NEVER))?;
             return if event.is_none() && self.horizon.is_some() {
                 Err(Error::run("the run was given up"))

@@ -155,7 +155,11 @@ pub fn accelerator(scenario: &Scenario, defect: Option<Defect>) -> Accelerator {
     // Members swap references to their memory as payloads.
     let is_inline = |workload: &Workload| workload.transfer == Transfer::Inline && workload.dissent.is_empty();
     let is_unseen = scenario.capture.is_none() && scenario.train_size.is_none() && defect.is_none();
-    match scenario.timing_only && is_unseen && scenario.workloads.iter().all(is_inline) {
+    match has_no_data(scenario)
+        && scenario.driver == Driver::Sim
+        && is_unseen
+        && scenario.workloads.iter().all(is_inline)
+    {
         true => Accelerator::timing_only(),
         false => Accelerator::with_defect(defect),
     }
@@ -176,7 +180,7 @@ pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
         loggp,
     };
     let flows = scenario.model == Model::Flow;
-    genz_endpoint::Config { costs, timing_only: scenario.timing_only || flows, flows }
+    genz_endpoint::Config { costs, timing_only: has_no_data(scenario) || flows, flows }
 }
 
 /// A group of these endpoints, with a window and timers that suit the fabric. `window_limit` is the driver's.
@@ -279,6 +283,12 @@ fn open_at_once(scenario: &Scenario, topology: &Topology) -> u64 {
     let stages = scenario.workloads.chunk_by(|_, next| next.concurrent);
     let open = |stage: &[Workload]| stage.iter().map(|work| u64::from(work.outstanding) * members(&work.group)).sum();
     stages.map(open).max().unwrap_or(0)
+}
+
+/// Whether every payload is zeros.
+fn has_no_data(scenario: &Scenario) -> bool {
+    let are_traces = scenario.workloads.iter().all(|workload| workload.trace.is_some());
+    scenario.timing_only || (are_traces && !scenario.workloads.is_empty())
 }
 
 fn has_credits(scenario: &Scenario) -> bool {

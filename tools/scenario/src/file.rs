@@ -87,7 +87,8 @@ impl Scenario {
             if let Some(path) = workload.counts_file() {
                 workload.counts = Some(folder.join(path).to_string_lossy().into_owned());
             }
-            for path in [&mut workload.goal, &mut workload.arrivals, &mut workload.input].into_iter().flatten() {
+            let Workload { goal, trace, groups, arrivals, input, .. } = workload;
+            for path in [goal, trace, groups, arrivals, input].into_iter().flatten() {
                 *path = folder.join(&path);
             }
         }
@@ -134,6 +135,7 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Flaw> {
             "version" => {}
             "topology" if item.get_ref().is_table() => scenario.topology = inline_topology(text, item)?,
             "workload" | "workloads" => workloads.extend(tables(item)?),
+            "groups" if item.get_ref().is_str() => read_top_level(&mut scenario, &mut common, key, item)?,
             "group" | "groups" => {
                 for table in tables(item)? {
                     let group =
@@ -157,18 +159,19 @@ fn parse(source: &Arc<Source>) -> Result<Scenario, Flaw> {
     }
     scenario.faults.append(&mut faults);
 
-    let runs_something = |workload: &Workload| workload.collective != Kind::Ping || workload.goal.is_some();
+    let runs_something = |workload: &Workload| workload.collective != Kind::Ping || workload.is_from_file();
     if workloads.is_empty() && runs_something(&common) {
-        let origin = Origin::new(source, 0, top.clone()).at("goal").at("collective");
+        let origin = Origin::new(source, 0, top.clone()).at("trace").at("goal").at("collective");
         scenario.workloads.push(Workload { origin, ..common.clone() });
     }
     for table in workloads {
         let workload =
             read_table(settings::of_workload(), table, Workload { origin: origin(table, &top), ..common.clone() })?;
         if !runs_something(&workload) {
-            return Err((table.span(), "this workload needs a `collective` or a `goal`".into()));
+            return Err((table.span(), "this workload needs a `collective`, a `goal` or a `trace`".into()));
         }
-        count_ranks(workload.late.iter().map(|late| late.ranks.len() + 1).sum(), table)?;
+        let lists = workload.late.iter().map(|late| &late.ranks).chain(workload.slow.iter().map(|slow| &slow.ranks));
+        count_ranks(lists.map(|ranks| ranks.len() + 1).sum(), table)?;
         scenario.workloads.push(workload);
     }
     for workload in scenario.workloads.iter_mut().filter(|workload| workload.collective == Kind::Ping) {

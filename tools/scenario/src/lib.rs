@@ -17,5 +17,6 @@ mod values;
 pub use error::{Error, Result};
 pub use files::read_text;
 pub use scenario::*;
-pub use skew::{draw_lateness, quorum_size};
+pub use skew::{draw_lateness, quorum_size, slow_ranks};
+pub use values::flops::read as parse_flops;
 pub use values::{rank_list, unknown};

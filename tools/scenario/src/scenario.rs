@@ -203,10 +203,20 @@ pub struct Group {
 pub struct Workload {
     /// What the report calls it. Empty is the collective's name.
     pub name: String,
-    /// What to run, unless there is a `goal`.
+    /// What to run, unless there is a `goal` or a `trace`.
     pub collective: Kind,
     /// A GOAL schedule to run in place of a collective.
     pub goal: Option<PathBuf>,
+    /// A whole job to run in place of a collective: a folder of Chakra files, or one of them.
+    pub trace: Option<PathBuf>,
+    /// A JSON file of the trace's process groups.
+    pub groups: Option<PathBuf>,
+    /// Settings that hold only for some of the trace's process groups. Later ones go over earlier ones.
+    pub in_group: Vec<GroupSetting>,
+    /// A device's operations in a second, for the trace's computations that have no duration.
+    pub flops: u64,
+    /// The bits that it moves to or from its memory in a second, for the same.
+    pub memory_rate: u64,
     /// The name of its group.
     pub group: String,
     /// The type of an element. Its key is `type`.
@@ -239,6 +249,12 @@ pub struct Workload {
     pub timeout: Span,
     /// Computation before each iteration, on every member.
     pub compute: Span,
+    /// In its place: a distribution from which each rank draws in each iteration. Its key is `compute` too.
+    pub drawn_compute: Option<Lateness>,
+    /// How many times as long every computation takes.
+    pub compute_scale: f64,
+    /// Ranks whose computations take longer. Entries multiply.
+    pub slow: Vec<Slow>,
     /// Computation between posting each iteration and waiting for it.
     pub overlap: Span,
     /// Who enters each iteration late. Entries add up.
@@ -303,6 +319,32 @@ pub enum Lateness {
     Uniform(Span, Span),
     /// Heavy-tailed: a Pareto distribution with this least value and this shape. A smaller shape is a heavier tail.
     Pareto(Span, f64),
+    /// A normal distribution with this mean and this standard deviation, cut at 0.
+    Normal(Span, Span),
+}
+
+/// Ranks whose computations take longer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Slow {
+    /// Empty is every member.
+    pub ranks: Vec<u32>,
+    /// The share of those that is slow, from 0 to 100 and rounded up. The seed picks them.
+    pub percent: f64,
+    /// How many times as long.
+    pub factor: f64,
+}
+
+/// One setting of a workload, changed for some of a trace's process groups.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupSetting {
+    /// A group's name, or a kind of group such as `dp`.
+    pub group: String,
+    /// The setting, such as `algorithm`.
+    pub key: String,
+    /// Its value there.
+    pub value: String,
 }
 
 /// An Abort or All-Abort that a member sends.
@@ -469,6 +511,11 @@ impl Workload {
             name: String::new(),
             collective,
             goal: None,
+            trace: None,
+            groups: None,
+            in_group: Vec::new(),
+            flops: 400_000_000_000_000,
+            memory_rate: 24_000_000_000_000,
             group: Group::ALL.into(),
             data_type: DataType::F32,
             op: Op::Sum,
@@ -485,6 +532,9 @@ impl Workload {
             outstanding: 1,
             timeout: Span::from_ms(30_000),
             compute: Span::ZERO,
+            drawn_compute: None,
+            compute_scale: 1.0,
+            slow: Vec::new(),
             overlap: Span::ZERO,
             late: Vec::new(),
             arrivals: None,
@@ -502,6 +552,22 @@ impl Workload {
             output: None,
             origin: Origin::default(),
         }
+    }
+
+    /// What it runs: `trace`, `goal`, or the collective's name.
+    #[doc(hidden)]
+    pub fn what(&self) -> &'static str {
+        match (&self.trace, &self.goal) {
+            (Some(_), _) => "trace",
+            (_, Some(_)) => "goal",
+            _ => self.collective.name(),
+        }
+    }
+
+    /// Whether a file says what it runs, in place of `collective`.
+    #[doc(hidden)]
+    pub fn is_from_file(&self) -> bool {
+        self.trace.is_some() || self.goal.is_some()
     }
 
     /// The file that `counts` names, if it names one.
@@ -523,6 +589,25 @@ impl Late {
     /// One rank is always this late.
     pub fn fixed(rank: u32, by: Span) -> Self {
         Self::new([rank], Lateness::Fixed(by))
+    }
+}
+
+impl Slow {
+    /// These ranks take this many times as long.
+    pub fn new(ranks: impl IntoIterator<Item = u32>, factor: f64) -> Self {
+        Self { ranks: ranks.into_iter().collect(), percent: 100.0, factor }
+    }
+
+    /// This share of the members, from 0 to 100, takes this many times as long.
+    pub fn share(percent: f64, factor: f64) -> Self {
+        Self { ranks: Vec::new(), percent, factor }
+    }
+}
+
+impl GroupSetting {
+    /// In this group, or this kind of group, this setting has this value.
+    pub fn new(group: impl Into<String>, key: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { group: group.into(), key: key.into(), value: value.into() }
     }
 }
 

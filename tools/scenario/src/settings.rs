@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::values::{self, Text, unknown};
-use crate::{Abort, Error, Fault, Group, Result, Scenario, Workload};
+use crate::{Abort, Error, Fault, Group, Lateness, Result, Scenario, Workload};
 
 /// One key of a scenario file, which is also a flag.
 pub struct Setting<T> {
@@ -241,7 +241,27 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
     field!("warmup", "N", warmup, "Untimed collectives that come first [default: 3 when iterating]"),
     field!("outstanding", "N", outstanding, "How many iterations a rank keeps posted at once"),
     field!("timeout", "TIME", timeout, "The longest that a rank stays in one collective"),
-    field!("compute", "TIME", compute, "Computation before each iteration"),
+    Setting {
+        key: "compute",
+        value: "TIME",
+        repeats: false,
+        last_ranks: |_| 0,
+        help: "Computation before each iteration: 1ms, or drawn, as uniform:1ms..2ms, normal:1ms:50us or pareto:1ms:3",
+        set: |workload, text| {
+            (workload.compute, workload.drawn_compute) = match Text::read(text)? {
+                Lateness::Fixed(span) => (span, None),
+                drawn => (genz_fabric::Span::ZERO, Some(drawn)),
+            };
+            Ok(())
+        },
+        get: |workload| workload.drawn_compute.unwrap_or(Lateness::Fixed(workload.compute)).show(),
+    },
+    field!(
+        "compute-scale",
+        "X",
+        compute_scale as factor,
+        "Multiplies every computation's time. 0 leaves only communication"
+    ),
     field!("overlap", "TIME", overlap, "Computation between posting each iteration and waiting for it"),
     field!("input", "DIR", input, "Rank r's data is DIR/r.bin, raw little-endian [default: seeded data]"),
     field!("output", "DIR", output, "Rank r's result goes to DIR/r.bin, and a partial one to DIR/r.partial.bin"),
@@ -277,6 +297,15 @@ pub const SKEW: &[Setting<Workload>] = &[
             "Those ranks enter each iteration late: 3=2ms, 0-7=uniform:0..1ms, all=pareto:10us:1.5"
         )
     },
+    Setting {
+        last_ranks: |workload| workload.slow.last().map_or(0, |slow| slow.ranks.len()),
+        ..list!(
+            "slow",
+            "RANKS=X",
+            slow,
+            "Their computation takes that many times as long: 3=1.05, or 1%=1.2 for a seeded share"
+        )
+    },
     field!("arrivals", "FILE", arrivals, "A CSV file of measured arrivals"),
     field!("skew", "MODE", skew, "What to do about late members: wait, two-phase, quorum or solo"),
     field!("quorum", "N", quorum, "Ready ranks that start the first phase, or a share: 90% [default: all but one]"),
@@ -286,11 +315,30 @@ pub const SKEW: &[Setting<Workload>] = &[
     field!("ahead", "N", ahead, "How many iterations of a solo collective a rank keeps posted before it enters them"),
 ];
 
+/// More such settings, for a trace.
+pub const TRACE: &[Setting<Workload>] = &[
+    field!("groups", "FILE", groups, r#"The process groups, as JSON: {"1": [0, 1]}"#),
+    list!(
+        "in-group",
+        "GROUP:KEY=VALUE",
+        in_group,
+        "A setting for one process group, or one kind of them: dp:algorithm=ring"
+    ),
+    field!("flops", "RATE", flops as flops, "Of a device, for computations that have num_ops and no duration"),
+    field!(
+        "memory-rate",
+        "RATE",
+        memory_rate as given_rate,
+        "Of a device, for those that have tensor_size and no duration"
+    ),
+];
+
 /// The keys of a `[[workload]]` table that are not flags.
 pub const PLACE: &[Setting<Workload>] = &[
     field!("name", "NAME", name, "What the report calls it"),
     field!("collective", "NAME", collective, "What to run"),
     field!("goal", "FILE", goal, "A GOAL schedule to run in place of a collective"),
+    field!("trace", "PATH", trace, "A folder of Chakra files to run in place of a collective"),
     field!("group", "NAME", group, "Who runs it"),
     field!("concurrent", "BOOL", concurrent, "Run at once with the workload before"),
     field!("regroup", "BOOL", regroup, "First make the groups again, without the nodes and links that have failed"),
@@ -324,7 +372,7 @@ pub fn of_scenario() -> impl Iterator<Item = &'static Setting<Scenario>> + Clone
 
 /// Every setting of a workload.
 pub fn of_workload() -> impl Iterator<Item = &'static Setting<Workload>> + Clone {
-    [PLACE, WORKLOAD, SKEW].into_iter().flatten()
+    [PLACE, WORKLOAD, SKEW, TRACE].into_iter().flatten()
 }
 
 impl Scenario {
@@ -437,6 +485,11 @@ mod tests {
             ("late", "0-4000000000=1ms", "limit"),
             ("late", "1=uniform:2ms..1ms", "the lesser first"),
             ("late", "1=pareto:1ms:0", "above 0"),
+            ("slow", "3", "1%=1.2"),
+            ("slow", "3=-1", "factor"),
+            ("compute", "normal:1ms", "normal:1ms:50us"),
+            ("flops", "400", "400TFLOP/s"),
+            ("in-group", "algorithm=ring", "dp:algorithm=ring"),
             ("kill", "e3", "e3@2ms"),
             ("filter", "5", "gt:5"),
             ("quorum", "150%", "100%"),

@@ -1,9 +1,11 @@
-//! What a scenario's lateness and quorum come to in one run.
+//! What a scenario's lateness, slow ranks and quorum come to in one run.
+
+use std::collections::BTreeMap;
 
 use genz_fabric::Span;
 use genz_fabric::rng::Rng;
 
-use crate::{Lateness, Quorum};
+use crate::{Lateness, Quorum, Slow};
 
 /// How many of a group's `size` members make a quorum. By default, all but one.
 pub fn quorum_size(quorum: Option<Quorum>, size: u32) -> u32 {
@@ -25,7 +27,24 @@ pub fn draw_lateness(lateness: Lateness, rng: &mut Rng) -> Span {
             let factor = (1.0 - rng.unit()).powf(-1.0 / shape).min(1e6);
             Span::from_ps((least.as_ps() as f64 * factor) as u64)
         }
+        Lateness::Normal(mean, deviation) => {
+            // The Box-Muller transform.
+            let standard = (-2.0 * (1.0 - rng.unit()).ln()).sqrt() * (std::f64::consts::TAU * rng.unit()).cos();
+            Span::from_ps((mean.as_ps() as f64 + deviation.as_ps() as f64 * standard) as u64)
+        }
     }
+}
+
+/// The members that are slow, each with how many times as long it takes.
+pub fn slow_ranks(slow: &[Slow], members: &[u32], rng: &mut Rng) -> BTreeMap<u32, f64> {
+    let mut factors = BTreeMap::new();
+    for Slow { ranks, percent, factor } in slow {
+        let mut ranks = if ranks.is_empty() { members } else { ranks }.to_vec();
+        rng.shuffle(&mut ranks);
+        ranks.truncate((percent * ranks.len() as f64 / 100.0).ceil() as usize);
+        ranks.into_iter().for_each(|rank| *factors.entry(rank).or_insert(1.0) *= factor);
+    }
+    factors
 }
 
 #[cfg(test)]
@@ -46,5 +65,15 @@ mod tests {
         // With shape 2, a quarter lie above twice the least, and a hundredth above ten times.
         let pareto = sorted_draws(Lateness::Pareto(Span::from_us(1), 2.0));
         assert!(pareto[0] >= 1000 && pareto[15_000].abs_diff(2000) < 50 && pareto[19_800].abs_diff(10_000) < 1000);
+        // One deviation above the mean lie 15.9%.
+        let normal = sorted_draws(Lateness::Normal(Span::from_us(1), Span::from_ns(500)));
+        assert!(normal[0] == 0 && normal[10_000].abs_diff(1000) < 15 && normal[16_827].abs_diff(1500) < 20);
+    }
+
+    #[test]
+    fn a_share_of_slow_ranks_is_rounded_up_and_factors_multiply() {
+        let members = Vec::from_iter(0..250);
+        let factors = slow_ranks(&[Slow::share(1.0, 1.5), Slow::new([], 2.0)], &members, &mut Rng::new(1));
+        assert_eq!([2.0, 3.0].map(|wanted| factors.values().filter(|&&it| it == wanted).count()), [247, 3]);
     }
 }

@@ -11,10 +11,12 @@ const DEFAULTS: &str = include_str!("../tests/stored/v1-defaults.toml");
 const LATER_KEYS: &str = include_str!("../tests/stored/v1-trains-and-recovery.toml");
 const PORT_KEYS: &str = include_str!("../tests/stored/v1-ports.toml");
 const MODEL_KEY: &str = include_str!("../tests/stored/v1-model.toml");
+const TRACE_KEYS: &str = include_str!("../tests/stored/v1-trace.toml");
 
 #[test]
 fn every_key_is_in_a_stored_file() {
-    let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY].map(|text| text.parse::<toml::Table>().unwrap());
+    let files =
+        [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY, TRACE_KEYS].map(|text| text.parse::<toml::Table>().unwrap());
     let has = |table: &str, key| {
         let mut tables = files.iter().filter_map(|file| file.get(table)?.as_array()).flatten();
         tables.any(|table| table.get(key).is_some())
@@ -99,6 +101,19 @@ fn every_key_keeps_its_meaning() {
     };
     assert_eq!(Scenario::from_toml(PORT_KEYS), Ok(expected));
     assert_eq!(Scenario::from_toml(MODEL_KEY).unwrap().model, Model::Flow);
+    let expected = Scenario::default().with(Workload {
+        trace: Some("step".into()),
+        groups: Some("groups.json".into()),
+        in_group: vec![GroupSetting::new("dp", "algorithm", "ring")],
+        flops: 250_000_000_000_000,
+        memory_rate: 16_000_000_000_000,
+        drawn_compute: Some(Lateness::Normal(ms(1), Span::from_us(50))),
+        compute_scale: 0.5,
+        slow: vec![Slow::new([3, 4], 1.05), Slow::share(1.0, 1.2)],
+        ..Workload::new(Kind::default())
+    });
+    assert_eq!(Scenario::from_toml(TRACE_KEYS).as_ref(), Ok(&expected));
+    assert_eq!(Scenario::from_toml(&expected.to_toml()), Ok(expected));
 }
 
 #[test]

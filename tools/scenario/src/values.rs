@@ -6,7 +6,9 @@ use genz_fabric::{Span, limits, units};
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde_json::Value;
 
-use crate::{Dissent, Execute, Flow, FlowControl, Kill, Late, Lateness, LogGp, Model, Quorum, Routing};
+use crate::{
+    Dissent, Execute, Flow, FlowControl, GroupSetting, Kill, Late, Lateness, LogGp, Model, Quorum, Routing, Slow,
+};
 
 /// A type with one written form.
 pub(super) trait Text: Sized {
@@ -236,38 +238,77 @@ impl Text for Dissent {
     }
 }
 
-impl Text for Late {
+impl Text for GroupSetting {
     fn read(text: &str) -> Result<Self, String> {
-        let (who, by) = text.split_once('=').ok_or_else(|| format!("{text:?} is not ranks and a time, as 3=2ms"))?;
-        Ok(Self { ranks: ranks::read(who)?, by: lateness(&by.trim().to_lowercase())? })
+        let parts = text.split_once('=').and_then(|(place, value)| Some((place.rsplit_once(':')?, value)));
+        let ((group, key), value) =
+            parts.ok_or_else(|| format!("{text:?} is not a group and a setting, as dp:algorithm=ring"))?;
+        Ok(Self::new(group.trim(), key.trim(), value.trim()))
     }
 
     fn show(&self) -> Value {
-        let who = if self.ranks.is_empty() { "all".into() } else { rank_list(&self.ranks) };
-        let text = match self.by {
-            Lateness::Fixed(by) => format!("{who}={}", exact(by)),
-            Lateness::Uniform(least, most) => format!("{who}=uniform:{}..{}", exact(least), exact(most)),
-            Lateness::Pareto(least, shape) => format!("{who}=pareto:{}:{shape}", exact(least)),
-        };
-        text.into()
+        format!("{}:{}={}", self.group, self.key, self.value).into()
     }
 }
 
-fn lateness(text: &str) -> Result<Lateness, String> {
-    let Some((name, rest)) = text.split_once(':') else { return Span::read(text).map(Lateness::Fixed) };
-    match name.trim() {
-        "uniform" => {
-            let (least, most) = rest.split_once("..").unwrap_or(("0", rest));
-            let (least, most) = (Span::read(least)?, Span::read(most)?);
-            let drawn = (least <= most).then_some(Lateness::Uniform(least, most));
-            drawn.ok_or_else(|| "a uniform range has the lesser first, as uniform:1us..2ms".into())
+impl Text for Slow {
+    fn read(text: &str) -> Result<Self, String> {
+        let (who, by) =
+            text.split_once('=').ok_or_else(|| format!("{text:?} is not ranks and a factor, as 3=1.05 or 1%=1.2"))?;
+        match who.contains('%').then(|| Quorum::read(who)).transpose()? {
+            Some(Quorum::Percent(share)) => Ok(Self::share(share, factor::read(by)?)),
+            _ => Ok(Self::new(ranks::read(who)?, factor::read(by)?)),
         }
-        "pareto" => {
-            let (least, shape) = rest.split_once(':').unwrap_or((rest, "1.5"));
-            let shape = shape.trim().parse().ok().filter(|&shape: &f64| shape > 0.0 && shape.is_finite());
-            Ok(Lateness::Pareto(Span::read(least)?, shape.ok_or("a shape is above 0, as in pareto:10us:1.5")?))
+    }
+
+    fn show(&self) -> Value {
+        let who = if self.percent < 100.0 { format!("{}%", self.percent) } else { ranks::text(&self.ranks) };
+        format!("{who}={}", self.factor).into()
+    }
+}
+
+impl Text for Late {
+    fn read(text: &str) -> Result<Self, String> {
+        let (who, by) = text.split_once('=').ok_or_else(|| format!("{text:?} is not ranks and a time, as 3=2ms"))?;
+        Ok(Self { ranks: ranks::read(who)?, by: Lateness::read(by)? })
+    }
+
+    fn show(&self) -> Value {
+        format!("{}={}", ranks::text(&self.ranks), self.by.show().as_str().unwrap_or_default()).into()
+    }
+}
+
+impl Text for Lateness {
+    fn read(text: &str) -> Result<Self, String> {
+        let Some((name, rest)) = text.split_once(':') else { return Span::read(text).map(Self::Fixed) };
+        match &*name.trim().to_lowercase() {
+            "uniform" => {
+                let (least, most) = rest.split_once("..").unwrap_or(("0", rest));
+                let (least, most) = (Span::read(least)?, Span::read(most)?);
+                let drawn = (least <= most).then_some(Self::Uniform(least, most));
+                drawn.ok_or_else(|| "a uniform range has the lesser first, as uniform:1us..2ms".into())
+            }
+            "pareto" => {
+                let (least, shape) = rest.split_once(':').unwrap_or((rest, "1.5"));
+                let shape = shape.trim().parse().ok().filter(|&shape: &f64| shape > 0.0 && shape.is_finite());
+                Ok(Self::Pareto(Span::read(least)?, shape.ok_or("a shape is above 0, as in pareto:10us:1.5")?))
+            }
+            "normal" => {
+                let (mean, deviation) =
+                    rest.split_once(':').ok_or("give the mean and the deviation, as normal:1ms:50us")?;
+                Ok(Self::Normal(Span::read(mean)?, Span::read(deviation)?))
+            }
+            other => Err(unknown("distribution", other, ["uniform", "pareto", "normal"].into_iter())),
         }
-        other => Err(unknown("distribution", other, ["uniform", "pareto"].into_iter())),
+    }
+
+    fn show(&self) -> Value {
+        match *self {
+            Self::Fixed(by) => exact(by).into(),
+            Self::Uniform(least, most) => format!("uniform:{}..{}", exact(least), exact(most)).into(),
+            Self::Pareto(least, shape) => format!("pareto:{}:{shape}", exact(least)).into(),
+            Self::Normal(mean, deviation) => format!("normal:{}:{}", exact(mean), exact(deviation)).into(),
+        }
     }
 }
 
@@ -315,6 +356,54 @@ pub(super) mod rate {
 
     pub fn show(rate: &Option<u64>) -> Value {
         rate.map(|rate| units::Rate::from_bps(rate).to_string()).into()
+    }
+}
+
+/// A rate that cannot be left unset.
+pub(super) mod given_rate {
+    use super::*;
+
+    pub fn read(text: &str) -> Result<u64, String> {
+        units::parse_rate(text).map(units::Rate::as_bps).map_err(|error| error.to_string())
+    }
+
+    pub fn show(bps: &u64) -> Value {
+        rate::show(&Some(*bps))
+    }
+}
+
+pub(super) mod flops {
+    use super::*;
+
+    /// Reads operations a second: `400T`, `400 TFLOP/s` or `4e14`.
+    pub fn read(text: &str) -> Result<u64, String> {
+        let lower = text.trim().to_lowercase();
+        let number = lower.trim_end_matches("/s").trim_end_matches("flops").trim_end_matches("flop");
+        let mut prefixes =
+            "kmgtp".chars().zip(1..).filter_map(|(letter, power)| Some((number.strip_suffix(letter)?, power)));
+        let (digits, power) = prefixes.next().unwrap_or((number, 0));
+        let rate = digits.trim().parse::<f64>().map(|number| (number * 1000f64.powi(power)).round());
+        let rate = rate.ok().filter(|rate| (1e6..1e19).contains(rate));
+        rate.map(|rate| rate as u64)
+            .ok_or_else(|| format!("{text:?} is not a device's rate, such as 400TFLOP/s or 4e14"))
+    }
+
+    pub fn show(flops: &u64) -> Value {
+        format!("{}TFLOP/s", *flops as f64 / 1e12).into()
+    }
+}
+
+pub(super) mod factor {
+    use super::*;
+
+    pub fn read(text: &str) -> Result<f64, String> {
+        let factor =
+            text.trim().trim_end_matches(['x', '×']).parse().ok().filter(|factor| (0.0..=1e6).contains(factor));
+        factor.ok_or_else(|| format!("{text:?} is not a factor from 0 to a million, such as 1.2"))
+    }
+
+    pub fn show(factor: &f64) -> Value {
+        (*factor).into()
     }
 }
 
@@ -386,8 +475,12 @@ pub(super) mod ranks {
         Ok(ranks)
     }
 
+    pub fn text(ranks: &[u32]) -> String {
+        if ranks.is_empty() { "all".into() } else { rank_list(ranks) }
+    }
+
     pub fn show(ranks: &[u32]) -> Value {
-        if ranks.is_empty() { "all".into() } else { rank_list(ranks).into() }
+        text(ranks).into()
     }
 }
 

@@ -6,7 +6,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use genz_lab::scenario::Workload;
 use genz_lab::{Kind, Scenario};
 use genz_scenario::hardware;
-use genz_scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, WORKLOAD};
+use genz_scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, TRACE, WORKLOAD};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -43,7 +43,7 @@ impl Set for OfRun {
     fn args() -> Vec<(&'static str, Arg)> {
         let (scenario, workload) = (Scenario::default(), Workload::new(Kind::AllReduce));
         let own = args("Workload", WORKLOAD, &workload).chain(args("Workload", RUN, &scenario));
-        let own = own.chain(args("Late members", SKEW, &workload));
+        let own = own.chain(args("Late members", SKEW, &workload)).chain(args("Traces", TRACE, &workload));
         let preset = Arg::new(HARDWARE)
             .long(HARDWARE)
             .value_name("NAME")

@@ -9,17 +9,19 @@ mod plan;
 mod show;
 pub mod single;
 mod skew;
+mod workload;
 
 use genz_lab::scenario::Driver;
 
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "one value exists, for the life of the process")]
 pub enum Command {
     /// The first run: three switches, a late member, a comparison and a capture
     #[command(after_help = "Examples:\n  genz demo\n  genz demo --output /tmp/demo")]
     Demo(demo::Args),
-    /// Run a collective, a scenario or a schedule on network namespaces
+    /// Run a collective, a scenario, a schedule or a trace on network namespaces
     ///
     /// Each endpoint and each switch is a process in its own namespace. The times describe this machine.
     #[command(after_help = "Examples:
@@ -33,7 +35,7 @@ pub enum Command {
         #[command(flatten)]
         args: single::Args,
     },
-    /// Run a collective, a scenario or a schedule in virtual time
+    /// Run a collective, a scenario, a schedule or a trace in virtual time
     ///
     /// The times predict a fabric, and one seed gives one run, to the byte.
     #[command(after_help = "Examples:
@@ -42,6 +44,7 @@ pub enum Command {
   genz sim examples/regroup.toml")]
     Sim(single::Args),
     Bench(bench::Args),
+    Workload(workload::Args),
     /// Measure a barrier's skew: delay each member in turn, and time the barrier from its arrival
     #[command(after_help = "Examples:
   genz skew --topology tree:4x4 --algorithm dissemination
@@ -71,6 +74,7 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Run { link, args } => single::run(link.into(), &args),
         Command::Sim(args) => single::run(Driver::Sim, &args),
         Command::Bench(args) => bench::run(&args),
+        Command::Workload(args) => workload::run(&args),
         Command::Skew(args) => skew::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Hardware(args) => hardware::run(&args),

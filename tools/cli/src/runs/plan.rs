@@ -16,7 +16,7 @@ use crate::output::print;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A collective, a scenario (.toml) or a schedule (.goal), as for `genz run`
+    /// A collective, a scenario (.toml), a schedule (.goal) or a trace, as for `genz run`
     #[arg(default_value = "all-reduce")]
     what: PathBuf,
     /// Give the window and timers of a run on namespaces, and not of the simulator. Where the host's socket buffers

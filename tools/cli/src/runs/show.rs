@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{Result, Write};
 
 use genz_lab::Span;
-use genz_lab::report::{Link, Rank, Report, Status, Summary, Workload};
+use genz_lab::report::{Link, Rank, Report, Status, Summary, TraceTimes, Workload};
 use genz_lab::scenario::{Driver, Model};
 use genz_scenario::rank_list;
 
@@ -50,7 +50,7 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
     let mut line = |label: &str, text: String| writeln!(out, "{}", format!("  {label:<14}{}", plain(&text)).trim_end());
     let word = |key: &str| settings[key].as_str().unwrap_or_default();
     let mut about = vec![workload.collective.clone()];
-    if !matches!(workload.collective.as_str(), "barrier" | "goal") {
+    if !matches!(workload.collective.as_str(), "barrier" | "goal" | "trace") {
         let count =
             if settings["counts"].is_null() { settings["count"].to_string() } else { "uneven counts of".into() };
         about.push(format!("{count} {}", word("type")));
@@ -102,6 +102,21 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
     if !workload.contributors.is_empty() && word("skew") != "solo" {
         line("first phase", format!("ranks {}", rank_list(&workload.contributors)))?;
     }
+    if let Some(times) = &workload.trace {
+        line("computation", format!("{}, the ranks' mean", time(times.compute_ns)))?;
+        line("exposed", format!("{}, the ranks' mean", time(times.exposed_ns)))?;
+        line("critical path", critical_path(times))?;
+        let waits = times
+            .waited_for
+            .iter()
+            .take(DETAILED)
+            .map(|it| format!("rank {} ({}, {})", it.rank, time(it.waited_ns), counted(it.times, "time")));
+        line(
+            "waited for",
+            if times.waited_for.is_empty() { "nobody".into() } else { waits.collect::<Vec<_>>().join(", ") },
+        )?;
+        return group_kinds(out, times);
+    }
     line("ends", ends(workload))?;
     if let Some(last) = workload.last.first() {
         let often = if workload.iterations > 1 {
@@ -121,6 +136,37 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
     line("after last", spread(workload.after_last))
 }
 
+fn critical_path(times: &TraceTimes) -> String {
+    let mut ranks = Vec::from_iter(times.critical_path.iter().map(|leg| leg.rank));
+    ranks.sort_unstable();
+    ranks.dedup();
+    let computing = times.critical_path.iter().map(|leg| leg.compute_ns).sum();
+    let through = if ranks.len() > ROWS {
+        counted(ranks.len() as u64, "rank")
+    } else {
+        format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, rank_list(&ranks))
+    };
+    format!(
+        "{} of computation and {} of communication, through {through}",
+        time(computing),
+        time(times.kinds.iter().map(|kind| kind.critical_ns).sum())
+    )
+}
+
+fn group_kinds(out: &mut dyn Write, times: &TraceTimes) -> Result<()> {
+    let rows = times.kinds.iter().map(|kind| {
+        let counts = [kind.groups.into(), kind.members.into(), kind.operations]
+            .map(|count| if count == 0 { "-".into() } else { count.to_string() });
+        [kind.kind.clone(), kind.paths.join(", ")]
+            .into_iter()
+            .chain(counts)
+            .chain([kind.exposed_ns, kind.critical_ns].map(time))
+            .collect()
+    });
+    writeln!(out)?;
+    table(out, 2, &["kind", "path", "groups", "members", "operations", "exposed", "on critical path"], rows)
+}
+
 /// Of many ranks, those that finished last.
 fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
     let mut shown: Vec<&Rank> = report.ranks.iter().collect();
@@ -128,15 +174,21 @@ fn ranks(out: &mut dyn Write, report: &Report) -> Result<()> {
     shown.truncate(if shown.len() > ROWS { ROWS / 2 } else { ROWS });
     shown.sort_by_key(|rank| rank.rank);
     let partials = report.ranks.iter().any(|rank| rank.partial_ns.is_some());
-    let keep = |column: usize| column != 3 || partials;
+    let is_trace = report.ranks.iter().any(|rank| rank.compute_ns.is_some());
+    let keep = |column: usize| match column {
+        3 => partials,
+        5 | 6 => is_trace,
+        7 => !is_trace,
+        _ => true,
+    };
     let moment = |ns: Option<u64>| ns.map_or("-".into(), time);
     let row = |rank: &&Rank| {
         let names = [rank.rank.to_string(), rank.node.clone()];
-        let times = [rank.entered_ns, rank.partial_ns, rank.done_ns].map(moment);
+        let times = [rank.entered_ns, rank.partial_ns, rank.done_ns, rank.compute_ns, rank.exposed_ns].map(moment);
         let cells = names.into_iter().chain(times).chain([rank.responders.to_string(), rank.packets.to_string()]);
         cells.enumerate().filter(|&(column, _)| keep(column)).map(|(_, cell)| cell).collect()
     };
-    let header = ["rank", "node", "entered", "partial", "done", "responders", "packets"];
+    let header = ["rank", "node", "entered", "partial", "done", "computation", "exposed", "responders", "packets"];
     let header: Vec<_> = (0..header.len()).filter(|&column| keep(column)).map(|column| header[column]).collect();
     writeln!(out)?;
     table(out, 2, &header, shown.iter().map(row))?;

@@ -11,9 +11,10 @@ use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, report};
 use genz_runtime::{RunOptions, setup};
 use genz_schedule::goal;
+use genz_trace::Files;
 use indicatif::{ProgressBar, ProgressFinish};
 
-use super::flags::RunFlags;
+use super::flags::{Flags, RunFlags};
 use super::{logs, show};
 use crate::analysis::PictureFlags;
 use crate::failure::{Failure, Status};
@@ -21,8 +22,8 @@ use crate::output::{note, plain, print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A collective, a scenario (.toml) or a schedule (.goal). The collectives are barrier, broadcast, scatter, gather,
-    /// all-gather, reduce, all-reduce, map-reduce, all-map-reduce, reduce-scatter and all-to-all
+    /// A collective, a scenario (.toml), a schedule (.goal) or a trace (a folder of .et files). The collectives are
+    /// barrier, broadcast, scatter, gather, all-gather, reduce, all-reduce, map-reduce, all-map-reduce, reduce-scatter and all-to-all
     what: PathBuf,
     /// Print the report as one JSON object
     #[arg(long)]
@@ -90,26 +91,42 @@ pub fn print_report(report: &report::Report, json: bool) -> Result<Status, Failu
 }
 
 /// The scenario that `what` names, as the flags change it.
-pub fn scenario(what: &Path, flags: &RunFlags) -> Result<Scenario, Failure> {
+pub fn scenario<S>(what: &Path, flags: &Flags<S>) -> Result<Scenario, Failure> {
     let extension = what.extension().map(|extension| extension.to_string_lossy().to_lowercase());
     let mut scenario = match extension.as_deref() {
         Some("toml") => Scenario::load(what)?,
         Some("goal") => of_schedule(what)?,
+        // A folder that has a collective's name is a trace only if it is written as a path.
+        _ if Files::is_trace(what) && what.to_string_lossy().parse::<Kind>().is_err() => of_trace(what)?,
         _ => of_collective(what)?,
     };
     flags.apply(&mut scenario)?;
+    if scenario.topology.is_empty() && !flags.has("topology") {
+        scenario.topology = format!("star:{}", scenario.ranks.unwrap_or(1));
+    }
     Ok(scenario)
 }
 
-/// Unless flags say otherwise, a schedule runs on a star of its own size.
+/// With no topology, so that it runs on a star of its own size unless flags say otherwise.
+fn of_file(workload: Workload, ranks: Option<u32>) -> Scenario {
+    let mut scenario = Scenario::new("").with(workload);
+    scenario.ranks = ranks;
+    scenario
+}
+
 fn of_schedule(path: &Path) -> Result<Scenario, Failure> {
     let goal = goal::parse(genz_scenario::read_text(path)?.as_bytes());
     let ranks = goal.map_err(|error| Failure::usage(format_args!("{}: {error}", path.display())))?.schedules.len();
     let mut workload = Workload::new(Kind::default());
     workload.goal = Some(path.into());
-    let mut scenario = Scenario::new(format!("star:{ranks}")).with(workload);
-    scenario.ranks = Some(ranks as u32);
-    Ok(scenario)
+    Ok(of_file(workload, Some(ranks as u32)))
+}
+
+/// A single file suits any number of ranks.
+fn of_trace(path: &Path) -> Result<Scenario, Failure> {
+    let mut workload = Workload::new(Kind::default());
+    workload.trace = Some(path.into());
+    Ok(of_file(workload, Some(Files::find(path)?.ranks()).filter(|&ranks| ranks > 1)))
 }
 
 /// One collective, with every setting at its default.
@@ -117,8 +134,11 @@ pub fn of_collective(name: &Path) -> Result<Scenario, Failure> {
     let mut scenario = Scenario::default().with(Workload::new(Kind::default()));
     match scenario.set("collective", &name.to_string_lossy()) {
         Ok(()) => Ok(scenario),
-        Err(_) if name.exists() || name.extension().is_some() => {
-            Err(Failure::usage(format_args!("{} is neither a scenario (.toml) nor a schedule (.goal)", name.display())))
+        Err(_) if name.exists() || name.extension().is_some() || name.to_string_lossy().contains('/') => {
+            let shown = name.display();
+            Err(Failure::usage(format_args!(
+                "{shown} is neither a scenario (.toml) nor a schedule (.goal), nor a folder of .et files"
+            )))
         }
         Err(error) => Err(Failure::usage(error.to_string().trim_start_matches("collective: "))),
     }

@@ -3,11 +3,14 @@
 //! A trial is one simulated collective, with nobody late and nothing lost. It stops once it is behind the best so far.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
 
+use genz_collective::CollectiveParams;
 use genz_fabric::driver::Progress;
 use genz_fabric::{Span, Time};
 use genz_runtime::{CheckedScenario, RunOptions};
-use genz_scenario::{Driver, Scenario, Workload};
+use genz_scenario::{Driver, Group, Scenario, Workload};
 use genz_schedule::algorithms;
 use genz_wire::collective::Algorithm;
 
@@ -24,19 +27,56 @@ pub(super) fn resolve<'a>(checked: &CheckedScenario<'a>, progress: Option<&Progr
     {
         let (trial, params) = (trial(checked.scenario, &job.workload), job.posting.params);
         let ranks = checked.job_set.groups[job.group].ranks.len() as u32;
-        let is_wide = checked.topology.link(checked.topology.uplink(checked.nodes[0]).link).width > 1;
-        let mut candidates = Vec::from_iter(algorithms::on_hosts(params.kind).filter(|&algorithm| {
-            let fits = !params.is_phased() || algorithms::check_phases(algorithm, ranks, params.count).is_ok();
-            fits && (algorithm != Algorithm::MultiTree || ranks <= MULTITREE_RANKS || is_wide)
-        }));
-        let likely = algorithms::fallback(params.kind, params.count as usize * params.data_type.size(), ranks);
-        candidates.sort_by_key(|&algorithm| algorithm != likely);
+        let candidates = candidates(checked, &params, ranks);
         let fastest = known.iter().find(|(earlier, _)| *earlier == trial).map(|&(_, algorithm)| algorithm);
         let fastest = fastest.unwrap_or_else(|| race(trial.clone(), &candidates, progress));
         known.push((trial, fastest));
         scenario.to_mut().workloads[index].algorithm = fastest;
     }
     scenario
+}
+
+/// The same for the collectives of traces. One trial serves those of a kind of group that are within a factor of two.
+pub(super) fn resolve_traces(checked: &mut CheckedScenario, progress: Option<&Progress>) {
+    let (mut known, mut chosen) = (HashMap::new(), Vec::new());
+    for (index, job) in checked.job_set.jobs.iter().enumerate() {
+        let all = job.trace.iter().flat_map(|it| it.trace.groups.iter().zip(&it.groups).enumerate());
+        for (number, (group, settings)) in all {
+            let postings = settings.postings.iter().map(|posting| posting.params).enumerate();
+            for (serial, params) in postings.filter(|(_, params)| params.algorithm == Algorithm::Best) {
+                let class = (params.count as usize * params.data_type.size()).checked_ilog2();
+                let key = (index, &group.kind, group.ranks.len(), params.kind, class, params.is_phased());
+                let fastest = known.entry(key).or_insert_with(|| {
+                    let mut workload = Workload::new(params.kind);
+                    (workload.data_type, workload.op, workload.count) =
+                        (params.data_type, params.op, params.count.into());
+                    workload.tiles = (params.tiles > 0).then_some(params.tiles);
+                    let (mut trial, ranks) =
+                        (trial(checked.scenario, &workload), &checked.job_set.groups[job.group].ranks);
+                    trial.groups = vec![Group::new(Group::ALL, group.ranks.iter().map(|&rank| ranks[rank as usize]))];
+                    race(trial, &candidates(checked, &params, group.ranks.len() as u32), progress)
+                });
+                chosen.push((index, number, serial, *fastest));
+            }
+        }
+    }
+    let jobs = &mut Arc::get_mut(&mut checked.job_set).expect("no node has the jobs yet").jobs;
+    for (index, number, serial, algorithm) in chosen {
+        let trace = jobs[index].trace.as_mut().expect("it had one a moment ago");
+        trace.groups[number].postings[serial].params.algorithm = algorithm;
+    }
+}
+
+/// The likeliest first, so that the others' trials stop soon.
+fn candidates(checked: &CheckedScenario, params: &CollectiveParams, ranks: u32) -> Vec<Algorithm> {
+    let is_wide = checked.topology.link(checked.topology.uplink(checked.nodes[0]).link).width > 1;
+    let mut candidates = Vec::from_iter(algorithms::on_hosts(params.kind).filter(|&algorithm| {
+        let fits = !params.is_phased() || algorithms::check_phases(algorithm, ranks, params.count).is_ok();
+        fits && (algorithm != Algorithm::MultiTree || ranks <= MULTITREE_RANKS || is_wide)
+    }));
+    let likely = algorithms::fallback(params.kind, params.count as usize * params.data_type.size(), ranks);
+    candidates.sort_by_key(|&algorithm| algorithm != likely);
+    candidates
 }
 
 fn trial(scenario: &Scenario, workload: &Workload) -> Scenario {

@@ -70,17 +70,17 @@ impl<'a> Busiest<'a> {
         let (mut packets, mut accelerated) = (BTreeMap::new(), BTreeMap::new());
         for (verifier, job) in verifiers.iter().zip(&checked.job_set.jobs) {
             *packets.entry(job.stage).or_default() += verifier.packets;
-            if needs_accelerators(job.posting.params.algorithm) {
+            if needs_accelerators(job.posting.params.algorithm) || job.trace.is_some() {
                 *accelerated.entry(job.stage).or_default() += verifier.packets;
             }
         }
         Self { checked, parts, packets, accelerated }
     }
 
-    /// Fills in a workload whose times are known. `plan` is its group's, and `job` its index.
-    pub fn judge(&self, report: &mut report::Workload, job: usize, plan: &GroupPlan, params: &CollectiveParams) {
+    /// Fills in a workload whose times are known. `plan` is its group's, and `index` its job's.
+    pub fn judge(&self, report: &mut report::Workload, index: usize, plan: &GroupPlan, params: &CollectiveParams) {
         let CheckedScenario { scenario, topology, job_set, .. } = self.checked;
-        let (job, time) = (&job_set.jobs[job], report.time_ns as f64);
+        let (job, time) = (&job_set.jobs[index], report.time_ns as f64);
         let iterations = (report.completed + report.aborted + report.failed) as f64 / f64::from(report.members.max(1));
         let share = |(busy, kind, at): &(f64, BoundKind, String)| {
             let packets = if *kind == BoundKind::Accelerator { &self.accelerated } else { &self.packets };
@@ -94,14 +94,15 @@ impl<'a> Busiest<'a> {
                 .first()
                 .map(|last| (report.arrival_skew.mean_ns as f64, BoundKind::Lateness, format!("rank {}", last.rank))),
         );
-        let computing = job.workload.compute + job.workload.overlap;
+        let first = job_set.groups[job.group].ranks[0];
+        let computing = job_set.computation(index, first, 0) + job.stretch(first, job.workload.overlap);
         limits.push((computing.as_ns() as f64, BoundKind::Host, "every rank".into()));
 
         let (trees, mut memory) = (Vec::from_iter(plans_used(plan, params)), BTreeMap::<NodeId, u64>::new());
         let segments = slot_segments(params, plan.size()).div_ceil(trees.len().max(1) as u32);
         let is_ordered =
             params.reduces() && Reduction::new(params.data_type, params.op, None).is_ok_and(|it| it.order_matters());
-        for tree in trees.iter().filter(|tree| tree.is_accelerated() && job.workload.goal.is_none()) {
+        for tree in trees.iter().filter(|tree| tree.is_accelerated() && !job.workload.is_from_file()) {
             let (kind, at) = match tree.shortfall.as_ref().filter(|why| why.contains("slots are short")) {
                 Some(_) => (BoundKind::Slots, tree.name(tree.size()).to_owned()),
                 None => (BoundKind::Window, format!("group {}", report.group)),
@@ -136,7 +137,7 @@ impl<'a> Busiest<'a> {
         );
         let crossing =
             job.bytes as f64 * if has_blocks || plan.size() == 1 { 1.0 - 1.0 / f64::from(plan.size()) } else { 1.0 };
-        let is_known = is_shaped && job.workload.goal.is_none() && report.completed > 0 && time > 0.0;
+        let is_known = is_shaped && !job.workload.is_from_file() && report.completed > 0 && time > 0.0;
         report.link_share = is_known.then(|| crossing * 8e9 / time / rate as f64);
     }
 

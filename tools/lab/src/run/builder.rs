@@ -7,13 +7,15 @@ use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
 use genz_fabric::{NodeId, Span, Time};
 use genz_runtime::CheckedScenario;
 use genz_runtime::node::Inspection;
-use genz_runtime::workload::log::{Log, Observed, Record, status};
+use genz_runtime::workload::Job;
+use genz_runtime::workload::log::{Log, Observed, Record, Sample, status};
 use genz_scenario::{Driver, Quorum, Result, Scenario, rank_list};
 use genz_wire::collective::CauseCode;
 
 use super::bound::Busiest;
 use super::counting::{Snapshot, count};
 use super::notes::notes;
+use super::trace_times::TraceLog;
 use super::verifier::Verifier;
 use crate::report::{self, Report, Status, Visit};
 
@@ -28,6 +30,8 @@ pub(super) struct ReportBuilder<'a> {
     checked: &'a CheckedScenario<'a>,
     /// By job, for those that have begun.
     pub verifiers: Vec<Verifier<'a>>,
+    /// By job, for those that are traces.
+    pub traces: BTreeMap<usize, TraceLog<'a>>,
     /// From which the scenario's times count.
     pub origin: Time,
     /// The first group's window and retry timer, once it has been made.
@@ -52,7 +56,11 @@ impl<'a> ReportBuilder<'a> {
         let (driver, model) = (checked.scenario.driver, checked.scenario.model);
         let report = Report { version: 1, driver, model, ranks, ..Report::default() };
         let (verifiers, origin, tuning, errors, blames, waits, deadlocked) = Default::default();
-        Self { checked, verifiers, origin, tuning, observer, errors, blames, waits, deadlocked, report }
+        let log = |(index, job): (usize, &'a Job)| {
+            Some((index, TraceLog::new(job.trace.as_ref()?, &checked.job_set.groups[job.group].ranks)))
+        };
+        let traces = checked.job_set.jobs.iter().enumerate().filter_map(log).collect();
+        Self { checked, verifiers, traces, origin, tuning, observer, errors, blames, waits, deadlocked, report }
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
@@ -64,8 +72,12 @@ impl<'a> ReportBuilder<'a> {
             }
             verifier.sample(rank, sample)?;
             if let Err(error) = &sample.result {
-                self.error(rank, sample.job, error);
+                self.error(rank, sample, error);
             }
+        }
+        for (job, times) in log.replays {
+            let trace = self.traces.get_mut(&(job as usize)).expect("only a trace has steps");
+            trace.times[self.verifiers[job as usize].group_ranks[&rank] as usize] = times;
         }
         if !log.waits.is_empty() {
             self.waits.insert(rank, log.waits);
@@ -110,6 +122,7 @@ impl<'a> ReportBuilder<'a> {
             .map(|(_, last)| last - self.origin)
             .max();
         self.finish_workloads(&Busiest::new(self.checked, &self.verifiers, before, after));
+        self.finish_traces();
         count(&mut self.report, self.checked, [before, after], end.unwrap_or_default());
         let in_force = in_force(self.checked, self.tuning);
         self.report.notes = [notes(self.checked, &self.report), strays].concat();
@@ -131,14 +144,20 @@ impl<'a> ReportBuilder<'a> {
         row.entered_ns = Some(row.entered_ns.map_or(entered_ns, |first| first.min(entered_ns)));
         row.done_ns = row.done_ns.max(Some(done_ns));
         row.partial_ns = row.partial_ns.max(partial_ns);
-        if iteration < (VISITS / u64::from(self.checked.job_set.ranks)).clamp(1, VISITED_ITERATIONS) {
+        if iteration < self.visits_a_rank() && !self.traces.contains_key(&(workload as usize)) {
             let visit = Visit { rank, workload, iteration, entered_ns, partial_ns, done_ns, retransmissions, status };
             self.report.timeline.push(visit);
         }
     }
 
-    fn error(&mut self, rank: u32, job: u32, error: &genz_endpoint::Error) {
-        let members = &self.verifiers[job as usize].members;
+    fn visits_a_rank(&self) -> u64 {
+        (VISITS / u64::from(self.checked.job_set.ranks)).clamp(1, VISITED_ITERATIONS)
+    }
+
+    fn error(&mut self, rank: u32, &Sample { job, step, .. }: &Sample, error: &genz_endpoint::Error) {
+        let verifier = &self.verifiers[job as usize];
+        let in_trace = step.map(|step| self.traces[&(job as usize)].group_of((verifier.group_ranks[&rank], step)));
+        let members = in_trace.as_ref().map_or(&verifier.members, |(members, _)| members);
         let mut words = error.to_string();
         if let genz_endpoint::Error::Ended { reason, diagnosis } = error {
             // An endpoint knows only ranks in the group.
@@ -162,6 +181,7 @@ impl<'a> ReportBuilder<'a> {
                 self.blames.entry(rank).or_insert_with(|| reason.missing.iter().collect());
             }
         }
+        words += &in_trace.map(|(_, what)| format!(", in {what}")).unwrap_or_default();
         self.report.status = self.report.status.max(status(error));
         self.report.ranks[rank as usize].error.get_or_insert_with(|| words.clone());
         self.errors.entry((job, words)).or_default().insert(rank);
@@ -176,7 +196,16 @@ impl<'a> ReportBuilder<'a> {
         });
         let turns = turns.max().unwrap_or(0).max(1);
         self.report.time_ns = whole.map_or(0, |(first, last)| ((last - first) / turns).as_ns());
+        for (&job, trace) in &self.traces {
+            self.report.timeline.extend(trace.visits(job as u32, self.origin, self.visits_a_rank() as usize));
+        }
         self.report.timeline.sort_by_key(|visit| (visit.rank, visit.entered_ns, visit.workload, visit.iteration));
+    }
+
+    fn finish_traces(&mut self) {
+        for (job, trace) in std::mem::take(&mut self.traces) {
+            trace.finish(self.origin, &mut self.report.workloads[job], &mut self.report.ranks);
+        }
     }
 
     fn finish_errors(&mut self, dead: &[u32]) {

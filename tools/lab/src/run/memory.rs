@@ -22,7 +22,10 @@ pub(crate) fn check(job_set: &JobSet, topology: &Topology, recover: bool) -> Res
 fn estimate(job_set: &JobSet, topology: &Topology, recover: bool) -> u64 {
     let node_bytes: u64 = if job_set.driver == Driver::Sim { 6 << 10 } else { 1 << 20 };
     let parts: usize = job_set.jobs.iter().map(|job| job_set.groups[job.group].ranks.len()).sum();
-    let nodes = topology.len() as u64 * node_bytes + parts as u64 * 1024;
+    let traces = || job_set.jobs.iter().filter_map(|job| Some(&job.trace.as_ref()?.trace));
+    let parts = parts + traces().flat_map(|trace| &trace.groups).map(|group| group.ranks.len()).sum::<usize>();
+    let steps: usize = traces().flat_map(|trace| &trace.programs).map(|program| program.steps.len()).sum();
+    let nodes = topology.len() as u64 * node_bytes + parts as u64 * 1024 + steps as u64 * 32;
     if job_set.timing_only {
         return nodes;
     }

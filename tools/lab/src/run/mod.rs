@@ -7,9 +7,11 @@ mod counting;
 mod memory;
 mod notes;
 mod timing;
+mod trace_times;
 mod verifier;
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
@@ -23,7 +25,7 @@ use genz_fabric::{NodeId, Span, Time, limits};
 use genz_linux::Options;
 use genz_runtime::ip::Ip;
 use genz_runtime::node::{Control, Event, Inspection, NodeRuntime};
-use genz_runtime::workload::{Assignment, WorkloadControl, WorkloadDriver, WorkloadEvent};
+use genz_runtime::workload::{Assignment, Membership, WorkloadControl, WorkloadDriver, WorkloadEvent};
 use genz_runtime::{CheckedScenario, RunOptions, Runner, process, setup};
 use genz_scenario::{Error, Result, Scenario, rank_list};
 use genz_sim::Sim;
@@ -61,6 +63,7 @@ pub fn run_with(
     if matches!(scenario, Cow::Owned(_)) {
         checked = CheckedScenario::new(scenario)?;
     }
+    best::resolve_traces(&mut checked, progress.as_ref());
     if partition.is_some() && checked.generations().len() > 1 {
         return Err(Error::input("`regroup` needs one manager for the whole fabric: use `genz run` or `genz sim`"));
     }
@@ -131,6 +134,8 @@ struct ScenarioRun<'a, D> {
     dead: BTreeSet<u32>,
     /// The number of a signal that has been caught, or 0.
     signal: Arc<AtomicUsize>,
+    /// Whether a trace has failed at some rank. Like a real job, it then ends for all.
+    has_trace_failed: bool,
 }
 
 impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
@@ -143,7 +148,16 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
         let mut runner = Runner::new(driver, checked.scenario, checked.nodes.clone(), false)?;
         let give_up = Timers::new(Span::ZERO, checked.job_set.longest_timeout()).give_up;
         (runner.casualties, runner.patience) = (Some(BTreeMap::new()), Some(give_up));
-        Ok(Self { checked, runner, ranks, report, baseline: None, dead: BTreeSet::new(), signal: Arc::default() })
+        Ok(Self {
+            checked,
+            runner,
+            ranks,
+            report,
+            baseline: None,
+            dead: BTreeSet::new(),
+            signal: Arc::default(),
+            has_trace_failed: false,
+        })
     }
 
     /// `partition` is this machine's part, if others run the rest.
@@ -157,7 +171,10 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             self.report.verifiers[generation]
                 .iter_mut()
                 .for_each(|verifier| verifier.note_plans(self.runner.manager.groups()));
-            if self.is_cut_short()(Time::ZERO, self.runner.casualties.as_ref().unwrap_or(&BTreeMap::new())) {
+            if self.has_trace_failed {
+                self.runner.clear()?;
+                break;
+            } else if self.is_cut_short()(Time::ZERO, self.runner.casualties.as_ref().unwrap_or(&BTreeMap::new())) {
                 break;
             }
         }
@@ -228,6 +245,19 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             let (members, window, lanes) = (plan.size(), plan.window, plan.lanes);
             tracing::info!(group = plan.id, members, window, lanes, "group made");
             self.report.tuning.get_or_insert((window, plan.timers.poll));
+            if let Some(number) = group.process_group {
+                self.report.traces.get_mut(&group.jobs[0]).expect("only a trace has them").note_plan(number, &plan);
+                for (member, vertex) in (0..).zip(&plan.members) {
+                    let part = parts
+                        .get_mut(&vertex.node)
+                        .into_iter()
+                        .flatten()
+                        .find(|part| part.job as usize == group.jobs[0]);
+                    let part = part.expect("a trace's own group is made first, and has all its ranks");
+                    part.process_groups.push((number, Membership { group: plan.id, member }));
+                }
+                continue;
+            }
             for job in group.jobs {
                 let verifier = Verifier::new(job_set, job, group.members.clone(), Some(&plan));
                 for (member, vertex) in (0..).zip(&plan.members) {
@@ -237,6 +267,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
                         member,
                         members,
                         posting: verifier.posting.clone(),
+                        process_groups: Vec::new(),
                     };
                     parts.entry(vertex.node).or_insert_with(|| Vec::with_capacity(1)).push(part);
                 }
@@ -287,7 +318,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
     fn run_jobs(&mut self, members: &[NodeId], control: impl Fn() -> WorkloadControl) -> Result<()> {
         let (mut stuck, running) =
             self.tell_until(members.iter().map(|&node| (node, control())), self.is_cut_short())?;
-        match self.is_simulated() {
+        match self.is_simulated() && !self.has_trace_failed {
             true => stuck.extend(running.iter().map(|node| self.ranks[node])),
             false => self.tell(running.into_iter().map(|node| (node, WorkloadControl::Stop)))?,
         }
@@ -321,17 +352,21 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
         controls: impl Iterator<Item = (NodeId, WorkloadControl)>,
         is_over: impl Fn(Time, &BTreeMap<NodeId, String>) -> bool,
     ) -> Result<(Vec<u32>, BTreeSet<NodeId>)> {
-        let mut stuck = Vec::new();
+        let (mut stuck, has_failed) = (Vec::new(), Cell::new(false));
+        let is_over = |now, casualties: &_| has_failed.get() || is_over(now, casualties);
         let controls = controls.map(|(node, control)| (node, Control::Host(control)));
         let running = self.runner.ask(controls, is_over, |node, event| {
             let Event::Host(event) = event else { return Ok(false) };
             match event {
                 WorkloadEvent::Log(log) => return self.report.take(self.ranks[&node], *log).map(|()| false),
                 WorkloadEvent::Stalled => stuck.push(self.ranks[&node]),
+                // One that was on its way when the rank was told to stop is the answer to that.
+                WorkloadEvent::Failed => has_failed.set(!self.has_trace_failed),
                 WorkloadEvent::Finished => {}
             }
             Ok(true)
         })?;
+        self.has_trace_failed |= has_failed.get();
         Ok((stuck, running))
     }
 

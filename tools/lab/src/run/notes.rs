@@ -44,6 +44,7 @@ pub(super) fn notes(checked: &CheckedScenario, report: &Report) -> Vec<String> {
         if !given.aborts.is_empty() && ran.aborted == 0 && ran.status == Status::Ok {
             notes.push(format!("{} was over before its abort could end anything", ran.name));
         }
+        notes.extend(job.trace.iter().flat_map(|job| &job.trace.notes).map(|note| format!("{}: {note}", ran.name)));
         let is_cold = given.warmup.is_some_and(|warmup| warmup > job.warmup());
         let all = of_workload(scenario, given, ran)
             .into_iter()
@@ -109,9 +110,12 @@ fn of_fabric(checked: &CheckedScenario, report: &Report) -> [(bool, &'static str
     ]
 }
 
-fn of_workload(scenario: &Scenario, given: &Workload, ran: &report::Workload) -> [(bool, &'static str); 8] {
+fn of_workload(scenario: &Scenario, given: &Workload, ran: &report::Workload) -> [(bool, &'static str); 11] {
     let (usual, is_goal) = (Workload::new(given.collective), given.goal.is_some());
     let is_phased = matches!(given.skew, Skew::TwoPhase | Skew::Quorum);
+    let is_trace = given.trace.is_some();
+    let computes = given.is_from_file() || given.drawn_compute.is_some() || given.compute + given.overlap > Span::ZERO;
+    let of_trace = |it: &Workload| (it.groups.is_some(), it.in_group.len(), it.flops, it.memory_rate);
     let data = |it: &Workload| (it.data_type, it.op, it.count, it.algorithm, it.transfer, it.counts.is_some());
     let by = ran.path.parse().unwrap_or(Algorithm::Accelerator);
     let has_tiles = match by {
@@ -132,7 +136,7 @@ fn of_workload(scenario: &Scenario, given: &Workload, ran: &report::Workload) ->
             "type, op, count, algorithm and transfer are ignored: the GOAL file is the whole schedule",
         ),
         (
-            given.skew == Skew::Wait && given.quorum.is_some(),
+            given.skew == Skew::Wait && given.quorum.is_some() && given.in_group.is_empty(),
             "a quorum matters only when the skew mode is two-phase or quorum",
         ),
         (
@@ -143,7 +147,19 @@ fn of_workload(scenario: &Scenario, given: &Workload, ran: &report::Workload) ->
             given.skew != Skew::Solo && (given.activate, given.ahead) != (usual.activate, usual.ahead),
             "activate and ahead matter only when the skew mode is solo",
         ),
-        (given.tiles.is_some() && !has_tiles, "tiles is ignored: its algorithm has no pipeline"),
+        (
+            is_trace && (given.count, given.root, given.counts.is_some()) != (usual.count, None, false),
+            "count, counts and root are ignored: the trace gives them",
+        ),
+        (
+            !is_trace && of_trace(given) != of_trace(&usual),
+            "groups, in-group, flops and memory-rate matter only for a trace",
+        ),
+        (
+            !computes && (!given.slow.is_empty() || given.compute_scale != 1.0),
+            "slow and compute-scale change nothing, since it has no computation; give compute",
+        ),
+        (given.tiles.is_some() && !has_tiles && !is_trace, "tiles is ignored: its algorithm has no pipeline"),
         (given.counts.is_some() && given.count != usual.count, "count is ignored: counts takes its place"),
     ]
 }

@@ -15,8 +15,6 @@ const STRAGGLERS: usize = 8;
 pub(super) struct Timing {
     /// Iterations that some members have yet to report.
     pending: BTreeMap<u64, Vec<Interval>>,
-    /// The computation before each iteration, which counts as part of it.
-    compute: Span,
     span: Option<(Time, Time)>,
     /// How many iterations any member has ended.
     pub iterations: u64,
@@ -33,6 +31,8 @@ pub(super) struct Timing {
 #[derive(Clone, Copy)]
 struct Interval {
     rank: u32,
+    /// When the computation before it began.
+    began: Time,
     entered: Time,
     partial: Option<Time>,
     done: Time,
@@ -47,17 +47,13 @@ struct Spread {
 }
 
 impl Timing {
-    pub fn new(compute: Span) -> Self {
-        Self { compute, ..Self::default() }
-    }
-
     pub fn add(&mut self, rank: u32, record: &Record, members: usize) {
-        let Record { iteration, entered, partial, done, .. } = *record;
-        let began = self.before(entered);
+        let Record { iteration, computed, entered, partial, done, .. } = *record;
+        let began = Time::ZERO + (entered - Time::ZERO - computed);
         self.span = Some(self.span.map_or((began, done), |(first, last)| (first.min(began), last.max(done))));
         self.iterations = self.iterations.max(iteration + 1);
         let intervals = self.pending.entry(iteration).or_default();
-        intervals.push(Interval { rank, entered, partial, done });
+        intervals.push(Interval { rank, began, entered, partial, done });
         if intervals.len() == members {
             let intervals = self.pending.remove(&iteration).unwrap_or_default();
             self.close(&intervals);
@@ -88,16 +84,13 @@ impl Timing {
         workload.last.truncate(STRAGGLERS);
     }
 
-    fn before(&self, entered: Time) -> Time {
-        Time::ZERO + (entered - Time::ZERO - self.compute)
-    }
-
     fn close(&mut self, intervals: &[Interval]) -> Option<()> {
         let first = intervals.iter().map(|interval| interval.entered).min()?;
         let last = intervals.iter().max_by_key(|interval| (interval.entered, interval.rank))?;
         let done = intervals.iter().map(|interval| interval.done).max()?;
         let skew = last.entered - first;
-        self.busy = (self.busy.0 + (done - self.before(first).max(self.busy.1)), done.max(self.busy.1));
+        let began = intervals.iter().map(|interval| interval.began).min()?;
+        self.busy = (self.busy.0 + (done - began.max(self.busy.1)), done.max(self.busy.1));
         self.duration.add(done - first);
         self.arrival_skew.add(skew);
         self.after_last.add(done - last.entered);
@@ -144,7 +137,11 @@ mod tests {
             let late = if iteration < 2 { 500 } else { 0 };
             let (entered, partial) = if rank == 1 { (at(late), None) } else { (at(0), Some(at(4))) };
             let (done, status) = (at(late + 10), Status::Ok);
-            timing.add(rank, &Record { job: 0, iteration, entered, partial, done, retransmissions: 0, status }, 3);
+            timing.add(
+                rank,
+                &Record { job: 0, iteration, computed: Span::ZERO, entered, partial, done, retransmissions: 0, status },
+                3,
+            );
         }
         assert!(timing.pending.is_empty());
         let mut workload = report::Workload { iterations: 100, ..Default::default() };

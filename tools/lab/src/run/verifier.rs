@@ -24,7 +24,7 @@ pub(super) struct Verifier<'a> {
     job_set: &'a JobSet,
     job: usize,
     pub members: Vec<u32>,
-    group_ranks: BTreeMap<u32, u32>,
+    pub group_ranks: BTreeMap<u32, u32>,
     plan: Option<Arc<GroupPlan>>,
     pub posting: Posting,
     /// By variant of the input, each made when first needed.
@@ -51,18 +51,18 @@ impl<'a> Verifier<'a> {
         let job = &job_set.jobs[index];
         let posting = if members.is_empty() { job.posting.clone() } else { job_set.posting_among(index, &members) };
         let params = posting.params;
-        let is_goal = job.workload.goal.is_some();
+        let is_from_file = job.workload.is_from_file();
         let mut report = report::Workload {
             name: job.workload.name.clone(),
-            collective: if is_goal { "goal" } else { params.kind.name() }.into(),
+            collective: job.workload.what().into(),
             group: job_set.groups[job.group].name.clone(),
             members: members.len() as u32,
-            path: if is_goal { "schedule" } else { "none" }.into(),
+            path: if is_from_file { "schedule" } else { "none" }.into(),
             bytes: job.bytes,
             iterations: job.workload.iterations * job_set.rounds,
             ..Default::default()
         };
-        if let Some(plan) = plan.filter(|_| !is_goal) {
+        if let Some(plan) = plan.filter(|_| !is_from_file) {
             describe_path(&mut report, plan, &params);
         }
         Self {
@@ -77,7 +77,7 @@ impl<'a> Verifier<'a> {
             histories: BTreeMap::new(),
             shown: None,
             folder: job_set.output_folder(index),
-            timing: Timing::new(job.workload.compute),
+            timing: Timing::default(),
             packets: 0,
             written: BTreeSet::new(),
             complaints: Vec::new(),
@@ -171,10 +171,10 @@ impl<'a> Verifier<'a> {
         (self.report, self.complaints)
     }
 
-    /// A GOAL file has no data. And where members disagree, those who finish before they hear of it have no model.
+    /// A GOAL file or a trace has no data. And where members disagree, those who finish before they hear of it have no model.
     fn verifies(&self) -> bool {
         let job = &self.job_set.jobs[self.job];
-        self.job_set.verify && job.dissent.is_empty() && job.workload.goal.is_none()
+        self.job_set.verify && job.dissent.is_empty() && !job.workload.is_from_file()
     }
 
     fn check(&mut self, member: u32, sample: &Sample, result: &[u8]) -> Result<(), String> {

@@ -6,16 +6,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use genz_collective::{CollectiveParams, Counts};
+use genz_fabric::rng::Rng;
 use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
 use genz_scenario::{
-    Dissent, Driver, Error, Group, Model, Quorum, Result, Scenario, Workload, rank_list, settings, unknown,
+    Dissent, Driver, Error, Group, Model, Quorum, Result, Scenario, Workload, rank_list, settings, slow_ranks, unknown,
 };
 use genz_schedule::{Action, Schedule, algorithms, goal};
+use genz_trace::Files;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
 use super::arrivals::Arrivals;
-use super::jobs::{Job, JobSet, Posting};
+use super::jobs::{Job, JobSet};
+use super::posting::{Posting, params_of};
+use super::trace_job::TraceJob;
 
 impl JobSet {
     /// Checks a scenario that has this many ranks. Input files are read later, by [`JobSet::read_inputs`].
@@ -28,13 +32,18 @@ impl JobSet {
             let stage = jobs.last().map_or(0, |job| job.stage + u32::from(!given.concurrent));
             // Once the groups have been made again the clock is running, so nothing can be left out of the time.
             timed |= given.regroup && !jobs.is_empty();
-            let iterating = given.iterations > 1 || scenario.rounds > 1;
+            let iterating = (given.iterations > 1 || scenario.rounds > 1) && given.trace.is_none();
             let warmup = Some(if timed { 0 } else { given.warmup.unwrap_or(3 * u64::from(iterating)) });
             let name = name(given, &jobs);
             let context = if scenario.workloads.len() > 1 { format!("workload {name:?}: ") } else { "".into() };
             let mut workload = given.clone();
             (workload.name, workload.warmup) = (name, warmup);
-            let job = job(workload, &groups, stage, scenario.rounds);
+            let is_whole = require(
+                "trace",
+                !timed || given.trace.is_none(),
+                "a trace needs all its ranks, so it cannot follow a regroup",
+            );
+            let job = is_whole.and_then(|()| job(workload, &groups, stage, scenario));
             let job = job.map_err(|Refusal { key, why }| given.origin.at(key).locate(Error::Input(context + &why)))?;
             listed += groups[job.group].ranks.len() as u64;
             limits::LISTED_RANKS.check(listed).map_err(Error::input)?;
@@ -123,14 +132,13 @@ fn check_group(group: &Group, ranks: u32, names: &mut BTreeSet<String>) -> Resul
 
 /// A name that no earlier job has.
 fn name(workload: &Workload, earlier: &[Job]) -> String {
-    let kind = if workload.goal.is_some() { "goal" } else { workload.collective.name() };
-    let name = if workload.name.is_empty() { kind } else { &workload.name };
+    let name = if workload.name.is_empty() { workload.what() } else { &workload.name };
     let numbered = (earlier.len() + 1..).map(|number| format!("{name}-{number}"));
     let mut names = std::iter::once(name.to_owned()).chain(numbered);
     names.find(|name| earlier.iter().all(|job| job.workload.name != *name)).expect("the numbers do not run out")
 }
 
-fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Result<Job, Refusal> {
+fn job(mut workload: Workload, groups: &[Group], stage: u32, scenario: &Scenario) -> Result<Job, Refusal> {
     let group = groups.iter().position(|group| group.name.to_lowercase() == workload.group.to_lowercase());
     let names = groups.iter().map(|group| group.name.as_str());
     let group = group.ok_or_else(|| unknown("group", &workload.group, names)).map_err(blame("group"))?;
@@ -138,7 +146,7 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
     workload.root = workload.root.or(Some(members[0]));
     workload.late.iter_mut().for_each(|late| late.ranks.sort_unstable());
     workload.aborts.sort_by_key(|abort| abort.at);
-    check_pace(&workload, rounds)?;
+    check_pace(&workload, scenario.rounds)?;
     check_ranks(&workload, &groups[group])?;
 
     let posting = posting(&workload, members)?;
@@ -148,16 +156,64 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, rounds: u64) -> Res
     let bytes = dissent.values().chain([&posting]).map(|posting| longest(posting, members.len())).max().unwrap_or(0);
     limits::VECTOR_BYTES.check(bytes).map_err(blame("count"))?;
 
-    let schedules = workload.goal.as_deref().map_or(Ok(Vec::new()), |path| schedules(path, members.len()))?;
     let arrivals = workload.arrivals.as_deref().map(Arrivals::load).transpose().map_err(blame("arrivals"))?;
     if let Some(rank) = arrivals.as_ref().map(Arrivals::highest_rank) {
         let last = groups.iter().flat_map(|group| &group.ranks).max().map_or(0, |&last| last);
         require("arrivals", rank <= last, format_args!("the arrivals have rank {rank}, but the last rank is {last}"))?;
     }
-    let steps = schedules.iter().flat_map(|schedule| &schedule.steps);
-    let computing =
-        steps.fold(Span::ZERO, |sum, step| if let Action::Calc(span) = step.action { sum + span } else { sum });
-    Ok(Job { workload, group, stage, posting, dissent, bytes, schedules, computing, inputs: None, arrivals })
+    // The same ranks are slow in every workload of a group.
+    let slowness = slow_ranks(&workload.slow, members, &mut Rng::new(scenario.seed));
+    let (schedules, computing, trace, inputs) = Default::default();
+    let mut job = Job {
+        workload,
+        group,
+        stage,
+        posting,
+        dissent,
+        bytes,
+        schedules,
+        computing,
+        trace,
+        slowness,
+        inputs,
+        arrivals,
+    };
+    add_schedules(&mut job, members)?;
+    add_trace(&mut job, members)?;
+    Ok(job)
+}
+
+fn add_schedules(job: &mut Job, members: &[u32]) -> Result<(), Refusal> {
+    let Some(path) = &job.workload.goal else { return Ok(()) };
+    for (mut schedule, &rank) in schedules(path, members.len())?.into_iter().zip(members) {
+        for step in &mut schedule.steps {
+            if let Action::Calc(span) = &mut step.action {
+                *span = job.stretch(rank, *span);
+                job.computing = job.computing + *span;
+            }
+        }
+        job.schedules.push(Arc::new(schedule));
+    }
+    Ok(())
+}
+
+fn add_trace(job: &mut Job, members: &[u32]) -> Result<(), Refusal> {
+    let Workload { trace: Some(path), goal, aborts, dissent, input, output, .. } = &job.workload else { return Ok(()) };
+    require("trace", goal.is_none(), "a workload has a `goal` or a `trace`, and not both")?;
+    require(
+        "trace",
+        aborts.is_empty() && dissent.is_empty(),
+        "abort and dissent are for one collective, and not for a trace",
+    )?;
+    require("trace", input.is_none() && output.is_none(), "a trace has no data, and so no input or output")?;
+    let files = Files::find(path).map_err(blame("trace"))?;
+    let trace = TraceJob::load(&job.workload, &files, members.len() as u32).map_err(blame("trace"))?;
+    let longest = members.iter().map(|&rank| job.stretch(rank, trace.trace.computing)).max().unwrap_or_default();
+    limits::TRACE_HOURS.check(longest.as_ns().div_ceil(3_600_000_000_000)).map_err(blame("trace"))?;
+    // A rank may rightly wait for as long as the others compute. No order of their computations takes twice another.
+    job.workload.timeout = job.workload.timeout + longest * 2;
+    job.trace = Some(trace);
+    Ok(())
 }
 
 fn check_pace(workload: &Workload, rounds: u64) -> Result<(), Refusal> {
@@ -175,6 +231,7 @@ fn check_ranks(workload: &Workload, group: &Group) -> Result<(), Refusal> {
     let members: BTreeSet<_> = group.ranks.iter().copied().collect();
     let mut named = (workload.root.iter().map(|&rank| ("root", rank)))
         .chain(workload.late.iter().flat_map(|late| &late.ranks).map(|&rank| ("late", rank)))
+        .chain(workload.slow.iter().flat_map(|slow| &slow.ranks).map(|&rank| ("slow", rank)))
         .chain(workload.aborts.iter().map(|abort| (if abort.all { "all-abort" } else { "abort" }, abort.rank)))
         .chain(workload.dissent.iter().map(|dissent| ("dissent", dissent.rank)));
     if let Some((key, rank)) = named.find(|(_, rank)| !members.contains(rank)) {
@@ -197,10 +254,10 @@ fn dissenting(workload: &Workload, dissent: &Dissent, group: &Group) -> Result<P
 }
 
 fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
-    let Workload { collective: kind, data_type, op, algorithm, transfer, skew, grace, activate, .. } = *workload;
-    if workload.goal.is_some() {
-        require("skew", skew == Skew::Wait, "a GOAL schedule has no skew mode but wait")?;
-        // The schedule takes the place of a host algorithm.
+    let Workload { collective: kind, data_type, skew, .. } = *workload;
+    if workload.is_from_file() {
+        require("skew", skew == Skew::Wait || workload.goal.is_none(), "a GOAL schedule has no skew mode but wait")?;
+        // The file takes the place of a host algorithm.
         let params =
             CollectiveParams { algorithm: Algorithm::Dissemination, ..CollectiveParams::new(Kind::Barrier, 0) };
         return Ok(Posting { params, counts: None });
@@ -213,19 +270,8 @@ fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
         let value = genz_reduce::parse_value(data_type, value);
         value.map(|value| (*filter, value)).map_err(|error| format!("filter: {error}"))
     });
-    let params = CollectiveParams {
-        data_type,
-        op,
-        filter: filter.transpose().map_err(blame("filter"))?,
-        algorithm,
-        tiles: workload.tiles.unwrap_or(0),
-        transfer,
-        skew,
-        grace,
-        trigger: workload.late_trigger,
-        activate,
-        ..CollectiveParams::new(kind, workload.count as u32)
-    };
+    let filter = filter.transpose().map_err(blame("filter"))?;
+    let params = CollectiveParams { filter, count: workload.count as u32, ..params_of(workload) };
     let filtered = maps || !params.reduces() || params.filter.is_none();
     require("filter", filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
     let why = format_args!("{kind} has no counts; scatter, gather, all-gather, reduce-scatter and all-to-all do");
@@ -235,8 +281,7 @@ fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
     let (params, size) = (posting.params, members.len() as u32);
     algorithms::check(params.algorithm, kind, size, params.count).map_err(blame("algorithm"))?;
     // What is left is a collective that does not go with its other settings.
-    genz_endpoint::Sizes::of(&params, posting.table().map(Arc::as_ref), params.root, size)
-        .map_err(blame("collective"))?;
+    posting.check(size).map_err(blame("collective"))?;
     Ok(posting)
 }
 
@@ -247,13 +292,13 @@ fn longest(posting: &Posting, members: usize) -> u64 {
     ranks.map(|rank| problem.input_len(members, rank).max(problem.output_len(members, rank))).max().unwrap_or(0) as u64
 }
 
-fn schedules(path: &Path, members: usize) -> Result<Vec<Arc<Schedule>>, Refusal> {
+fn schedules(path: &Path, members: usize) -> Result<Vec<Schedule>, Refusal> {
     let goal = goal::parse(genz_scenario::read_text(path).map_err(blame("goal"))?.as_bytes());
     let goal = goal.map_err(|error| format!("{}: {error}", path.display())).map_err(blame("goal"))?;
     let (file, ranks) = (path.display(), goal.schedules.len());
     let remedy = format_args!("use a topology such as star:{ranks}, or set ranks to {ranks}");
     require("goal", ranks == members, format_args!("{file} has {ranks} ranks, and its group has {members}; {remedy}"))?;
-    Ok(goal.schedules.into_iter().map(Arc::new).collect())
+    Ok(goal.schedules)
 }
 
 fn read_input(folder: &Path, rank: u32, posting: &Posting, place: u32, members: usize) -> Result<Vec<u8>> {

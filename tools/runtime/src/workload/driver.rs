@@ -6,17 +6,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_collective::{Counters, RankSet};
-use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Endpoint, Error, Event, Post};
-use genz_fabric::rng::mix;
+use genz_endpoint::{Endpoint, Error, Event};
+use genz_fabric::Time;
 use genz_fabric::time::earliest;
-use genz_fabric::{Node, Span, Time};
-use genz_scenario::Workload;
-use genz_wire::collective::{CauseCode, Skew};
+use genz_trace::StepId;
+use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
 
-use super::log::{DigestSet, Log, Record, Sample, Status, Totals, digest, status};
-use super::{Job, JobSet, Posting};
+use super::JobSet;
+use super::job_state::{Assignment, JobState, RankState, ResultId, SERIAL_BITS};
+use super::log::Log;
 use crate::node::{self, Host};
 
 /// What the supervisor tells a workload driver.
@@ -44,20 +43,10 @@ pub enum WorkloadEvent {
     Finished,
     /// A collective has outlived its timeout many times over.
     Stalled,
+    /// A step of a trace has failed, which ends the run for every rank.
+    Failed,
     /// What it has to report so far.
     Log(Box<Log>),
-}
-
-/// A rank's part in one job: its rank in the group, and what it posts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the type describes its fields")]
-pub struct Assignment {
-    pub job: u32,
-    /// The id of the group on the fabric.
-    pub group: u32,
-    pub member: u32,
-    pub members: u32,
-    pub posting: Posting,
 }
 
 /// The host of an endpoint that runs built-in workloads.
@@ -74,56 +63,12 @@ pub struct WorkloadDriver {
     events: VecDeque<WorkloadEvent>,
 }
 
-/// What every job of a rank shares.
-struct RankState {
-    job_set: Arc<JobSet>,
-    rank: u32,
-    /// From which the scenario's times count; `None` during the warm-up.
-    origin: Option<Time>,
-    log: Log,
-    /// The endpoint's count of packets at the last completion.
-    sent: u64,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
     Idle,
     StartingAt(Time),
     Running,
 }
-
-/// One job at one rank. Iterations go by serial number.
-struct JobState {
-    part: Assignment,
-    /// How many have been posted, entered and finished, and how many must be before the stage is over.
-    posted: u64,
-    entered: u64,
-    finished: u64,
-    end: u64,
-    /// When the next is entered, if the rank has begun to compute for it.
-    enter_at: Option<Time>,
-    /// Until when it computes before it looks for a completion.
-    busy_until: Time,
-    /// Since when some iteration has been open and none has finished.
-    waiting_since: Time,
-    aborts_sent: usize,
-    /// Its group has failed, so nothing more is posted.
-    broken: bool,
-    /// Inputs that are not posted, each with its variant.
-    inputs: Vec<(u64, Buffer)>,
-    outputs: Vec<Buffer>,
-    /// When each open iteration got its partial result.
-    partials: Vec<(u64, Time)>,
-    /// The endpoint's count at the last completion.
-    retransmissions: u64,
-    seen: DigestSet,
-    /// The last iteration's results, which wait until the time has been taken.
-    last: Vec<Sample>,
-    totals: Totals,
-}
-
-/// A token is a job's index above an iteration's serial number.
-const SERIAL_BITS: u32 = 44;
 
 impl WorkloadDriver {
     /// The driver of this rank.
@@ -171,7 +116,7 @@ impl WorkloadDriver {
                     }
                     _ => {}
                 }
-                self.deadline = earliest(self.deadline, state.advance(now, index, &self.shared, endpoint));
+                self.deadline = earliest(self.deadline, state.advance(now, index, &mut self.shared, endpoint));
                 over &= state.is_over(now);
             }
             if !over {
@@ -213,10 +158,32 @@ impl WorkloadDriver {
         for state in self.states.drain(..) {
             log.samples.extend(state.last);
             log.totals.push(state.totals);
+            log.replays.extend((!state.step_times.is_empty()).then_some((state.part.job, state.step_times)));
         }
         self.active = 0..0;
         self.events.push_back(WorkloadEvent::Log(Box::new(log)));
         self.stop(WorkloadEvent::Finished);
+    }
+
+    fn is_in_trace(&self, token: u64) -> bool {
+        self.states
+            .get((token >> SERIAL_BITS) as usize)
+            .is_some_and(|state| self.shared.job_set.jobs[state.job()].trace.is_some())
+    }
+
+    /// Takes the end of a trace's collective, send or receive.
+    fn handle_step(&mut self, now: Time, token: u64, result: Result<(), Error>, endpoint: &mut Endpoint) {
+        let is_running = self.mode == Mode::Running;
+        let Some((state, shared, step)) = self.state(token).filter(|_| is_running) else { return };
+        let Some((replay, _)) = &mut state.replay else { return };
+        state.waiting_since = now;
+        if let Err(error) = result {
+            state.failed_step = Some(step as StepId);
+            state.end_replay(now, Err(error), shared, endpoint);
+            return self.stop(WorkloadEvent::Failed);
+        }
+        replay.handle_end(step as StepId);
+        self.advance(now, endpoint);
     }
 
     /// `None` for a collective that ends after a stalled rank has handed over its logs.
@@ -251,6 +218,12 @@ impl Host for WorkloadDriver {
 
     fn handle_event(&mut self, now: Time, event: Event, endpoint: &mut Endpoint) {
         match event {
+            Event::Partial { token, .. } if self.is_in_trace(token) => {}
+            Event::Completed(end) if self.is_in_trace(end.token) => {
+                self.handle_step(now, end.token, end.result.map(drop), endpoint)
+            }
+            Event::Sent { token, result, .. } => self.handle_step(now, token, result, endpoint),
+            Event::Received { token, result, .. } => self.handle_step(now, token, result.map(drop), endpoint),
             Event::Partial { token, at, contributors, output, .. } => {
                 let Some((state, shared, serial)) = self.state(token) else { return };
                 state.partials.push((serial, at));
@@ -262,10 +235,7 @@ impl Host for WorkloadDriver {
                 let (group, fatal) = (completion.group, completion.result.as_ref().is_err_and(is_fatal));
                 let index = (completion.token >> SERIAL_BITS) as usize;
                 let Some((state, shared, serial)) = self.state(completion.token) else { return };
-                let Counters { sent, retransmissions, .. } = endpoint.counters();
-                state.totals.packets +=
-                    (sent - std::mem::replace(&mut shared.sent, sent)) * u64::from(shared.origin.is_some());
-                state.complete(shared, serial, *completion, retransmissions);
+                state.complete(shared, serial, *completion, endpoint.counters());
                 if fatal {
                     self.states.iter_mut().filter(|state| state.part.group == group).for_each(JobState::give_up);
                 }
@@ -273,7 +243,7 @@ impl Host for WorkloadDriver {
                 let is_running =
                     self.mode == Mode::Running && !fatal && !self.shared.log.is_full(self.shared.job_set.ranks);
                 if is_running && self.active.len() > 1 && !self.states[self.active.end - 1].is_over(now) {
-                    let next = self.states[index].advance(now, index, &self.shared, endpoint);
+                    let next = self.states[index].advance(now, index, &mut self.shared, endpoint);
                     return self.deadline = earliest(self.deadline, next);
                 }
                 self.advance(now, endpoint);
@@ -299,233 +269,8 @@ impl Host for WorkloadDriver {
     }
 }
 
-/// Which result a buffer holds.
-struct ResultId {
-    serial: u64,
-    partial: bool,
-    contributors: Option<RankSet>,
-    responders: u32,
-}
-
-impl JobState {
-    fn new(part: Assignment, shared: &RankState) -> Self {
-        let mut state = Self {
-            part: part.clone(),
-            posted: 0,
-            entered: 0,
-            finished: 0,
-            end: 0,
-            enter_at: None,
-            busy_until: Time::ZERO,
-            waiting_since: Time::ZERO,
-            aborts_sent: 0,
-            broken: false,
-            inputs: Vec::new(),
-            outputs: Vec::new(),
-            partials: Vec::new(),
-            retransmissions: 0,
-            seen: DigestSet::default(),
-            last: Vec::new(),
-            totals: Totals { job: part.job, ..Totals::default() },
-        };
-        // The buffers are made and touched now, so that the timed part takes no page faults for them.
-        let job = &shared.job_set.jobs[state.job()];
-        let total = state.last_serial(shared) + 1;
-        let at_once = u64::from(job.depth()).min(total);
-        let serials = 0..at_once.next_multiple_of(job.variants()).min(total);
-        state.inputs =
-            serials.map(|serial| (job.variant(serial), state.new_input(shared, &part.posting, serial))).collect();
-        let len = part.posting.problem().output_len(part.members as usize, part.member);
-        state.outputs = (0..at_once).map(|_| poisoned(Buffer::zeroed(len, shared.job_set.timing_only))).collect();
-        state
-    }
-
-    fn job(&self) -> usize {
-        self.part.job as usize
-    }
-
-    fn last_serial(&self, shared: &RankState) -> u64 {
-        let job = &shared.job_set.jobs[self.job()];
-        job.warmup() + job.workload.iterations * shared.job_set.rounds - 1
-    }
-
-    fn is_over(&self, now: Time) -> bool {
-        self.entered >= self.end && self.finished == self.posted && self.busy_until <= now
-    }
-
-    fn give_up(&mut self) {
-        (self.broken, self.end) = (true, self.posted);
-    }
-
-    /// When the rank's wait begins to look like a deadlock, and when it is certainly a defect: every collective is to
-    /// end by its timeout, which does not count the time that a schedule computes.
-    fn alarms(&self, shared: &RankState) -> Option<[Time; 2]> {
-        let Job { workload: Workload { timeout, .. }, computing, .. } = shared.job_set.jobs[self.job()];
-        let waits = [timeout - timeout / 4, timeout * 3 + computing + Span::from_ms(30_000)];
-        (self.finished < self.entered).then(|| waits.map(|wait| self.waiting_since + wait))
-    }
-
-    /// Posts, enters and aborts whatever is due, and says when more will be.
-    fn advance(&mut self, now: Time, index: usize, shared: &RankState, endpoint: &mut Endpoint) -> Option<Time> {
-        let job = &shared.job_set.jobs[self.job()];
-        let (group, token) = (self.part.group, |serial| (index as u64) << SERIAL_BITS | serial);
-        let allowed = self.end.min(self.finished + u64::from(job.workload.outstanding));
-        let ahead = self.part.posting.params.skew == Skew::Solo;
-        while ahead && self.posted < self.end.min(self.finished + u64::from(job.depth())) {
-            self.post(now, token(self.posted), true, shared, endpoint);
-        }
-        while self.entered < allowed && self.busy_until <= now {
-            let at = *self.enter_at.get_or_insert_with(|| {
-                let iteration = shared.origin.map(|_| self.entered - job.warmup());
-                let delay =
-                    iteration.map(|iteration| shared.job_set.delay(self.part.job as usize, shared.rank, iteration));
-                compute(now, delay, endpoint)
-            });
-            if at > now {
-                break;
-            }
-            if ahead {
-                endpoint.handle_control(now, Command::Enter { group, token: token(self.entered) });
-            } else {
-                self.post(now, token(self.entered), false, shared, endpoint);
-            }
-            self.waiting_since = if self.finished == self.entered { now } else { self.waiting_since };
-            (self.entered, self.enter_at) = (self.entered + 1, None);
-            self.busy_until = compute(now, shared.origin.map(|_| job.workload.overlap), endpoint);
-        }
-        let others = [self.enter_at, Some(self.busy_until), self.abort(now, shared, endpoint)];
-        others.into_iter().flatten().chain(self.alarms(shared).into_iter().flatten()).filter(|&at| at > now).min()
-    }
-
-    fn post(&mut self, now: Time, token: u64, ahead: bool, shared: &RankState, endpoint: &mut Endpoint) {
-        let (job, serial) = (&shared.job_set.jobs[self.job()], self.posted);
-        let dissent = job.dissent.get(&shared.rank).filter(|_| shared.origin.is_some());
-        let posting = dissent.unwrap_or(&self.part.posting);
-        let spare = self.inputs.iter().position(|&(variant, _)| variant == job.variant(serial));
-        let input = match (spare.map(|spare| self.inputs.swap_remove(spare).1), dissent) {
-            (Some(input), None) => input,
-            _ => self.new_input(shared, posting, serial),
-        };
-        let output = self.outputs.pop().unwrap_or_default();
-        let checked =
-            shared.job_set.verify && (shared.job_set.checks_each(self.job()) || serial == self.last_serial(shared));
-        let post = Post {
-            output: if checked { poisoned(output) } else { output },
-            ch: job.workload.ch,
-            ahead,
-            schedule: job.schedules.get(self.part.member as usize).cloned(),
-            counts: posting.table().cloned(),
-            ..Post::new(self.part.group, token, posting.params, input)
-        };
-        self.posted += 1;
-        endpoint.handle_control(now, Command::Post(Box::new(post)));
-    }
-
-    fn new_input(&self, shared: &RankState, posting: &Posting, serial: u64) -> Buffer {
-        let len = posting.problem().input_len(self.part.members as usize, self.part.member);
-        shared.job_set.input(self.job(), shared.rank, shared.job_set.jobs[self.job()].variant(serial), len)
-    }
-
-    /// Sends the aborts that are due, and says when this rank's next one is.
-    fn abort(&mut self, now: Time, shared: &RankState, endpoint: &mut Endpoint) -> Option<Time> {
-        let origin = shared.origin.filter(|_| self.finished < self.end)?;
-        let aborts = shared.job_set.jobs[self.job()].workload.aborts.iter().filter(|abort| abort.rank == shared.rank);
-        for abort in aborts.skip(self.aborts_sent) {
-            if origin + abort.at > now {
-                return Some(origin + abort.at);
-            }
-            let target = if abort.all { AbortTarget::All } else { AbortTarget::Oldest };
-            endpoint.handle_control(now, Command::Abort { group: self.part.group, target });
-            self.aborts_sent += 1;
-        }
-        None
-    }
-
-    fn complete(&mut self, shared: &mut RankState, serial: u64, completion: Completion, retransmissions: u64) {
-        let Completion { entered, done, result, input, output, .. } = completion;
-        let job = &shared.job_set.jobs[self.job()];
-        let partial = self.partials.iter().position(|&(of, _)| of == serial).map(|at| self.partials.swap_remove(at).1);
-        let resent = retransmissions - std::mem::replace(&mut self.retransmissions, retransmissions);
-        (self.finished, self.waiting_since) = (self.finished + 1, done);
-        self.inputs.push((job.variant(serial), input));
-        if shared.origin.is_some() {
-            shared.log.records.push(Record {
-                job: self.part.job,
-                iteration: serial - job.warmup(),
-                entered,
-                partial,
-                done: done.max(entered + job.workload.overlap),
-                retransmissions: resent as u32,
-                status: result.as_ref().map_or_else(status, |_| Status::Ok),
-            });
-        }
-        match result {
-            Ok(outcome) => {
-                let totals = &mut self.totals;
-                totals.responders = outcome.responders;
-                totals.handler_calls += u64::from(outcome.call_handler && shared.origin.is_some());
-                totals.overflow |= outcome.overflow;
-                totals.invalid |= outcome.invalid;
-                let (contributors, responders) = (outcome.contributors, outcome.responders);
-                let spare = self.keep(shared, ResultId { serial, partial: false, contributors, responders }, output);
-                self.outputs.extend(spare);
-            }
-            Err(error) => {
-                self.outputs.push(output);
-                if self.seen.insert(digest(0, None, 0, error.to_string().as_bytes())) || shared.job_set.report_all {
-                    let which = ResultId { serial, partial: false, contributors: None, responders: 0 };
-                    shared.log.add_sample(self.sample(which, Err(error)));
-                }
-            }
-        }
-    }
-
-    /// Keeps a result that the supervisor should see, and gives the buffer back unless that took it.
-    fn keep(&mut self, shared: &mut RankState, which: ResultId, output: Buffer) -> Option<Buffer> {
-        if which.serial == self.last_serial(shared) && !shared.job_set.report_all {
-            self.last.push(self.sample(which, Ok(output)));
-            return None;
-        }
-        if shared.job_set.checks_each(self.job()) {
-            let variant = shared.job_set.jobs[self.job()].variant(which.serial) << 1 | u64::from(which.partial);
-            let bytes = output.bytes().unwrap_or_default();
-            let digest = digest(variant, which.contributors.as_ref(), which.responders, bytes);
-            if !which.partial {
-                self.totals.history = self.totals.history.wrapping_add(mix(digest ^ which.serial));
-            }
-            if self.seen.insert(digest) || shared.job_set.report_all {
-                shared.log.add_sample(self.sample(which, Ok(output.clone())));
-            } else {
-                self.totals.repeats += u64::from(!which.partial && shared.origin.is_some());
-            }
-        }
-        Some(output)
-    }
-
-    fn sample(&self, which: ResultId, result: Result<Buffer, Error>) -> Sample {
-        let ResultId { serial, partial, contributors, responders } = which;
-        Sample { job: self.part.job, serial, partial, contributors, responders, result }
-    }
-}
-
 /// Whether the group's later collectives would only fail in the same way, each after its timeout.
 fn is_fatal(error: &Error) -> bool {
     let passing = |code| matches!(code, CauseCode::Requested | CauseCode::Mismatch);
     !matches!(error, Error::Ended { reason, .. } if passing(reason.cause.code))
-}
-
-/// Keeps the host busy, and says until when.
-fn compute(now: Time, span: Option<Span>, endpoint: &mut Endpoint) -> Time {
-    let until = now + span.unwrap_or_default();
-    if until > now {
-        endpoint.handle_control(now, Command::Compute { until });
-    }
-    until
-}
-
-/// Changes a byte in every segment, so that what an earlier iteration left cannot pass for a result.
-fn poisoned(mut output: Buffer) -> Buffer {
-    let bytes = output.bytes_mut().unwrap_or_default();
-    bytes.iter_mut().skip(3).step_by(genz_wire::MAX_PAYLOAD).for_each(|byte| *byte = byte.wrapping_add(0x55));
-    output
 }

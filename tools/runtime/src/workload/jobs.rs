@@ -4,17 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use genz_collective::{CollectiveParams, Counts};
 use genz_endpoint::Buffer;
 use genz_fabric::Span;
 use genz_fabric::rng::{Rng, mix};
-use genz_model::Problem;
-use genz_scenario::{Driver, Group, Workload, draw_lateness, quorum_size};
+use genz_scenario::{Driver, Group, Workload, draw_lateness};
 use genz_schedule::Schedule;
 use genz_wire::collective::Skew;
-use serde::{Deserialize, Serialize};
 
 use super::arrivals::Arrivals;
+use super::posting::Posting;
+use super::trace_job::TraceJob;
 
 /// The longest result that is checked in every iteration on namespaces, where checking takes the endpoint's own time.
 const SMALL_BYTES: u64 = 4096;
@@ -56,56 +55,13 @@ pub struct Job {
     pub schedules: Vec<Arc<Schedule>>,
     /// All the computation in them.
     pub computing: Span,
+    /// A whole job, in place of a collective. The job's own group then carries its messages.
+    pub trace: Option<TraceJob>,
+    /// The slow ranks, each with how many times as long its computations take.
+    pub slowness: BTreeMap<u32, f64>,
     /// What was read from the input folder, by rank.
     pub(super) inputs: Option<BTreeMap<u32, Vec<u8>>>,
     pub(super) arrivals: Option<Arrivals>,
-}
-
-/// What a member posts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Posting {
-    /// With the summary of `counts` in them.
-    pub params: CollectiveParams,
-    /// If the members' counts differ: as they were given, and as the endpoint takes them.
-    pub counts: Option<(Arc<[u32]>, Arc<Counts>)>,
-}
-
-impl Posting {
-    /// The posting of these `members`, with the root as a rank among them. A root that is gone is replaced by the first.
-    pub(super) fn new(
-        params: CollectiveParams,
-        counts: Option<Vec<u32>>,
-        workload: &Workload,
-        members: &[u32],
-    ) -> Self {
-        let root = members.iter().position(|&rank| Some(rank) == workload.root).unwrap_or(0) as u32;
-        let counts = counts
-            .map(|counts| (Arc::new(Counts::new(members.len(), &counts)), counts))
-            .map(|(table, given)| (given.into(), table));
-        let (count, digest) =
-            counts.as_ref().map_or((params.count, 0), |(_, table): &(Arc<[u32]>, Arc<Counts>)| table.summary());
-        let quorum = quorum_size(workload.quorum, members.len() as u32);
-        Self { params: CollectiveParams { root, quorum, count, counts: digest, ..params }.normalised(), counts }
-    }
-
-    /// What the model is to compute.
-    pub fn problem(&self) -> Problem {
-        let CollectiveParams { kind, data_type, op, filter, root, count, .. } = self.params;
-        Problem {
-            kind,
-            data_type,
-            op,
-            filter,
-            root,
-            count: count as usize,
-            counts: self.counts.as_ref().map(|(given, _)| Arc::clone(given)),
-        }
-    }
-
-    /// The blocks' lengths, if they differ.
-    pub fn table(&self) -> Option<&Arc<Counts>> {
-        self.counts.as_ref().map(|(_, table)| table)
-    }
 }
 
 impl JobSet {
@@ -139,14 +95,21 @@ impl JobSet {
     }
 
     /// How long `rank` computes before it enters an iteration.
-    pub fn delay(&self, job: usize, rank: u32, iteration: u64) -> Span {
+    pub fn computation(&self, job: usize, rank: u32, iteration: u64) -> Span {
+        let mut rng = Rng::stream(mix(!self.seed ^ mix(iteration)), (job as u64) << 32 | u64::from(rank));
+        let Workload { compute, drawn_compute, .. } = self.jobs[job].workload;
+        self.jobs[job].stretch(rank, drawn_compute.map_or(compute, |drawn| draw_lateness(drawn, &mut rng)))
+    }
+
+    /// How much later than that it enters.
+    pub fn lateness(&self, job: usize, rank: u32, iteration: u64) -> Span {
         let Job { workload, arrivals, .. } = &self.jobs[job];
         let measured = arrivals.as_ref().map_or(Span::ZERO, |arrivals| arrivals.lateness(rank, iteration));
         // A draw depends on nothing that the run does, so every algorithm and skew mode meets the same arrivals.
         let mut rng = Rng::stream(mix(self.seed ^ mix(iteration)), (job as u64) << 32 | u64::from(rank));
         let applies =
             workload.late.iter().filter(|late| late.ranks.is_empty() || late.ranks.binary_search(&rank).is_ok());
-        applies.fold(workload.compute + measured, |sum, late| sum + draw_lateness(late.by, &mut rng))
+        applies.fold(measured, |sum, late| sum + draw_lateness(late.by, &mut rng))
     }
 
     /// Where a job's results go. Jobs that name the same folder each get their own inside it.
@@ -172,6 +135,19 @@ impl JobSet {
 }
 
 impl Job {
+    /// How long a computation takes at `rank`.
+    pub fn stretch(&self, rank: u32, span: Span) -> Span {
+        match self.workload.compute_scale * self.slowness.get(&rank).unwrap_or(&1.0) {
+            1.0 => span,
+            factor => Span::from_ps((span.as_ps() as f64 * factor).round() as u64),
+        }
+    }
+
+    /// How many iterations a rank may have entered at once. In a trace that setting is for each process group.
+    pub fn outstanding(&self) -> u32 {
+        if self.trace.is_some() { 1 } else { self.workload.outstanding }
+    }
+
     /// Untimed iterations. Serial numbers count these first, and then the timed ones.
     pub fn warmup(&self) -> u64 {
         self.workload.warmup.unwrap_or(0)
@@ -179,8 +155,7 @@ impl Job {
 
     /// The most iterations that a rank has posted at once.
     pub fn depth(&self) -> u32 {
-        let Workload { outstanding, ahead, skew, .. } = self.workload;
-        if skew == Skew::Solo { outstanding.max(ahead) } else { outstanding }
+        self.outstanding().max(if self.posting.params.skew == Skew::Solo { self.workload.ahead } else { 0 })
     }
 
     /// Which input the iteration with this serial number has.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use genz_collective::{GroupPlan, RankSet};
 use genz_endpoint::Error;
-use genz_fabric::Time;
 use genz_fabric::rng::mix;
+use genz_fabric::{Span, Time};
+use genz_trace::StepId;
 use serde::{Deserialize, Serialize};
 
 use super::Posting;
@@ -21,6 +22,8 @@ pub struct Log {
     pub samples: Vec<Sample>,
     /// Only in the last log of a generation.
     pub totals: Vec<Totals>,
+    /// Only there too: each job that is a trace, and the times of its steps in its last iteration.
+    pub replays: Vec<(u32, Vec<StepTime>)>,
     /// Whom the endpoint was waiting for, if a collective came near its timeout.
     pub waits: Vec<String>,
     /// The bytes in `samples`.
@@ -32,11 +35,22 @@ pub struct Log {
 pub struct Record {
     pub job: u32,
     pub iteration: u64,
+    /// The computation before it, which counts as part of it.
+    pub computed: Span,
     pub entered: Time,
     pub partial: Option<Time>,
     pub done: Time,
     pub retransmissions: u32,
     pub status: Status,
+}
+
+/// When a step of a trace ran.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct StepTime {
+    pub began: Time,
+    pub ended: Time,
+    /// The step of the same rank whose end let it begin.
+    pub cause: Option<StepId>,
 }
 
 /// The end of a collective, or of its first phase, in full.
@@ -49,6 +63,8 @@ pub struct Sample {
     /// The group ranks of those in the first phase.
     pub contributors: Option<RankSet>,
     pub responders: u32,
+    /// In a trace, the step that failed.
+    pub step: Option<StepId>,
     pub result: Result<genz_endpoint::Buffer, Error>,
 }
 

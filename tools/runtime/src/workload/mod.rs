@@ -4,8 +4,16 @@ mod arrivals;
 mod check;
 mod counts;
 mod driver;
+mod job_state;
 mod jobs;
 pub mod log;
+mod posting;
+mod replay;
+mod trace_job;
 
-pub use driver::{Assignment, WorkloadControl, WorkloadDriver, WorkloadEvent};
-pub use jobs::{Job, JobSet, Posting};
+pub use driver::{WorkloadControl, WorkloadDriver, WorkloadEvent};
+pub use job_state::Assignment;
+pub use jobs::{Job, JobSet};
+pub use posting::Posting;
+pub use replay::Membership;
+pub use trace_job::TraceJob;

@@ -99,6 +99,16 @@ fn summarise(page: &mut Page, report: &Report) {
         ]
     });
     page.table(header, rows);
+    for times in report.workloads.iter().filter_map(|workload| workload.trace.as_ref()) {
+        page.facts(&[
+            ("Mean computation", time(times.compute_ns)),
+            ("Mean exposed communication", time(times.exposed_ns)),
+        ]);
+        let rows = times.kinds.iter().map(|it| {
+            [it.kind.clone(), it.paths.join(", "), it.operations.to_string(), time(it.exposed_ns), time(it.critical_ns)]
+        });
+        page.table(["Kind of group", "Path", "Operations", "Exposed", "On the critical path"], rows);
+    }
     report.notes.iter().for_each(|note| page.note(format_args!("Note: {note}")));
 }
 

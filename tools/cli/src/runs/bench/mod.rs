@@ -1,4 +1,4 @@
-//! `genz bench`: runs one collective over a sweep of settings, and reports it as nccl-tests does.
+//! `genz bench`: runs one collective or one job over a sweep of settings, and reports it as nccl-tests does.
 
 mod row;
 mod sweep;
@@ -11,8 +11,8 @@ use std::sync::mpsc;
 use std::thread;
 
 use genz_capture::AtomicFile;
+use genz_lab::Error;
 use genz_lab::scenario::Driver;
-use genz_lab::{Error, Kind};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::row::{Row, Sample};
@@ -33,6 +33,7 @@ Examples:
   genz bench broadcast --algorithm all --sizes 1K..4M --factor 4 --report broadcast.html
   genz bench all-reduce --sizes 1M --algorithm ring --skew wait,two-phase --lateness none,100us,1ms
   genz bench all-reduce --sizes 64K --vary loss=0,0.001,0.01 --seeds 20 --json
+  genz bench step --model flow --algorithm accelerator,best --vary slow=none,1%=1.2
   genz bench all-reduce --driver veth --sizes 8,64K,1M
   genz bench all-reduce --topology clos:8x8x4,torus:8x8 --shard $SLURM_ARRAY_TASK_ID/8 --csv";
 
@@ -40,8 +41,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// What to run: all-reduce, broadcast, barrier, ...
-    collective: Kind,
+    /// What to run: a collective such as all-reduce, a trace (a folder of .et files), or a schedule (.goal)
+    what: PathBuf,
     /// What runs it: sim, veth or tap
     #[arg(long, alias = "link", default_value = "sim", value_parser = parse_driver)]
     driver: Driver,
@@ -63,7 +64,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
-    let sweep = Sweep::new(args.collective, args.driver, &args.axes, &args.settings)?;
+    let sweep = Sweep::new(&args.what, args.driver, &args.axes, &args.settings)?;
     if args.pictures.trace.is_some() {
         return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
     }

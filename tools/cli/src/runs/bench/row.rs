@@ -13,7 +13,8 @@ use super::sweep::{Point, Sweep};
 pub struct Row {
     pub series: String,
     pub driver: Driver,
-    pub collective: Kind,
+    /// Or `trace`, or `goal`.
+    pub collective: &'static str,
     pub topology: String,
     pub ranks: u64,
     pub algorithm: Algorithm,
@@ -47,6 +48,11 @@ pub struct Row {
     #[serde(skip)]
     pub notes: Vec<String>,
     pub model: Model,
+    /// For a trace, the ranks' means.
+    pub compute_ns: Option<u64>,
+    pub exposed_ns: Option<u64>,
+    #[serde(skip)]
+    pub is_job: bool,
 }
 
 /// What is kept of one run.
@@ -86,6 +92,8 @@ impl Row {
         let each = |figure: fn(&Sample) -> u64| samples.iter().map(figure);
         let mean = |figure| (each(figure).map(u128::from).sum::<u128>() / u128::from(seeds)) as u64;
         let time_ns = mean(|sample| sample.workload.time_ns);
+        let of_trace = |figure| samples.iter().all(|sample| sample.workload.trace.is_some()).then(|| mean(figure));
+        let is_job = asked.is_from_file();
         let algbw = if time_ns == 0 { 0.0 } else { size as f64 / time_ns as f64 };
         let (busiest_link_bytes, busiest_link) =
             samples.iter().map(|sample| &sample.busiest).max().cloned().unwrap_or_default();
@@ -93,7 +101,10 @@ impl Row {
             series: series.name.clone(),
             driver: series.scenario.driver,
             model: series.scenario.model,
-            collective: asked.collective,
+            collective: asked.what(),
+            compute_ns: of_trace(|sample| sample.workload.trace.as_ref().map_or(0, |times| times.compute_ns)),
+            exposed_ns: of_trace(|sample| sample.workload.trace.as_ref().map_or(0, |times| times.exposed_ns)),
+            is_job,
             topology: series.scenario.topology.clone(),
             ranks: series.ranks,
             algorithm: asked.algorithm,
@@ -101,13 +112,16 @@ impl Row {
             lateness: series.lateness.clone(),
             varied: series.varied.clone(),
             size,
-            count: point.count,
-            data_type: (asked.collective != Kind::Barrier).then_some(asked.data_type),
-            op: CollectiveParams::new(asked.collective, 0).reduces().then_some(asked.op),
+            count: if is_job { 0 } else { point.count },
+            data_type: (asked.collective != Kind::Barrier && !is_job).then_some(asked.data_type),
+            op: (CollectiveParams::new(asked.collective, 0).reduces() && !is_job).then_some(asked.op),
             time_ns,
             algbw,
             busbw: algbw * bus_factor(asked.collective, series.ranks as f64),
-            wrong: (series.scenario.verify && !series.scenario.timing_only && series.scenario.model == Model::Packet)
+            wrong: (series.scenario.verify
+                && !is_job
+                && !series.scenario.timing_only
+                && series.scenario.model == Model::Packet)
                 .then(|| each(|sample| sample.workload.wrong).sum()),
             median_ns: percentile(each(|sample| sample.workload.duration.median_ns), 50),
             p99_ns: percentile(each(|sample| sample.workload.duration.p99_ns), 99),

@@ -1,6 +1,7 @@
 //! What a sweep runs: every combination of its axes, at every size.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::str::FromStr;
 
 use clap::ArgAction;
@@ -13,6 +14,7 @@ use genz_schedule::algorithms;
 
 use crate::failure::Failure;
 use crate::runs::flags::{Flags, OfRun, Set};
+use crate::runs::single;
 
 /// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
 pub(super) struct OfBench;
@@ -90,22 +92,30 @@ pub struct Point {
 }
 
 impl Sweep {
-    pub(super) fn new(kind: Kind, driver: Driver, axes: &Axes, settings: &Flags<OfBench>) -> Result<Self, Failure> {
-        let mut base = Scenario::default().with(Workload::new(kind));
+    pub(super) fn new(what: &Path, driver: Driver, axes: &Axes, settings: &Flags<OfBench>) -> Result<Self, Failure> {
+        if what.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+            return Err(Failure::usage("a sweep takes a collective, a trace or a schedule, and not a scenario file"));
+        }
+        let mut base = single::scenario(what, settings)?;
         base.driver = driver;
-        base.workloads[0].iterations = if driver == Driver::Sim { 1 } else { 20 };
-        settings.apply(&mut base)?;
+        let workload = &mut base.workloads[0];
+        let (is_job, own_count) = (workload.is_from_file(), workload.count);
+        if driver != Driver::Sim && !is_job && !settings.has("iterations") {
+            workload.iterations = 20;
+        }
 
-        let dimensions = axes.dimensions(kind, &base.topology)?;
+        let dimensions = axes.dimensions(&base)?;
+        // A job has its own sizes.
+        let given_counts = if is_job { vec![own_count] } else { axes.count.clone() };
         let sizes: Vec<u64> = axes.sizes.iter().flat_map(|sizes| sizes.steps(axes.factor)).collect();
         let product = |start: usize| dimensions.iter().fold(start, |all, axis| all.saturating_mul(axis.values.len()));
-        let rows = if axes.count.is_empty() { sizes.len() } else { axes.count.len() };
+        let rows = if given_counts.is_empty() { sizes.len() } else { given_counts.len() };
         limits::SWEEP_RUNS.check(product(rows.saturating_mul(axes.seeds.get())) as u64).map_err(Failure::usage)?;
 
         let series = (0..product(1)).map(|index| Series::new(&base, &dimensions, index));
         let series = series.collect::<Result<Vec<_>, _>>()?;
         let points = series.iter().enumerate().flat_map(|(index, series)| {
-            let counts = if axes.count.is_empty() { series.counts(&sizes) } else { axes.count.clone() };
+            let counts = if given_counts.is_empty() { series.counts(&sizes) } else { given_counts.clone() };
             counts.into_iter().map(move |count| Point { series: index, count })
         });
         let points = points.skip(axes.shard.index).step_by(axes.shard.of).collect();
@@ -134,12 +144,13 @@ impl Sweep {
         let mut topologies = self.series.iter().map(|series| &series.scenario.topology);
         let only = topologies.next().filter(|first| topologies.all(|other| other == *first));
         let on = only.map_or(String::new(), |topology| format!(" on {topology}"));
-        format!("{}{on}, driver {} ({times})", self.base.workloads[0].collective, self.base.driver)
+        format!("{}{on}, driver {} ({times})", self.base.workloads[0].what(), self.base.driver)
     }
 
     pub fn describe(&self, point: &Point) -> String {
         let series = &self.series[point.series];
-        format!("{} at {}", series.name, Size(series.bytes(point.count)))
+        let size = format!(" at {}", Size(series.bytes(point.count)));
+        format!("{}{}", series.name, if series.workload().is_from_file() { "" } else { &size })
     }
 }
 
@@ -177,6 +188,7 @@ impl Series {
     /// The size of a collective of `count` elements.
     pub fn bytes(&self, count: u64) -> u64 {
         let shares = match self.workload().collective {
+            _ if self.workload().is_from_file() => 0,
             Kind::Barrier => 0,
             Kind::Scatter | Kind::Gather | Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll => self.ranks,
             _ => 1,
@@ -213,8 +225,10 @@ impl Axis {
 }
 
 impl Axes {
-    fn dimensions(&self, kind: Kind, topology: &str) -> Result<Vec<Axis>, Failure> {
-        let topologies = if self.topology.is_empty() { vec![topology.to_owned()] } else { self.topology.clone() };
+    fn dimensions(&self, base: &Scenario) -> Result<Vec<Axis>, Failure> {
+        let topologies = if self.topology.is_empty() { vec![base.topology.clone()] } else { self.topology.clone() };
+        // A trace takes the algorithms of its commonest collective.
+        let kind = if base.workloads[0].is_from_file() { Kind::AllReduce } else { base.workloads[0].collective };
         let axis = |key: &str, values: Vec<String>| Axis { key: key.to_owned(), values, extra: false };
         let expand = |name: &String| match name.trim().eq_ignore_ascii_case("all") {
             true => algorithms::offering(kind).iter().map(Algorithm::to_string).collect(),

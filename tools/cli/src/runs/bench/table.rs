@@ -25,6 +25,16 @@ const COLUMNS: [(&str, &str, usize); 12] = [
     ("link", "", 8),
 ];
 
+/// The same for a whole job, which has one row for each setting. The setting follows them.
+const JOB_COLUMNS: [(&str, &str, usize); 6] = [
+    ("time", "(us)", 13),
+    ("p99", "(us)", 13),
+    ("compute", "(us)", 13),
+    ("exposed", "(us)", 13),
+    ("busiest", "(B)", 13),
+    ("link", "", 10),
+];
+
 pub struct Table {
     title: String,
 }
@@ -37,14 +47,19 @@ impl Table {
     /// A row, under whatever headings it does not share with the one before.
     pub fn line(&self, row: &Row, previous: Option<&Row>) -> String {
         let mut text = if previous.is_none() { self.title.clone() } else { String::new() };
-        let previous = previous.filter(|previous| previous.series == row.series);
-        if previous.is_none() {
+        let in_series = previous.filter(|previous| previous.series == row.series);
+        if row.is_job && previous.is_none() {
+            text += &format!("#\n{}", headers(&JOB_COLUMNS));
+        } else if !row.is_job && in_series.is_none() {
             text += &heading(row);
         }
-        if let Some(why) = row.fallback.as_ref().filter(|_| previous.is_none_or(|last| last.path != row.path)) {
+        if let Some(why) = row.fallback.as_ref().filter(|_| in_series.is_none_or(|last| last.path != row.path)) {
             text += &format!("# ran {}: {why}\n", row.path);
         }
-        text += &aligned(' ', cells(row));
+        text += &match row.is_job {
+            true => format!("{}  {}\n", aligned(' ', &JOB_COLUMNS, job_cells(row)).trim_end(), row.series),
+            false => aligned(' ', &COLUMNS, cells(row)),
+        };
         if !row.is_good() {
             text += &format!("# {}: {}\n", row.status, row.error.as_deref().unwrap_or("see above").replace('\n', " "));
         }
@@ -75,13 +90,24 @@ fn heading(row: &Row) -> String {
     let sizes =
         [counted(row.ranks, "rank"), counted(row.seeds, "seed"), counted(row.iterations, "iteration")].join(", ");
     let place = if row.series.contains(&row.topology) { String::new() } else { format!(" on {}", row.topology) };
-    let names = aligned('#', COLUMNS.map(|(name, _, _)| name.to_owned()));
-    let units = aligned('#', COLUMNS.map(|(_, unit, _)| unit.to_owned()));
-    format!("#\n# {}{place}: {sizes}\n{names}{units}", row.series)
+    format!("#\n# {}{place}: {sizes}\n{}", row.series, headers(&COLUMNS))
+}
+
+fn headers<const N: usize>(columns: &[(&str, &str, usize); N]) -> String {
+    let (names, units) = (columns.map(|(name, _, _)| name.to_owned()), columns.map(|(_, unit, _)| unit.to_owned()));
+    aligned('#', columns, names) + &aligned('#', columns, units)
+}
+
+fn us(ns: u64) -> String {
+    format!("{:.2}", ns as f64 / 1e3)
+}
+
+fn job_cells(row: &Row) -> [String; JOB_COLUMNS.len()] {
+    let [compute, exposed] = [row.compute_ns, row.exposed_ns].map(|ns| ns.map_or("N/A".into(), us));
+    [us(row.time_ns), us(row.p99_ns), compute, exposed, row.busiest_link_bytes.to_string(), row.busiest_link.clone()]
 }
 
 fn cells(row: &Row) -> [String; COLUMNS.len()] {
-    let us = |ns: u64| format!("{:.2}", ns as f64 / 1e3);
     [
         row.size.to_string(),
         row.count.to_string(),
@@ -98,8 +124,8 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
     ]
 }
 
-fn aligned(lead: char, cells: [String; COLUMNS.len()]) -> String {
-    let cells = cells.iter().zip(COLUMNS).map(|(cell, (_, _, width))| format!("{cell:>width$}"));
+fn aligned<const N: usize>(lead: char, columns: &[(&str, &str, usize); N], cells: [String; N]) -> String {
+    let cells = cells.iter().zip(columns).map(|(cell, &(_, _, width))| format!("{cell:>width$}"));
     format!("{lead}{}\n", cells.collect::<Vec<_>>().join(" ").trim_end())
 }
 
