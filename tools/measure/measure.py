@@ -168,6 +168,15 @@ def flows(rig: Rig) -> Iterator[Row]:
         yield Row(work, f"Peak memory; it took {duration(run.seconds)}", run.peak_bytes / MIB, " MiB", at_most=2048)
 
 
+def job(rig: Rig) -> Iterator[Row]:
+    rig.genz("workload llama-70b --tp 8 --pp 2 --dp 64 --output step")
+    fabric = "--topology rail:128x8x32x16"
+    step, one = rig.compare(
+        rig.timer(f"sim step {fabric} --model flow"), rig.timer(f"sim all-reduce {fabric} --count 4M --timing-only")
+    )
+    yield faster("Flows: a step of Llama-70B on 1,024 endpoints", step, "one 16 MiB all-reduce as packets", one, 1)
+
+
 def growth(rig: Rig) -> Iterator[Row]:
     for count in (100, 1000):
         table = "[[workload]]\ncollective = 'all-reduce'\nconcurrent = true\n"
@@ -237,7 +246,7 @@ def length(rig: Rig) -> Iterator[Row]:
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
-        all_reduce, mpirun, parse, kernels, relay, decode, packets, flows, growth, scale, limit, start, length
+        all_reduce, mpirun, parse, kernels, relay, decode, packets, flows, job, growth, scale, limit, start, length
     )
 }
 

@@ -285,3 +285,22 @@ fn a_missing_mpi_or_a_small_fabric_says_what_to_do() {
     let (_, err) = expect(mpirun("mpirun", &[]).args(["-np", "5", "true"]), 2);
     assert!(err.contains("5 ranks") && err.contains("--topology"), "{err}");
 }
+
+#[test]
+fn a_recording_replays_with_every_message_and_names_what_it_lacks() {
+    for program in Program::for_each_mpi(&["recorded.c"]) {
+        let err = program.launch(mpirun(&program.launcher(), &["--record", "trace"]), "-n 4 ./program", 0);
+        let lacking = Vec::from_iter(err.lines().filter_map(|line| line.strip_suffix(" 4 not recorded")));
+        assert_eq!(lacking, ["MPI_Cart_create", "MPI_Comm_split", "MPI_Neighbor_allgather", "MPI_Scan"], "{err}");
+        assert!(!err.contains("one end"), "{err}");
+
+        let report = common::report(&format!("sim {}", program.folder.path().join("trace").display()), 0);
+        let kinds = report["workloads"][0]["trace"]["kinds"].as_array().unwrap().iter();
+        let kinds =
+            Vec::from_iter(kinds.map(|kind| format!("{} {}", kind["kind"].as_str().unwrap(), kind["operations"])));
+        assert_eq!(kinds, ["all 8", "2 ranks 2", "messages 40"], "{}", program.mpi);
+        let computed = |rank: usize| report["ranks"][rank]["compute_ns"].as_u64().unwrap();
+        assert!(computed(1) < computed(2) && report["workloads"][0]["trace"]["waited_for"][0]["rank"] == 2, "{report}");
+        assert!(report["notes"].to_string().contains("own operator ran on hosts"), "{}", report["notes"]);
+    }
+}

@@ -10,6 +10,7 @@ mod hardware;
 mod ports;
 mod shortcuts;
 mod skew;
+mod traces;
 
 use genz_lab::report::Status;
 use genz_lab::scenario::Workload;

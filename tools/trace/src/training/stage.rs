@@ -144,7 +144,7 @@ impl Stage<'_> {
         let span = Span::from_ns((operations / self.step.plan.flops as f64 * 1e9).min(1e15).round() as u64);
         let token_bytes = u64::from(model.hidden) * VALUE_BYTES;
         self.exchange(format!("{name}, dispatch"), shares.iter().map(|share| share * token_bytes).collect());
-        self.then(name.clone(), Work::Compute { span, on_host: false });
+        self.then(name.clone(), if span > Span::ZERO { Work::Compute { span, on_host: false } } else { Work::Nothing });
         self.exchange(format!("{name}, combine"), vec![own_share * token_bytes; shares.len()]);
         // The ranks hold partial sums: of the block's result going forwards, and of its input's gradient going back.
         let has_partial_sums =

@@ -22,6 +22,8 @@ struct membership {
     /* Made at the first call that is offloaded. */
     struct attachment *at;
     uint64_t group;
+    /* Whether a recording has listed its ranks. */
+    bool is_listed;
 };
 
 static void agree(struct membership *member, enum route route) {

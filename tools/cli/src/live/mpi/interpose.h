@@ -60,6 +60,12 @@ static void interpose(struct function *function) {
     functions = function;
 }
 
+/* These do nothing unless record.c has defined them. */
+#ifndef RECORD
+#define BEGIN_CALL
+#define RECORD(...)
+#endif
+
 /* Defines MPI_X and PMPI_X. The statements that follow the arguments may use `function`, and `real` to call the real
  * one. Each entry interposes too, since another library's constructor may call it before the shim's have run. */
 #define WRAP(X, parameters, arguments, ...)                                                                            \
@@ -75,5 +81,6 @@ static void interpose(struct function *function) {
         struct function *function = &function_##X;                                                                     \
         interpose(function);                                                                                           \
         __typeof__(&wrap_##X) real = function->real;                                                                   \
+        BEGIN_CALL;                                                                                                    \
         __VA_ARGS__;                                                                                                   \
     }

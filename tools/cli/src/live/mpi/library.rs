@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::failure::Failure;
 
-const SOURCES: [(&str, &str); 11] = [
+const SOURCES: [(&str, &str); 13] = [
     ("shim.c", include_str!("shim.c")),
     ("agreement.h", include_str!("agreement.h")),
     ("attach.h", include_str!("attach.h")),
@@ -20,6 +20,8 @@ const SOURCES: [(&str, &str); 11] = [
     ("interpose.h", include_str!("interpose.h")),
     ("job.h", include_str!("job.h")),
     ("operands.h", include_str!("operands.h")),
+    ("record.c", include_str!("record.c")),
+    ("record.h", include_str!("record.h")),
     ("registry.h", include_str!("registry.h")),
     ("route.h", include_str!("route.h")),
 ];
@@ -53,16 +55,17 @@ impl Mpi {
         Ok(Self { mpirun, mpicc })
     }
 
-    /// The shim for this MPI, from the user's cache or else built now.
-    pub fn library(&self) -> Result<Library, Failure> {
+    /// The shim for this MPI, from the user's cache or else built now. One that `records` sees messages too.
+    pub fn library(&self, records: bool) -> Result<Library, Failure> {
+        let main = if records { "record.c" } else { "shim.c" };
         let cache = cache_folder();
-        let cached = cache.as_ref().map(|cache| cache.join(format!("mpi-{:016x}.so", self.fingerprint())));
+        let cached = cache.as_ref().map(|cache| cache.join(format!("mpi-{:016x}.so", self.fingerprint(main))));
         if let Some(path) = cached.clone().filter(|path| path.is_file()) {
             return Ok(Library { path, _folder: None });
         }
         let folder = cache.and_then(|cache| tempfile::tempdir_in(cache).ok()).map_or_else(tempfile::tempdir, Ok);
         let folder = folder.map_err(|cause| Failure::run(format_args!("cannot make a folder to build in: {cause}")))?;
-        let built = self.build(folder.path())?;
+        let built = self.build(main, folder.path())?;
         // The rename keeps a run that starts meanwhile from loading half a file.
         Ok(match cached.filter(|cached| fs::rename(&built, cached).is_ok()) {
             Some(path) => Library { path, _folder: None },
@@ -71,9 +74,9 @@ impl Mpi {
     }
 
     /// Changes with the sources, and when either program is replaced.
-    fn fingerprint(&self) -> u64 {
+    fn fingerprint(&self, main: &str) -> u64 {
         let mut hasher = DefaultHasher::new();
-        SOURCES.hash(&mut hasher);
+        (SOURCES, main).hash(&mut hasher);
         for program in [&self.mpirun, &self.mpicc] {
             let changed = fs::metadata(program).and_then(|metadata| metadata.modified());
             (program, fs::canonicalize(program).ok(), changed.ok()).hash(&mut hasher);
@@ -81,13 +84,13 @@ impl Mpi {
         hasher.finish()
     }
 
-    fn build(&self, folder: &Path) -> Result<PathBuf, Failure> {
+    fn build(&self, main: &str, folder: &Path) -> Result<PathBuf, Failure> {
         for (name, text) in SOURCES {
             fs::write(folder.join(name), text)
                 .map_err(|cause| Failure::run(format_args!("cannot write {name}: {cause}")))?;
         }
         let mut command = Command::new(&self.mpicc);
-        command.args(["-O2", "-shared", "-fPIC", "-pthread", "shim.c", "-ldl", "-o", "shim.so"]).current_dir(folder);
+        command.args(["-O2", "-shared", "-fPIC", "-pthread", main, "-ldl", "-o", "shim.so"]).current_dir(folder);
         let said = match command.output() {
             Ok(output) if output.status.success() => return Ok(folder.join("shim.so")),
             Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),

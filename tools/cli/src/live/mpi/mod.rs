@@ -3,6 +3,7 @@
 //! `shim.c` is preloaded into every rank. It finds its endpoint, and leaves its counts, in the fabric's private folder.
 
 mod library;
+mod recording;
 mod summary;
 
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 use genz_lab::{Algorithm, Kind, Scenario, Span};
 use genz_runtime::attach::JobFabric;
 use genz_schedule::algorithms;
+use genz_trace::Files;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -38,7 +40,8 @@ const INTERRUPT_GRACE: Duration = Duration::from_secs(2);
 /// Without --topology, the fabric is a star with as many endpoints as -np asks for.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  genz mpirun --topology tree:2x2 --capture mpi.pcapng -- -np 4 ./solver\n  \
-    genz mpirun --mpirun mpirun.mpich --algorithm ring -- -n 8 ./solver")]
+    genz mpirun --mpirun mpirun.mpich --algorithm ring -- -n 8 ./solver\n  \
+    genz mpirun --record trace -- -np 4 ./solver && genz sim trace --rate 400Gb/s")]
 pub struct Args {
     /// The launcher to run
     #[arg(long, value_name = "PROGRAM", default_value = "mpirun")]
@@ -55,6 +58,9 @@ pub struct Args {
     /// The longest that a rank stays in one collective
     #[arg(long, value_name = "TIME", default_value = "1440min", value_parser = genz_fabric::units::parse_span)]
     timeout: Span,
+    /// Also write the program's communication, and the computation between, as a trace for `genz sim`
+    #[arg(long, value_name = "FOLDER")]
+    record: Option<PathBuf>,
     /// The arguments of mpirun
     #[arg(last = true, required = true, value_name = "ARGS")]
     arguments: Vec<OsString>,
@@ -65,7 +71,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Status, Failure> {
     let scenario = args.scenario()?;
     let mpi = Mpi::find(&args.mpirun, args.mpicc.as_deref())?;
-    let library = mpi.library()?;
+    args.record.as_deref().map(Files::prepare).transpose()?;
+    let library = mpi.library(args.record.is_some())?;
     let mut fabric = JobFabric::open(&scenario)?;
     let cannot_start = |cause| Failure::run(format_args!("cannot start {}: {cause}", mpi.mpirun.display()));
     let mut job = args.command(&mpi, &library.path, &fabric).and_then(Job::start).map_err(cannot_start)?;
@@ -76,6 +83,11 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     let mut summary = Summary::read(fabric.folder());
     let recoveries: String =
         fabric.recoveries().iter().map(|recovery| format!("genz: recovered: {recovery}\n")).collect();
+    let recorded = match &args.record {
+        Some(folder) if status.success() => recording::save(fabric.folder(), folder),
+        Some(_) => Ok("genz: a job that fails is not recorded\n".into()),
+        None => Ok("genz: times here describe this machine; for a fabric's, use --record and then `genz sim`\n".into()),
+    };
     let stats;
     (stats, summary.last_counts) = fabric.close()?;
 
@@ -84,6 +96,7 @@ pub fn run(args: Args) -> Result<Status, Failure> {
     // Standard output is the program's.
     let _ =
         write!(io::stderr(), "genz: {summary}genz: links carried {packets} packets, on {driver}\n{recoveries}{ending}");
+    let _ = write!(io::stderr(), "{}", recorded?);
     Ok(if status.success() { Status::Success } else { Status::Failed })
 }
 

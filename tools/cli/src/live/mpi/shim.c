@@ -64,7 +64,8 @@ AROUND(Comm_create_from_group, (MPI_Group group, const char *tag, MPI_Info info,
 
 /* Collectives that run on the fabric. A large-count form is counted under its own name. */
 #define OFFLOAD(X, parameters, arguments, description)                                                                 \
-    WRAP(X, parameters, arguments, int error; enum route route = offload(description, function->name + 1, &error);     \
+    WRAP(X, parameters, arguments, RECORD(record_even(&frame, description)); int error;                                \
+         enum route route = offload(description, function->name + 1, &error);                                          \
          function->calls[route]++; return route == FABRIC ? error : real arguments)
 
 #define SIDES(Count) const void *s, Count s_count, MPI_Datatype s_type, void *r, Count r_count, MPI_Datatype r_type
@@ -95,33 +96,57 @@ COLLECTIVES(, int)
 COLLECTIVES(_c, MPI_Count)
 #endif
 
-/* The other blocking collectives, and the commonest non-blocking ones, are only counted. */
-#define PASS(X, parameters, arguments) WRAP(X, parameters, arguments, function->calls[NOT_TAKEN]++; return real arguments)
+/* The other collectives are only counted. The statement after their arguments is for a recording. */
+#define PASS(X, parameters, arguments, ...)                                                                            \
+    WRAP(X, parameters, arguments, RECORD(__VA_ARGS__); function->calls[NOT_TAKEN]++; return real arguments)
+#define LIST(...) __VA_ARGS__
+#define STARTS(X, parameters, arguments, ...)                                                                          \
+    PASS(X, (LIST parameters, MPI_Request *request), (LIST arguments, request), frame.request = request; __VA_ARGS__)
+#define STARTS_EVEN(X, parameters, arguments, description) STARTS(X, parameters, arguments, record_even(&frame, description))
+#define BOTH(X, IX, ...) PASS(X, __VA_ARGS__) STARTS(IX, __VA_ARGS__)
 
 #define BLOCK(x) int x##_count, MPI_Datatype x##_type
 #define BLOCKS(x) const int x##_counts[], const int x##_offsets[], MPI_Datatype x##_type
 #define TYPED_BLOCKS(x) const int x##_counts[], const int x##_offsets[], const MPI_Datatype x##_types[]
-#define REDUCTION const void *s, void *r, BLOCK(r), MPI_Op op
 
-PASS(Gatherv, (const void *s, BLOCK(s), void *r, BLOCKS(r), int root, MPI_Comm comm),
-     (s, s_count, s_type, r, r_counts, r_offsets, r_type, root, comm))
-PASS(Scatterv, (const void *s, BLOCKS(s), void *r, BLOCK(r), int root, MPI_Comm comm),
-     (s, s_counts, s_offsets, s_type, r, r_count, r_type, root, comm))
-PASS(Allgatherv, (const void *s, BLOCK(s), void *r, BLOCKS(r), MPI_Comm comm),
-     (s, s_count, s_type, r, r_counts, r_offsets, r_type, comm))
-PASS(Alltoallv, (const void *s, BLOCKS(s), void *r, BLOCKS(r), MPI_Comm comm),
-     (s, s_counts, s_offsets, s_type, r, r_counts, r_offsets, r_type, comm))
-PASS(Alltoallw, (const void *s, TYPED_BLOCKS(s), void *r, TYPED_BLOCKS(r), MPI_Comm comm),
-     (s, s_counts, s_offsets, s_types, r, r_counts, r_offsets, r_types, comm))
-PASS(Reduce_scatter, (const void *s, void *r, const int counts[], MPI_Datatype type, MPI_Op op, MPI_Comm comm),
-     (s, r, counts, type, op, comm))
-PASS(Scan, (REDUCTION, MPI_Comm comm), (s, r, r_count, r_type, op, comm))
-PASS(Exscan, (REDUCTION, MPI_Comm comm), (s, r, r_count, r_type, op, comm))
-PASS(Ibarrier, (MPI_Comm comm, MPI_Request *request), (comm, request))
-PASS(Ibcast, (void *r, BLOCK(r), int root, MPI_Comm comm, MPI_Request *request), (r, r_count, r_type, root, comm, request))
-PASS(Ireduce, (REDUCTION, int root, MPI_Comm comm, MPI_Request *request), (s, r, r_count, r_type, op, root, comm, request))
-PASS(Iallreduce, (REDUCTION, MPI_Comm comm, MPI_Request *request), (s, r, r_count, r_type, op, comm, request))
-PASS(Iallgather, (const void *s, BLOCK(s), void *r, BLOCK(r), MPI_Comm comm, MPI_Request *request),
-     (s, s_count, s_type, r, r_count, r_type, comm, request))
-PASS(Ialltoall, (const void *s, BLOCK(s), void *r, BLOCK(r), MPI_Comm comm, MPI_Request *request),
-     (s, s_count, s_type, r, r_count, r_type, comm, request))
+STARTS_EVEN(Ibarrier, (MPI_Comm comm), (comm), collective(comm, BARRIER, 0))
+STARTS_EVEN(Ibcast, (void *r, BLOCK(r), int root, MPI_Comm comm), (r, r_count, r_type, root, comm),
+            broadcast(r, r_count, r_type, root, comm))
+STARTS_EVEN(Iscatter, (SIDES(int), int root, MPI_Comm comm), (s, s_count, s_type, r, r_count, r_type, root, comm),
+            scatter(SIDE(s), SIDE(r), root, comm))
+STARTS_EVEN(Igather, (SIDES(int), int root, MPI_Comm comm), (s, s_count, s_type, r, r_count, r_type, root, comm),
+            gather(SIDE(s), SIDE(r), root, comm))
+STARTS_EVEN(Iallgather, (SIDES(int), MPI_Comm comm), (s, s_count, s_type, r, r_count, r_type, comm),
+            all_gather(SIDE(s), SIDE(r), comm))
+STARTS_EVEN(Ialltoall, (SIDES(int), MPI_Comm comm), (s, s_count, s_type, r, r_count, r_type, comm),
+            all_to_all(SIDE(s), SIDE(r), comm))
+STARTS_EVEN(Ireduce, (OPERANDS(int), int root, MPI_Comm comm), (s, r, count, type, op, root, comm),
+            reduction(comm, REDUCE, root, s, r, count, type, op))
+STARTS_EVEN(Iallreduce, (OPERANDS(int), MPI_Comm comm), (s, r, count, type, op, comm),
+            reduction(comm, ALL_REDUCE, 0, s, r, count, type, op))
+STARTS_EVEN(Ireduce_scatter_block, (OPERANDS(int), MPI_Comm comm), (s, r, count, type, op, comm),
+            reduction(comm, REDUCE_SCATTER, 0, s, r, count, type, op))
+BOTH(Gatherv, Igatherv, (const void *s, BLOCK(s), void *r, BLOCKS(r), int root, MPI_Comm comm),
+     (s, s_count, s_type, r, r_counts, r_offsets, r_type, root, comm),
+     record_uneven(&frame, collective(comm, GATHER, root), s == MPI_IN_PLACE ? r_counts + root : &s_count,
+                   s == MPI_IN_PLACE ? r_type : s_type, NULL))
+BOTH(Scatterv, Iscatterv, (const void *s, BLOCKS(s), void *r, BLOCK(r), int root, MPI_Comm comm),
+     (s, s_counts, s_offsets, s_type, r, r_count, r_type, root, comm),
+     record_uneven(&frame, collective(comm, SCATTER, root), r == MPI_IN_PLACE ? s_counts + root : &r_count,
+                   r == MPI_IN_PLACE ? s_type : r_type, NULL))
+BOTH(Allgatherv, Iallgatherv, (const void *s, BLOCK(s), void *r, BLOCKS(r), MPI_Comm comm),
+     (s, s_count, s_type, r, r_counts, r_offsets, r_type, comm), struct collective c = collective(comm, ALL_GATHER, 0);
+     record_uneven(&frame, c, r_counts + c.rank, r_type, NULL))
+BOTH(Reduce_scatter, Ireduce_scatter, (const void *s, void *r, const int counts[], MPI_Datatype type, MPI_Op op, MPI_Comm comm),
+     (s, r, counts, type, op, comm), struct collective c = reduction(comm, REDUCE_SCATTER, 0, s, r, 0, type, op);
+     record_uneven(&frame, c, counts + c.rank, type, NULL))
+BOTH(Alltoallv, Ialltoallv, (const void *s, BLOCKS(s), void *r, BLOCKS(r), MPI_Comm comm),
+     (s, s_counts, s_offsets, s_type, r, r_counts, r_offsets, r_type, comm),
+     record_uneven(&frame, collective(comm, ALL_TO_ALL, 0), s == MPI_IN_PLACE ? r_counts : s_counts,
+                   s == MPI_IN_PLACE ? r_type : s_type, NULL))
+BOTH(Alltoallw, Ialltoallw, (const void *s, TYPED_BLOCKS(s), void *r, TYPED_BLOCKS(r), MPI_Comm comm),
+     (s, s_counts, s_offsets, s_types, r, r_counts, r_offsets, r_types, comm),
+     record_uneven(&frame, collective(comm, ALL_TO_ALL, 0), s == MPI_IN_PLACE ? r_counts : s_counts, MPI_DATATYPE_NULL,
+                   s == MPI_IN_PLACE ? r_types : s_types))
+BOTH(Scan, Iscan, (OPERANDS(int), MPI_Comm comm), (s, r, count, type, op, comm), )
+BOTH(Exscan, Iexscan, (OPERANDS(int), MPI_Comm comm), (s, r, count, type, op, comm), )
