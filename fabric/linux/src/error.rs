@@ -115,7 +115,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
         (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Load the driver with `sudo modprobe veth`; {SIMULATOR}")),
         (Needs::Tap, EPERM | EACCES | ENOENT | ENODEV) => forbidden(
             "TAP needs to read and write /dev/net/tun: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`. \
-             Shaper of `--link veth` do not need it",
+             Links of `--link veth` do not need it",
         ),
         (Needs::HostNetwork, EPERM | EACCES) => {
             forbidden("A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: run as root")

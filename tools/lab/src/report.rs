@@ -217,7 +217,7 @@ pub struct Wait {
     pub rank: u32,
     /// In how many collectives and messages it came last.
     pub times: u64,
-    /// How long after the first it came, added up.
+    /// How long it computed on the critical path while some rank further along that was waiting.
     pub waited_ns: u64,
 }
 

@@ -215,6 +215,8 @@ impl<'a> TraceLog<'a> {
         let mut next = lasts.max_by_key(|&place| (self.time(place).ended, Reverse(place.0)));
         let (mut critical, mut waits) = (vec![Span::ZERO; self.kinds.len()], BTreeMap::<u32, (u64, Span)>::new());
         let (mut computed, ns) = (Span::ZERO, |at: Time| (at - origin).as_ns());
+        // Since when some rank further along the path has been waiting. A rank that only passes a delay on is not to blame.
+        let mut waiting_since = Time::NEVER;
         while let Some(place) = next {
             // A rank that came only as the step ended, or later, did not hold it up.
             let (ended, mut partners) = (self.time(place).ended, self.partners(place));
@@ -228,14 +230,16 @@ impl<'a> TraceLog<'a> {
             if let Some(first) =
                 partners.iter().map(|&partner| self.time(partner).began).min().filter(|&first| first < began)
             {
-                let (count, waited) = waits.entry(self.ranks[last.0 as usize]).or_default();
-                (*count, *waited) = (*count + 1, *waited + (began - first));
+                waits.entry(self.ranks[last.0 as usize]).or_default().0 += 1;
+                waiting_since = waiting_since.min(first);
             }
             if times.critical_path.last().is_none_or(|leg| leg.rank != rank) {
                 times.critical_path.push(Leg { rank, end_ns: ns(ended), ..Leg::default() });
                 computed = Span::ZERO;
             }
             let part = if matches!(self.action(place), Action::Compute { .. }) {
+                let (_, waited) = waits.entry(rank).or_default();
+                *waited = *waited + (ended - began.max(waiting_since).min(ended));
                 &mut computed
             } else {
                 &mut critical[self.kind(place)]
@@ -251,6 +255,7 @@ impl<'a> TraceLog<'a> {
         times.critical_path.reverse();
         times.waited_for =
             waits.into_iter().map(|(rank, (times, waited))| Wait { rank, times, waited_ns: waited.as_ns() }).collect();
+        times.waited_for.retain(|wait| wait.waited_ns > 0);
         times.waited_for.sort_by_key(|wait| Reverse(wait.waited_ns));
         times.waited_for.truncate(WAITED_FOR);
         critical
