@@ -163,6 +163,7 @@ impl Endpoint {
                 );
             }
             Class::Ack => return Ok(self.handle_ack(now, packet, &Ack::parse(packet)?)),
+            Class::WriteMsg if train.run().count() > 1 => self.shared.offload.handle_train(now, train),
             Class::WriteMsg | Class::MulticastWriteMsg => self.shared.offload.handle_packet(now, packet),
             Class::Read | Class::Write | Class::LdmRead => {
                 self.shared.registry.handle_request(packet, &mut self.shared.counters)?

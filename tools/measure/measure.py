@@ -45,11 +45,11 @@ class Row:
     def reached(self) -> bool:
         return (self.at_least or 0) <= self.value <= (self.at_most or self.value)
 
-    def markdown(self, name: str) -> str:
+    def markdown(self, name: str, stolen: float) -> str:
         goal = f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:g}"
         figure = f"{self.value:.{2 if self.value < 10 else 1 if self.value < 100 else 0}f}{self.unit}"
         verdict = "" if self.reached() else ", **missed**"
-        return f"| `{name}` | {self.work} | {self.detail} | **{figure}** | {goal}{verdict} |"
+        return f"| `{name}` | {self.work} | {self.detail} | **{figure}** | {goal}{verdict} | {stolen:.1%} |"
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,16 @@ def all_reduce(rig: Rig) -> Iterator[Row]:
         yield faster(f"f32 all-reduce of {size}, `star:16` on veth", ours, "Open MPI over TCP", theirs, goal)
 
 
+def ring(rig: Rig) -> Iterator[Row]:
+    size, count, iterations = LARGE
+    line = f"run all-reduce --topology star:16 --algorithm ring --count {count} --iterations {iterations}"
+    ours, theirs = rig.compare(partial(rig.fabric_seconds, line), partial(rig.mpi_seconds, count, iterations))
+    yield faster(f"The same of {size} by `--algorithm ring`", ours, "Open MPI over TCP", theirs, 1)
+
+
 def mpirun(rig: Rig) -> Iterator[Row]:
     launcher = [str(rig.binary), "mpirun", "--topology", "star:16", "--"]
-    for (size, count, iterations), goal in ((SMALL, 2), (LARGE, 1)):
+    for (size, count, iterations), goal in ((SMALL, 2), (LARGE, 1.25)):
         program = partial(rig.mpi_seconds, count, iterations)
         ours, theirs = rig.compare(partial(program, launcher), program)
         yield faster(f"An MPI program through `genz mpirun`, {size}", ours, "Open MPI over TCP", theirs, goal)
@@ -185,7 +192,8 @@ def growth(rig: Rig) -> Iterator[Row]:
         (rig.scratch / f"graph-{count}.toml").write_text(graph_file(count))
     cases = [
         ("Ten times the concurrent workloads", "workloads-{}.toml", "100", "1000"),
-        ("Ten times the switches of a graph file", "barrier --algorithm binomial --topology graph-{}.toml", "1000", "10000"),
+        ("Ten times the switches of a graph file", "barrier --algorithm binomial --topology graph-{}.toml", "1000",
+         "10000"),
     ] + [
         (f"Ten times the ranks, `{name}`", f"{flags} --count 2 --topology tree:{{}}x100", "20", "200")
         for name, flags in (
@@ -198,7 +206,8 @@ def growth(rig: Rig) -> Iterator[Row]:
         yield Row(work, f"{duration(many)}, from {duration(few)}", many / few, "× the time", at_most=20)
     line = "sim barrier --topology tree:100x100"
     whole, dead = rig.compare(rig.timer(line), rig.timer(f"{line} --kill e5@0ms", status=1))
-    yield Row("A dead rank among 10,000", f"{duration(dead)}, from {duration(whole)}", dead / whole, "× the time", at_most=10)
+    detail = f"{duration(dead)}, from {duration(whole)}"
+    yield Row("A dead rank among 10,000", detail, dead / whole, "× the time", at_most=10)
 
 
 def limit(rig: Rig) -> Iterator[Row]:
@@ -246,7 +255,8 @@ def length(rig: Rig) -> Iterator[Row]:
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
-        all_reduce, mpirun, parse, kernels, relay, decode, packets, flows, job, growth, scale, limit, start, length
+        all_reduce, ring, mpirun, parse, kernels, relay, decode, packets, flows, job, growth, scale, limit, start,
+        length,
     )
 }
 
@@ -293,6 +303,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
+def processor_ticks() -> tuple[int, int]:
+    """All of the processors' time so far, and how much of it the host of a virtual machine has taken away."""
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return sum(ticks), ticks[7]
+
+
 def hardware() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
@@ -331,6 +347,7 @@ def main() -> int:
     measured: dict[str, list[str]] = {}
     all_reached = True
     for name in options.names or MEASUREMENTS:
+        before = processor_ticks()
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 rows = list(MEASUREMENTS[name](Rig(binary.resolve(), Path(scratch), options.repeats)))
@@ -338,7 +355,8 @@ def main() -> int:
             print(f"{name} was not measured: {why}", file=sys.stderr)
             all_reached = False
             continue
-        measured[name] = [row.markdown(name) for row in rows]
+        total, stolen = (now - then for now, then in zip(processor_ticks(), before))
+        measured[name] = [row.markdown(name, stolen / max(total, 1)) for row in rows]
         all_reached &= all(row.reached() for row in rows)
         print("\n".join(measured[name]), flush=True)
     if options.update:

@@ -5,7 +5,8 @@
 
 use crate::collective::Collective;
 use crate::format::section::{get, pack, put_words, words};
-use crate::format::table::{COLLECTIVE_BODY as BODY, HEADER};
+use crate::format::table::{COLLECTIVE_BODY as BODY, HEADER, MESSAGE_BODY};
+use crate::message::WriteMsg;
 use crate::{Class, MAX_PACKET, MAX_PAYLOAD, Packet, Result, crc};
 
 /// Packets that lie back to back, and have the same length, opcode and route. A switch decides once for all of them.
@@ -15,7 +16,8 @@ pub struct Run<'a> {
     bytes: &'a [u8],
 }
 
-/// Any one packet, or full collective packets that differ only in payload, in `tag`, and in counting `segment` up.
+/// Any one packet, or full packets that differ only in payload, in `tag`, and in counting up. Collective packets count
+/// `segment`, and those of a reliable Write MSG count `woff` and the first word of `rcvtag`.
 #[derive(Clone, Copy, Debug)]
 pub struct Train<'a>(Run<'a>);
 
@@ -151,7 +153,7 @@ pub fn extend<'a>(space: &mut [u8], size: usize, payloads: impl Iterator<Item = 
     let first = Packet::trusted(first);
     let Some(layout) = (rest.len() >= size).then(|| HeadLayout::of(first)).flatten() else { return size };
     let (head, flags) = (words::<HEAD_WORDS>(first.bytes()), first.bytes()[size - 4]);
-    let (tag, segment) = (get!(HEADER, head, "tag") as u32, head[layout.segment_word]);
+    let (tag, firsts) = (get!(HEADER, head, "tag") as u32, layout.counters.map(|(word, _)| head[word]));
     let mut payloads = payloads.zip(1..);
     size + crc::seal_each(
         rest,
@@ -162,7 +164,9 @@ pub fn extend<'a>(space: &mut [u8], size: usize, payloads: impl Iterator<Item = 
             let size = packet.len();
             put_words(packet, head);
             put_words(&mut packet[4..], [head[1] & !tag_word(!0) | tag_word(tag + ahead)]);
-            put_words(&mut packet[4 * layout.segment_word..], [segment.wrapping_add(ahead)]);
+            for ((word, unit), first) in layout.counters.into_iter().zip(firsts) {
+                put_words(&mut packet[4 * word..], [first.wrapping_add(ahead * unit)]);
+            }
             packet[size - TAIL_BYTES..][..MAX_PAYLOAD].copy_from_slice(payload);
             packet[size - 4] = flags;
             true
@@ -191,7 +195,10 @@ fn tag_word(tag: u32) -> u32 {
 
 /// Where the fields of a packet that can lead a train lie.
 struct HeadLayout {
-    segment_word: usize,
+    /// The words that count up, each with its step. They may be the same one.
+    counters: [(usize, u32); 2],
+    /// How many packets can follow before one of them wraps.
+    most: u32,
     head_words: usize,
 }
 
@@ -199,14 +206,28 @@ impl HeadLayout {
     #[inline]
     fn of(packet: Packet<'_>) -> Option<Self> {
         let (size, lead) = (packet.bytes().len(), packet.first_words());
-        if packet.class() != Class::Collective || !(TAIL_BYTES..=TAIL_BYTES + 4 * HEAD_WORDS).contains(&size) {
+        if get!(HEADER, lead, "nh") == 1 || !(TAIL_BYTES..=TAIL_BYTES + 4 * HEAD_WORDS).contains(&size) {
             return None;
         }
-        let parsed = Collective::parse(packet).ok()?;
-        let is_plain = parsed.payload.len() == MAX_PAYLOAD && get!(HEADER, lead, "nh") == 0;
-        let in_body = pack!(BODY, "segment" = u32::MAX).iter().position(|&word| word != 0)?;
-        let segment_word = const { HEADER.words() } + get!(HEADER, lead, "gc") as usize + in_body;
-        is_plain.then_some(Self { segment_word, head_words: (size - TAIL_BYTES) / 4 })
+        let body = const { HEADER.words() } + get!(HEADER, lead, "gc") as usize;
+        let counter = |one: &[u32]| one.iter().position(|&word| word != 0).map(|word| (body + word, one[word]));
+        let (payload, counters, most) = match packet.class() {
+            Class::Collective => {
+                let Collective { head, payload, .. } = Collective::parse(packet).ok()?;
+                (payload, [counter(&pack!(BODY, "segment" = 1u32))?; 2], !head.segment)
+            }
+            Class::WriteMsg => {
+                let write = WriteMsg::parse(packet).ok().filter(|write| !write.unreliable)?;
+                let ([number], offset) = (words(&write.rcvtag?), counter(&pack!(MESSAGE_BODY, "woff" = 1u16))?);
+                (
+                    write.payload,
+                    [offset, (body + MESSAGE_BODY.words(), 1)],
+                    (!number).min(0x7ff - u32::from(write.woff)),
+                )
+            }
+            _ => return None,
+        };
+        (payload.len() == MAX_PAYLOAD).then_some(Self { counters, most, head_words: (size - TAIL_BYTES) / 4 })
     }
 
     /// How many packets at the start of `rest` follow `first`.
@@ -215,13 +236,14 @@ impl HeadLayout {
         let (size, head) = (first.bytes().len(), words::<HEAD_WORDS>(first.bytes()));
         let mut mask = [0; HEAD_WORDS];
         mask[..self.head_words].fill(!0);
-        (mask[1], mask[self.segment_word]) = (!tag_word(!0), 0);
+        (mask[1], mask[self.counters[0].0], mask[self.counters[1].0]) = (!tag_word(!0), 0, 0);
         let pattern = MaskedBytes::<{ 4 * HEAD_WORDS }>::new(first.bytes(), mask);
         let flags = first.bytes()[size - 4];
         let follows = |&(next, before): &(&[u8], u32)| {
-            pattern.fits(next) && words::<1>(&next[4 * self.segment_word..]) == [before + 1] && next[size - 4] == flags
+            let counts = |&(word, unit): &(usize, u32)| words(&next[4 * word..]) == [head[word] + (before + 1) * unit];
+            pattern.fits(next) && self.counters.iter().all(counts) && next[size - 4] == flags
         };
-        rest.chunks_exact(size).zip(head[self.segment_word]..u32::MAX).take_while(follows).count()
+        rest.chunks_exact(size).zip(0..self.most).take_while(follows).count()
     }
 }
 
@@ -310,6 +332,30 @@ mod tests {
             readdress(&mut space[..len], &one_by_one(other)[..size]);
             assert_eq!(space[..len], one_by_one(other));
         }
+    }
+
+    #[test]
+    fn a_message_makes_trains_as_far_as_its_numbers_do_not_wrap() {
+        let encode = |woff: u16, number: u32, subnet: u32| {
+            let packets = PAYLOADS.iter().zip(0..).flat_map(|(payload, ahead): (_, u16)| {
+                let header = Header { tag: ahead, ..Header::new(GlobalId(7), GlobalId(subnet + 1)) };
+                let (mut rcvtag, mut space) = ([9; 12], [0; MAX_PACKET]);
+                put_words(&mut rcvtag, [number.wrapping_add(ahead.into())]);
+                let write =
+                    WriteMsg { header, woff: woff + ahead, rcvtag: Some(rcvtag), payload, ..WriteMsg::default() };
+                let len = write.encode(&mut space);
+                space[..len].to_vec()
+            });
+            Vec::from_iter(packets)
+        };
+        for (woff, subnet) in (0..0x7fc).zip([0, 5 << 12].into_iter().cycle()) {
+            let (good, mut space) = (encode(woff, 77, subnet), [0; 2000]);
+            let size = good.len() / PAYLOADS.len();
+            space[..size].copy_from_slice(&good[..size]);
+            let len = extend(&mut space, size, PAYLOADS[1..].iter());
+            assert_eq!((&space[..len], lengths(&good)), (&good[..], vec![4]), "woff {woff}");
+        }
+        assert_eq!([lengths(&encode(0x7fe, 0, 0)), lengths(&encode(0, u32::MAX, 0))], [[2, 2], [1, 3]]);
     }
 
     #[test]

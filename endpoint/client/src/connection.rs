@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use genz_fabric::{Span, Time};
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, Shutdown, SockFlag, SockType, UnixAddr};
 
 use crate::Error;
@@ -123,7 +124,8 @@ fn greet(path: &Path) -> io::Result<(OwnedFd, SharedMemory, Reply)> {
     let socket = socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
     let address = UnixAddr::new(path)?;
     retry(|| socket::connect(socket.as_raw_fd(), &address))?;
-    let (memory, descriptor) = SharedMemory::create(SHARED_BYTES)?;
+    // A file past `ulimit -f` would kill the process.
+    let (memory, descriptor) = SharedMemory::create(SHARED_BYTES.min(getrlimit(Resource::RLIMIT_FSIZE)?.0))?;
     let hello = Call { token: 0, verb: Verb::Hello { version: VERSION } }.encode();
     let (parts, rights) = ([IoSlice::new(&hello)], [descriptor.as_raw_fd()]);
     let rights = [ControlMessage::ScmRights(&rights)];

@@ -290,7 +290,9 @@ impl Group {
         let input = to_bytes(&data[..gives as usize * count]);
         let place = BufferRange { offset: 0, input_len: input.len(), output_len: gets as usize * count * U::SIZE };
         let (group, Options { ch, ahead, .. }) = (self.membership.id, self.options);
-        let ticket = Arc::new(self.session().call(Verb::Post { group, place, ch, ahead, params }, input));
+        let ticket = Arc::new(
+            self.session().call(Verb::Post { group, place, ch, ahead, uncounted: false, params, counts: None }, input),
+        );
         let collective = Collective { group, ticket: Arc::clone(&ticket), decode: Output::decode };
         let membership = Arc::clone(&self.membership);
         let result = async move {

@@ -1,7 +1,7 @@
 //! What a program and its endpoint say to each other, and its form on the attach socket.
 //!
 //! A record is a sequence of little-endian 64-bit words, so that a C struct can be one. `docs/programs.md` has the
-//! tables, which are a promise: a change needs a new [`VERSION`].
+//! tables, which are a promise: a change to what a record means needs a new [`VERSION`].
 
 #![allow(missing_docs, reason = "`docs/programs.md` describes each word")]
 
@@ -19,6 +19,9 @@ pub const VERSION: u64 = 1;
 
 /// The longest record. It has room for a list of more ranks than namespaces can run.
 pub const MAX_RECORD_BYTES: usize = 64 << 10;
+
+/// Added to the token of a [`Verb::Join`], this names its group, even before the reply.
+pub const BY_TOKEN: u32 = 1 << 31;
 
 /// Stands for "any" or "none" in a word.
 const NONE: u64 = u64::MAX;
@@ -38,8 +41,17 @@ pub enum Verb {
     Join { key: u64, timeout: Span, ranks: Arc<[u32]> },
     /// Gives a group up.
     Release { group: u32 },
-    /// Posts the group's next collective.
-    Post { group: u32, place: BufferRange, ch: bool, ahead: bool, params: CollectiveParams },
+    /// Posts the group's next collective. With `counts`, each rank has its own. One that is `uncounted` is left out of
+    /// the count of who came last.
+    Post {
+        group: u32,
+        place: BufferRange,
+        ch: bool,
+        ahead: bool,
+        uncounted: bool,
+        params: CollectiveParams,
+        counts: Option<Vec<u32>>,
+    },
     /// Enters the collective that was posted ahead with this token.
     Enter { group: u32 },
     /// Ends collectives at every member.
@@ -91,8 +103,8 @@ pub struct Summary {
 }
 
 impl Verb {
-    pub fn group(&self) -> Option<u32> {
-        match *self {
+    pub fn group(&mut self) -> Option<&mut u32> {
+        match self {
             Self::Release { group } | Self::Enter { group } | Self::Abort { group, .. } => Some(group),
             Self::Post { group, .. } | Self::Send { group, .. } | Self::Receive { group, .. } => Some(group),
             Self::Hello { .. } | Self::Join { .. } | Self::Sleep { .. } => None,
@@ -133,8 +145,12 @@ impl Call {
             Verb::Hello { version } => head(0, &[&[version]]),
             Verb::Join { key, timeout, ref ranks } => head(1, &[&[key, timeout.as_ns()], &list(ranks)]),
             Verb::Release { group } => head(2, &[&[group.into()]]),
-            Verb::Post { group, place, ch, ahead, ref params } => {
-                head(3, &[&[group.into()], &place.words(), &[bits(&[ch, ahead])], &params_words(params)])
+            Verb::Post { group, place, ch, ahead, uncounted, ref params, ref counts } => {
+                let (flags, counts) = (bits(&[ch, ahead, counts.is_some(), uncounted]), counts.as_deref().map(list));
+                head(
+                    3,
+                    &[&[group.into()], &place.words(), &[flags], &params_words(params), &counts.unwrap_or_default()],
+                )
             }
             Verb::Enter { group } => head(4, &[&[group.into()]]),
             Verb::Abort { group, target: AbortTarget::Token(token) } => record(5, token, &[&[group.into(), 0]]),
@@ -159,8 +175,10 @@ impl Call {
             1 => Verb::Join { key: words.word()?, timeout: Span::from_ns(words.word()?), ranks: words.list()?.into() },
             2 => Verb::Release { group: words.number()? },
             3 => {
-                let (group, place, [ch, ahead]) = (words.number()?, words.place()?, words.bits()?);
-                Verb::Post { group, place, ch, ahead, params: words.params()? }
+                let (group, place, [ch, ahead, has_counts, uncounted]) =
+                    (words.number()?, words.place()?, words.bits()?);
+                let (params, counts) = (words.params()?, if has_counts { Some(words.list()?) } else { None });
+                Verb::Post { group, place, ch, ahead, uncounted, params, counts }
             }
             4 => Verb::Enter { group: words.number()? },
             5 => {
@@ -348,7 +366,8 @@ mod tests {
             Verb::Hello { version: VERSION },
             Verb::Join { key: 9, timeout: Span::from_ms(1), ranks: [2, 0].into() },
             Verb::Release { group: 1 },
-            Verb::Post { group: 1, place, ch: false, ahead: true, params },
+            Verb::Post { group: 1, place, ch: false, ahead: true, uncounted: false, params, counts: None },
+            Verb::Post { group: 1, place, ch: true, ahead: false, uncounted: true, params, counts: Some(vec![3, 0]) },
             Verb::Enter { group: 1 },
             Verb::Abort { group: 1, target: AbortTarget::Token(4) },
             Verb::Abort { group: 1, target: AbortTarget::All },

@@ -175,6 +175,18 @@ impl Matcher {
         Some(())
     }
 
+    /// Takes the next payloads of a message that has begun, unless it has been dropped.
+    pub fn handle_data<'a>(
+        &mut self,
+        id: MessageId,
+        mut payloads: impl Iterator<Item = &'a [u8; MAX_PAYLOAD]>,
+        runs: &mut Runs,
+    ) {
+        if self.incoming.get_mut(&id).is_some_and(|message| payloads.any(|payload| message.fill(payload, runs))) {
+            self.take(id);
+        }
+    }
+
     /// Takes a packet of a multicast. Nothing is resent, so it is ignored after a gap, or without its receive.
     pub fn handle_multicast(&mut self, from: u32, write: &MulticastWriteMsg, runs: &mut Runs) -> Option<()> {
         let label = Label::parse(write.rcvtag?)?;

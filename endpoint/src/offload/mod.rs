@@ -34,6 +34,7 @@ use genz_fabric::time::earliest;
 use genz_reduce::Flags;
 use genz_schedule::{Action, Area, Region, StepId};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
+use genz_wire::train::Train;
 use genz_wire::{Class, Packet};
 
 pub use self::costs::{Costs, EAGER_LIMIT, Execute};
@@ -212,6 +213,16 @@ impl Offload {
             Class::MulticastWriteMsg => self.handle_multicast(packet),
             _ => None,
         };
+        self.execute(now);
+    }
+
+    /// Takes a train of a Write MSG, which has the effect of its packets one by one.
+    pub fn handle_train(&mut self, now: Time, train: Train<'_>) {
+        let Some((channel, msgid)) = self.transport.accept_train(train) else {
+            return train.run().packets().for_each(|packet| self.handle_packet(now, packet));
+        };
+        let matcher = joined(&mut self.matchers, self.transport.channels[channel].addressing.context);
+        matcher.handle_data((channel, msgid), train.payloads(), &mut self.executor.runs);
         self.execute(now);
     }
 

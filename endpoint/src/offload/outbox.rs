@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use genz_fabric::flow::{FlowHandle, Links};
 use genz_schedule::{Action, Region, Step};
-use genz_wire::MAX_PAYLOAD;
 use genz_wire::message::WriteMsg;
+use genz_wire::{MAX_PAYLOAD, train};
 
 use super::bulk::InTransit;
 use super::costs::{Costs, EAGER_LIMIT};
@@ -78,6 +78,17 @@ enum Source {
     Step(StepRef, Region),
     /// The send has completed already.
     Copy(Buffer),
+}
+
+impl Source {
+    /// The buffer, and where in it the message's byte at `offset` is.
+    #[inline]
+    fn at<'a>(&'a self, offset: usize, runs: &'a Runs) -> (&'a Buffer, usize) {
+        match self {
+            Self::Step(step, region) => (runs.active[step.run].buffer(region.buffer), region.offset + offset),
+            Self::Copy(buffer) => (buffer, offset),
+        }
+    }
 }
 
 /// How much of a message goes unasked, and the credit that this takes. `scale` is 1 unless the message is wide.
@@ -222,6 +233,18 @@ impl Outbox {
         Some(len)
     }
 
+    /// Makes a train of the packet of `size` bytes that the first message has just put in `space`, with at most `most`
+    /// more. Gives its length. The last packet of a Write MSG always goes alone, and does what its end calls for.
+    pub fn extend(&mut self, runs: &Runs, space: &mut [u8], size: usize, most: usize) -> usize {
+        let message = &mut self.queue[0];
+        let (buffer, start) = message.source.at(message.sent, runs);
+        let followers = 0..((message.write.end - message.sent - 1) / MAX_PAYLOAD).min(most);
+        let payloads = followers.filter_map(|at| buffer.read(start + at * MAX_PAYLOAD, MAX_PAYLOAD).first_chunk());
+        let len = train::extend(space, size, payloads);
+        message.sent += (len / size - 1) * MAX_PAYLOAD;
+        len
+    }
+
     /// Decides how the first message of the queue begins, when its first packet is about to leave.
     fn open(&mut self) -> Option<Role> {
         let message = self.queue.front_mut()?;
@@ -340,10 +363,7 @@ impl Outgoing {
     /// Gives `encode` the next packet, with its index in the message as `sequence`. The first has the role `first`.
     #[inline]
     pub fn transmit(&mut self, first: Role, runs: &Runs, encode: impl FnOnce(Label, WriteMsg) -> usize) -> usize {
-        let (buffer, start) = match &self.source {
-            Source::Step(step, region) => (runs.active[step.run].buffer(region.buffer), region.offset + self.sent),
-            Source::Copy(buffer) => (buffer, self.sent),
-        };
+        let (buffer, start) = self.source.at(self.sent, runs);
         let flowed = self.bulk.as_ref().map(|bulk| bulk.end);
         let len = if flowed.is_some() { 0 } else { (self.write.end - self.sent).min(MAX_PAYLOAD) };
         let (word, next) = self.envelope.take().map(|envelope| envelope.encode()).unzip();

@@ -13,6 +13,7 @@ use genz_fabric::routes::Routes;
 use genz_fabric::{Span, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
+use genz_wire::train::Train;
 use genz_wire::{GlobalId, Header, MAX_PAYLOAD, Packet, patch};
 use slab::Slab;
 use smallvec::smallvec;
@@ -248,6 +249,16 @@ impl Transport {
             }
         }
         Some(())
+    }
+
+    /// Takes a whole train if it only continues a message, in order. Gives its channel and its `msgid`.
+    pub fn accept_train(&mut self, train: Train<'_>) -> Option<(usize, u32)> {
+        let (label, write) = parse(train.run().first()).filter(|(label, _)| label.role == Role::Data && !label.ask)?;
+        let index = self.admit(&write.header, write.rspctxid, write.reqctxid, (label.epoch, label.path))?;
+        let Channel { receiver, backlog, was_polled, is_marked, .. } = &mut self.channels[index];
+        *is_marked |= write.header.ecn;
+        let is_plain = !*was_polled && !backlog.is_full();
+        (is_plain && receiver.accept_all(label.sequence, train.run().count())).then_some((index, write.msgid))
     }
 
     /// Takes an acknowledgment. `None` if it is ignored.
@@ -496,16 +507,25 @@ impl Transport {
             }
             len
         } else if sender.has_room() && outbox.is_ready() {
-            let len = outbox.transmit(runs, |label, write| {
+            let mut may_lead = false;
+            let size = outbox.transmit(runs, |label, write| {
                 let label = Label { sequence: sender.next_sequence(), ask: sender.asks(label.ask), ..label };
+                // 0 stands for 2,048.
+                may_lead = label.role == Role::Data && !label.ask && (write.woff + 1) & 0x7ff != write.msgsz;
                 addressing.encode(label, write, space)
             })?;
-            sender.sent(&space[..len], &mut self.copies);
-            // Not in the copy, which may be sent again while others are in flight.
+            sender.sent(&space[..size], &mut self.copies);
             if was_idle && *is_adaptive {
-                patch::set_vc(&mut space[..len], MAY_MOVE);
+                // Not in the copy, which may be sent again while others are in flight.
+                patch::set_vc(&mut space[..size], MAY_MOVE);
+                size
+            } else if may_lead && space.len() >= 2 * size && outbox.in_transit.is_none() && !addressing.is_loopback() {
+                let len = outbox.extend(runs, space, size, sender.room_unasked());
+                sender.sent_unasked(&space[size..len], size, &mut self.copies);
+                len
+            } else {
+                size
             }
-            len
         } else {
             return None;
         };

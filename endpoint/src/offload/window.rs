@@ -109,11 +109,29 @@ impl Sender {
     #[inline]
     pub fn asks(&mut self, pausing: bool) -> bool {
         self.unasked += 1;
-        let asks = pausing || self.unasked >= (self.width() / 4).min(MAX_RUN);
+        let asks = pausing || self.unasked >= self.run_length();
         if asks {
             self.unasked = 0;
         }
         asks
+    }
+
+    /// How many more packets the window has room for before one of them must ask.
+    pub fn room_unasked(&self) -> usize {
+        (self.width() as usize)
+            .saturating_sub(self.flight.len())
+            .min(self.run_length().saturating_sub(self.unasked + 1) as usize)
+    }
+
+    /// Records such packets, which have this size.
+    pub fn sent_unasked(&mut self, packets: &[u8], size: usize, copies: &mut RetransmitBuffer) {
+        self.unasked += (packets.len() / size) as u32;
+        packets.chunks_exact(size).for_each(|packet| self.sent(packet, copies));
+    }
+
+    #[inline]
+    fn run_length(&self) -> u32 {
+        (self.width() / 4).min(MAX_RUN)
     }
 
     /// A stamp later than that of everything sent so far.
@@ -208,6 +226,13 @@ impl Receiver {
             self.early.entry(sequence).or_insert_with(|| packet.into());
         }
         ahead == 0
+    }
+
+    /// Takes so many packets if they are the next in order, and none has come early.
+    pub fn accept_all(&mut self, first: u32, count: usize) -> bool {
+        let are_next = first == self.expected && !self.has_gap();
+        self.expected = self.expected.wrapping_add(if are_next { count as u32 } else { 0 });
+        are_next
     }
 
     /// A packet that came early and whose turn it now is.

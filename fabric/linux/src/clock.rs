@@ -21,6 +21,11 @@ impl Clock {
         Self { origin_ns: monotonic_ns() }
     }
 
+    /// A clock that reads `now`, as one on another host has just done.
+    pub fn reading(now: Time) -> Self {
+        Self { origin_ns: monotonic_ns().saturating_sub((now - Time::ZERO).as_ns()) }
+    }
+
     /// The fabric's time.
     #[inline]
     pub fn now(self) -> Time {

@@ -9,6 +9,7 @@ use std::ptr;
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, getsockopt, setsockopt, socket, sockopt};
+use socket2::{SockFilter, SockRef};
 
 /// The EtherType of our frames, in network order.
 const PROTOCOL: u16 = genz_wire::frame::ETHERTYPE.to_be();
@@ -107,14 +108,37 @@ impl PacketSocket {
 
     /// Starts receiving from one interface, or with `None` from all in the namespace.
     pub fn bind(&self, interface: Option<i32>) -> io::Result<()> {
-        let address = link_address(interface.unwrap_or(0));
+        self.bind_to(link_address(interface.unwrap_or(0)))
+    }
+
+    fn bind_to(&self, address: libc::sockaddr_ll) -> io::Result<()> {
         // SAFETY: the pointer and the length describe `address`.
         Errno::result(unsafe { libc::bind(self.0.as_raw_fd(), (&raw const address).cast(), ADDRESS_BYTES) })?;
         Ok(())
     }
 
-    /// Has a real interface pass on frames for any address, until the socket closes.
-    pub fn listen_to_all(&self, interface: i32) -> io::Result<()> {
+    /// Starts receiving from a real interface, which passes on frames for any address until the socket closes.
+    ///
+    /// Those of other VLANs are left out. The kernel drops a tag before it looks at the EtherType, so only a socket for
+    /// all EtherTypes can see it, and that also gets what is sent.
+    pub fn bind_shared(&self, interface: i32) -> io::Result<()> {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET};
+        let step = |code: u32, value: u32, [yes, no]: [u8; 2]| SockFilter::new(code as u16, yes, no, value);
+        let load = |fact: i32| step(BPF_LD | BPF_ABS, (libc::SKF_AD_OFF + fact) as u32, [0, 0]);
+        SockRef::from(&self.0).attach_filter(&[
+            load(libc::SKF_AD_PROTOCOL),
+            step(BPF_JMP | BPF_JEQ, genz_wire::frame::ETHERTYPE.into(), [0, 7]),
+            load(libc::SKF_AD_PKTTYPE),
+            step(BPF_JMP | BPF_JEQ, libc::PACKET_OUTGOING.into(), [5, 0]),
+            load(libc::SKF_AD_VLAN_TAG_PRESENT),
+            step(BPF_JMP | BPF_JEQ, 0, [2, 0]),
+            // VLAN 0 is only a priority.
+            load(libc::SKF_AD_VLAN_TAG),
+            step(BPF_JMP | BPF_JSET, 0xfff, [1, 0]),
+            step(BPF_RET, u32::MAX, [0, 0]),
+            step(BPF_RET, 0, [0, 0]),
+        ])?;
+        self.bind_to(libc::sockaddr_ll { sll_protocol: (libc::ETH_P_ALL as u16).to_be(), ..link_address(interface) })?;
         let mr_type = libc::PACKET_MR_PROMISC as u16;
         let request = libc::packet_mreq { mr_ifindex: interface, mr_type, mr_alen: 0, mr_address: [0; 8] };
         let (value, length) = ((&raw const request).cast(), size_of_val(&request) as libc::socklen_t);

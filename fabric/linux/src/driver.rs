@@ -1,7 +1,8 @@
 //! The supervisor's side: [`Linux`] starts the processes, passes messages both ways, and notices when one dies.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
@@ -16,13 +17,13 @@ use genz_wire::MAX_PACKET;
 
 use crate::capture::CaptureMerger;
 use crate::error::{Error, Explain};
-use crate::event_loop::{self, ProcessSetup};
+use crate::event_loop::ProcessSetup;
 use crate::ipc::IpcChannel;
-use crate::launch::ProcessTree;
+use crate::launch::{self, ProcessTree};
 use crate::layout::{HostLayout, Options};
 use crate::message::{FaultAction, FromInit, FromNode, PortCounters, ToNode};
 use crate::poller::{LinuxNode, Poller, Wakeup};
-use crate::{Clock, LinkKind};
+use crate::{Clock, LinkKind, process};
 
 /// How long a living process may leave the supervisor unanswered.
 const ANSWER_TIME: Span = Span::from_ms(60_000);
@@ -38,8 +39,9 @@ pub struct Linux<N: LinuxNode> {
     kind: LinkKind,
     clock: Clock,
     poller: Poller,
-    /// `None` once the fabric has ended.
+    /// `None` once the fabric has ended, or if its processes are [other hosts'](crate::RemotePart).
     tree: Option<ProcessTree>,
+    is_running: bool,
     processes: Vec<Process>,
     process_of: Vec<Option<usize>>,
     /// How long to wait for an answer before going on without it, if silence is no error.
@@ -77,29 +79,61 @@ impl<N: LinuxNode> Linux<N> {
         topology: Arc<Topology>,
         config: Config,
         options: Options,
-        mut make: impl FnMut(NodeId) -> N,
+        make: impl FnMut(NodeId) -> N,
     ) -> Result<Self, Error> {
-        let layout = HostLayout::new(&topology, &config, &options)?;
-        let (clock, nodes) = (Clock::start(), &layout.nodes);
-        let setup = ProcessSetup { routes: Routes::new(topology.clone()), config: &config, clock, layout: &layout };
-        let names: Vec<_> = nodes.iter().map(|&node| topology.name(node)).collect();
-        let (tree, channels) = ProcessTree::launch(&layout, &names, |index, attachments, channel| {
-            event_loop::run(&setup, nodes[index], attachments, channel, &mut make);
-        })?;
+        let (layout, clock) = (HostLayout::new(&topology, &config, &options)?, Clock::start());
+        process::raise_file_limit();
+        let (near, far) = layout.nodes.iter().map(|_| launch::pair()).collect::<Result<_, _>>()?;
+        let routes = Routes::new(topology.clone());
+        let tree = ProcessSetup { routes, config: &config, clock, layout: &layout, shares_supervisor: false }
+            .launch(far, make)?;
+        Self::supervise(topology, &config, layout, clock, Some(tree), near)
+    }
 
+    /// Supervises a fabric whose nodes all run in [`RemotePart`](crate::RemotePart)s, which have been told the time
+    /// by `clock`. `accept` gives the next node that has connected.
+    pub fn remote(
+        topology: Arc<Topology>,
+        config: Config,
+        options: Options,
+        clock: Clock,
+        mut accept: impl FnMut() -> io::Result<(NodeId, TcpStream)>,
+    ) -> Result<Self, Error> {
+        let mut layout = HostLayout::new(&topology, &config, &options)?;
+        // Windows must suit the links between hosts, whose frames may be Ethernet's usual ones less VXLAN's headers.
+        layout.mtu = layout.mtu.min(1450);
+        process::raise_file_limit();
+        let mut channels = BTreeMap::new();
+        while channels.len() < layout.nodes.len() {
+            let (node, stream) = accept().context("hear from the nodes")?;
+            let channel = IpcChannel::new(stream).context("set up a connection")?;
+            channels.extend(layout.nodes.binary_search(&node).map(|index| (index, channel)));
+        }
+        Self::supervise(topology, &config, layout, clock, None, channels.into_values().collect())
+    }
+
+    fn supervise(
+        topology: Arc<Topology>,
+        config: &Config,
+        layout: HostLayout,
+        clock: Clock,
+        tree: Option<ProcessTree>,
+        channels: Vec<IpcChannel>,
+    ) -> Result<Self, Error> {
         let mut poller = Poller::new(clock).context("make an epoll set")?;
         (channels.iter().zip(0..))
             .try_for_each(|(channel, index)| poller.add(channel, Wakeup::Channel(index)))
-            .and_then(|()| poller.add(&tree.lifeline, LIFELINE))
+            .and_then(|()| tree.iter().try_for_each(|tree| poller.add(&tree.lifeline, LIFELINE)))
             .context("watch the nodes")?;
         let process = |(&node, channel)| Process { node, channel: Some(channel), unanswered: 1, ..Process::default() };
         let mut this = Self {
-            kind: options.link,
+            kind: layout.kind,
             clock,
             poller,
-            tree: Some(tree),
+            tree,
+            is_running: true,
             answer_timeout: None,
-            processes: nodes.iter().zip(channels).map(process).collect(),
+            processes: layout.nodes.iter().zip(channels).map(process).collect(),
             events: VecDeque::new(),
             failure: None,
             stats: Stats { links: vec![Default::default(); topology.links().len()] },
@@ -124,7 +158,7 @@ impl<N: LinuxNode> Linux<N> {
     /// The process that runs a node, as `ps` shows it, if it is on this host and has not ended.
     pub fn pid(&self, node: NodeId) -> Option<u32> {
         let process = &self.processes[self.process_of[node.0 as usize]?];
-        process.pid.filter(|_| process.channel.is_some())
+        process.pid.filter(|_| process.channel.is_some() && self.tree.is_some())
     }
 
     /// Goes on without a node that leaves the supervisor unanswered for this long, as a stopped one does.
@@ -193,7 +227,7 @@ impl<N: LinuxNode> Linux<N> {
                 *deadline.get_or_insert_with(|| self.clock.now() + self.answer_timeout.unwrap_or(ANSWER_TIME));
             let now = self.clock.now();
             if now >= *next_check.get_or_insert(now + STOP_CHECK) {
-                process.silent = process.pid.is_some_and(crate::is_stopped);
+                process.silent = self.tree.is_some() && process.pid.is_some_and(crate::is_stopped);
                 next_check = next_check.filter(|_| process.silent);
             } else if now < deadline {
                 self.poll_messages(Some(deadline.min(now + STOP_CHECK)))?;
@@ -232,6 +266,10 @@ impl<N: LinuxNode> Linux<N> {
         let process = &mut self.processes[index];
         if let Some(channel) = process.channel.take_if(|_| !open) {
             self.poller.remove(channel)?;
+            // No init reports how a process of another host has ended.
+            if self.tree.is_none() {
+                self.crashed(index, "its connection to the manager has closed".to_owned());
+            }
         }
         Ok(())
     }
@@ -291,6 +329,7 @@ impl<N: LinuxNode> Linux<N> {
         }
         if let Some(tree) = self.tree.take_if(|_| !open) {
             self.poller.remove(&tree.lifeline)?;
+            self.is_running = false;
             (0..self.processes.len()).for_each(|index| self.crashed(index, "genz:init was killed".to_owned()));
         }
         Ok(())
@@ -332,7 +371,7 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
 
     /// A crash is reported once, as an error. The rest of the fabric keeps running, and this may be called again.
     fn next_event(&mut self, until: Time) -> driver::Result<Option<Event<N::Event>>> {
-        while self.events.is_empty() && self.tree.is_some() {
+        while self.events.is_empty() && self.is_running {
             let over = self.clock.now() >= until;
             self.poll_messages((!over).then_some(until))?;
             if over {
@@ -388,7 +427,7 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
         let stop = |index| self.send(index, &ToNode::At(Time::ZERO, FaultAction::Kill(self.processes[index].node)));
         let stopped =
             all.clone().try_for_each(stop).and_then(|()| self.wait_while(all, |process| !process.accounted_for));
-        self.tree = None;
+        (self.tree, self.is_running) = (None, false);
         self.processes.iter_mut().for_each(|process| process.channel = None);
         self.capture(None).and(stopped).map(|()| self.stats.clone())
     }

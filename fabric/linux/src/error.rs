@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -71,9 +72,12 @@ pub(crate) trait Explain<T>: Sized {
 
 impl<T, E: Into<io::Error>> Explain<T> for Result<T, E> {
     fn needing(self, needs: Needs, doing: impl Display) -> Result<T, Error> {
-        self.map_err(|error| explain(needs, &doing, &error.into(), &read_setting))
+        self.map_err(|error| explain(needs, &doing, &error.into(), &read_setting, *STARTED_AS_ROOT))
     }
 }
+
+/// It is settled before any user namespace is entered, where everyone is root.
+pub(crate) static STARTED_AS_ROOT: LazyLock<bool> = LazyLock::new(|| nix::unistd::geteuid().is_root());
 
 const SIMULATOR: &str = "`genz sim` takes the same flags and needs no rights";
 
@@ -89,11 +93,18 @@ fn read_setting(name: &str) -> Option<String> {
     std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()
 }
 
-fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn Fn(&str) -> Option<String>) -> Error {
+fn explain(
+    needs: Needs,
+    doing: &dyn Display,
+    error: &io::Error,
+    setting: &dyn Fn(&str) -> Option<String>,
+    is_root: bool,
+) -> Error {
     use libc::{EACCES, EAGAIN, EINVAL, EMFILE, ENODEV, ENOENT, ENOSPC, ENOSYS, EOPNOTSUPP, EPERM};
 
     let cause = format!("cannot {doing}: {error}");
     let forbidden = |remedy: &str| Error::forbidden(format!("{cause}. {remedy}"));
+    let or_be_root = if is_root { "" } else { "run as root, or " };
     let switched_off = || {
         let (name, off, on) =
             SWITCHES.into_iter().find(|(name, off, _)| setting(name).is_some_and(|v| v.trim() == *off))?;
@@ -107,9 +118,7 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
         })),
         (Needs::Namespaces | Needs::Veth, EPERM | EACCES | EINVAL | ENOSYS) => {
             forbidden(&switched_off().unwrap_or_else(|| {
-                format!(
-                    "This host forbids namespaces: run as root, or start the container with --privileged; {SIMULATOR}"
-                )
+                format!("This host forbids namespaces: {or_be_root}start the container with --privileged; {SIMULATOR}")
             }))
         }
         (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Load the driver with `sudo modprobe veth`; {SIMULATOR}")),
@@ -117,9 +126,9 @@ fn explain(needs: Needs, doing: &dyn Display, error: &io::Error, setting: &dyn F
             "TAP needs to read and write /dev/net/tun: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`. \
              Links of `--link veth` do not need it",
         ),
-        (Needs::HostNetwork, EPERM | EACCES) => {
-            forbidden("A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: run as root")
-        }
+        (Needs::HostNetwork, EPERM | EACCES) => forbidden(&format!(
+            "A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: {or_be_root}grant them"
+        )),
         (Needs::HostNetwork, libc::EEXIST | libc::EADDRINUSE) => forbidden(
             "Another fabric or tunnel has that port: give both hosts another, as in --vxlan NAME=ADDRESS:4790",
         ),
@@ -136,7 +145,7 @@ mod tests {
 
     fn explained(needs: Needs, code: i32, set: &str) -> Error {
         let setting = |name: &str| set.strip_prefix(name).map(|value| value[1..].to_owned());
-        explain(needs, &"make a link", &io::Error::from_raw_os_error(code), &setting)
+        explain(needs, &"make a link", &io::Error::from_raw_os_error(code), &setting, true)
     }
 
     #[test]
@@ -149,7 +158,7 @@ mod tests {
     #[test]
     fn a_setting_that_allows_is_not_blamed() {
         let error = explained(Needs::Namespaces, libc::EPERM, "kernel.unprivileged_userns_clone=1\n");
-        assert!(error.to_string().contains("--privileged"), "{error}");
+        assert!(error.to_string().contains("--privileged") && !error.to_string().contains("as root"), "{error}");
     }
 
     #[test]

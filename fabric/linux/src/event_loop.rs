@@ -19,6 +19,7 @@ use crate::capture::FrameRecorder;
 use crate::device::ReceiveBatch;
 use crate::error::{Error, Explain};
 use crate::ipc::IpcChannel;
+use crate::launch::ProcessTree;
 use crate::layout::HostLayout;
 use crate::message::{FaultAction, FromNode, PortCounters, ToNode};
 use crate::poller::{LinuxNode, Poller, Wakeup};
@@ -42,10 +43,27 @@ pub(crate) struct ProcessSetup<'a> {
     pub config: &'a Config,
     pub clock: Clock,
     pub layout: &'a HostLayout,
+    /// Whether the nodes on other hosts have the same supervisor, and so record their own frames.
+    pub shares_supervisor: bool,
+}
+
+impl ProcessSetup<'_> {
+    /// Starts a process for each node of the layout, with its channel from `channels`.
+    pub fn launch<N: LinuxNode>(
+        &self,
+        channels: Vec<IpcChannel>,
+        mut make: impl FnMut(NodeId) -> N,
+    ) -> Result<ProcessTree, Error> {
+        let nodes = &self.layout.nodes;
+        let names = Vec::from_iter(nodes.iter().map(|&node| self.routes.topology().name(node)));
+        ProcessTree::launch(self.layout, &names, channels, |index, attachments, channel| {
+            run(self, nodes[index], attachments, channel, &mut make);
+        })
+    }
 }
 
 /// Runs the node `id` until it is killed or the supervisor has gone.
-pub(crate) fn run<N: LinuxNode>(
+fn run<N: LinuxNode>(
     setup: &ProcessSetup,
     id: NodeId,
     attachments: Vec<Attachment>,
@@ -93,8 +111,8 @@ struct EventLoop<N> {
     node_id: NodeId,
     relay: Option<Relay>,
     shaper: Shaper,
-    /// For each port, whether its peer is on another host.
-    leaves_host: Vec<bool>,
+    /// For each port, whether its peer has another supervisor, or none.
+    is_foreign: Vec<bool>,
     /// Latest first.
     changes: Vec<(Time, FaultAction)>,
     stopped: bool,
@@ -124,6 +142,10 @@ impl<N: LinuxNode> EventLoop<N> {
             )
         });
         let node_id = relay.as_ref().map_or(Some(id), |relay| relay.inner_port.map(|port| ends[port].peer));
+        let is_foreign = |port: &Port| match setup.shares_supervisor {
+            true => topology.is_external(port.peer),
+            false => setup.layout.process_of[port.peer.0 as usize].is_none(),
+        };
         let mut node = node_id.map(make);
         node.iter_mut().try_for_each(|node| node.start(poller.watcher())).map_err(Error::new)?;
         Ok(Self {
@@ -137,7 +159,7 @@ impl<N: LinuxNode> EventLoop<N> {
             node_id: node_id.unwrap_or(id),
             relay,
             shaper: Shaper::new(&topology, id, config, ports),
-            leaves_host: ends.iter().map(|port| setup.layout.process_of[port.peer.0 as usize].is_none()).collect(),
+            is_foreign: ends.iter().map(is_foreign).collect(),
             changes: Vec::new(),
             stopped: false,
             topology,
@@ -235,7 +257,7 @@ impl<N: LinuxNode> EventLoop<N> {
             if self.shaper.credits.as_mut().is_some_and(|credits| credits.handle_frame(port, frame)) {
                 continue;
             }
-            if let Some(recorder) = self.shaper.ports.recorder.as_mut().filter(|_| self.leaves_host[port]) {
+            if let Some(recorder) = self.shaper.ports.recorder.as_mut().filter(|_| self.is_foreign[port]) {
                 recorder.received(port, frame);
             }
             let Ok(Some(mut packets)) = frame::packets(frame) else {
@@ -265,7 +287,7 @@ impl<N: LinuxNode> EventLoop<N> {
             }
             let (length, free_at) = match &mut self.relay {
                 Some(relay) => (relay.transmit(now, &mut self.shaper, node).unwrap_or(0), None),
-                None => originate(now, node, self.leaves_host.len(), &mut self.shaper),
+                None => originate(now, node, self.is_foreign.len(), &mut self.shaper),
             };
             if length == 0 {
                 break free_at;

@@ -5,10 +5,10 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::Socket;
 
 use crate::poller::{Poller, Wakeup};
 
@@ -20,14 +20,15 @@ const KEPT_BYTES: usize = 256 << 10;
 const TURN_BYTES: u64 = 1 << 20;
 
 pub(crate) struct IpcChannel {
-    stream: UnixStream,
+    stream: Socket,
     outbox: Queue,
     inbox: Queue,
     watching_writes: bool,
 }
 
 impl IpcChannel {
-    pub fn new(stream: UnixStream) -> io::Result<Self> {
+    pub fn new(stream: impl Into<Socket>) -> io::Result<Self> {
+        let stream = stream.into();
         stream.set_nonblocking(true)?;
         Ok(Self { stream, outbox: Queue::default(), inbox: Queue::default(), watching_writes: false })
     }
@@ -55,7 +56,7 @@ impl IpcChannel {
     #[inline]
     pub fn flush(&mut self, poller: &Poller, source: Wakeup) -> io::Result<()> {
         while self.is_backed_up() {
-            match self.stream.write(self.outbox.waiting()) {
+            match self.stream.send_with_flags(self.outbox.waiting(), libc::MSG_NOSIGNAL) {
                 Ok(sent) => self.outbox.consume(sent),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -76,7 +77,7 @@ impl IpcChannel {
         self.stream.write_all(std::mem::take(&mut self.outbox).waiting())
     }
 
-    pub fn stream(&self) -> &UnixStream {
+    pub fn stream(&self) -> &Socket {
         &self.stream
     }
 
@@ -131,6 +132,8 @@ impl Queue {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixStream;
+
     use serde_bytes::ByteBuf;
 
     use super::*;

@@ -27,17 +27,16 @@ pub(crate) struct ProcessTree {
 }
 
 impl ProcessTree {
-    /// Starts a process for each of `names`, wired as `layout` says, and gives a channel to each.
+    /// Starts a process for each of `names`, wired as `layout` says, and hands each its channel from `far`.
     ///
     /// `body` runs in each process, and is told which. This returns before they have started.
     pub fn launch(
         layout: &HostLayout,
         names: &[&str],
+        far: Vec<IpcChannel>,
         mut body: impl FnMut(usize, Vec<Attachment>, IpcChannel),
-    ) -> Result<(Self, Vec<IpcChannel>), Error> {
-        process::raise_file_limit();
+    ) -> Result<Self, Error> {
         let (lifeline, mut far_lifeline) = pair()?;
-        let (near, far): (Vec<_>, Vec<_>) = names.iter().map(|_| pair()).collect::<Result<_, _>>()?;
         let keeper = process::spawn("keeper", move || {
             process::close_all_but(far.iter().chain([&far_lifeline]).map(|end| end.as_fd().as_raw_fd()).collect());
             process::detach();
@@ -60,7 +59,7 @@ impl ProcessTree {
                 Err(error) => report_failure(&mut far_lifeline, error),
             }
         })?;
-        Ok((Self { keeper, lifeline }, near))
+        Ok(Self { keeper, lifeline })
     }
 }
 
@@ -72,7 +71,7 @@ impl Drop for ProcessTree {
     }
 }
 
-fn pair() -> Result<(IpcChannel, IpcChannel), Error> {
+pub(crate) fn pair() -> Result<(IpcChannel, IpcChannel), Error> {
     UnixStream::pair().and_then(|(a, b)| Ok((IpcChannel::new(a)?, IpcChannel::new(b)?))).context("make a socket pair")
 }
 

@@ -24,6 +24,7 @@ mod poller;
 mod ports;
 mod process;
 mod relay;
+mod remote;
 mod shaper;
 mod wiring;
 
@@ -41,6 +42,7 @@ pub use layout::{DEFAULT_MTU, LinkKind, Options, Uplink, interface_name};
 pub use netlink::{InterfaceInfo, Netlink};
 pub use poller::{LinuxNode, Watcher};
 pub use process::is_stopped;
+pub use remote::RemotePart;
 
 /// Finds out whether this host can run a fabric, by running the smallest one.
 ///

@@ -23,7 +23,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getegid, geteuid, setpgid};
 
-use crate::error::{Error, Explain, Needs};
+use crate::error::{Error, Explain, Needs, STARTED_AS_ROOT};
 use crate::netlink::Netlink;
 
 /// The exit status of a child whose code panicked.
@@ -123,10 +123,10 @@ pub(crate) fn detach() {
 
 /// Makes the next child the first process of a new PID namespace, with the right to make network namespaces.
 ///
-/// A process that has that right already does without a user namespace, so root stays root in the nodes.
+/// A process that has that right already, and those to set them up, does without a user namespace, so root stays root in the nodes.
 pub(crate) fn isolate() -> Result<(), Error> {
-    let (user, group) = (geteuid(), getegid());
-    if unshare(CloneFlags::CLONE_NEWPID).is_ok() {
+    let (user, group, _) = (geteuid(), getegid(), *STARTED_AS_ROOT);
+    if has_network_rights() && unshare(CloneFlags::CLONE_NEWPID).is_ok() {
         return Ok(());
     }
     unshare(CloneFlags::CLONE_NEWUSER).needing(Needs::Namespaces, "make a user namespace")?;
@@ -137,6 +137,14 @@ pub(crate) fn isolate() -> Result<(), Error> {
         .try_for_each(|(file, text)| fs::write(format!("/proc/self/{file}"), text))
         .needing(Needs::Namespaces, "become root in a user namespace")?;
     unshare(CloneFlags::CLONE_NEWPID).needing(Needs::Namespaces, "make a PID namespace")
+}
+
+/// Some containers give CAP_SYS_ADMIN without these, which then hold in no network namespace that it makes.
+fn has_network_rights() -> bool {
+    const NET_ADMIN_AND_RAW: u64 = 1 << 12 | 1 << 13;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    effective.is_some_and(|rights| rights & NET_ADMIN_AND_RAW == NET_ADMIN_AND_RAW)
 }
 
 /// This process's id as `ps` shows it. `getpid` would give its id within the fabric's PID namespace.

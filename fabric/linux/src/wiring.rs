@@ -124,8 +124,7 @@ fn open_host_interface(host: &Netlink, name: &str) -> io::Result<(usize, LinkAcc
         return Err(io::Error::other(format!("it is down. `ip link set {name} up` brings it up")));
     }
     let socket = PacketSocket::open(PORT_BUFFER_BYTES)?;
-    socket.listen_to_all(interface.index)?;
-    socket.bind(Some(interface.index))?;
+    socket.bind_shared(interface.index)?;
     Ok((interface.mtu, LinkAccess::Host { socket, interface: interface.index }))
 }
 

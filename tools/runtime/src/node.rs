@@ -49,7 +49,7 @@ pub trait Host {
     fn handle_control(&mut self, now: Time, control: Self::Control, endpoint: &mut Endpoint);
 
     /// Takes the manager's answer to a [`Request::Join`].
-    fn handle_answer(&mut self, _ticket: u64, _result: Result<u32, JoinError>) {}
+    fn handle_answer(&mut self, _now: Time, _ticket: u64, _result: Result<u32, JoinError>, _endpoint: &mut Endpoint) {}
 
     /// Takes what the endpoint reports of the host's commands.
     fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut Endpoint);
@@ -256,7 +256,9 @@ impl<H: Host> Node for NodeRuntime<H> {
             }
             (Control::Leave(group), Role::Endpoint(end)) => end.endpoint.handle_control(now, Command::Leave { group }),
             (Control::Endpoint(command), Role::Endpoint(end)) => end.endpoint.handle_control(now, command),
-            (Control::Answer(ticket, result), Role::Endpoint(end)) => end.host.handle_answer(ticket, result),
+            (Control::Answer(ticket, result), Role::Endpoint(end)) => {
+                end.host.handle_answer(now, ticket, result, &mut end.endpoint)
+            }
             (Control::Host(control), Role::Endpoint(end)) => end.host.handle_control(now, control, &mut end.endpoint),
             (Control::Join(plan, vertex), Role::Accelerator(accelerator)) => {
                 accelerator.handle_control(now, genz_accelerator::Control::Join { plan, vertex });

@@ -131,6 +131,11 @@ fn find_host<'a>(topology: &'a Topology, name: &str) -> Option<&'a str> {
     topology.hosts().find(|host| host.eq_ignore_ascii_case(name))
 }
 
+/// This process's rank in its job, by the environment that `variable` reads.
+pub(crate) fn launchers_rank(variable: &dyn Fn(&str) -> Option<String>) -> Option<u32> {
+    RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok())
+}
+
 fn choose_host<'a>(topology: &'a Topology, name: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<&'a str> {
     let hosts = topology.hosts().collect::<Vec<_>>().join(", ");
     if hosts.is_empty() {
@@ -144,8 +149,8 @@ fn choose_host<'a>(topology: &'a Topology, name: &str, variable: &dyn Fn(&str) -
     let machine = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let machine = machine.trim();
     let by_name = find_host(topology, machine).or_else(|| find_host(topology, machine.split('.').next()?));
-    let rank = RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse::<usize>().ok());
-    by_name.or_else(|| topology.hosts().nth(rank?)).ok_or_else(|| {
+    let rank = launchers_rank(variable);
+    by_name.or_else(|| topology.hosts().nth(rank? as usize)).ok_or_else(|| {
         Error::input(match rank {
             Some(rank) => {
                 format!("this is process {rank} of the job, and the hosts are only {hosts}: start one process for each")

@@ -143,11 +143,16 @@ pub fn linux<N: LinuxNode>(
     options: Options,
     make: impl FnMut(NodeId) -> N,
 ) -> Result<Linux<N>> {
-    Linux::new(Arc::clone(topology), driver_config(scenario), options, make).map_err(|error| match error {
+    Linux::new(Arc::clone(topology), driver_config(scenario), options, make).map_err(linux_error)
+}
+
+/// The Linux driver's error, as one of the host, the input or the run.
+pub(crate) fn linux_error(error: genz_linux::Error) -> Error {
+    match error {
         _ if error.is_forbidden() => Error::Host(error.to_string()),
         _ if error.is_bad_input() => Error::input(error),
         _ => Error::run(error),
-    })
+    }
 }
 
 /// An accelerator for built-in workloads. It does without payloads if nothing will look at them.

@@ -1,12 +1,13 @@
 //! A fabric split between two machines, which here are two network namespaces joined at MTU 1500.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::common::{expect, genz, have, namespaces};
+use crate::common::{expect, genz, have, namespaces, root};
 use crate::processes::{Running, eventually};
 
 const SPLIT: &str = "version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }";
@@ -50,6 +51,32 @@ impl Hosts {
         command
     }
 
+    /// Runs `genz mpirun` on the first host, with two ranks on each. Gives standard error.
+    fn mpirun(&self, mpi: &str, flags: &str, program: &str, status: i32) -> String {
+        // In place of ssh. A host has a name and a temporary folder of its own.
+        let (agent, beta) = (self.folder.path().join("ssh"), self.holders[1].pid());
+        let remote =
+            format!("env -i PATH=$PATH HOME=$PWD TMPDIR=$PWD nsenter --net --target {beta} unshare --uts sh -c");
+        let script = format!(
+            "#!/bin/sh\nwhile [ $1 != 192.0.2.2 ]; do shift; done\nshift\nexec {remote} \"hostname beta; $*\"\n"
+        );
+        fs::write(&agent, script)
+            .and_then(|()| fs::set_permissions(&agent, fs::Permissions::from_mode(0o755)))
+            .unwrap();
+        self.holders.iter().for_each(|host| _ = expect(inside(host).args(["ip", "link", "set", "lo", "up"]), 0));
+        let own = match mpi {
+            "openmpi" => {
+                "--allow-run-as-root --bind-to none --mca mpi_yield_when_idle 1 --mca btl tcp,self --mca plm_rsh_agent"
+            }
+            _ => "-iface eth0 -genv UCX_TLS tcp,self -launcher ssh -launcher-exec",
+        };
+        let mut command = inside(&self.holders[0]);
+        let line = format!("mpirun --mpirun mpirun.{mpi} --listen 192.0.2.1 --timeout 60s {flags} -- {own}");
+        command.arg(genz().get_program()).args(line.split(' ')).arg(agent).args(["-host", "192.0.2.1:2,192.0.2.2:2"]);
+        command.args(program.split(' ')).current_dir(self.folder.path()).env("XDG_CACHE_HOME", self.folder.path());
+        expect(&mut command, status).1
+    }
+
     /// Runs a command on each host at once, and gives their reports.
     fn run(&self, words: [&str; 2]) -> [Value; 2] {
         let started =
@@ -83,6 +110,53 @@ fn an_all_reduce_spans_two_hosts_on_ethernet_and_on_vxlan() {
         let [alpha, beta] = hosts.run([&words, &words]);
         assert_eq!((ranks(&alpha), ranks(&beta)), (vec![(0, 4), (1, 4)], vec![(2, 4), (3, 4)]));
         assert_eq!([&alpha["counters"]["kernel_drops"], &beta["counters"]["refused_by_switches"]], [0, 0]);
+    }
+}
+
+#[test]
+fn hpc_challenge_spans_two_hosts_and_its_recording_replays() {
+    let Some(hosts) = Hosts::new().filter(|_| have("hpcc") && have("mpirun.openmpi")) else { return };
+    let example = fs::read_to_string("/usr/share/doc/hpcc/examples/_hpccinf.txt").unwrap();
+    fs::write(hosts.folder.path().join("hpccinf.txt"), example.replace("1000         Ns", "100 Ns")).unwrap();
+    let said = hosts.mpirun("openmpi", "--topology split.toml --record trace", "hpcc", 0);
+    assert!(said.contains("recorded 4 ranks") && !said.contains(" 0 calls offloaded"), "{said}");
+    assert!(fs::read_to_string(hosts.folder.path().join("hpccoutf.txt")).unwrap().contains("\nSuccess=1"));
+    let (out, _) = expect(genz().args(["sim", "trace", "--model", "flow"]).current_dir(hosts.folder.path()), 0);
+    assert!(out.contains("critical path"), "{out}");
+}
+
+#[test]
+fn one_manager_takes_two_hosts_through_a_failure_and_reports_a_rank_that_fails() {
+    let Some(hosts) = Hosts::new().filter(|_| have("mpicc.mpich")) else { return };
+    let source = root().join("tools/cli/tests/mpi/paths.c");
+    expect(Command::new("mpicc.mpich").arg(source).current_dir(hosts.folder.path()), 0);
+    let said = hosts.mpirun("mpich", "--topology tree:2x2 --recover --kill a2@1500ms", "./a.out steady", 0);
+    assert!(said.contains("offloaded and 0 not") && said.contains("recovered: a2"), "{said}");
+    assert!(hosts.mpirun("mpich", "--link veth", "false", 1).contains("mpirun failed"));
+}
+
+#[test]
+fn an_interface_takes_no_frames_of_other_vlans() {
+    let Some(hosts) = Hosts::new().filter(|_| have("python3")) else { return };
+    let flags = "barrier --topology split.toml --interface s0-s2=eth0 --timeout 2s --json";
+    // Each is of our EtherType and holds no packet, so the switch counts those that reach it.
+    let send = "import socket, sys, time\nlink = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)\nlink.bind(('eth0', 0))\n\
+        while True: link.send(bytes.fromhex('02' * 12 + sys.argv[1] + 'ff' * 50)); time.sleep(0.02)";
+    for (tag, is_taken) in [("81000005", false), ("8100e000", true), ("", true)] {
+        let header = format!("{tag}{:04x}", genz_wire::frame::ETHERTYPE);
+        let _sender = Running::start(inside(&hosts.holders[1]).args(["python3", "-c", send, &header]));
+        let (out, _) = expect(&mut hosts.node(0, &format!("alpha {flags}")), 1);
+        let report: Value = serde_json::from_str(&out).unwrap();
+        assert_eq!(report["counters"]["refused_by_switches"] != 0, is_taken, "{tag}");
+    }
+}
+
+#[test]
+fn a_container_without_network_rights_gets_a_user_namespace() {
+    if namespaces() && have("unshare") && have("setpriv") {
+        let mut command = Command::new("unshare");
+        command.args(["-Ur", "setpriv", "--bounding-set", "-net_admin"]).arg(genz().get_program());
+        expect(command.args(["run", "barrier", "--topology", "star:2"]), 0);
     }
 }
 

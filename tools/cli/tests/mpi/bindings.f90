@@ -1,4 +1,4 @@
-! The Fortran half of bindings.c.
+! The Fortran half of bindings.c and seeded.c.
 
 subroutine start_in_fortran() bind(c)
   use mpi_f08
@@ -29,4 +29,33 @@ subroutine sum_by_f08(total, comm) bind(c)
   use mpi_f08
   integer :: total, comm
   call MPI_Allreduce(MPI_IN_PLACE, total, 1, MPI_INTEGER, MPI_SUM, MPI_Comm(comm))
+end subroutine
+
+subroutine start_sum_by_header(values, count, comm, request) bind(c)
+  include 'mpif.h'
+  integer :: values(*), count, comm, request, status
+  call MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_INTEGER, MPI_SUM, comm, request, status)
+end subroutine
+
+subroutine start_sum_by_f08(values, count, comm, request) bind(c)
+  use mpi_f08
+  integer :: count, comm, request
+  integer, asynchronous :: values(count)
+  type(MPI_Request) :: started
+  call MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_INTEGER, MPI_SUM, MPI_Comm(comm), started)
+  request = started%MPI_VAL
+end subroutine
+
+subroutine gather_by_module(given, count, got, counts, offsets, root, comm) bind(c)
+  use mpi
+  integer :: given(*), count, got(*), counts(*), offsets(*), root, comm, status
+  call MPI_Gatherv(given, count, MPI_INTEGER, got, counts, offsets, MPI_INTEGER, root, comm, status)
+end subroutine
+
+subroutine wait_by_f08(request) bind(c)
+  use mpi_f08
+  integer :: request
+  type(MPI_Request) :: started
+  started%MPI_VAL = request
+  call MPI_Wait(started, MPI_STATUS_IGNORE)
 end subroutine

@@ -37,12 +37,12 @@ static void record(const char *what, size_t len) {
         RUN(MPI_Allreduce(input, out, COUNT, type, OPS[op], comm))                     \
         for (int i = 0; i < COUNT; i++) fprintf(results, #type " %d: %Lg\n", op, ((T *)out)[i] + 0.0L); \
     }
-#define PAIRS(T, type)                                                                 \
+#define PAIRS(T, Index, type)                                                          \
     for (int op = 0; op < 2; op++) {                                                   \
-        struct { T value; int index; } in[COUNT], a[COUNT];                            \
+        struct { T value; Index index; } in[COUNT], a[COUNT];                          \
         for (int i = 0; i < COUNT; i++) in[i].value = (T)((i + rank * (i % 3)) % 3 - 1) * (i % 2 - rank % 2), in[i].index = (i * rank) % 7 - 3; \
         MPI_Allreduce(in, a, COUNT, type, op ? MPI_MINLOC : MPI_MAXLOC, comm);         \
-        for (int i = 0; i < COUNT; i++) fprintf(results, #type " %d: %g at %d\n", op, a[i].value + 0.0, a[i].index); \
+        for (int i = 0; i < COUNT; i++) fprintf(results, #type " %d: %g at %d\n", op, (double)a[i].value + 0.0, (int)a[i].index); \
     }
 
 static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
@@ -52,6 +52,7 @@ static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
 
 static void operators(MPI_Comm comm) {
     const MPI_Op OPS[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR};
+    NUMBERS(char, MPI_CHAR, 4)
     NUMBERS(signed char, MPI_SIGNED_CHAR, 10)
     NUMBERS(unsigned short, MPI_UNSIGNED_SHORT, 10)
     NUMBERS(int, MPI_INT, 10)
@@ -59,11 +60,20 @@ static void operators(MPI_Comm comm) {
     NUMBERS(float, MPI_FLOAT, 4)
     NUMBERS(double, MPI_DOUBLE, 4)
     NUMBERS(long double, MPI_LONG_DOUBLE, 4)
-    PAIRS(float, MPI_FLOAT_INT)
-    PAIRS(double, MPI_DOUBLE_INT)
-    PAIRS(short, MPI_SHORT_INT)
-    PAIRS(int, MPI_2INT)
-    PAIRS(long, MPI_LONG_INT)
+    PAIRS(float, int, MPI_FLOAT_INT)
+    PAIRS(double, int, MPI_DOUBLE_INT)
+    PAIRS(short, int, MPI_SHORT_INT)
+    PAIRS(int, int, MPI_2INT)
+    PAIRS(long, int, MPI_LONG_INT)
+    PAIRS(long double, int, MPI_LONG_DOUBLE_INT)
+    PAIRS(int, int, MPI_2INTEGER)
+    PAIRS(float, float, MPI_2REAL)
+    PAIRS(double, double, MPI_2DOUBLE_PRECISION)
+    for (int i = 0; i < COUNT; i++) ((int *)input)[i] = (i >> rank) % 2;
+    RECORD(MPI_Allreduce(input, out, COUNT, MPI_LOGICAL, MPI_LXOR, comm))
+    long double complex wide = rank + 0.5L + 3 * I;
+    MPI_Allreduce(MPI_IN_PLACE, &wide, 1, MPI_C_LONG_DOUBLE_COMPLEX, MPI_SUM, comm);
+    fprintf(results, "%Lg%+Lgi\n", creall(wide), cimagl(wide));
     for (int i = 0; i < COUNT; i++) ((double complex *)input)[i] = rank + 1 + (i + 1) * I;
     RECORD(MPI_Allreduce(input, out, COUNT, MPI_C_DOUBLE_COMPLEX, MPI_SUM, comm))
     RECORD(MPI_Allreduce(input, out, 1, MPI_C_DOUBLE_COMPLEX, MPI_PROD, comm))

@@ -34,7 +34,7 @@ struct Program {
 }
 
 impl Program {
-    /// Builds `./program`, or skips the test.
+    /// Builds `./program` from these sources and flags, or skips the test.
     fn build(mpi: &'static str, sources: &[&str]) -> Option<Self> {
         let has_fortran = sources.iter().any(|name| name.ends_with(".f90"));
         let compiler = format!("{}.{mpi}", if has_fortran { "mpif90" } else { "mpicc" });
@@ -43,7 +43,8 @@ impl Program {
         }
         let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new(compiler);
-        command.args(sources.iter().map(|name| source(name))).args(["-pthread", "-o", "program"]);
+        let word = |name: &&str| if name.starts_with('-') { PathBuf::from(name) } else { source(name) };
+        command.args(sources.iter().map(word)).args(["-pthread", "-o", "program"]);
         expect(command.current_dir(folder.path()), 0);
         Some(Self { mpi, folder })
     }
@@ -64,6 +65,19 @@ impl Program {
         err.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
     }
 
+    /// Runs it off the fabric and on it, and compares the ranks' files. Gives the summary.
+    #[track_caller]
+    fn writes_the_same(&self, flags: &[&str], job: &str) -> String {
+        let [(off, _), (on, err)] = [Command::new(self.launcher()), mpirun(&self.launcher(), flags)].map(|launcher| {
+            let err = self.launch(launcher, job, 0);
+            let results = |rank| fs::read_to_string(self.folder.path().join(format!("rank-{rank}"))).unwrap();
+            ((0..4).map(results).collect::<String>(), err)
+        });
+        assert!(!on.is_empty() && on.lines().count() == off.lines().count());
+        on.lines().zip(off.lines()).for_each(|(on, off)| assert_eq!(on, off, "{} {job}", self.mpi));
+        err
+    }
+
     #[track_caller]
     fn says(&self, flags: &[&str], job: &str, status: i32, wanted: &str) {
         let err = self.launch(mpirun(&self.launcher(), flags), job, status);
@@ -73,14 +87,7 @@ impl Program {
 
 fn compare(mpi: &'static str, flags: &[&str]) {
     let Some(program) = Program::build(mpi, &["compare.c"]) else { return };
-    let [(off, _), (on, err)] =
-        [Command::new(program.launcher()), mpirun(&program.launcher(), flags)].map(|launcher| {
-            let err = program.launch(launcher, "-n 4 ./program", 0);
-            let results = |rank| fs::read_to_string(program.folder.path().join(format!("rank-{rank}"))).unwrap();
-            ((0..4).map(results).collect::<String>(), err)
-        });
-    assert!(on.contains("MPI_Alltoall") && on.lines().count() == off.lines().count());
-    on.lines().zip(off.lines()).for_each(|(on, off)| assert_eq!(on, off));
+    let err = program.writes_the_same(flags, "-n 4 ./program");
     for wanted in [
         "MPI_Alltoall 24 offloaded",
         "MPI_Allreduce 4 not offloaded: a user-defined operator",
@@ -169,19 +176,59 @@ fn twin_communicators_are_told_apart_when_threads_race() {
 }
 
 #[test]
-fn a_rank_that_cannot_attach_takes_the_others_to_the_real_mpi() {
-    for program in Program::for_each_mpi(&["paths.c"]) {
-        program.says(&[], "-n 4 ./program no-descriptors", 0, "MPI_Allreduce 8 not offloaded: a rank could not attach");
+fn a_seeded_mix_of_calls_gives_the_same_on_the_fabric() {
+    for (program, seed) in Program::for_each_mpi(&["seeded.c", "bindings.f90"]).zip(1..) {
+        let flags = [&["--loss", "0.1%"], &["--algorithm", "best"]][seed - 1];
+        let err = program.writes_the_same(flags, &format!("-n 4 ./program {seed}"));
+        assert!(err.contains("1600 calls offloaded and 0 not"), "{err}");
     }
 }
 
 #[test]
-fn ranks_that_take_different_paths_end_with_an_error() {
+fn unusual_calls_behave_as_without_the_fabric() {
+    for program in Program::for_each_mpi(&["unusual.c"]) {
+        for (how, said) in [
+            ("short-gather", "MPI_Gather 6 not offloaded: another rank declined it"),
+            ("rejected", "4 calls offloaded and 8 not"),
+            ("device", "MPI_Allreduce 5 not offloaded: a buffer that the processor cannot read"),
+            ("callbacks", "1204 calls offloaded and 0 not"),
+            ("overlap", "6008 calls offloaded and 0 not"),
+        ] {
+            program.says(&[], &format!("-n 4 ./program {how}"), 0, said);
+        }
+    }
+}
+
+#[test]
+fn a_communicator_needs_no_descriptor_of_its_own() {
     for program in Program::for_each_mpi(&["paths.c"]) {
-        for how in ["own-operator", "skips"] {
+        program.says(&[], "-n 4 ./program no-descriptors", 0, "16 calls offloaded and 0 not");
+    }
+}
+
+#[test]
+fn ranks_that_take_different_paths_retreat_together_or_end_with_an_error() {
+    for program in Program::for_each_mpi(&["paths.c"]) {
+        program.says(&[], "-n 4 ./program own-operator", 0, "MPI_Reduce 3 not offloaded: another rank declined it");
+        for how in ["own-operator-started", "skips"] {
             program.says(&[], &format!("-n 4 ./program {how}"), 1, "ranks took different paths in collective 1 ");
         }
     }
+}
+
+#[test]
+fn the_shim_survives_the_launchers_flags_and_the_shells_limits() {
+    let Some(program) = Program::build("openmpi", &["unusual.c", "-fsanitize=address"]) else { return };
+    let mut launcher = Command::new("sh");
+    launcher.args(["-c", "ulimit -f 1000000 && exec \"$@\"", "sh"]).arg(genz().get_program()).args([
+        "mpirun",
+        "--mpirun",
+        "mpirun.openmpi",
+        "--",
+    ]);
+    launcher.env("ASAN_OPTIONS", "detect_leaks=0").env("XDG_CACHE_HOME", program.folder.path());
+    let err = program.launch(launcher, "--host localhost:3 -x LD_PRELOAD=libm.so.6 ./program nothing -n 1000000", 0);
+    assert!(err.contains("3 calls offloaded and 0 not"), "{err}");
 }
 
 #[test]

@@ -10,12 +10,15 @@ static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
     *(long *)inout += *(long *)in;
 }
 
-/* Only the real MPI can run the last rank's operator. That rank is not held there, and its next call suits the fabric. */
-static void own_operator(int is_odd_one) {
+/* Only the real MPI can run the last rank's operator, and that rank's next call suits the fabric. */
+static void own_operator(int is_odd_one, int blocks) {
     MPI_Op op;
+    MPI_Request request;
     MPI_Op_create(add, 1, &op);
     for (long round = 1, sum; round <= 2; round++) {
-        MPI_Reduce(&round, &sum, 1, MPI_LONG, is_odd_one && round == 1 ? op : MPI_SUM, 0, MPI_COMM_WORLD);
+        MPI_Op chosen = is_odd_one && round == 1 ? op : MPI_SUM;
+        if (blocks) MPI_Reduce(&round, &sum, 1, MPI_LONG, chosen, 0, MPI_COMM_WORLD);
+        else MPI_Ireduce(&round, &sum, 1, MPI_LONG, chosen, 0, MPI_COMM_WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
         if (rank_in(MPI_COMM_WORLD) == 0) expect(sum, round * size_of(MPI_COMM_WORLD), "a sum with two operators");
     }
 }
@@ -32,7 +35,7 @@ static void no_descriptors(int is_odd_one) {
     check_sum(MPI_COMM_WORLD, 5, "a sum with descriptors");
 }
 
-/* Under a ring, the root of a broadcast needs only its neighbour. It must not get to the sums while a rank is behind. */
+/* Under a ring, the root of a broadcast needs only its neighbour, and gets to the sums while a rank is behind. */
 static void late(int is_odd_one) {
     MPI_Op op;
     MPI_Op_create(add, 1, &op);
@@ -90,7 +93,8 @@ static void file(void) {
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     int is_odd_one = rank_in(MPI_COMM_WORLD) == size_of(MPI_COMM_WORLD) - 1;
-    if (!strcmp(argv[1], "own-operator")) own_operator(is_odd_one);
+    if (!strcmp(argv[1], "own-operator")) own_operator(is_odd_one, 1);
+    if (!strcmp(argv[1], "own-operator-started")) own_operator(is_odd_one, 0);
     if (!strcmp(argv[1], "no-descriptors")) no_descriptors(is_odd_one);
     if (!strcmp(argv[1], "late")) late(is_odd_one);
     if (!strcmp(argv[1], "steady")) steady();

@@ -8,10 +8,11 @@ use genz_fabric::driver::{self, Driver, Stats};
 use genz_fabric::topology::Topology;
 use genz_fabric::{NodeId, Span, Time};
 use genz_linux::Linux;
-use genz_scenario::{Error, Result, Scenario};
+use genz_scenario::{Result, Scenario};
 
 use super::folder::JobFolder;
 use super::host::{AttachHost, socket_path};
+use super::machines::Machines;
 use super::sessions::AttachEvent;
 use super::stragglers::Stragglers;
 use crate::node::{Event, NodeRuntime};
@@ -44,12 +45,17 @@ pub fn start<D: Driver<NodeRuntime<AttachHost>>>(
 impl JobFabric {
     /// Starts the scenario's fabric.
     pub fn open(scenario: &Scenario) -> Result<Self> {
-        let folder = JobFolder::create()
-            .map_err(|cause| Error::run(format_args!("cannot make a folder for sockets: {cause}")))?;
+        let folder = JobFolder::create()?;
         let runner = start(scenario, Some(folder.path()), |topology, make| {
             setup::linux(scenario, topology, setup::linux_options(scenario), make)
         })?;
         Ok(Self { runner, stragglers: Stragglers::default(), folder })
+    }
+
+    /// Starts it on the machines where its ranks turn out to be, unless `is_over` says that they will not come.
+    pub fn across(scenario: &Scenario, machines: &mut Machines, is_over: impl FnMut() -> bool) -> Result<Self> {
+        let runner = start(scenario, None, |topology, _| machines.start_nodes(scenario, topology, is_over))?;
+        Ok(Self { runner, stragglers: Stragglers::default(), folder: JobFolder::create()? })
     }
 
     /// A private folder, which goes with the fabric.
@@ -77,13 +83,13 @@ impl JobFabric {
     }
 
     /// Stops the fabric. Gives its counters, and how many collectives each rank was the last to enter.
-    pub fn close(mut self) -> Result<(Stats, Vec<u64>)> {
+    pub fn close(&mut self) -> Result<(Stats, Vec<u64>)> {
         // The endpoints of programs that have just ended have yet to release their groups.
         let deadline = self.runner.driver.now() + Span::from_ms(1_000);
         while self.runner.manager.groups().next().is_some() && self.runner.driver.now() < deadline {
             self.step(Span::from_ms(1))?;
         }
-        Ok((self.runner.driver.finish()?, self.stragglers.finish(self.runner.manager.placement())))
+        Ok((self.runner.driver.finish()?, std::mem::take(&mut self.stragglers).finish(self.runner.manager.placement())))
     }
 
     fn step(&mut self, longest: Span) -> Result<()> {

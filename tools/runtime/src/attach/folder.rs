@@ -20,7 +20,12 @@ pub struct JobFolder {
 
 impl JobFolder {
     /// Makes one, and removes those that this user's killed jobs have left.
-    pub fn create() -> io::Result<Self> {
+    pub fn create() -> genz_scenario::Result<Self> {
+        Self::make()
+            .map_err(|cause| genz_scenario::Error::run(format_args!("cannot make a folder for sockets: {cause}")))
+    }
+
+    fn make() -> io::Result<Self> {
         // A socket's path holds 107 bytes, and LD_PRELOAD no path with a space or a colon.
         let is_plain = |text: &str| text.starts_with('/') && text.len() <= 64 && !text.contains([' ', ':']);
         let parent = Some(std::env::temp_dir()).filter(|path| path.to_str().is_some_and(is_plain));

@@ -44,10 +44,6 @@ impl AttachHost {
 
     fn flush(&mut self, now: Time, endpoint: &mut Endpoint) {
         self.sessions.commands.drain(..).for_each(|command| endpoint.handle_control(now, command));
-        self.send_replies();
-    }
-
-    fn send_replies(&mut self) {
         if let Some(server) = &mut self.server {
             self.sessions.replies.drain(..).for_each(|reply| server.deliver(reply));
         }
@@ -65,9 +61,9 @@ impl Host for AttachHost {
         self.flush(now, endpoint);
     }
 
-    fn handle_answer(&mut self, ticket: u64, result: Result<u32, JoinError>) {
+    fn handle_answer(&mut self, now: Time, ticket: u64, result: Result<u32, JoinError>, endpoint: &mut Endpoint) {
         self.sessions.handle_answer(ticket, result);
-        self.send_replies();
+        self.flush(now, endpoint);
     }
 
     fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut Endpoint) {

@@ -3,9 +3,11 @@
 //! Each program has a session, and may use only the groups that the session has joined.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
-use genz_client::protocol::{Call, Reply, Summary, Verb};
+use genz_client::protocol::{BY_TOKEN, Call, Reply, Summary, Verb};
 use genz_client::{Error, ErrorKind};
+use genz_collective::Counts;
 use genz_endpoint::{AbortTarget, Buffer, Command, Event, Post};
 use genz_fabric::Time;
 use genz_manager::{JoinError, Request};
@@ -46,34 +48,60 @@ pub struct SessionTable {
     open: BTreeMap<u64, OpenCall>,
     last_ticket: u64,
     groups: BTreeMap<u32, JoinedGroup>,
+    /// What became of each Join, by its session and the name that its token gives the group.
+    joins: BTreeMap<(u32, u32), JoinState>,
     sleepers: BTreeSet<(Time, u64)>,
+}
+
+#[derive(Debug)]
+enum JoinState {
+    /// With the calls that wait for it, each with its time and its buffers.
+    Open(Vec<(Time, Call, Buffer, Buffer)>),
+    Joined(u32),
+    Failed(Error),
 }
 
 #[derive(Clone, Copy, Debug)]
 struct OpenCall {
     session: u32,
     token: u64,
-    is_join: bool,
+    /// For a Join, how many members it asks for.
+    members: Option<usize>,
 }
 
 #[derive(Debug)]
 struct JoinedGroup {
     session: u32,
+    /// Its key in [`SessionTable::joins`].
+    name: Option<(u32, u32)>,
+    size: usize,
     entries: Vec<Time>,
 }
 
 impl SessionTable {
-    pub fn handle_call(&mut self, now: Time, session: u32, Call { token, verb }: Call, input: Buffer, output: Buffer) {
-        let is_answered = verb.is_answered();
-        if let Some(group) =
-            verb.group().filter(|id| self.groups.get(id).is_none_or(|joined| joined.session != session))
-        {
-            let reply = Reply::Failed(Error::refused(format_args!("this program is not in group {group}")));
-            return self.replies.extend(is_answered.then_some(SessionReply { session, token, reply, output }));
+    pub fn handle_call(&mut self, now: Time, session: u32, mut call: Call, input: Buffer, output: Buffer) {
+        let (token, is_answered) = (call.token, call.verb.is_answered());
+        if let Some(group) = call.verb.group() {
+            let failure = match self.joins.get_mut(&(session, *group)) {
+                Some(JoinState::Open(held)) => return held.push((now, call, input, output)),
+                Some(JoinState::Failed(error)) => Some(error.clone()),
+                state => {
+                    if let Some(&mut JoinState::Joined(id)) = state {
+                        *group = id;
+                    }
+                    let is_outside = self.groups.get(group).is_none_or(|joined| joined.session != session);
+                    is_outside.then(|| Error::refused(format_args!("this program is not in group {group}")))
+                }
+            };
+            if let Some(reply) = failure.map(Reply::Failed) {
+                return self.replies.extend(is_answered.then_some(SessionReply { session, token, reply, output }));
+            }
         }
+        let verb = call.verb;
         let ticket = if is_answered {
             self.last_ticket += 1;
-            self.open.insert(self.last_ticket, OpenCall { session, token, is_join: matches!(verb, Verb::Join { .. }) });
+            let members = if let Verb::Join { ranks, .. } = &verb { Some(ranks.len()) } else { None };
+            self.open.insert(self.last_ticket, OpenCall { session, token, members });
             self.last_ticket
         } else {
             // Tickets count from 1, so 0 names nothing.
@@ -84,11 +112,19 @@ impl SessionTable {
             Verb::Hello { .. } => {
                 self.finish(ticket, Err(Error::refused("this program has said hello already")), output)
             }
-            Verb::Join { key, timeout, ranks } => self.request(Request::Join { ticket, key, timeout, ranks }),
+            Verb::Join { key, timeout, ranks } => {
+                self.joins.extend(name_of(session, token).map(|name| (name, JoinState::Open(Vec::new()))));
+                self.request(Request::Join { ticket, key, timeout, ranks });
+            }
             Verb::Release { group } => self.release(group),
-            Verb::Post { group, ch, ahead, params, .. } => {
-                self.note_entry(now, group);
-                let post = Post { output, ch, ahead, ..Post::new(group, ticket, params, input) };
+            Verb::Post { group, ch, ahead, uncounted, mut params, counts, .. } => {
+                if !uncounted {
+                    self.note_entry(now, group);
+                }
+                let size = self.groups[&group].size;
+                let counts = counts.map(|counts| Arc::new(Counts::new(size, &counts)));
+                (params.count, params.counts) = counts.as_ref().map_or((params.count, 0), |counts| counts.summary());
+                let post = Post { output, ch, ahead, counts, ..Post::new(group, ticket, params, input) };
                 self.commands.push_back(Command::Post(Box::new(post)));
             }
             Verb::Enter { group } => self.commands.push_back(Command::Enter { group, token: ticket }),
@@ -141,14 +177,18 @@ impl SessionTable {
 
     /// Takes the manager's answer to a [`Request::Join`].
     pub fn handle_answer(&mut self, ticket: u64, result: Result<u32, JoinError>) {
-        match (self.open.get(&ticket), &result) {
-            (Some(open), &Ok(group)) => {
-                drop(self.groups.insert(group, JoinedGroup { session: open.session, entries: Vec::new() }))
-            }
-            (None, &Ok(group)) => self.request(Request::Release { group }),
-            (_, Err(_)) => {}
+        let Some(&OpenCall { session, token, members }) = self.open.get(&ticket) else {
+            return result.into_iter().for_each(|group| self.request(Request::Release { group }));
+        };
+        let (result, name, size) = (result.map_err(join_error), name_of(session, token), members.unwrap_or(0));
+        self.groups
+            .extend(result.iter().map(|&group| (group, JoinedGroup { session, name, size, entries: Vec::new() })));
+        let before = name
+            .and_then(|name| self.joins.insert(name, result.clone().map_or_else(JoinState::Failed, JoinState::Joined)));
+        self.finish(ticket, result.map(|group| Reply::Joined { group }), Buffer::default());
+        if let Some(JoinState::Open(held)) = before {
+            held.into_iter().for_each(|(at, call, input, output)| self.handle_call(at, session, call, input, output));
         }
-        self.finish(ticket, result.map(|group| Reply::Joined { group }).map_err(join_error), Buffer::default());
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
@@ -165,8 +205,10 @@ impl SessionTable {
     /// A program has gone. What it had posted runs on, since the other members may be counting on it.
     pub fn close_session(&mut self, session: u32) {
         let abandoned = self.open.extract_if(.., |_, open| open.session == session);
-        let withdrawn = abandoned.filter(|(_, open)| open.is_join).map(|(ticket, _)| Request::Withdraw { ticket });
+        let withdrawn =
+            abandoned.filter(|(_, open)| open.members.is_some()).map(|(ticket, _)| Request::Withdraw { ticket });
         self.events.extend(withdrawn.map(node::Event::Request));
+        self.joins.retain(|&(owner, _), _| owner != session);
         self.sleepers.retain(|(_, ticket)| self.open.contains_key(ticket));
         let groups: Vec<_> =
             self.groups.iter().filter(|(_, joined)| joined.session == session).map(|(&id, _)| id).collect();
@@ -194,11 +236,21 @@ impl SessionTable {
 
     fn release(&mut self, group: u32) {
         if let Some(joined) = self.groups.remove(&group) {
+            // A later Join may have used the token again.
+            if let Some(name) =
+                joined.name.filter(|name| matches!(self.joins.get(name), Some(&JoinState::Joined(id)) if id == group))
+            {
+                self.joins.remove(&name);
+            }
             let entered = AttachEvent::Entered { group, times: joined.entries, is_last: true };
             self.events.push_back(node::Event::Host(entered));
             self.request(Request::Release { group });
         }
     }
+}
+
+fn name_of(session: u32, token: u64) -> Option<(u32, u32)> {
+    Some((session, u32::try_from(token).ok()?.checked_add(BY_TOKEN)?))
 }
 
 fn join_error(error: JoinError) -> Error {

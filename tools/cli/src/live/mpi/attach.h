@@ -1,16 +1,18 @@
-/* A client of the attach protocol, version 1 (docs/programs.md), with one operation open at a time. */
+/* A client of the attach protocol, version 1 (docs/programs.md). A process has one attachment, which its threads share. */
 
 #pragma once
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
@@ -20,28 +22,25 @@
 #error "records and elements are little-endian, and this host is not"
 #endif
 
-enum { VERSION = 1 };
-enum { CALL_HELLO = 0, CALL_JOIN = 1, CALL_POST = 3 };
-enum { REPLY_WELCOME = 0, REPLY_FAILED = 1, REPLY_JOINED = 2, REPLY_COMPLETED = 3 };
-enum { FAILED_TIMEOUT = 2 };
+enum { VERSION = 1, MAX_RECORD_WORDS = 8192 };
+enum verb { CALL_HELLO, CALL_JOIN, CALL_RELEASE, CALL_POST, CALL_SEND = 6, CALL_RECEIVE };
+enum { REPLY_WELCOME, REPLY_FAILED, REPLY_JOINED, REPLY_RECEIVED = 5 };
+enum { HAS_COUNTS = 4, IS_UNCOUNTED = 8 };
+enum outcome { DONE = -1, REFUSED, ABORTED, TIMED_OUT, MISMATCH, UNREACHABLE };
+
+/* Added to the token of a Join, this names its group without waiting for the reply. */
+#define BY_TOKEN (UINT64_C(1) << 31)
+/* Marks a token that is the address of a `struct call`. */
+#define BY_ADDRESS (UINT64_C(1) << 63)
 
 /* The codes of docs/wire.md. */
 enum kind { BARRIER, BROADCAST, SCATTER, GATHER, ALL_GATHER, REDUCE, ALL_REDUCE, REDUCE_SCATTER = 9, ALL_TO_ALL, KINDS };
-enum type { NO_TYPE, U8, U16, U32, U64, U128, I8 = 7, I16, I32, I64, F32 = 15, F64, F128 };
+enum type { NO_TYPE, U8, U16, U32, U64, U128, U256, I8, I16, I32, I64, F32 = 15, F64, F128 };
 enum op { NO_OP, SUM, PRODUCT, MIN, MAX, AND, OR, XOR, LAND, LOR, LXOR };
 
-/* The most that one rank gives, or gets, in one collective. Shared memory takes room only where it is touched. */
-#define MAX_BYTES ((size_t)INT32_MAX)
-#define SHARED_BYTES (2 * (MAX_BYTES + 1))
-
-enum { MAX_RECORD_WORDS = 8192 };
-
-/* Each attachment takes one of the program's descriptors, of which it often has only 1,024. */
-enum { MAX_ATTACHMENTS = 256 };
-static atomic_int attachments;
-
-/* A wake-up costs more than a collective of up to BRIEF_BYTES, so its reply is first awaited by giving way. */
-enum { BRIEF_BYTES = 8192, LOOKS = 16 };
+/* Shared memory takes room only where it is touched. Its end is kept for short operations. */
+#define SHARED_BYTES ((size_t)64 << 30)
+enum { SHORT_BYTES = 1024 };
 
 struct post {
     uint64_t verb, token, group, offset, input_len, output_len, flags;
@@ -49,55 +48,66 @@ struct post {
     uint64_t filter, reference[4];
 };
 
-struct attachment {
-    int socket;
-    unsigned char *memory;
-    /* Called again and again while a reply is awaited. It gives false to stop waiting. */
-    bool (*idle)(void *context, unsigned times);
-    void *context;
-    /* Whether the next reply is expected soon. */
-    bool is_brief;
-    uint64_t reply[MAX_RECORD_WORDS];
-    char error[512];
+/* A Send or a Receive. */
+struct message {
+    uint64_t verb, token, group, offset, input_len, output_len, peer, tag;
 };
 
-static bool fail(struct attachment *at, const char *doing) {
-    snprintf(at->error, sizeof at->error, "cannot %s: %s", doing, strerror(errno));
-    return false;
+/* Calls that succeed or fail together, and their part of the shared memory. */
+struct operation {
+    /* Its claim, among the others in the order of their offsets. */
+    size_t offset, len;
+    struct operation *next_claim;
+    atomic_int unanswered;
+    _Atomic enum outcome outcome;
+    char *error;
+    /* No thread waits for it, so it is put in the endpoint's list once it has ended. */
+    bool is_background;
+    struct operation *next_ended;
+};
+
+struct call {
+    struct operation *operation;
+    /* The length of the message that a Receive got. */
+    size_t received;
+};
+
+static struct {
+    int socket;
+    unsigned char *memory;
+    size_t len;
+    /* Guards what follows. */
+    pthread_mutex_t lock;
+    struct operation *claims, *ended;
+    uint64_t reply[MAX_RECORD_WORDS];
+} endpoint = {.socket = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* The program says what is to happen when its endpoint has gone. */
+__attribute__((noreturn)) static void lose_endpoint(void);
+
+static size_t aligned(size_t len) { return (len + 63) / 64 * 64; }
+
+static uint64_t token_of(struct call *call) { return BY_ADDRESS | (uintptr_t)call; }
+
+static void send_record(const void *record, size_t len) {
+    while (send(endpoint.socket, record, len, MSG_NOSIGNAL) < 0)
+        if (errno != EINTR) lose_endpoint();
 }
 
-static bool await_reply(struct attachment *at, uint64_t expected) {
-    ssize_t len = -1;
-    for (unsigned looks = at->is_brief ? LOOKS : 0; looks > 0 && len < 0; looks--) {
-        sched_yield();
-        len = recv(at->socket, at->reply, sizeof at->reply, MSG_DONTWAIT);
-    }
-    at->is_brief = false;
-    for (unsigned times = 0; len < 0 && (len = recv(at->socket, at->reply, sizeof at->reply, 0)) < 0; times++) {
-        if (errno != EAGAIN && errno != EINTR) return fail(at, "hear from the endpoint");
-        if (at->idle(at->context, times)) continue;
-        snprintf(at->error, sizeof at->error, "another rank has given it up");
-        return false;
-    }
-    if (len >= 16 && at->reply[0] == expected) return true;
-    /* A failure has five words, then the missing ranks, then its text. */
-    size_t words = (size_t)len / 8;
-    if (words >= 5 && at->reply[0] == REPLY_FAILED && at->reply[4] <= words - 5) {
-        const uint64_t *text = at->reply + 5 + at->reply[4];
-        snprintf(at->error, sizeof at->error, "%.*s", (int)(len - 8 * (text - at->reply)), (const char *)text);
-    } else {
-        snprintf(at->error, sizeof at->error, "this rank's endpoint has gone");
-    }
-    return false;
+/* Waits for a reply while no operation is open, and gives its code, or -1 if the endpoint has gone. */
+static int only_reply(void) {
+    ssize_t len;
+    while ((len = recv(endpoint.socket, endpoint.reply, sizeof endpoint.reply, 0)) < 0 && (errno == EAGAIN || errno == EINTR)) {}
+    return len < 16 ? -1 : (int)endpoint.reply[0];
 }
 
-static bool call(struct attachment *at, const void *record, size_t len, uint64_t expected) {
-    while (send(at->socket, record, len, MSG_NOSIGNAL) < 0)
-        if (errno != EINTR) return fail(at, "reach the endpoint");
-    return await_reply(at, expected);
+static rlim_t limit_of(int resource) {
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(resource, &limit);
+    return limit.rlim_cur;
 }
 
-static bool say_hello(struct attachment *at, int memory) {
+static bool say_hello(int memory) {
     uint64_t hello[] = {CALL_HELLO, 0, VERSION};
     struct iovec part = {hello, sizeof hello};
     union {
@@ -106,50 +116,100 @@ static bool say_hello(struct attachment *at, int memory) {
     } rights = {.header = {.cmsg_len = CMSG_LEN(sizeof memory), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
     memcpy(CMSG_DATA(&rights.header), &memory, sizeof memory);
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
-    return sendmsg(at->socket, &message, MSG_NOSIGNAL) < 0 ? fail(at, "greet the endpoint") : await_reply(at, REPLY_WELCOME);
+    if (sendmsg(endpoint.socket, &message, MSG_NOSIGNAL) < 0) return false;
+    return only_reply() == REPLY_WELCOME || !(errno = EPROTO);
 }
 
-static bool share_memory(struct attachment *at) {
+static bool share_memory(void) {
+    /* A file past `ulimit -f` would kill the process, and the program needs most of what `ulimit -v` allows. */
+    for (endpoint.len = SHARED_BYTES; endpoint.len > limit_of(RLIMIT_FSIZE) || endpoint.len > limit_of(RLIMIT_AS) / 8;)
+        endpoint.len /= 2;
     int file = memfd_create("genz", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    bool made = file >= 0 && ftruncate(file, SHARED_BYTES) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0;
-    void *memory = made ? mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
-    if (memory != MAP_FAILED) {
-        at->memory = memory;
-        /* A core dump would read, and so allocate, all of it. */
-        madvise(memory, SHARED_BYTES, MADV_DONTDUMP);
-    }
-    bool shared = at->memory ? say_hello(at, file) : fail(at, "make shared memory");
-    if (file >= 0) close(file);
-    return shared;
+    if (file < 0) return false;
+    bool is_shared = ftruncate(file, endpoint.len) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0 &&
+                     (endpoint.memory = mmap(NULL, endpoint.len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) != MAP_FAILED &&
+                     say_hello(file);
+    /* A core dump would read, and so allocate, all of it. */
+    if (is_shared) madvise(endpoint.memory, endpoint.len, MADV_DONTDUMP);
+    close(file);
+    return is_shared;
 }
 
-/* Whether or not this succeeds, `detach` undoes it. */
-static bool attach(struct attachment *at, const char *folder, int rank) {
+/* On failure, `errno` says why. */
+static bool attach(const char *folder, int rank) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path, sizeof address.sun_path, "%s/rank-%d", folder, rank);
     /* The kernel rounds this up to its tick, and needs no precise timer for a reply that comes sooner. */
     struct timeval patience = {.tv_usec = 1000};
-    if (attachments >= MAX_ATTACHMENTS) {
-        snprintf(at->error, sizeof at->error, "it already has %d communicators on the fabric", MAX_ATTACHMENTS);
-        return false;
+    endpoint.socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    return endpoint.socket >= 0 && connect(endpoint.socket, (struct sockaddr *)&address, sizeof address) == 0 &&
+           setsockopt(endpoint.socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) == 0 && share_memory();
+}
+
+/* Readies an operation with the first `len` bytes that are free, if there are so many. */
+static bool claim(struct operation *operation, size_t len) {
+    *operation = (struct operation){.len = aligned(len), .outcome = DONE};
+    if (len == 0) return true;
+    pthread_mutex_lock(&endpoint.lock);
+    struct operation **link = &endpoint.claims;
+    for (; *link && (*link)->offset - operation->offset < operation->len; link = &(*link)->next_claim)
+        operation->offset = (*link)->offset + (*link)->len;
+    bool fits = operation->offset + operation->len <= endpoint.len - (len > SHORT_BYTES ? endpoint.len / 16 : 0);
+    if (fits) operation->next_claim = *link, *link = operation;
+    pthread_mutex_unlock(&endpoint.lock);
+    return fits;
+}
+
+/* Ends an operation's claim, and says whether it may be freed. One that failed may still be owed replies. */
+static bool unclaim(struct operation *operation) {
+    pthread_mutex_lock(&endpoint.lock);
+    bool is_answered = operation->unanswered == 0;
+    for (struct operation **link = &endpoint.claims; is_answered && operation->len && *link; link = &(*link)->next_claim) {
+        if (*link != operation) continue;
+        *link = operation->next_claim;
+        break;
     }
-    at->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    attachments += at->socket >= 0;
-    if (at->socket < 0 || connect(at->socket, (struct sockaddr *)&address, sizeof address) < 0 ||
-        setsockopt(at->socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) < 0)
-        return fail(at, "attach to an endpoint");
-    return share_memory(at);
+    pthread_mutex_unlock(&endpoint.lock);
+    if (is_answered) free(operation->error);
+    return is_answered;
 }
 
-/* Closing the socket also releases the group. */
-static void detach(struct attachment *at) {
-    attachments -= at->socket >= 0;
-    if (at->socket >= 0) close(at->socket);
-    if (at->memory) munmap(at->memory, SHARED_BYTES);
-    at->socket = -1;
-    at->memory = NULL;
+static bool has_ended(const struct operation *operation) { return operation->unanswered == 0 || operation->outcome != DONE; }
+
+static void take_reply(struct call *call, const uint64_t *reply, size_t len) {
+    struct operation *operation = call->operation;
+    bool had_ended = has_ended(operation);
+    if (reply[0] == REPLY_RECEIVED) call->received = reply[4];
+    if (reply[0] == REPLY_FAILED && !had_ended) {
+        /* A failure has five words, then the missing ranks, then its text. */
+        const uint64_t *text = reply + 5 + reply[4];
+        operation->error = strndup((const char *)text, len - 8 * (text - reply));
+        operation->outcome = reply[2];
+    }
+    operation->unanswered--;
+    if (operation->is_background && !had_ended && has_ended(operation))
+        operation->next_ended = endpoint.ended, endpoint.ended = operation;
 }
 
-static unsigned char *output_of(const struct attachment *at, const struct post *post) {
-    return at->memory + (post->input_len + 63) / 64 * 64;
+/* Takes one reply, for whichever thread it is, and says whether there was any. */
+static bool read_reply(void) {
+    pthread_mutex_lock(&endpoint.lock);
+    ssize_t len = recv(endpoint.socket, endpoint.reply, sizeof endpoint.reply, MSG_DONTWAIT);
+    bool is_lost = len == 0 || (len < 0 && errno != EAGAIN && errno != EINTR);
+    if (len > 0 && endpoint.reply[1] & BY_ADDRESS) take_reply((struct call *)(endpoint.reply[1] ^ BY_ADDRESS), endpoint.reply, len);
+    pthread_mutex_unlock(&endpoint.lock);
+    if (is_lost) lose_endpoint();
+    return len > 0;
+}
+
+/* Sleeps until there is a reply, or for about a tick. */
+static void doze(void) { recv(endpoint.socket, &(char){0}, 1, MSG_PEEK); }
+
+/* A background operation that has ended, or NULL. */
+static struct operation *take_ended(void) {
+    pthread_mutex_lock(&endpoint.lock);
+    struct operation *operation = endpoint.ended;
+    if (operation) endpoint.ended = operation->next_ended;
+    pthread_mutex_unlock(&endpoint.lock);
+    return operation;
 }

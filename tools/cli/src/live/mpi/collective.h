@@ -1,187 +1,223 @@
-/* Turns a call of an MPI collective into an operation on the fabric. */
+/* Runs a call of an MPI collective on the fabric, blocking or not. */
 
 #pragma once
 
-#include "group.h"
-#include "operands.h"
+#include "arguments.h"
 
-/* One side of a collective at this rank: blocks of `count` elements of `type`. */
-struct side {
-    const void *buffer;
-    MPI_Count count;
+/* Elements that lie together in the program's buffer, and where their bytes are in shared memory. */
+struct run {
+    struct call call;
+    char *address;
+    size_t count, offset, bytes;
+    /* Where they go to or come from, as a message. */
+    int peer;
+};
+
+/* A call whose input is in shared memory. The program's own arrays are not needed again. */
+struct transfer {
+    struct task task;
+    bool is_by_messages, discards;
+    /* How the result is stored. */
+    struct operands is;
     MPI_Datatype type;
-    size_t blocks;
+    /* For a call that does not block: its request, and where that keeps its error. */
+    MPI_Request request;
+    int *error;
+    /* Those of the result follow those of the input. */
+    int given, runs;
+    struct run run[];
 };
 
-/* A collective as this rank sees it. A side that this rank does not have has no blocks, and is never looked at. */
-struct collective {
-    MPI_Comm comm;
-    /* NULL if the communicator has no id. */
-    struct membership *member;
-    int rank, size;
-    enum kind kind;
-    int root;
-    struct side give, get;
-    /* Which block of the buffer to give, where the operation is in place. */
-    size_t own_block;
-    /* A root that scatters in place gets its block from the fabric, and leaves it there. */
-    bool discards;
-    bool reduces;
-    MPI_Op op;
-    struct operands giving, getting;
-};
+static int runs_in(const struct side *side) { return side->offsets ? side->blocks : side->blocks > 0; }
 
-static bool describe(const struct collective *c, const struct side *side, struct operands *is) {
-    MPI_Count size;
-    if (side->blocks == 0) return true;
-    if (side->count < 0 || side->type == MPI_DATATYPE_NULL || side->buffer == MPI_IN_PLACE) return false;
-    if (c->reduces) {
-        *is = operands_of(side->type, c->op);
-    } else {
-        if (PMPI_Type_size_x(side->type, &size) != MPI_SUCCESS) return false;
-        *is = (struct operands){.form = PACKED, .type = U8, .op = SUM, .parts = size, .size = size};
+static void lay_out(const struct collective *c, const struct side *side, struct run *run, size_t offset) {
+    for (int block = side->first; block < side->first + runs_in(side); block++, offset += run++->bytes) {
+        size_t bytes = side->offsets ? count_of(side, block) * side->is.size : side->bytes;
+        *run = (struct run){.address = block_at(side, block), .count = bytes ? bytes / side->is.size : 0, .offset = offset,
+                            .bytes = bytes, .peer = side->offsets ? block : c->root};
     }
-    return true;
 }
 
-static size_t block_bytes(const struct side *side, const struct operands *is) {
-    size_t bytes;
-    return __builtin_mul_overflow((size_t)side->count, is->size, &bytes) ? SIZE_MAX : bytes;
+/* Copies the input to shared memory, or else changes the route. */
+static struct transfer *prepare(const struct collective *c, enum route *route) {
+    int given = runs_in(&c->give), runs = given + runs_in(&c->get);
+    struct transfer *t = allocate(1, sizeof *t + runs * sizeof *t->run);
+    *t = (struct transfer){.is_by_messages = goes_by_messages(c), c->discards, c->get.is, c->get.type, .given = given, runs};
+    size_t input_at = t->is_by_messages ? marker_bytes(BY_MESSAGES + c->kind) : 0, output_at = input_at + aligned(c->give.bytes);
+    if (!claim(&t->task.operation, output_at + c->get.bytes)) {
+        free(t);
+        *route = NO_ROOM;
+        return NULL;
+    }
+    lay_out(c, &c->give, t->run, t->task.operation.offset + input_at);
+    lay_out(c, &c->get, t->run + given, t->task.operation.offset + output_at);
+    for (struct run *run = t->run; run < t->run + given; run++)
+        if (load(&c->give.is, run->address, run->count, c->give.type, endpoint.memory + run->offset) != MPI_SUCCESS)
+            abort_job("rank %d cannot pack the buffer of a collective", job.rank);
+    return t;
 }
 
-/* The choice rests only on what the standard makes equal at all ranks: the number of bytes, and a reduction's type and
- * operator. */
-static enum route choose(struct collective *c) {
-    if (c->kind == BARRIER) return FABRIC;
-    if (c->root < 0 || c->root >= c->size || (c->reduces && c->op == MPI_OP_NULL)) return INVALID;
-    if (!describe(c, &c->give, &c->giving) || !describe(c, &c->get, &c->getting)) return INVALID;
-    const struct operands *is = c->give.blocks ? &c->giving : &c->getting;
-    size_t block = block_bytes(c->give.blocks ? &c->give : &c->get, is);
-    if (c->get.blocks && block != block_bytes(&c->get, &c->getting)) return UNEQUAL_BLOCKS;
-    if (is->op == NO_OP) return USER_OP;
-    if (is->type == NO_TYPE) return TYPE;
-    /* The limit is on the rank that has the most, so that the others choose as it does. */
-    bool is_one_block = c->kind == BROADCAST || c->kind == REDUCE || c->kind == ALL_REDUCE;
-    return block > MAX_BYTES / (is_one_block ? 1 : c->size) ? TOO_LONG : FABRIC;
+static void send_post(const struct collective *c, struct task *task) {
+    const struct side *side = c->give.blocks && c->kind != ALL_GATHER ? &c->give : &c->get;
+    struct post post = {
+        CALL_POST, token_of(&task->call), c->member->group, task->operation.offset, c->give.bytes, c->get.bytes,
+        .flags = c->is_uneven ? HAS_COUNTS : 0,
+        .kind = c->kind,
+        .type = c->reduces ? side->is.type : U8,
+        .op = c->reduces ? side->is.op : SUM,
+        .root = c->root,
+        .count = side->count * side->is.parts,
+        .algorithm = job.algorithms[c->kind] - '0',
+    };
+    if (!c->is_uneven) return send_record(&post, sizeof post);
+    size_t len = sizeof post + (1 + c->size) * sizeof(uint64_t);
+    uint64_t *record = memcpy(allocate(1, len), &post, sizeof post), *list = record + sizeof post / sizeof *record;
+    list[0] = c->size;
+    for (int rank = 0; rank < c->size; rank++) list[1 + rank] = count_of(side, rank) * side->is.parts;
+    send_record(record, len);
+    free(record);
 }
 
-static const void *block_at(const struct side *side, size_t block) {
-    MPI_Aint lower, extent = 0;
-    if (block > 0) PMPI_Type_get_extent(side->type, &lower, &extent);
-    return (const char *)side->buffer + (MPI_Aint)block * side->count * extent;
+static int messages_in(const struct transfer *t) {
+    int messages = 0;
+    for (int at = 0; t->is_by_messages && at < t->runs; at++) messages += t->run[at].bytes > 0;
+    return messages;
 }
 
-/* After a failure the members may be in different calls, so the communicator's later ones fail too. */
-static int report_failure(const struct collective *c, const char *name, const char *why) {
+/* The receives go first, so that no message need wait for its place. As in MPI, an empty block is no message. */
+static void send_messages(struct transfer *t) {
+    for (int at = t->runs; at-- > 0;) {
+        struct run *run = &t->run[at];
+        bool sends = at < t->given;
+        struct message message = {sends ? CALL_SEND : CALL_RECEIVE, token_of(&run->call), t->task.member->group, run->offset,
+                                  sends ? run->bytes : 0, sends ? 0 : run->bytes, run->peer, (uint32_t)t->task.number};
+        run->call.operation = &t->task.operation;
+        if (run->bytes > 0) send_record(&message, sizeof message);
+    }
+}
+
+/* Sends the call's one collective. For messages that is a marker, which also gives them a timeout. */
+static void send_collective(const struct collective *c, struct transfer *t) {
+    if (t->is_by_messages) send_marker(&t->task, BY_MESSAGES + c->kind, 0);
+    else send_post(c, &t->task);
+}
+
+static int report_failure(struct membership *member, const char *name, const char *why) {
     fprintf(stderr, "genz: %s failed at rank %d: %s\n", name, job.rank, why);
-    c->member->entry->has_failed = true;
-    PMPI_Comm_call_errhandler(c->comm, MPI_ERR_OTHER);
+    member->has_failed = true;
     return MPI_ERR_OTHER;
 }
 
-static int run(const struct collective *c, const char *name) {
-    struct attachment *at = c->member->at;
-    const struct side *side = c->give.blocks ? &c->give : &c->get;
-    const struct operands *is = c->give.blocks ? &c->giving : &c->getting;
-    size_t given = c->give.blocks * c->give.count, got = c->get.blocks * c->get.count;
-    struct post post = {
-        .verb = CALL_POST,
-        .group = c->member->group,
-        .input_len = given * c->giving.size,
-        .output_len = got * c->getting.size,
-        .kind = c->kind,
-        .type = c->reduces ? is->type : U8,
-        .op = c->reduces ? is->op : SUM,
-        .root = c->root,
-        .count = side->count * is->parts,
-        .algorithm = job.algorithms[c->kind] - '0',
-    };
-    int error = load(&c->giving, block_at(&c->give, c->own_block), given, c->give.type, at->memory, c->comm);
-    if (error != MPI_SUCCESS) return report_failure(c, name, "its buffer cannot be packed");
-    at->is_brief = post.input_len + post.output_len <= BRIEF_BYTES;
-    if (!call(at, &post, sizeof post, REPLY_COMPLETED) || !await_members(c->member)) return report_failure(c, name, at->error);
-    return store(&c->getting, output_of(at, &post), c->discards ? 0 : got, c->get.type, (void *)c->get.buffer, c->comm);
+/* Gives the program the result of a transfer that has ended. */
+static int deliver(const struct transfer *t) {
+    int error = MPI_SUCCESS;
+    if (t->task.operation.outcome != DONE) return report_failure(t->task.member, t->task.name, t->task.operation.error);
+    for (const struct run *run = t->run + t->given; run < t->run + t->runs && !t->discards && error == MPI_SUCCESS; run++) {
+        size_t count = t->is_by_messages && run->call.received < run->bytes ? run->call.received / t->is.size : run->count;
+        error = run->call.received > run->bytes ? MPI_ERR_TRUNCATE : store(&t->is, endpoint.memory + run->offset, count, t->type, run->address);
+    }
+    return error;
 }
 
-/* Runs the collective and sets `error`, unless the route that it gives is to the real MPI. */
-static enum route offload(struct collective c, const char *name, int *error) {
-    struct membership *member = c.member;
-    if (!member && (!is_running() || c.comm == MPI_COMM_NULL)) return INVALID;
-    if (!member) return job.fallback;
-    if (is_inter(member)) return INTERCOMMUNICATOR;
-    if (member->entry->route != FABRIC) return member->entry->route;
-
-    enum route route = choose(&c);
-    agree(member, route);
-    if (route != FABRIC) return route;
-    if (member->entry->has_failed) *error = report_failure(&c, name, "a collective on this communicator has failed at some rank");
-    else if (!member->at && !join(member, c.comm)) *error = report_failure(&c, name, member->at->error);
-    else if (member->entry->route != FABRIC) return member->entry->route;
-    else *error = run(&c, name);
-    return FABRIC;
+/* Members that disagree all make the call again in the real MPI, once they know that none has gone on without it. */
+static void retreat(const struct collective *c, struct task *first) {
+    struct task *second = exchange_marker(c->member, RETREATING + c->kind, 0);
+    if (second->operation.outcome != DONE) abort_for_paths(first);
+    free_task(second);
 }
 
-static struct collective collective(MPI_Comm comm, enum kind kind, int root) {
-    struct membership *member = membership_of(comm);
-    return (struct collective){comm, member, member ? member->rank : 0, member ? member->size : 0, kind, .root = root};
+static enum route run_blocking(const struct collective *c, struct transfer *t, int *error) {
+    begin_task(&t->task, c->member, 1, NULL);
+    send_collective(c, t);
+    enum outcome outcome = await(&t->task);
+    if (outcome == DONE && t->is_by_messages) {
+        begin_task(&t->task, c->member, messages_in(t), NULL);
+        send_messages(t);
+        await(&t->task);
+    }
+    if (outcome == MISMATCH) retreat(c, &t->task);
+    else *error = deliver(t);
+    free_task(&t->task);
+    return outcome == MISMATCH ? DISAGREEMENT : FABRIC;
 }
 
-static struct collective reduction(MPI_Comm comm, enum kind kind, int root, const void *send, void *receive,
-                                   MPI_Count count, MPI_Datatype type, MPI_Op op) {
-    struct collective c = collective(comm, kind, root);
-    bool gets = kind != REDUCE || c.rank == root;
-    c.reduces = true;
-    c.op = op;
-    c.give = (struct side){send == MPI_IN_PLACE && gets ? receive : send, count, type, kind == REDUCE_SCATTER ? c.size : 1};
-    c.get = (struct side){receive, count, type, gets};
-    return c;
+/* Gives the route, which is to the fabric only if the attempt to decline has failed there. */
+static enum route decline(const struct collective *c, const char *name, enum route route, int *error) {
+    struct task *task = exchange_marker(c->member, DECLINED, 0);
+    task->name = name, task->route = route;
+    if (task->operation.outcome == MISMATCH) retreat(c, task);
+    else if (task->operation.outcome != DONE) *error = report_failure(c->member, name, task->operation.error), route = FABRIC;
+    free_task(task);
+    return route;
 }
 
-static struct side blocks(struct side side, size_t blocks) {
-    side.blocks = blocks;
-    return side;
+static int query_request(void *error, MPI_Status *status) {
+    status->MPI_SOURCE = MPI_ANY_SOURCE, status->MPI_TAG = MPI_ANY_TAG;
+    PMPI_Status_set_elements(status, MPI_BYTE, 0);
+    PMPI_Status_set_cancelled(status, false);
+    return *(int *)error;
 }
 
-/* Gives one block, which in place is this rank's own in the receive buffer. */
-static void give_block(struct collective *c, struct side send) {
-    bool in_place = send.buffer == MPI_IN_PLACE && c->get.blocks;
-    c->give = blocks(in_place ? c->get : send, 1);
-    c->own_block = in_place ? c->rank : 0;
+static int free_request(void *error) { return free(error), MPI_SUCCESS; }
+
+/* A collective cannot be cancelled. */
+static int cancel_request(void *error, int is_complete) { return (void)error, (void)is_complete, MPI_ERR_REQUEST; }
+
+/* It is too late to retreat, since later calls may have gone to the real MPI. */
+static void finish_transfer(struct task *task) {
+    struct transfer *t = (struct transfer *)task;
+    if (task->operation.outcome == MISMATCH) abort_for_paths(task);
+    *t->error = deliver(t);
+    if (t->is.form == PACKED) PMPI_Type_free(&t->type);
+    PMPI_Grequest_complete(t->request);
 }
 
-static struct collective broadcast(void *buffer, MPI_Count count, MPI_Datatype type, int root, MPI_Comm comm) {
-    struct collective c = collective(comm, BROADCAST, root);
-    c.discards = c.rank == root;
-    c.give = (struct side){buffer, count, type, c.discards};
-    c.get = (struct side){buffer, count, type, 1};
-    return c;
+/* The endpoint does all the rest, whatever the program does meanwhile. The request is one of MPI's generalized ones,
+ * so it mixes with any others. */
+static void start(const struct collective *c, struct transfer *t, MPI_Request *request) {
+    /* The program may free its type at once. */
+    if (t->is.form == PACKED) PMPI_Type_contiguous(1, c->get.type, &t->type), PMPI_Type_commit(&t->type);
+    t->error = allocate(1, sizeof *t->error);
+    PMPI_Grequest_start(query_request, free_request, cancel_request, t->error, request);
+    t->request = *request;
+    /* Another thread may finish the task as soon as its last call is answered, so the collective is sent last. */
+    begin_task(&t->task, c->member, 1 + messages_in(t), finish_transfer);
+    if (t->is_by_messages) send_messages(t);
+    send_collective(c, t);
 }
 
-static struct collective scatter(struct side send, struct side receive, int root, MPI_Comm comm) {
-    struct collective c = collective(comm, SCATTER, root);
-    c.discards = c.rank == root && receive.buffer == MPI_IN_PLACE;
-    c.give = blocks(send, c.rank == root ? c.size : 0);
-    c.get = blocks(c.discards ? send : receive, 1);
-    return c;
+/* Runs the collective, or with a request starts it, and sets `error`, unless the route that it gives is to the real MPI. */
+static enum route offload(struct collective *c, const char *name, MPI_Request *request, int *error) {
+    struct membership *member = c->member;
+    if (!member) return c->comm == MPI_COMM_NULL ? INVALID : job.fallback;
+    if (member->is_inter) return INTERCOMMUNICATOR;
+    if (c->get.types) return NOT_TAKEN;
+#if OMPI_MAJOR_VERSION >= 5
+    /* Its Fortran bindings take the request for one of its own kind, and write into it. */
+    if (request && c->is_uneven) return OWN_REQUEST;
+#endif
+    enum route route = choose(c);
+    if (route == INVALID) return route;
+    member->calls++;
+    advance();
+    join_communicator(member, c->comm);
+    *error = MPI_SUCCESS;
+    struct transfer *t = route == FABRIC && !member->has_failed ? prepare(c, &route) : NULL;
+    if (t) t->task.name = name;
+    if (t && request) start(c, t, request);
+    else if (t) route = run_blocking(c, t, error);
+    else if (member->has_failed) route = FABRIC, *error = report_failure(member, name, "an earlier collective on this communicator failed");
+    else if (request) post_marker(member, DECLINED, name, route);
+    else route = decline(c, name, route, error);
+    if (*error != MPI_SUCCESS) PMPI_Comm_call_errhandler(c->comm, *error);
+    return route;
 }
 
-static struct collective gather(struct side send, struct side receive, int root, MPI_Comm comm) {
-    struct collective c = collective(comm, GATHER, root);
-    c.get = blocks(receive, c.rank == root ? c.size : 0);
-    give_block(&c, send);
-    return c;
-}
-
-static struct collective all_gather(struct side send, struct side receive, MPI_Comm comm) {
-    struct collective c = collective(comm, ALL_GATHER, 0);
-    c.get = blocks(receive, c.size);
-    give_block(&c, send);
-    return c;
-}
-
-static struct collective all_to_all(struct side send, struct side receive, MPI_Comm comm) {
-    struct collective c = collective(comm, ALL_TO_ALL, 0);
-    c.get = blocks(receive, c.size);
-    c.give = send.buffer == MPI_IN_PLACE ? c.get : blocks(send, c.size);
-    return c;
+/* A call that the real MPI rejects is no call, and a rank may make it alone. One that it has taken after all counts. */
+static int after_invalid(const struct collective *c, const char *name, int error) {
+    if (error != MPI_SUCCESS || !c->member) return error;
+    c->member->calls++;
+    join_communicator(c->member, c->comm);
+    post_marker(c->member, DECLINED, name, INVALID);
+    return error;
 }

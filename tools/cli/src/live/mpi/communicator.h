@@ -1,4 +1,4 @@
-/* Gives each communicator an id that is the same at all its members, with no message between them.
+/* Gives each communicator an id that is the same at all its members, with no message through MPI.
  *
  * MPI_COMM_WORLD has the job's id. Any other is made by a call that all members of its parent make in the same order,
  * so its id follows from the parent's, from how many were made before it, and from who is in it. One that descends from
@@ -7,74 +7,95 @@
 
 #pragma once
 
-#include <pthread.h>
 #include <search.h>
 
-#include "agreement.h"
+#include "group.h"
 
 /* A membership is kept as an attribute of its communicator. */
 static int membership_key = MPI_KEYVAL_INVALID;
 
-static bool is_running(void) {
-    int finalized;
-    return job.pid && PMPI_Finalized(&finalized) == MPI_SUCCESS && !finalized;
-}
+/* The communicators that this thread is freeing. The program's callbacks may still use them, and MPICH would then look
+ * for the attribute among some that it has freed. */
+static _Thread_local struct freeing {
+    MPI_Comm comm;
+    struct membership *member;
+    struct freeing *outer;
+} *freeing;
 
 /* NULL if the communicator has no id. */
 static struct membership *membership_of(MPI_Comm comm) {
     struct membership *member;
     int found = false;
-    if (is_running() && comm != MPI_COMM_NULL) PMPI_Comm_get_attr(comm, membership_key, &member, &found);
-    return found && member->entry->route != OUTSIDER ? member : NULL;
+    if (!job.id || job.fallback == NO_WORLD || comm == MPI_COMM_NULL) return NULL;
+    for (struct freeing *one = freeing; one; one = one->outer)
+        if (one->comm == comm) return one->member;
+    PMPI_Comm_get_attr(comm, membership_key, &member, &found);
+    return found ? member : NULL;
 }
 
-static struct membership shape_of(MPI_Comm comm) {
-    struct membership shape = {0};
-    int has_two_sides;
-    PMPI_Comm_rank(comm, &shape.rank);
-    PMPI_Comm_size(comm, &shape.size);
-    PMPI_Comm_test_inter(comm, &has_two_sides);
-    if (has_two_sides) PMPI_Comm_remote_size(comm, &shape.members);
-    shape.members += shape.size;
-    return shape;
+static int free_communicator(int real(MPI_Comm *), MPI_Comm *comm) {
+    struct freeing own = {comm ? *comm : MPI_COMM_NULL, comm ? membership_of(*comm) : NULL, freeing};
+    if (own.member) own.member->users++;
+    freeing = &own;
+    int error = real(comm);
+    freeing = own.outer;
+    if (own.member) drop_membership(own.member);
+    return error;
 }
 
-static bool is_inter(const struct membership *member) { return member->members > member->size; }
-
-/* A process's rank in MPI_COMM_WORLD, which is its rank on the fabric. `group_of` picks a side of the communicator. */
-static int world_rank(int group_of(MPI_Comm, MPI_Group *), MPI_Comm comm, int rank) {
+/* The ranks in MPI_COMM_WORLD, which are those on the fabric, of one side of a communicator. The caller frees them. */
+static int *world_ranks(int group_of(MPI_Comm, MPI_Group *), MPI_Comm comm, int *size) {
     MPI_Group group, world;
-    int in_world = MPI_UNDEFINED;
     group_of(comm, &group);
     PMPI_Comm_group(MPI_COMM_WORLD, &world);
-    PMPI_Group_translate_ranks(group, 1, &rank, world, &in_world);
+    PMPI_Group_size(group, size);
+    int *ranks = allocate(2 * *size, sizeof *ranks), *own = ranks + *size;
+    for (int rank = 0; rank < *size; rank++) own[rank] = rank;
+    PMPI_Group_translate_ranks(group, *size, own, world, ranks);
     PMPI_Group_free(&group);
     PMPI_Group_free(&world);
-    return in_world;
+    return ranks;
 }
 
-/* Stands for a communicator's processes in their order, and is the same on both its sides. It is 0 if one on this side
- * is of another job. */
+static void join_communicator(struct membership *member, MPI_Comm comm) {
+    if (member->group) return;
+    int size, *ranks = world_ranks(PMPI_Comm_group, comm, &size);
+    join(member, ranks);
+    free(ranks);
+}
+
+/* Stands for one side's processes in their order. It is 0 if one of them is of another job. */
+static uint64_t side_digest(int group_of(MPI_Comm, MPI_Group *), MPI_Comm comm) {
+    int size, *ranks = world_ranks(group_of, comm, &size);
+    uint64_t digest = 1;
+    for (int rank = 0; rank < size; rank++) digest = ranks[rank] == MPI_UNDEFINED ? 0 : derive(digest, ranks[rank]);
+    free(ranks);
+    return digest;
+}
+
+static bool is_inter(MPI_Comm comm) {
+    int has_two_sides;
+    PMPI_Comm_test_inter(comm, &has_two_sides);
+    return has_two_sides;
+}
+
+/* It is the same on both sides of an inter-communicator. */
 static uint64_t digest(MPI_Comm comm) {
-    struct membership shape = shape_of(comm);
-    uint64_t local = 1, remote = 1;
-    for (int rank = 0; rank < shape.size; rank++) {
-        int in_world = world_rank(PMPI_Comm_group, comm, rank);
-        local = in_world == MPI_UNDEFINED ? 0 : derive(local, in_world);
-    }
-    for (int rank = 0; rank < shape.members - shape.size; rank++)
-        remote = derive(remote, world_rank(PMPI_Comm_remote_group, comm, rank));
-    return is_inter(&shape) ? local + remote : local;
+    return side_digest(PMPI_Comm_group, comm) + (is_inter(comm) ? side_digest(PMPI_Comm_remote_group, comm) : 0);
 }
 
-static struct membership *new_membership(uint64_t id, struct membership shape) {
+static struct membership *new_membership(uint64_t id, int rank, int size, bool has_two_sides) {
     struct membership *member = allocate(1, sizeof *member);
-    *member = (struct membership){id, entry_for(id), shape.rank, shape.size, .members = shape.members};
+    *member = (struct membership){id, rank, size, has_two_sides, .users = 1};
     return member;
 }
 
 static void set_id(MPI_Comm comm, uint64_t id) {
-    if (id && comm != MPI_COMM_NULL) PMPI_Comm_set_attr(comm, membership_key, new_membership(id, shape_of(comm)));
+    int rank, size;
+    if (!id || comm == MPI_COMM_NULL) return;
+    PMPI_Comm_rank(comm, &rank);
+    PMPI_Comm_size(comm, &size);
+    PMPI_Comm_set_attr(comm, membership_key, new_membership(id, rank, size, is_inter(comm)));
 }
 
 static uint64_t next_child(struct membership *parent) { return parent ? derive(parent->id, ++parent->children) : 0; }
@@ -108,26 +129,30 @@ static void adopt_tagged(MPI_Comm parent, uint64_t tag, MPI_Comm child) {
     if (member && child != MPI_COMM_NULL) set_id(child, next_tagged_child(member, derive(digest(child), tag)));
 }
 
-/* The sides of an inter-communicator have no parent in common but their leaders' peer communicator. So before the call
- * each leader works out the id, and leaves it for its side in the entry that this gives. */
-static struct comm_entry *announce_intercommunicator(MPI_Comm local, int leader, MPI_Comm peer, int remote_leader, int tag) {
-    int rank = MPI_UNDEFINED;
-    struct membership *side = membership_of(local), *link;
-    struct comm_entry *entry = side ? entry_for(next_child(side)) : NULL;
-    if (is_running() && local != MPI_COMM_NULL) PMPI_Comm_rank(local, &rank);
-    if (rank != leader || !(link = membership_of(peer))) return entry;
-    int other = world_rank(is_inter(link) ? PMPI_Comm_remote_group : PMPI_Comm_group, peer, remote_leader);
+/* A leader's part in making an inter-communicator. It gives the id, if each leader can tell that to its side. */
+static uint64_t meet_leader(MPI_Comm peer, int remote_leader, int tag, bool can_tell) {
+    struct membership *link = membership_of(peer);
+    if (!link) return 0;
+    int size, *ranks = world_ranks(link->is_inter ? PMPI_Comm_remote_group : PMPI_Comm_group, peer, &size);
+    int other = ranks[remote_leader], place = other < job.rank;
+    free(ranks);
     uint64_t id = next_tagged_child(link, derive(derive(2, job.rank) + derive(2, other), tag));
-    if (entry) entry->note = id;
-    /* This side cannot be told the id, so the other must not use it. */
-    else entry_for(id)->route = OUTSIDER;
-    return entry;
+    struct membership *pair = new_membership(id, place, 2, false);
+    join(pair, place ? (int[]){other, job.rank} : (int[]){job.rank, other});
+    uint64_t unable = tell(pair, !can_tell << place);
+    drop_membership(pair);
+    return unable ? 0 : id;
 }
 
-static void adopt_intercommunicator(MPI_Comm local, struct comm_entry *announcement, MPI_Comm child) {
-    if (!announcement) return;
-    set_id(child, announcement->note);
-    leave_entry(job.registry, announcement, membership_of(local)->members);
+/* The sides of an inter-communicator have no parent in common but their leaders' peer communicator. */
+static void adopt_intercommunicator(MPI_Comm local, int leader, MPI_Comm peer, int remote_leader, int tag, MPI_Comm child) {
+    int rank;
+    struct membership *side = membership_of(local);
+    PMPI_Comm_rank(local, &rank);
+    uint64_t id = rank == leader ? meet_leader(peer, remote_leader, tag, side) : 0;
+    if (!side) return;
+    join_communicator(side, local);
+    set_id(child, tell(side, id));
 }
 
 /* Whose duplicate this thread is asking for. */
@@ -137,30 +162,37 @@ static _Thread_local struct membership *original;
  * copies attributes in MPI_Comm_create_group, where only some members would count the child. */
 static int copy_membership(MPI_Comm comm, int key, void *extra, void *parent, void *child, int *is_copied) {
     (void)comm, (void)key, (void)extra;
-    if ((*is_copied = parent == original)) *(void **)child = new_membership(next_child(original), *original);
+    if ((*is_copied = parent == original))
+        *(void **)child = new_membership(next_child(original), original->rank, original->size, original->is_inter);
     return MPI_SUCCESS;
 }
 
-/* Leaving counts as a call, so that members who wait on the fabric for this one do not wait for ever. */
+/* A rank that has left out a call must not keep the others waiting for it. They meet the first marker in that call,
+ * and the second when they try to retreat from it. */
+static void leave_world(void) {
+    struct membership *world = membership_of(MPI_COMM_WORLD);
+    advance();
+    join_communicator(world, MPI_COMM_WORLD);
+    for (int markers = 0; markers < 2; markers++) post_marker(world, LEAVING, "MPI_Finalize", NOT_TAKEN);
+    job.fallback = NO_WORLD;
+}
+
 static int free_membership(MPI_Comm comm, int key, void *value, void *extra) {
     (void)key, (void)extra;
     struct membership *member = value;
-    if (member->entry->route == FABRIC) agree(member, FREED);
-    if (member->at) detach(member->at);
-    leave_entry(job.registry, member->entry, member->members);
-    tdestroy(member->tagged_children, free);
-    free(member->at);
-    free(member);
     /* MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, and comes to this oldest one last. */
-    return comm == MPI_COMM_SELF ? PMPI_Comm_delete_attr(MPI_COMM_WORLD, membership_key) : MPI_SUCCESS;
+    if (comm == MPI_COMM_SELF) leave_world(), PMPI_Comm_free(&job.quiet);
+    tdestroy(member->tagged_children, free);
+    member->tagged_children = NULL;
+    drop_membership(member);
+    return MPI_SUCCESS;
 }
 
 /* Comes after MPI_Init. */
 static void adopt_world(void) {
     if (job.pid) return;
-    uint64_t id = settle_job();
     PMPI_Comm_create_keyval(copy_membership, free_membership, &membership_key, NULL);
-    set_id(MPI_COMM_WORLD, derive(id, 0));
-    set_id(MPI_COMM_SELF, derive(id, 1 + job.rank));
-    job.pid = getpid();
+    start_job();
+    set_id(MPI_COMM_WORLD, derive(job.id, 0));
+    set_id(MPI_COMM_SELF, derive(job.id, 1 + job.rank));
 }

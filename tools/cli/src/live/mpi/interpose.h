@@ -64,16 +64,19 @@ static void interpose(struct function *function) {
 #ifndef RECORD
 #define BEGIN_CALL
 #define RECORD(...)
+#define BEFORE_COMPLETION(count)
+#define AFTER_COMPLETION(done, index)
 #endif
 
 /* Defines MPI_X and PMPI_X. The statements that follow the arguments may use `function`, and `real` to call the real
  * one. Each entry interposes too, since another library's constructor may call it before the shim's have run. */
-#define WRAP(X, parameters, arguments, ...)                                                                            \
+#define WRAP(X, ...) WRAP_AS(X, MPI_##X, PMPI_##X, __VA_ARGS__)
+#define WRAP_AS(X, plain, profiled, parameters, arguments, ...)                                                        \
     static int wrap_##X parameters;                                                                                    \
     static struct function function_##X = {.name = "PMPI_" #X, .wrapper = wrap_##X};                                   \
     __attribute__((constructor)) static void interpose_##X(void) { interpose(&function_##X); }                         \
-    int PMPI_##X parameters __attribute__((alias("wrap_" #X)));                                                        \
-    int MPI_##X parameters {                                                                                           \
+    int profiled parameters __attribute__((alias("wrap_" #X)));                                                        \
+    int plain parameters {                                                                                             \
         interpose_##X();                                                                                               \
         return ((__typeof__(&wrap_##X))function_##X.entry)arguments;                                                   \
     }                                                                                                                  \
@@ -84,3 +87,12 @@ static void interpose(struct function *function) {
         BEGIN_CALL;                                                                                                    \
         __VA_ARGS__;                                                                                                   \
     }
+
+/* Wraps a function whose arguments are only passed on. They are all integers or pointers, each of which Linux's calling
+ * conventions pass as one word, so one list of words suits every such function. */
+#define WORDS(type) type a, type b, type c, type d, type e, type f, type g, type h, type i, type j, type k, type l, type m
+#define WRAP_BLINDLY(X, before)                                                                                        \
+    int plain_##X(WORDS(long)) __asm__("MPI_" #X), profiled_##X(WORDS(long)) __asm__("PMPI_" #X);                      \
+    WRAP_AS(X, plain_##X, profiled_##X, (WORDS(long)), (WORDS()), before; return real(WORDS()))
+
+#define LIST(...) __VA_ARGS__

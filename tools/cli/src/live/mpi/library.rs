@@ -1,18 +1,18 @@
 //! Finding the user's MPI, and building the shim with it. MPIs differ in their binary interface, so each needs its own.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, io};
 
-use tempfile::TempDir;
+use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 
-const SOURCES: [(&str, &str); 13] = [
+const SOURCES: [(&str, &str); 12] = [
     ("shim.c", include_str!("shim.c")),
-    ("agreement.h", include_str!("agreement.h")),
+    ("arguments.h", include_str!("arguments.h")),
     ("attach.h", include_str!("attach.h")),
     ("collective.h", include_str!("collective.h")),
     ("communicator.h", include_str!("communicator.h")),
@@ -22,7 +22,6 @@ const SOURCES: [(&str, &str); 13] = [
     ("operands.h", include_str!("operands.h")),
     ("record.c", include_str!("record.c")),
     ("record.h", include_str!("record.h")),
-    ("registry.h", include_str!("registry.h")),
     ("route.h", include_str!("route.h")),
 ];
 
@@ -35,10 +34,20 @@ pub struct Mpi {
 }
 
 /// The built shim.
+#[derive(Serialize, Deserialize)]
 pub struct Library {
-    pub path: PathBuf,
-    /// Holds it where there is no cache.
-    _folder: Option<TempDir>,
+    bytes: Vec<u8>,
+    cached: Option<PathBuf>,
+}
+
+impl Library {
+    /// Puts it at a path. That is a link to the cache if this host has it, since a temporary folder may forbid running code.
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        match self.cached.as_ref().filter(|cached| fs::read(cached).is_ok_and(|bytes| bytes == self.bytes)) {
+            Some(cached) => symlink(cached, path),
+            None => fs::write(path, &self.bytes),
+        }
+    }
 }
 
 impl Mpi {
@@ -60,17 +69,15 @@ impl Mpi {
         let main = if records { "record.c" } else { "shim.c" };
         let cache = cache_folder();
         let cached = cache.as_ref().map(|cache| cache.join(format!("mpi-{:016x}.so", self.fingerprint(main))));
-        if let Some(path) = cached.clone().filter(|path| path.is_file()) {
-            return Ok(Library { path, _folder: None });
+        if let Some(bytes) = cached.as_ref().and_then(|path| fs::read(path).ok()) {
+            return Ok(Library { bytes, cached });
         }
         let folder = cache.and_then(|cache| tempfile::tempdir_in(cache).ok()).map_or_else(tempfile::tempdir, Ok);
         let folder = folder.map_err(|cause| Failure::run(format_args!("cannot make a folder to build in: {cause}")))?;
         let built = self.build(main, folder.path())?;
+        let bytes = fs::read(&built).map_err(Failure::run)?;
         // The rename keeps a run that starts meanwhile from loading half a file.
-        Ok(match cached.filter(|cached| fs::rename(&built, cached).is_ok()) {
-            Some(path) => Library { path, _folder: None },
-            None => Library { path: built, _folder: Some(folder) },
-        })
+        Ok(Library { bytes, cached: cached.filter(|cached| fs::rename(&built, cached).is_ok()) })
     }
 
     /// Changes with the sources, and when either program is replaced.
@@ -91,6 +98,11 @@ impl Mpi {
         }
         let mut command = Command::new(&self.mpicc);
         command.args(["-O2", "-shared", "-fPIC", "-pthread", main, "-ldl", "-o", "shim.so"]).current_dir(folder);
+        // The shim is loaded before the program, whose own search path is therefore no help in finding libmpi.
+        let shown = Command::new(&self.mpicc).arg("-show").output().map(|output| output.stdout).unwrap_or_default();
+        for libraries in String::from_utf8_lossy(&shown).split_whitespace().filter_map(|word| word.strip_prefix("-L")) {
+            command.args(["-Xlinker", "-rpath", "-Xlinker", libraries]);
+        }
         let said = match command.output() {
             Ok(output) if output.status.success() => return Ok(folder.join("shim.so")),
             Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),
@@ -102,7 +114,7 @@ impl Mpi {
 }
 
 /// An absolute path, with links left as they are: Open MPI's programs go by the name that they are called by.
-fn which(program: &Path) -> Option<PathBuf> {
+pub fn which(program: &Path) -> Option<PathBuf> {
     let folders: Vec<PathBuf> = if program.components().count() > 1 {
         vec![PathBuf::new()]
     } else {

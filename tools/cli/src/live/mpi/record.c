@@ -3,6 +3,15 @@
 #define _GNU_SOURCE
 #define BEGIN_CALL __attribute__((cleanup(end_call))) struct frame frame = begin_call(function)
 #define RECORD(...) if (frame.is_programs) { __VA_ARGS__; }
+/* A call that completes requests overwrites their handles, and a receive's status is needed even if it is ignored. */
+#define BEFORE_COMPLETION(count)                                                                                       \
+    int watched = frame.is_programs && count > 0 ? count : 0;                                                          \
+    MPI_Request *before = watched ? memcpy(allocate(watched, sizeof *before), requests, watched * sizeof *before) : NULL; \
+    MPI_Status *own = watched && statuses == MPI_STATUSES_IGNORE ? statuses = allocate(watched, sizeof *own) : NULL;   \
+    frame.is_recorded = true
+#define AFTER_COMPLETION(done, index)                                                                                  \
+    for (int at = 0; watched && error == MPI_SUCCESS && at < (done); at++) complete_request(before[index], statuses + at); \
+    free(before), free(own)
 #include "record.h"
 #include "shim.c"
 
@@ -76,65 +85,14 @@ static void start_persistent(int count, const MPI_Request *requests) {
 QUIET(Start, (MPI_Request *request), (request), start_persistent(1, request))
 QUIET(Startall, (int count, MPI_Request requests[]), (count, requests), start_persistent(count, requests))
 
-static void complete_request(MPI_Request request, const MPI_Status *status) {
-    struct request_entry entry = take_request(request);
-    int is_cancelled = false;
-    if (entry.verb == 'r') PMPI_Test_cancelled(status, &is_cancelled);
-    record_end(entry.operation, entry.verb == 'r' && !is_cancelled ? status : NULL);
-    entry.operation = 0;
-    if (entry.details[0]) keep_request(entry);
-}
-
-/* Of `count` requests, `done` have completed, and number `at` of those is at `index`. The call overwrites their handles. */
-#define COMPLETES(X, parameters, arguments, count, done, index)                                                        \
-    WRAP(X, parameters, arguments, frame.is_recorded = true;                                                           \
-         if (!frame.is_programs || count <= 0) return real arguments;                                                  \
-         MPI_Request *before = memcpy(allocate(count, sizeof *before), requests, count * sizeof *before);              \
-         MPI_Status *own = statuses == MPI_STATUSES_IGNORE ? statuses = allocate(count, sizeof *own) : NULL;           \
-         int error = real arguments;                                                                                   \
-         for (int at = 0; error == MPI_SUCCESS && at < (done); at++) complete_request(before[index], statuses + at);   \
-         free(before), free(own); return error)
-#define REQUESTS int count, MPI_Request requests[]
-
-COMPLETES(Wait, (MPI_Request *requests, MPI_Status *statuses), (requests, statuses), 1, 1, 0)
-COMPLETES(Test, (MPI_Request *requests, int *flag, MPI_Status *statuses), (requests, flag, statuses), 1, !!*flag, 0)
-COMPLETES(Waitall, (REQUESTS, MPI_Status *statuses), (count, requests, statuses), count, count, at)
-COMPLETES(Testall, (REQUESTS, int *flag, MPI_Status *statuses), (count, requests, flag, statuses), count, *flag ? count : 0, at)
-COMPLETES(Waitany, (REQUESTS, int *which, MPI_Status *statuses), (count, requests, which, statuses), count,
-          *which != MPI_UNDEFINED, *which)
-COMPLETES(Testany, (REQUESTS, int *which, int *flag, MPI_Status *statuses), (count, requests, which, flag, statuses), count,
-          *flag && *which != MPI_UNDEFINED, *which)
-COMPLETES(Waitsome, (REQUESTS, int *ended, int which[], MPI_Status *statuses), (count, requests, ended, which, statuses), count,
-          *ended == MPI_UNDEFINED ? 0 : *ended, which[at])
-COMPLETES(Testsome, (REQUESTS, int *ended, int which[], MPI_Status *statuses), (count, requests, ended, which, statuses), count,
-          *ended == MPI_UNDEFINED ? 0 : *ended, which[at])
-
-/* These communicate in ways that a trace has no place for, so they are only named. Their arguments are all integers or
- * pointers, each of which Linux's calling conventions pass as one word, so one list of words suits them all. */
-#define WORDS(type) type a, type b, type c, type d, type e, type f, type g, type h, type i, type j, type k, type l, type m, type n
-#define NAMED(X)                                                                                                       \
-    int named_##X(WORDS(long)) __asm__("PMPI_" #X);                                                                    \
-    int entry_##X(WORDS(long)) __asm__("MPI_" #X) __attribute__((alias("PMPI_" #X)));                                  \
-    int named_##X(WORDS(long)) {                                                                                       \
-        static struct function about = {.name = "PMPI_" #X}, *function = &about;                                       \
-        if (!about.real) about.real = dlsym(RTLD_NEXT, about.name);                                                    \
-        BEGIN_CALL;                                                                                                    \
-        return ((__typeof__(&named_##X))about.real)(WORDS());                                                          \
-    }
+/* These communicate in ways that a trace has no place for, so they are only named. */
+#define NAMED(X) WRAP_BLINDLY(X, )
 
 NAMED(Put) NAMED(Get) NAMED(Accumulate) NAMED(Get_accumulate) NAMED(Fetch_and_op) NAMED(Compare_and_swap)
 NAMED(Rput) NAMED(Rget) NAMED(Raccumulate) NAMED(Rget_accumulate)
 NAMED(Win_fence) NAMED(Win_start) NAMED(Win_complete) NAMED(Win_wait) NAMED(Win_lock) NAMED(Win_unlock) NAMED(Win_flush)
-NAMED(Neighbor_allgather) NAMED(Neighbor_allgatherv) NAMED(Neighbor_alltoall) NAMED(Neighbor_alltoallv) NAMED(Neighbor_alltoallw)
-NAMED(Ineighbor_allgather) NAMED(Ineighbor_allgatherv) NAMED(Ineighbor_alltoall) NAMED(Ineighbor_alltoallv)
-NAMED(Ineighbor_alltoallw)
 NAMED(File_read_all) NAMED(File_read_at_all) NAMED(File_write_all) NAMED(File_write_at_all)
 #if MPI_VERSION >= 4
 NAMED(Isendrecv) NAMED(Isendrecv_replace) NAMED(Psend_init) NAMED(Precv_init)
-NAMED(Barrier_init) NAMED(Bcast_init) NAMED(Reduce_init) NAMED(Allreduce_init) NAMED(Reduce_scatter_init)
-NAMED(Reduce_scatter_block_init) NAMED(Gather_init) NAMED(Gatherv_init) NAMED(Scatter_init) NAMED(Scatterv_init)
-NAMED(Allgather_init) NAMED(Allgatherv_init) NAMED(Alltoall_init) NAMED(Alltoallv_init) NAMED(Alltoallw_init)
-NAMED(Gatherv_c) NAMED(Scatterv_c) NAMED(Allgatherv_c) NAMED(Alltoallv_c) NAMED(Alltoallw_c) NAMED(Reduce_scatter_c)
-NAMED(Ibcast_c) NAMED(Ireduce_c) NAMED(Iallreduce_c) NAMED(Igather_c) NAMED(Iscatter_c) NAMED(Iallgather_c) NAMED(Ialltoall_c)
-NAMED(Scan_c) NAMED(Exscan_c) NAMED(Put_c) NAMED(Get_c) NAMED(Accumulate_c)
+NAMED(Put_c) NAMED(Get_c) NAMED(Accumulate_c)
 #endif

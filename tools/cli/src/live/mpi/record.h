@@ -55,7 +55,7 @@ static void begin_line(char verb) {
     pthread_mutex_lock(&recorder.lock);
     if (!recorder.file) {
         char path[4096];
-        snprintf(path, sizeof path, "%s/%016" PRIx64 ".%d.log", job.folder, job.registry->job, job.rank);
+        snprintf(path, sizeof path, "%s/%016" PRIx64 ".%d.log", job.folder, job.id, job.rank);
         if (!(recorder.file = fopen(path, "we"))) abort_job("cannot write %s: %s", path, strerror(errno));
         pthread_atfork(NULL, NULL, forget_log);
     }
@@ -120,12 +120,14 @@ static void end_call(struct frame *frame) {
 /* The id of a communicator whose calls can be recorded, or else 0. */
 static uint64_t listed(struct frame *frame, MPI_Comm comm) {
     struct membership *member = membership_of(comm);
-    if (!member || is_inter(member)) return 0;
+    if (!member || member->is_inter) return 0;
     pthread_mutex_lock(&recorder.lock);
     if (!member->is_listed) {
         begin_line('g');
         fprintf(recorder.file, " %" PRIu64, member->id);
-        for (int rank = 0; rank < member->size; rank++) fprintf(recorder.file, " %d", world_rank(PMPI_Comm_group, comm, rank));
+        int size, *ranks = world_ranks(PMPI_Comm_group, comm, &size);
+        for (int rank = 0; rank < size; rank++) fprintf(recorder.file, " %d", ranks[rank]);
+        free(ranks);
         end_line();
     }
     member->is_listed = frame->is_recorded = true;
@@ -139,35 +141,23 @@ static uint64_t bytes_of(MPI_Count count, MPI_Datatype type) {
     return count * size;
 }
 
-/* Begins a collective's line, if it can have one, and gives how the fabric carries an element of this type. */
-static struct operands begin_collective(struct frame *frame, const struct collective *c, MPI_Datatype type) {
+/* An uneven collective's line has this rank's own block or, in an all-to-all, each that it sends. */
+static void record_collective(struct frame *frame, const struct collective *c) {
     uint64_t id = listed(frame, c->comm);
+    if (!id) return;
+    const struct side *side = c->is_uneven && (c->kind == SCATTER || c->reduces) ? &c->get : &c->give;
     struct operands is = {.type = U8, .op = SUM};
-    if (id && c->reduces && type != MPI_DATATYPE_NULL) is = operands_of(type, c->op);
+    if (c->reduces && side->type != MPI_DATATYPE_NULL) is = operands_of(side->type, c->op);
     if (is.type == NO_TYPE || is.op == NO_OP) is = (struct operands){.type = U8, .op = NO_OP};
-    if (!id) return is;
     frame->operation = ++recorder.operations;
     begin_line('k');
-    fprintf(recorder.file, " %" PRIu64 " %s %" PRIu64 " %d %d %d %d", frame->operation, frame->function->name + 1, id, c->kind,
-            c->root, is.type, is.op);
-    return is;
-}
-
-static void record_even(struct frame *frame, struct collective c) {
-    MPI_Count count = c.give.blocks * c.give.count;
-    struct operands is = begin_collective(frame, &c, c.give.type);
-    if (!frame->operation) return;
-    fprintf(recorder.file, " %" PRIu64, is.size ? (uint64_t)count * is.size : bytes_of(count, c.give.type));
-    end_line();
-}
-
-/* With the count of this rank's own block or, in an all-to-all, of each that it sends. `types` may stand for `type`. */
-static void record_uneven(struct frame *frame, struct collective c, const int *counts, MPI_Datatype type, const MPI_Datatype *types) {
-    struct operands is = begin_collective(frame, &c, type);
-    if (!frame->operation) return;
-    fputs(" 0", recorder.file);
-    for (int at = 0; at < (c.kind == ALL_TO_ALL ? c.size : 1); at++)
-        fprintf(recorder.file, " %" PRIu64, is.size ? (uint64_t)counts[at] * is.size : bytes_of(counts[at], types ? types[at] : type));
+    fprintf(recorder.file, " %" PRIu64 " %s %" PRIu64 " %d %d %d %d%s", frame->operation, frame->function->name + 1, id, c->kind,
+            c->root, is.type, is.op, c->is_uneven ? " 0" : "");
+    for (int block = side->first; block < side->first + (c->is_uneven ? side->blocks : 1); block++) {
+        MPI_Count count = count_of(side, block) * (c->is_uneven ? 1 : side->blocks);
+        uint64_t bytes = is.size ? (uint64_t)count * is.size : bytes_of(count, side->types ? side->types[block] : side->type);
+        fprintf(recorder.file, " %" PRIu64, bytes);
+    }
     end_line();
 }
 
@@ -184,4 +174,13 @@ static uint64_t record_start(const struct request_entry *entry) {
     uint64_t operation = entry->verb ? ++recorder.operations : 0;
     if (operation) WRITE_LINE(entry->verb, " %" PRIu64 " %s", operation, entry->details);
     return operation;
+}
+
+static void complete_request(MPI_Request request, const MPI_Status *status) {
+    struct request_entry entry = take_request(request);
+    int is_cancelled = false;
+    if (entry.verb == 'r') PMPI_Test_cancelled(status, &is_cancelled);
+    record_end(entry.operation, entry.verb == 'r' && !is_cancelled ? status : NULL);
+    entry.operation = 0;
+    if (entry.details[0]) keep_request(entry);
 }

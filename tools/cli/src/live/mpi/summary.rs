@@ -12,13 +12,13 @@ pub struct Summary {
     /// By function and reason.
     declined: BTreeMap<(String, String), u64>,
     /// How many collectives each rank was the last to enter.
-    pub last_counts: Vec<u64>,
+    last_counts: Vec<u64>,
 }
 
 impl Summary {
     /// Adds up the files that the ranks left as they exited.
-    pub fn read(folder: &Path) -> Self {
-        let mut summary = Self::default();
+    pub fn read(folder: &Path, last_counts: Vec<u64>) -> Self {
+        let mut summary = Self { last_counts, ..Self::default() };
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "calls")) {
             fs::read_to_string(path).unwrap_or_default().lines().for_each(|line| _ = summary.add(line));
@@ -47,7 +47,7 @@ impl fmt::Display for Summary {
             return writeln!(
                 f,
                 "no collective calls were counted. Ranks that are killed leave no count, and the shim does not see \
-                 programs that are linked statically"
+                 programs that are linked statically or started without LD_PRELOAD"
             );
         }
         writeln!(f, "{offloaded} calls offloaded and {declined} not, over all ranks")?;
