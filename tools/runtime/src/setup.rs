@@ -237,9 +237,17 @@ pub fn group_spec(
     let window = scenario.window.unwrap_or(suited).min(if is_simulated { u32::MAX } else { POLL_SPAN });
     // An endpoint in a pipeline pays for a receive and a send.
     let message_cost = overhead(scenario) * 2 + scenario.match_time;
-    let messages = MessageTuning {
+    let message_window = match (scenario.window, window_limit) {
+        (Some(_), _) => window,
         // A message crosses the whole fabric, where a segment goes half way, and only some packets are acknowledged.
-        window: Some(if is_simulated && scenario.window.is_none() { 2 * packets(in_flight) } else { window }),
+        _ if is_simulated => 2 * packets(in_flight),
+        // Most algorithms send to one peer at a time, but a receiver's buffer must have room for all of them at once.
+        (_, limit) => {
+            (limit.unwrap_or(u32::MAX) / members.len().max(1) as u32).min(4 * FRAME_PACKETS as u32).max(window)
+        }
+    };
+    let messages = MessageTuning {
+        window: Some(message_window),
         eager_scale: if is_simulated { in_flight.div_ceil(EAGER_LIMIT as u64).min(1 << 12) as u32 } else { 1 },
         cost_bytes: fastest.map_or(0, |rate| rate.bytes_in(message_cost)).min(u32::MAX.into()) as u32,
         carries_all_to_all: false,

@@ -188,7 +188,7 @@ fn a_seeded_mix_of_calls_gives_the_same_on_the_fabric() {
 fn unusual_calls_behave_as_without_the_fabric() {
     for program in Program::for_each_mpi(&["unusual.c"]) {
         for (how, said) in [
-            ("short-gather", "MPI_Gather 6 not offloaded: another rank declined it"),
+            ("short-gather", "MPI_Gather 3 not offloaded: another rank declined it"),
             ("rejected", "4 calls offloaded and 8 not"),
             ("device", "MPI_Allreduce 5 not offloaded: a buffer that the processor cannot read"),
             ("callbacks", "1204 calls offloaded and 0 not"),

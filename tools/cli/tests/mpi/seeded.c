@@ -73,7 +73,8 @@ static void make_call(struct call *call, MPI_Comm comm, MPI_Request *slot) {
     int most = (int[]){2, 9, 9, 300, LONG}[draw(&shared, 5)], count = draw(&shared, most), *given = call->given, *got = call->got;
     bool is_in_place = draw(&shared, 3) == 0, blocks = draw(&shared, 2);
     MPI_Op op = (MPI_Op[]){MPI_SUM, MPI_MAX, MPI_BXOR}[draw(&shared, 3)];
-    for (int at = 0; at < RANKS * RANKS; at++) counts[at] = draw(&shared, 4) ? draw(&shared, most) : 0;
+    /* MPICH 4.0 fails at a long all-gather that has an empty block. */
+    for (int at = 0; at < RANKS * RANKS; at++) counts[at] = most == LONG || draw(&shared, 4) ? 1 + draw(&shared, most) : 0;
     /* In place, two ranks exchange as much each way. */
     for (int at = 0; is_in_place && at < RANKS * RANKS; at++) counts[at] = counts[at % RANKS * RANKS + at / RANKS];
     for (int at = 0; at < INTS; at++) given[at] = got[at] = (at * 31 + call->step) % 1009 * (rank_in(MPI_COMM_WORLD) + 1);
@@ -85,6 +86,11 @@ static void make_call(struct call *call, MPI_Comm comm, MPI_Request *slot) {
     void *at_all = is_in_place ? MPI_IN_PLACE : given, *at_root = me == root ? at_all : given;
     void *kept = is_in_place && me == root ? MPI_IN_PLACE : got;
     MPI_Datatype derived = some_type(), type = draw(&own, 2) ? derived : MPI_INT;
+#ifdef MPICH
+    /* MPICH 4.0 misplaces the blocks if there is only one, or if their type has gaps. */
+    if (call->what == ALLGATHERV) type = MPI_INT, call->what = size > 1 ? ALLGATHERV : ALLGATHER;
+#endif
+    __attribute__((unused)) bool is_large = draw(&own, 2);
     MPI_Request *request = blocks ? NULL : slot;
     MPI_Fint handle = MPI_Comm_c2f(comm), started;
     if (call->what == BARRIER) {
@@ -96,7 +102,7 @@ static void make_call(struct call *call, MPI_Comm comm, MPI_Request *slot) {
     } else if (call->what == FORTRAN_GATHER) {
         gather_by_module(given, &counts[me], got, call->in.counts, call->in.offsets, &root, &handle);
 #if MPI_VERSION >= 4
-    } else if (draw(&own, 2)) {
+    } else if (is_large) {
         CASES(_c)
 #endif
     } else {

@@ -226,7 +226,7 @@ impl Generator {
         }
     }
 
-    /// Turns trains on. Only plain reductions form them.
+    /// Turns trains on. Plain reductions and messages form them.
     fn trains(&mut self, scenario: &mut Scenario) {
         scenario.train_size = Some(self.one_of(&[1024, 2048, 4096, 16_384]));
         self.lengthen(scenario);

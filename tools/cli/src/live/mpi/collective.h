@@ -30,11 +30,17 @@ struct transfer {
 
 static int runs_in(const struct side *side) { return side->offsets ? side->blocks : side->blocks > 0; }
 
+/* A message takes a multiple of 64 bytes. */
+static size_t room_for(const struct collective *c, const struct side *side) {
+    return aligned(side->bytes) + (goes_by_messages(c) ? 64 * runs_in(side) : 0);
+}
+
 static void lay_out(const struct collective *c, const struct side *side, struct run *run, size_t offset) {
-    for (int block = side->first; block < side->first + runs_in(side); block++, offset += run++->bytes) {
+    for (int block = side->first; block < side->first + runs_in(side); block++, run++) {
         size_t bytes = side->offsets ? count_of(side, block) * side->is.size : side->bytes;
         *run = (struct run){.address = block_at(side, block), .count = bytes ? bytes / side->is.size : 0, .offset = offset,
                             .bytes = bytes, .peer = side->offsets ? block : c->root};
+        offset += goes_by_messages(c) ? aligned(bytes) : bytes;
     }
 }
 
@@ -43,8 +49,8 @@ static struct transfer *prepare(const struct collective *c, enum route *route) {
     int given = runs_in(&c->give), runs = given + runs_in(&c->get);
     struct transfer *t = allocate(1, sizeof *t + runs * sizeof *t->run);
     *t = (struct transfer){.is_by_messages = goes_by_messages(c), c->discards, c->get.is, c->get.type, .given = given, runs};
-    size_t input_at = t->is_by_messages ? marker_bytes(BY_MESSAGES + c->kind) : 0, output_at = input_at + aligned(c->give.bytes);
-    if (!claim(&t->task.operation, output_at + c->get.bytes)) {
+    size_t input_at = t->is_by_messages ? marker_bytes(BY_MESSAGES + c->kind) : 0, output_at = input_at + room_for(c, &c->give);
+    if (!claim(&t->task.operation, output_at + room_for(c, &c->get))) {
         free(t);
         *route = NO_ROOM;
         return NULL;

@@ -139,7 +139,8 @@ static uint64_t tell(struct membership *member, uint64_t word) {
 }
 
 __attribute__((noreturn)) static void abort_for_paths(const struct task *task) {
-    abort_job("ranks took different paths in collective %llu of a communicator: rank %d sent its %s to the %s%s, and %s",
+    abort_job("ranks took different paths in collective %llu of a communicator: rank %d sent its %s to the %s%s, and %s. "
+              "A rank that has finalized, or sent its call to the real MPI, shows as an all-reduce",
               (unsigned long long)task->number, job.rank, task->name, task->route == FABRIC ? "fabric" : "real MPI for ",
               REASONS[task->route], task->operation.error);
 }
