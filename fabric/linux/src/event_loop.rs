@@ -33,6 +33,8 @@ use crate::{Clock, process};
 const TURN_BYTES: usize = 512 << 10;
 /// The longest that a busy node goes without looking for messages from the supervisor.
 const EPOLL_INTERVAL: Span = Span::from_us(4_000);
+/// When the links have had nothing this often in a row, it is more likely the supervisor that has something.
+const DEVICE_LOOKS: u32 = 4;
 /// A turn that moves less than this is spent mostly on system calls, not on the bytes.
 const BRIEF_BYTES: usize = 8 << 10;
 const CHANNEL: Wakeup = Wakeup::Channel(0);
@@ -216,10 +218,11 @@ impl<N: LinuxNode> EventLoop<N> {
     fn wait(&mut self, now: Time, deadline: Time, ready: &mut Vec<Wakeup>, batch: &mut ReceiveBatch) -> io::Result<()> {
         // Asking the device saves a system call, but the supervisor must be heard now and then.
         let asks_device = self.shaper.ports.has_one_device() && !self.poller.is_shared() && now < self.next_epoll;
-        let (ports, poller) = (&self.shaper.ports, &mut self.poller);
+        let (ports, poller, mut looks) = (&self.shaper.ports, &mut self.poller, 0);
         let found = deadline > now
             && self.busy_poll.wait(self.clock, now, deadline, || {
-                if asks_device {
+                looks += 1;
+                if asks_device && looks <= DEVICE_LOOKS {
                     ports.poll_device(batch, poller)?;
                     ready.clear();
                     ready.extend((!batch.is_empty()).then_some(Wakeup::Device(0)));
