@@ -2,6 +2,7 @@
 //!
 //! It is one row or one column of numbers or, for an all-to-all, a square: a row for each sender. A header is passed over,
 //! and so is a first column of labels, which a header marks by leaving its cell empty or calling it `rank`.
+//! Where it names a `rank` and a `count` column, only those are read.
 
 use genz_fabric::units;
 use genz_scenario::Workload;
@@ -35,8 +36,25 @@ fn parse(text: &str, ranks: usize, is_square: bool) -> Result<Vec<u32>, String> 
     }
     let is_header =
         |cells: &[String]| cells[0].is_empty() || cells.iter().all(|cell| cell.starts_with(char::is_alphabetic));
-    let header = lines.first().is_some_and(|(_, cells)| is_header(cells) || cells[0].to_lowercase().contains("rank"));
-    let header = if header { lines.remove(0).1 } else { Vec::new() };
+    // A title may stand above the header.
+    let above =
+        lines.iter().take_while(|(_, cells)| is_header(cells) || cells[0].to_lowercase().contains("rank")).count();
+    let mut header = lines.drain(..above).next_back().map(|(_, cells)| cells).unwrap_or_default();
+    let column = |name: &str| header.iter().position(|cell| cell.to_lowercase().trim_end_matches('s') == name);
+    match (column("rank"), column("count")) {
+        (Some(rank), Some(count)) if !is_square => {
+            for (line, cells) in &mut lines {
+                let picked = [rank, count].map(|at| cells.get(at).filter(|cell| !cell.is_empty()).cloned());
+                *cells =
+                    Option::from_iter(picked).ok_or_else(|| format!("{line}: this row lacks its rank or count"))?;
+            }
+            header = vec!["rank".to_owned()];
+        }
+        (Some(0), None) if header.len() == 1 => {
+            return Err("1: there is a column of ranks, and none of counts".to_owned());
+        }
+        _ => {}
+    }
     let is_label = |name: &String| {
         name.is_empty() || ["rank", "from", "source", "src"].iter().any(|word| name.to_lowercase().starts_with(word))
     };
@@ -44,7 +62,9 @@ fn parse(text: &str, ranks: usize, is_square: bool) -> Result<Vec<u32>, String> 
     let has_labels =
         header.first().is_some_and(is_label) && width == if is_square { ranks + 1 } else { 2 } && lines.len() == ranks;
     if has_labels {
-        let rank = |cells: &[String]| cells[0].trim_start_matches(|c: char| !c.is_ascii_digit()).parse::<usize>().ok();
+        let rank = |cells: &[String]| {
+            cells[0].trim_start_matches(|c: char| !c.is_ascii_digit()).trim_end_matches(".0").parse::<usize>().ok()
+        };
         lines.sort_by_key(|(_, cells)| rank(cells));
         if let Some((at, (line, _))) = lines.iter().enumerate().find(|(at, (_, cells))| rank(cells) != Some(*at)) {
             return Err(format!(
@@ -95,6 +115,7 @@ mod tests {
             "3\n0\n1024\n",
             "count\r\n3.0\r\n0\r\n1024",
             "rank;count\n2;1024\n0;3\n1;0;\n",
+            "Tokens,,\n,,\ncount,node,rank\n3,a,0.0\n0,b,1.0\n1024,c,2.0\n",
             "# sizes\n3  0 1024",
         ] {
             assert_eq!(parse(text, 3, false), Ok(vec![3, 0, 1024]), "{text:?}");
@@ -113,6 +134,11 @@ mod tests {
             ("1;2\n3;1.024", "2: \"1.024\""),
         ] {
             assert!(parse(text, 2, true).unwrap_err().starts_with(expected), "{text:?}");
+        }
+        for (text, expected) in
+            [("rank\n0\n1", "1: there is a column of ranks"), ("rank,count\n0,\n1,", "2: this row lacks")]
+        {
+            assert!(parse(text, 2, false).unwrap_err().starts_with(expected), "{text:?}");
         }
     }
 }
