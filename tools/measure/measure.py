@@ -221,7 +221,7 @@ def graph_file(switches: int) -> str:
     links += [(f"s{number}", f"s{(number - 1) // 2}") for number in range(1, switches)]
     switch_names, endpoint_names = ([f"{letter}{number}" for number in range(switches)] for letter in "se")
     tables = ", ".join(f"{{ ends = {list(ends)} }}" for ends in links)
-    return f"switches = {switch_names}\nendpoints = {endpoint_names}\nlinks = [{tables}]\n"
+    return f"version = 1\nswitches = {switch_names}\nendpoints = {endpoint_names}\nlinks = [{tables}]\n"
 
 
 def scale(rig: Rig) -> Iterator[Row]:
