@@ -37,8 +37,8 @@ pub struct Transport {
     pub channels: Slab<Channel>,
     /// Each context's group, and our rank in it.
     pub groups: BTreeMap<u32, (Arc<GroupPlan>, u32)>,
-    /// Channels by our context, the peer's address and their path.
-    directory: BTreeMap<(u32, GlobalId, u8), usize>,
+    /// Channels by the peer's address, our context and their path.
+    directory: BTreeMap<(GlobalId, u32, u8), usize>,
     /// For an endpoint with several links.
     routes: Option<Arc<Routes>>,
     copies: RetransmitBuffer,
@@ -127,7 +127,7 @@ impl Transport {
     /// Forgets a context, with all that it had to send.
     pub fn leave(&mut self, context: u32) {
         self.groups.remove(&context);
-        for (_, index) in self.directory.extract_if(.., |&(owner, ..), _| owner == context) {
+        for (_, index) in self.directory.extract_if(.., |&(_, owner, _), _| owner == context) {
             let mut channel = self.channels.remove(index);
             channel.sender.acknowledge(channel.sender.next_sequence(), &mut self.copies);
         }
@@ -340,11 +340,11 @@ impl Transport {
     fn channel_to(&mut self, context: u32, rank: u32, path: u8) -> usize {
         let (plan, own_rank) = &self.groups[&context];
         let (ours, peer) = (&plan.members[*own_rank as usize], &plan.members[rank as usize]);
-        if let Some(&index) = self.directory.get(&(context, peer.address, path)) {
+        if let Some(&index) = self.directory.get(&(peer.address, context, path)) {
             return index;
         }
         let port = self.port_to(context, rank, path);
-        *self.directory.entry((context, peer.address, path)).or_insert_with(|| {
+        *self.directory.entry((peer.address, context, path)).or_insert_with(|| {
             let header = Header { akey: plan.akey, ..Header::new(ours.address, peer.address) };
             self.channels.insert(Channel {
                 rank,
@@ -408,7 +408,7 @@ impl Transport {
     /// The channel of a packet that comes from a member, with the group's contexts, access key and epoch (P1).
     #[inline]
     fn admit(&mut self, header: &Header, context: u32, peer_context: u32, (epoch, path): (u16, u8)) -> Option<usize> {
-        let index = match self.directory.get(&(context, header.src, path)) {
+        let index = match self.directory.get(&(header.src, context, path)) {
             Some(&index) => index,
             None => self.channel_to(context, self.groups.get(&context)?.0.rank_at(header.src)?, path),
         };
@@ -494,7 +494,8 @@ impl Transport {
         if self.flows.is_some() {
             self.advance_flows(index, runs, space);
         }
-        let Channel { addressing, outbox, sender, has_turn, is_adaptive, .. } = &mut self.channels[index];
+        let may_move = self.may_move(index);
+        let Channel { addressing, outbox, sender, has_turn, .. } = &mut self.channels[index];
         debug_assert!(*has_turn, "a channel sends out of turn");
         let was_idle = sender.is_idle();
         *has_turn = false;
@@ -515,7 +516,7 @@ impl Transport {
                 addressing.encode(label, write, space)
             })?;
             sender.sent(&space[..size], &mut self.copies);
-            if was_idle && *is_adaptive {
+            if may_move {
                 // Not in the copy, which may be sent again while others are in flight.
                 patch::set_vc(&mut space[..size], MAY_MOVE);
                 size
@@ -544,6 +545,17 @@ impl Transport {
         self.arm(index);
         self.wake(index);
         Some(len)
+    }
+
+    /// Whether switches may give a channel's next packet a new route. They know a flow by its two addresses, so no other
+    /// channel to that peer may have anything in flight either (P11).
+    #[inline]
+    fn may_move(&self, index: usize) -> bool {
+        let Channel { is_adaptive, sender, addressing, .. } = &self.channels[index];
+        let siblings = (addressing.header.dst, 0, 0)..=(addressing.header.dst, u32::MAX, u8::MAX);
+        *is_adaptive
+            && sender.is_idle()
+            && self.directory.range(siblings).all(|(_, &other)| self.channels[other].sender.is_idle())
     }
 
     /// Asks for the flows of a channel that are due.

@@ -72,6 +72,18 @@ fn adaptive_routing_finds_emptier_paths_and_reorders_nothing() {
 }
 
 #[test]
+fn an_idle_group_does_not_move_the_flow_of_a_busy_one() {
+    // The two trees fall back on messages, each in a group of its own.
+    let mut scenario = scenario(
+        "all-reduce topology=clos:2x2x2 routing=adaptive slots=2 slot-fallback=true trees=2 train-size=4096 count=443 warmup=0",
+    );
+    let mut beside = crate::scenario("reduce root=3 count=123 warmup=0").workloads.remove(0);
+    beside.concurrent = true;
+    scenario.workloads.push(beside);
+    assert_eq!(genz_lab::run(&scenario).unwrap().retransmissions, 0);
+}
+
+#[test]
 fn several_trees_share_the_work_of_a_slow_accelerator() {
     let line = "all-reduce topology=clos:8x2x4 count=256K accelerator-rate=200Gb/s";
     let (several, one) = (run(line), run(&format!("{line} trees=1")));
