@@ -48,7 +48,7 @@ pub fn take_flow(
         _ => segments,
     };
     Some((
-        FlowRequest { joint, edges, round_trips, head_start, tag: NO_CHANNEL, watch: handle.watch() },
+        FlowRequest { joint, edges, round_trips, weight: 1.0, head_start, tag: NO_CHANNEL, watch: handle.watch() },
         handle,
         packets,
     ))

@@ -20,6 +20,8 @@ pub struct FlowRequest {
     pub edges: Edges,
     /// How many round trips its window needs. One is the way along all the edges that are `on_trip`.
     pub round_trips: f64,
+    /// The part of a window that it has in flight. A queue serves flows in proportion to what they hold in it.
+    pub weight: f64,
     /// The part of a joint flow that this node can move while others have yet to ask for it.
     pub head_start: f64,
     /// Comes back with the flow's end.

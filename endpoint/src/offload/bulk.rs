@@ -63,6 +63,11 @@ impl InTransit {
         self.parts.is_empty()
     }
 
+    /// The part of a window that is queued.
+    pub fn weight(&self) -> f64 {
+        (self.bytes as f64 / self.allowance as f64).min(1.0)
+    }
+
     pub fn holds_up_sender(&self) -> bool {
         self.bytes > self.allowance
     }

@@ -167,14 +167,15 @@ impl Outbox {
         }
     }
 
-    /// In the flow model, lets messages leave as far as their flows have come, and gives `start` the flows that are due.
-    pub fn advance_flows(&mut self, runs: &mut Runs, mut start: impl FnMut(Links, usize, &FlowHandle)) {
+    /// In the flow model, lets messages leave as far as their flows have come, and gives `start` the flows that are due:
+    /// their links, bytes and weight.
+    pub fn advance_flows(&mut self, runs: &mut Runs, mut start: impl FnMut(Links, usize, f64, &FlowHandle)) {
         let Some(in_transit) = &mut self.in_transit else { return };
         in_transit.collect();
         while let Some(message) = self.queue.front_mut().filter(|message| message.is_bulk() && !message.is_flowing()) {
             if let Some((bytes, handle)) = message.start_flow() {
                 in_transit.push_bytes(bytes);
-                start(Links::First, bytes, handle);
+                start(Links::First, bytes, 1.0, handle);
             } else if in_transit.holds_up_sender() {
                 break;
             } else {
@@ -194,10 +195,11 @@ impl Outbox {
             envelope.has_flowed = true;
             if in_transit.is_empty() {
                 bulk.end = envelope.length;
-                start(Links::All, bulk.end, bulk.flow.insert(FlowHandle::default()));
+                start(Links::All, bulk.end, 1.0, bulk.flow.insert(FlowHandle::default()));
             }
         }
-        in_transit.start_flow().into_iter().for_each(|(bytes, handle)| start(Links::Rest, bytes, handle));
+        let weight = in_transit.weight();
+        in_transit.start_flow().into_iter().for_each(|(bytes, handle)| start(Links::Rest, bytes, weight, handle));
     }
 
     /// Gives `encode` the next packet, unnumbered and unaddressed. Its label has `ask` set if no other can follow it.

@@ -561,7 +561,7 @@ impl Transport {
     /// Asks for the flows of a channel that are due.
     fn advance_flows(&mut self, index: usize, runs: &mut Runs, space: &mut [u8]) {
         let Channel { addressing, outbox, rank, port, header_bytes, .. } = &mut self.channels[index];
-        outbox.advance_flows(runs, |links, bytes, handle| {
+        outbox.advance_flows(runs, |links, bytes, weight, handle| {
             let (plan, own_rank) = &self.groups[&addressing.context];
             let header = *header_bytes
                 .get_or_insert_with(|| addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space));
@@ -570,7 +570,7 @@ impl Transport {
             self.counters.sent += if links != Links::Rest { own.packets } else { 0 };
             let request =
                 bulk_request(edges, own.packets as f64 / f64::from(plan.message_window()), index as u32, handle);
-            self.flows.as_mut().expect("only the flow model has flows").push_back(request);
+            self.flows.as_mut().expect("only the flow model has flows").push_back(FlowRequest { weight, ..request });
         });
     }
 
@@ -662,7 +662,7 @@ fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
 }
 
 fn bulk_request(edges: Edges, round_trips: f64, tag: u32, handle: &FlowHandle) -> FlowRequest {
-    FlowRequest { joint: None, edges, round_trips, head_start: 0.0, tag, watch: handle.watch() }
+    FlowRequest { joint: None, edges, round_trips, weight: 1.0, head_start: 0.0, tag, watch: handle.watch() }
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! The flows in progress: their routes, their progress and their ends. [`MaxMin`] gives their rates.
 //!
-//! A flow's rate is that of its bytes on the channel which carries most of them. Flows take no room in the packets' queues.
+//! A flow's rate is that of its bytes on the channel which carries most of them, for each unit of its weight. Flows take no
+//! room in the packets' queues.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub(crate) struct Network<'a> {
 struct Flow {
     parties: Parties,
     round_trips: f64,
+    weight: f64,
     /// Until it begins: the part that could move before it did, and from when.
     head_start: Option<(f64, Time)>,
     /// What the whole flow puts on each channel, and its share of them. It has neither while a failure is in its way.
@@ -76,11 +78,12 @@ impl FlowLayer {
     }
 
     pub fn request(&mut self, network: &mut Network, node: NodeId, request: FlowRequest) {
-        let FlowRequest { joint, edges, round_trips, head_start, tag, watch } = request;
+        let FlowRequest { joint, edges, round_trips, weight, head_start, tag, watch } = request;
         let party = Party { node, tag, watch, edges };
         let flow = if let Some((key, parties)) = joint {
             let flow = self.gathering.entry(key).or_default();
             flow.parties.push(party);
+            flow.weight = weight;
             flow.round_trips = flow.round_trips.max(round_trips);
             flow.head_start = flow.head_start.or((head_start > 0.0).then_some((head_start, network.now)));
             if flow.parties.len() < parties as usize {
@@ -88,7 +91,7 @@ impl FlowLayer {
             }
             self.gathering.remove(&key).unwrap_or_default()
         } else {
-            Flow { parties: smallvec![party], round_trips, ..Flow::default() }
+            Flow { parties: smallvec![party], round_trips, weight, ..Flow::default() }
         };
         let number = self.flows.insert(flow);
         self.place(network, number);
@@ -242,9 +245,9 @@ impl FlowLayer {
 }
 
 impl Flow {
-    /// Its bytes on the channel that carries most.
+    /// Its bytes on the channel that carries most, over its weight. A lighter flow gets as much less from an equal rate.
     fn length(&self) -> f64 {
-        self.traffic.iter().map(|(_, traffic)| traffic.bytes).max().unwrap_or(0) as f64
+        self.traffic.iter().map(|(_, traffic)| traffic.bytes).max().unwrap_or(0) as f64 / self.weight
     }
 
     fn advance(&mut self, now: Time) {

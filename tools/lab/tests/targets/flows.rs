@@ -19,6 +19,7 @@ fn it_agrees_with_packets_on_skew_costs_windows_and_recovery() {
         "all-reduce topology=tree:4x4 skew=quorum late=2=300us",
         "broadcast skew=solo late=2=300us iterations=2",
         "broadcast algorithm=multicast-chain",
+        "broadcast algorithm=direct topology=tree:3x4 rate=400Gb/s",
         "all-reduce iterations=3 outstanding=3",
         "all-reduce window=16",
         "reduce algorithm=ring window=16",
