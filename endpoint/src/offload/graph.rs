@@ -1,5 +1,6 @@
 //! The counters of one run. A step's dependencies raise its counter, and it is triggered at its threshold.
 
+use genz_fabric::cache::prefetch;
 use genz_schedule::{Schedule, StepId};
 
 /// Which steps have been triggered and completed, and which counters each step raises.
@@ -73,6 +74,11 @@ impl Graph {
         self.unfinished -= 1;
         self.required -= usize::from(!self.counters[step as usize].optional);
         self.raise(step, false, trigger);
+    }
+
+    /// Starts to fetch what completing a step will read.
+    pub fn prefetch(&self, step: StepId) {
+        prefetch(self.edges.as_slice(), self.counters[step as usize].first_edge as usize * size_of::<Edge>());
     }
 
     /// Whether every step that is not optional has completed.

@@ -270,6 +270,7 @@ impl Incoming {
     /// Gives it to its receive, with what has come so far. Says whether the receive takes it.
     fn attach(&mut self, step: StepRef, transport: &mut Transport, runs: &mut Runs) -> bool {
         debug_assert!(matches!(self.place, Placement::Unexpected(_)), "a message is matched twice");
+        runs.prefetch(step);
         let into = runs.step(step).action.writes().expect("only receives are posted");
         let state = &mut runs.active[step.run];
         if state.run.exact && self.envelope.length != into.len {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use genz_fabric::cache::prefetch;
 use genz_fabric::{Span, Time};
 use genz_reduce::{Flags, Reduction};
 use genz_schedule::{Action, Area, Region, Schedule, Step, StepId};
@@ -126,6 +127,14 @@ impl Runs {
     #[inline]
     pub fn step(&self, step: StepRef) -> &Step {
         &self.active[step.run].run.schedule.steps[step.index as usize]
+    }
+
+    /// Starts to fetch a step that is about to complete, and the next ones. Among hundreds of simulated ranks they have left
+    /// the caches, and one miss would otherwise follow another.
+    pub fn prefetch(&self, step: StepRef) {
+        prefetch(self.step(step), 0);
+        prefetch(self.step(step), 2 * size_of::<Step>());
+        self.active[step.run].graph.prefetch(step.index);
     }
 }
 
