@@ -69,7 +69,8 @@ pub struct Post {
     pub ch: bool,
     /// Hands it to the offload engine without entering it. A solo collective can then run before [`Command::Enter`].
     pub ahead: bool,
-    /// A schedule to run on the buffers as they are, in place of the parameters' algorithm.
+    /// A schedule to run in place of the parameters' algorithm. A GOAL file's is posted as a barrier: it runs on the
+    /// buffers as they are, and its messages are cut to fit.
     pub schedule: Option<Arc<Schedule>>,
     /// The blocks' lengths, where the parameters say that they differ.
     pub counts: Option<Arc<Counts>>,

@@ -24,7 +24,7 @@ mod stream_flow;
 pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
 pub use endpoint::Endpoint;
-pub use layout::{Sizes, slot_segments};
+pub use layout::{Sizes, carried_size, slot_segments};
 #[doc(hidden)]
 pub use offload::packet as write_msg;
 pub use offload::{Costs, EAGER_LIMIT, Execute, LogGp};

@@ -72,6 +72,8 @@ pub const SWEEP_RUNS: Limit = Limit { what: "runs in a sweep", max: 1 << 20 };
 pub const SCHEDULE_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 20 };
 /// The same in a ring, whose schedule is made a leg at a time. That of 16,384 ranks just fits.
 pub const RING_PIECES: Limit = Limit { what: "pieces in its ranks' schedules", max: 1 << 28 };
+/// The steps of all the ranks in one collective by a custom algorithm. A ring of 1,024 ranks fits.
+pub const CUSTOM_STEPS: Limit = Limit { what: "steps in a custom algorithm", max: 1 << 23 };
 /// Trees that one group's all-reduces are striped over.
 pub const TREES: Limit = Limit { what: "trees", max: 64 };
 /// Collectives of one group that a member has posted, counted from its oldest unfinished one.

@@ -1,6 +1,7 @@
-//! Schedules, the host [`algorithms`] that make them, and [`goal`] files. Start at [`Schedule`].
+//! Schedules, the host [`algorithms`] that make them, [`custom`] ones, and [`goal`] files. Start at [`Schedule`].
 
 pub mod algorithms;
+pub mod custom;
 pub mod goal;
 mod schedule;
 

@@ -125,7 +125,7 @@ impl Context {
         limits::OPEN_COLLECTIVES.check(open + 1).map_err(|exceeded| Error::Refused(exceeded.to_string()))?;
         post.params = post.params.normalised();
         let sizes = Sizes::of(&post.params, post.counts.as_deref(), self.rank, self.plan.size())?;
-        if post.schedule.is_some() {
+        if post.schedule.is_some() && post.params.kind == Kind::Barrier {
             return Ok(sizes);
         }
         // The parameters have passed, but the group may have to fall back to another algorithm.

@@ -34,9 +34,7 @@ impl Operation {
         }
         let post = self.lender().expect("work begins only after the post");
         let (input, output, reduction) = (take(&mut post.input), take(&mut post.output), agreed.sizes.reduction);
-        if let Some(schedule) = post.schedule.clone() {
-            self.run_schedule(cx, Run { exact: false, input, output, ..run_of(cx, agreed, 0, schedule) });
-        } else if !agreed.path.is_stream {
+        if !agreed.path.is_stream {
             let (input, output) = match reduction.filter(|reduction| !reduction.is_plain()) {
                 None => (input, output),
                 Some(reduction) => {
@@ -47,8 +45,11 @@ impl Operation {
                     carried
                 }
             };
-            let run = Run { input, output, ..generated(cx, agreed, None, self.counts.as_deref(), 0) };
-            self.run_schedule(cx, run);
+            let run = match post.schedule.clone() {
+                Some(posted) => Run { exact: agreed.params.kind != Kind::Barrier, ..run_of(cx, agreed, 0, posted) },
+                None => generated(cx, agreed, None, self.counts.as_deref(), 0),
+            };
+            self.run_schedule(cx, Run { input, output, ..run });
         } else if agreed.path.transfer == Transfer::Inline {
             let contribution = Contribution::Input;
             let part = reduction.map(|reduction| ReductionPart { reduction, contribution, keeps_carried: false });
@@ -114,7 +115,7 @@ impl Operation {
             let summary = summary(flags);
             return self.finish_phase(cx, &agreed, Buffer::default(), run.output, summary);
         }
-        match (run.reduction.filter(|reduction| run.exact && !reduction.is_plain()), self.lender()) {
+        match (run.reduction.filter(|reduction| !reduction.is_plain()), self.lender()) {
             (Some(reduction), Some(post)) => {
                 flags |= finish(&reduction, cx.plan.size(), &run.output, 0, &mut post.output)
             }
@@ -138,7 +139,7 @@ impl Operation {
                 self.give_back(Some(stream.spec.source), None);
             }
             (EngineState::Remote(remote), _) => self.give_back_unexposed(remote.buffer),
-            (_, Some(run)) if lent && (!run.exact || run.reduction.is_none_or(|reduction| reduction.is_plain())) => {
+            (_, Some(run)) if lent && run.reduction.is_none_or(|reduction| reduction.is_plain()) => {
                 self.give_back(Some(run.input), Some(run.output));
             }
             _ => {}

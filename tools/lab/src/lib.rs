@@ -2,6 +2,7 @@
 //!
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
+pub mod algorithm;
 mod launch;
 pub mod program;
 pub mod report;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use genz_fabric::Span;
+use genz_schedule::custom::CustomAlgorithm;
 use genz_wire::collective::{Activate, Algorithm, DataType, Filter, Kind, Op, Skew, Transfer, Trigger};
 use serde::{Deserialize, Serialize};
 
@@ -235,6 +236,8 @@ pub struct Workload {
     pub ch: bool,
     /// Accelerators, or which host algorithm.
     pub algorithm: Algorithm,
+    /// An algorithm of your own, which takes its place. A file cannot hold one.
+    pub custom: Option<CustomAlgorithm>,
     /// Pieces of a pipelined ring broadcast. `None` leaves it to the algorithm.
     pub tiles: Option<u32>,
     /// How data moves.
@@ -525,6 +528,7 @@ impl Workload {
             counts: None,
             ch: false,
             algorithm: Algorithm::Accelerator,
+            custom: None,
             tiles: None,
             transfer: Transfer::Inline,
             iterations: 1,
@@ -562,6 +566,12 @@ impl Workload {
             (_, Some(_)) => "goal",
             _ => self.collective.name(),
         }
+    }
+
+    /// The name of the algorithm that it asks for.
+    #[doc(hidden)]
+    pub fn algorithm_name(&self) -> &str {
+        self.custom.as_ref().map_or(self.algorithm.name(), CustomAlgorithm::name)
     }
 
     /// Whether a file says what it runs, in place of `collective`.

@@ -223,13 +223,16 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
     field!("count", "N", count, "Elements for each rank"),
     field!("counts", "FILE", counts, "Each rank's own count, or a matrix of them for an all-to-all, as CSV"),
     field!("ch", "BOOL", ch, "Set CH on the requests, which calls each receiver's completion handler"),
-    field!(
-        "algorithm",
-        "NAME",
-        algorithm,
-        "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree, \
-         multicast-chain, rabenseifner, hierarchical, hierarchical-accelerator, nvls, or best, the fastest on hosts"
-    ),
+    Setting {
+        key: "algorithm",
+        value: "NAME",
+        repeats: false,
+        last_ranks: |_| 0,
+        help: "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree, \
+               multicast-chain, rabenseifner, hierarchical, hierarchical-accelerator, nvls, or best, the fastest on hosts",
+        set: |workload, text| Text::read(text).map(|named| (workload.algorithm, workload.custom) = (named, None)),
+        get: |workload| workload.algorithm_name().into(),
+    },
     field!(
         "tiles",
         "N",

@@ -366,7 +366,7 @@ fn cut(count: usize, element_size: usize, parts: usize) -> impl Iterator<Item = 
 }
 
 /// One of `parts` even pieces of these bytes. It may be empty.
-fn nth_part(bytes: Range<usize>, element_size: usize, part: usize, parts: usize) -> Range<usize> {
+pub(crate) fn nth_part(bytes: Range<usize>, element_size: usize, part: usize, parts: usize) -> Range<usize> {
     let count = bytes.len() / element_size;
     let edge = |part: usize| bytes.start + (count / parts * part + part.min(count % parts)) * element_size;
     edge(part)..edge(part + 1)

@@ -48,7 +48,9 @@ fn estimate(job_set: &JobSet, topology: &Topology, recover: bool) -> u64 {
         // Members keep a copy for each lane, and need one more to help others through a recovery.
         let is_retained = recover && job.posting.params.algorithm == Algorithm::Accelerator;
         let copies = copies + u64::from(is_retained) * (total.min(u64::from(job.depth()) + 1) + 1);
-        (inputs + outputs + carried).saturating_mul(total.min(job.depth().into())) + inputs * copies
+        let scratch = job.schedules.iter().filter(|_| job.workload.custom.is_some()).map(|it| it.scratch_bytes as u64);
+        (inputs + outputs + carried + scratch.sum::<u64>()).saturating_mul(total.min(job.depth().into()))
+            + inputs * copies
     });
     jobs.fold(nodes, u64::saturating_add)
 }

@@ -64,6 +64,7 @@ impl<'a> Verifier<'a> {
         };
         if let Some(plan) = plan.filter(|_| !is_from_file) {
             describe_path(&mut report, plan, &params);
+            job.workload.custom.iter().for_each(|custom| report.path = custom.name().into());
         }
         Self {
             job_set,

@@ -3,6 +3,7 @@
 mod algorithms;
 mod baselines;
 mod corners;
+mod custom;
 mod failures;
 mod fairness;
 mod flows;

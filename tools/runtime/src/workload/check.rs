@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use genz_collective::{CollectiveParams, Counts};
+use genz_endpoint::{Sizes, carried_size};
 use genz_fabric::rng::Rng;
 use genz_fabric::text::plain_key;
 use genz_fabric::{Span, limits};
@@ -43,6 +44,8 @@ impl JobSet {
                 !timed || given.trace.is_none(),
                 "a trace needs all its ranks, so it cannot follow a regroup",
             );
+            let why = "a custom algorithm needs all its ranks, so it cannot follow a regroup";
+            let is_whole = is_whole.and(require("regroup", !timed || given.custom.is_none(), why));
             let job = is_whole.and_then(|()| job(workload, &groups, stage, scenario));
             let job = job.map_err(|Refusal { key, why }| given.origin.at(key).locate(Error::Input(context + &why)))?;
             listed += groups[job.group].ranks.len() as u64;
@@ -143,6 +146,10 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, scenario: &Scenario
     let names = groups.iter().map(|group| group.name.as_str());
     let group = group.ok_or_else(|| unknown("group", &workload.group, names)).map_err(blame("group"))?;
     let members = &groups[group].ranks;
+    if workload.custom.is_some() {
+        // The group is planned, and the collective announced, as for any host algorithm.
+        workload.algorithm = algorithms::fallback(workload.collective, 0, members.len() as u32);
+    }
     workload.root = workload.root.or(Some(members[0]));
     workload.late.iter_mut().for_each(|late| late.ranks.sort_unstable());
     workload.aborts.sort_by_key(|abort| abort.at);
@@ -179,6 +186,7 @@ fn job(mut workload: Workload, groups: &[Group], stage: u32, scenario: &Scenario
         arrivals,
     };
     add_schedules(&mut job, members)?;
+    add_custom(&mut job, members)?;
     add_trace(&mut job, members)?;
     Ok(job)
 }
@@ -194,6 +202,19 @@ fn add_schedules(job: &mut Job, members: &[u32]) -> Result<(), Refusal> {
         }
         job.schedules.push(Arc::new(schedule));
     }
+    Ok(())
+}
+
+fn add_custom(job: &mut Job, members: &[u32]) -> Result<(), Refusal> {
+    let Workload { custom: Some(custom), skew, counts, dissent, .. } = &job.workload else { return Ok(()) };
+    require("algorithm", !job.workload.is_from_file(), "a custom algorithm runs one collective, and not a file")?;
+    require("skew", *skew == Skew::Wait, "a custom algorithm has no skew mode but wait")?;
+    require("algorithm", counts.is_none() && dissent.is_empty(), "a custom algorithm takes no counts and no dissent")?;
+    let (params, size) = (job.posting.params, members.len() as u32);
+    let reduction = Sizes::of(&params, None, 0, size).map_err(blame("collective"))?.reduction;
+    let element_size = if params.kind == Kind::Barrier { 0 } else { carried_size(&params, reduction) };
+    let schedules = custom.schedules(&params, size, element_size).map_err(blame("algorithm"))?;
+    job.schedules = schedules.into_iter().map(Arc::new).collect();
     Ok(())
 }
 

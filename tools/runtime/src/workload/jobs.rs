@@ -51,7 +51,7 @@ pub struct Job {
     pub dissent: BTreeMap<u32, Posting>,
     /// The longest input or result of a rank.
     pub bytes: u64,
-    /// A GOAL file's schedules, by rank in the group.
+    /// The schedules of a GOAL file or a custom algorithm, by rank in the group.
     pub schedules: Vec<Arc<Schedule>>,
     /// All the computation in them.
     pub computing: Span,
