@@ -124,6 +124,16 @@ def mpirun(rig: Rig) -> Iterator[Row]:
         yield faster(f"An MPI program through `genz mpirun`, {size}", ours, "Open MPI over TCP", theirs, goal)
 
 
+def torch(rig: Rig) -> Iterator[Row]:
+    def seconds(backend: str, count: int, iterations: int) -> float:
+        script = [sys.executable, str(ROOT / "tools/measure/allreduce.py"), backend, str(count), str(iterations)]
+        return float(execute([str(rig.binary), "launch", "--ranks", "4", "--", *script], rig.scratch).output) / 1e9
+
+    for size, count, iterations in (SMALL, MEDIUM, LARGE):
+        ours, theirs = rig.compare(*(partial(seconds, backend, count, 10 * iterations) for backend in ("genz", "gloo")))
+        yield faster(f"PyTorch's all-reduce of {size} on 4 ranks, `genz launch`", ours, "gloo", theirs, 1)
+
+
 def parse(_: Rig) -> Iterator[Row]:
     output = cargo_bench("genz-wire")
     work = "Parse and check a full collective packet"
@@ -254,8 +264,8 @@ def length(rig: Rig) -> Iterator[Row]:
 MEASUREMENTS = {
     measure.__name__.replace("_", "-"): measure
     for measure in (
-        all_reduce, ring, mpirun, parse, kernels, relay, decode, packets, flows, job, growth, scale, limit, start,
-        length,
+        all_reduce, ring, mpirun, torch, parse, kernels, relay, decode, packets, flows, job, growth, scale, limit,
+        start, length,
     )
 }
 

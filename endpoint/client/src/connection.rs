@@ -1,5 +1,6 @@
 //! The program's end of the attach socket.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -68,7 +69,7 @@ impl Transport for Connection {
         Ok(())
     }
 
-    fn transmit(&self, mut call: Call, input: Vec<u8>) -> Result<(), Error> {
+    fn transmit(&self, mut call: Call, input: Cow<[u8]>) -> Result<(), Error> {
         if let Some((place, span)) = call.verb.place() {
             let mut buffers = lock(&self.buffers);
             let full = || Error::refused(format_args!("open operations may hold {} GiB in all", SHARED_BYTES >> 30));

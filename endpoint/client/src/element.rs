@@ -1,5 +1,7 @@
 //! The Rust types of elements, and the operators that reduce them.
 
+use std::borrow::Cow;
+
 use genz_wire::collective::{DataType, Op};
 
 /// A type that collectives and messages carry.
@@ -63,6 +65,18 @@ pub trait Stored: Copy + Send + 'static {
     fn store(self, bytes: &mut [u8]);
     #[doc(hidden)]
     fn load(bytes: &[u8]) -> Self;
+
+    #[doc(hidden)]
+    fn to_bytes(values: &[Self]) -> Cow<'_, [u8]> {
+        let mut bytes = vec![0; values.len() * Self::SIZE];
+        bytes.chunks_exact_mut(Self::SIZE).zip(values).for_each(|(bytes, value)| value.store(bytes));
+        bytes.into()
+    }
+
+    #[doc(hidden)]
+    fn from_bytes(bytes: Vec<u8>) -> Vec<Self> {
+        bytes.chunks_exact(Self::SIZE).map(Self::load).collect()
+    }
 }
 
 /// Seals [`Operator`].
@@ -71,14 +85,29 @@ pub trait Named: 'static {
     fn op(self) -> Op;
 }
 
-pub fn to_bytes<T: Stored>(values: &[T]) -> Vec<u8> {
-    let mut bytes = vec![0; values.len() * T::SIZE];
-    bytes.chunks_exact_mut(T::SIZE).zip(values).for_each(|(bytes, value)| value.store(bytes));
-    bytes
+impl Element for u8 {
+    const DATA_TYPE: DataType = DataType::U8;
 }
 
-pub fn from_bytes<T: Stored>(bytes: &[u8]) -> Vec<T> {
-    bytes.chunks_exact(T::SIZE).map(T::load).collect()
+/// Bytes need no copy.
+impl Stored for u8 {
+    const SIZE: usize = 1;
+
+    fn store(self, bytes: &mut [u8]) {
+        bytes[0] = self;
+    }
+
+    fn load(bytes: &[u8]) -> Self {
+        bytes[0]
+    }
+
+    fn to_bytes(values: &[Self]) -> Cow<'_, [u8]> {
+        values.into()
+    }
+
+    fn from_bytes(bytes: Vec<u8>) -> Vec<Self> {
+        bytes
+    }
 }
 
 macro_rules! elements {
@@ -108,7 +137,7 @@ macro_rules! elements {
     };
 }
 
-elements!(u8: U8, u16: U16, u32: U32, u64: U64, u128: U128, i8: I8, i16: I16, i32: I32, i64: I64, i128: I128);
+elements!(u16: U16, u32: U32, u64: U64, u128: U128, i8: I8, i16: I16, i32: I32, i64: I64, i128: I128);
 elements!(f32: F32, f64: F64);
 elements! {
     F16: F16, |value| value.0.to_le_bytes(), |bytes| Self(u16::from_le_bytes(bytes));

@@ -1,5 +1,6 @@
 //! Groups, and the collectives and messages of their members.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -8,7 +9,7 @@ use genz_endpoint::AbortTarget;
 use genz_fabric::Span;
 use genz_wire::collective::{Activate, Algorithm, Filter, Kind, Op, Skew, Transfer, Trigger};
 
-use crate::element::{Stored, from_bytes, to_bytes};
+use crate::element::Stored;
 use crate::protocol::{BufferRange, Reply, Verb};
 use crate::request::Collective;
 use crate::session::{Session, lock};
@@ -87,6 +88,13 @@ impl Group {
     #[must_use]
     pub fn with(&self, options: Options) -> Self {
         Self { membership: Arc::clone(&self.membership), options }
+    }
+
+    /// The same, with [`Options::ahead`] set.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn ahead(&self) -> Self {
+        self.with(Options { ahead: true, ..self.options })
     }
 
     /// Makes a group of the members that give the same `color`, ordered by `key` and then by rank here.
@@ -189,7 +197,7 @@ impl Group {
     /// Sends a message. Past 65,535 bytes, or when the receiver holds much from this member, it waits to be received.
     pub fn send<T: Element>(&self, to: u32, tag: u32, data: &[T]) -> Request<()> {
         let place = BufferRange { input_len: size_of_val(data), ..BufferRange::default() };
-        let ticket = self.session().call(Verb::Send { group: self.membership.id, place, to, tag }, to_bytes(data));
+        let ticket = self.session().call(Verb::Send { group: self.membership.id, place, to, tag }, T::to_bytes(data));
         self.request(async move { ticket.answer().await.map(drop) })
     }
 
@@ -199,9 +207,9 @@ impl Group {
         if let Err(exceeded) = genz_fabric::limits::VECTOR_BYTES.check(place.output_len as u64) {
             return self.refuse(exceeded);
         }
-        let ticket = self.session().call(Verb::Receive { group: self.membership.id, place, from, tag }, Vec::new());
+        let ticket = self.session().call(Verb::Receive { group: self.membership.id, place, from, tag }, Cow::default());
         self.request(async move {
-            let (reply, bytes) = ticket.answer().await?;
+            let (reply, mut bytes) = ticket.answer().await?;
             let Reply::Received(envelope) = reply else { return Err(reply.unexpected()) };
             let (from, len, name) = (envelope.from, envelope.len, T::DATA_TYPE);
             if len > place.output_len || len % T::SIZE != 0 {
@@ -209,13 +217,14 @@ impl Group {
                     format!("rank {from} sent {len} bytes, which are not up to {capacity} elements of {name}");
                 return Err(Error { rank: Some(from), ..Error::new(crate::ErrorKind::Mismatch, message) });
             }
-            Ok(Message { from, tag: envelope.tag, data: from_bytes(&bytes[..len]) })
+            bytes.truncate(len);
+            Ok(Message { from, tag: envelope.tag, data: T::from_bytes(bytes) })
         })
     }
 
     /// Groups with the same ranks are told apart by `key`, and then by the order in which they are asked for.
     pub(crate) fn join(session: &Arc<Session>, timeout: Span, key: u64, ranks: Arc<[u32]>) -> Request<Self> {
-        let ticket = session.call(Verb::Join { key, timeout, ranks: ranks.clone() }, Vec::new());
+        let ticket = session.call(Verb::Join { key, timeout, ranks: ranks.clone() }, Cow::default());
         Request::new(session, async move {
             let (reply, session) = (ticket.answer().await?.0, Arc::clone(&ticket.session));
             let Reply::Joined { group: id } = reply else { return Err(reply.unexpected()) };
@@ -246,7 +255,9 @@ impl Group {
         self.request(std::future::ready(Err(Error::refused(why))))
     }
 
-    fn params<T: Element>(&self, kind: Kind, root: u32) -> CollectiveParams {
+    /// The parameters that this handle's options give a collective. Its count is left at 0.
+    #[doc(hidden)]
+    pub fn params<T: Element>(&self, kind: Kind, root: u32) -> CollectiveParams {
         let Options { algorithm, tiles, transfer, skew, quorum, grace, late_trigger, activate, .. } = self.options;
         CollectiveParams {
             data_type: T::DATA_TYPE,
@@ -287,11 +298,22 @@ impl Group {
             return self
                 .refuse(format_args!("{kind} needs an equal block for each of {gives} ranks, and got {len} elements"));
         }
-        let input = to_bytes(&data[..gives as usize * count]);
-        let place = BufferRange { offset: 0, input_len: input.len(), output_len: gets as usize * count * U::SIZE };
+        self.post_bytes(params, None, T::to_bytes(&data[..gives as usize * count]), gets as usize * count * U::SIZE)
+    }
+
+    /// Posts a collective whose type is known only at run time. The endpoint checks the lengths.
+    #[doc(hidden)]
+    pub fn post_bytes<U: Stored>(
+        &self,
+        params: CollectiveParams,
+        counts: Option<Vec<u32>>,
+        input: Cow<[u8]>,
+        output_len: usize,
+    ) -> Request<Output<U>> {
+        let (kind, place) = (params.kind, BufferRange { offset: 0, input_len: input.len(), output_len });
         let (group, Options { ch, ahead, .. }) = (self.membership.id, self.options);
         let ticket = Arc::new(
-            self.session().call(Verb::Post { group, place, ch, ahead, uncounted: false, params, counts: None }, input),
+            self.session().call(Verb::Post { group, place, ch, ahead, uncounted: false, params, counts }, input),
         );
         let collective = Collective { group, ticket: Arc::clone(&ticket), decode: Output::decode };
         let membership = Arc::clone(&self.membership);

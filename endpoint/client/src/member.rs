@@ -85,7 +85,7 @@ impl Member {
     }
 
     fn pause(&self, span: Span, computing: bool) -> Request<()> {
-        let ticket = self.session.call(Verb::Sleep { span, computing }, Vec::new());
+        let ticket = self.session.call(Verb::Sleep { span, computing }, Default::default());
         Request::new(&self.session, async move { ticket.answer().await.map(drop) })
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::Error;
-use crate::element::{Stored, from_bytes};
+use crate::element::Stored;
 use crate::protocol::Reply;
 use crate::session::Answer;
 
@@ -39,7 +39,7 @@ impl<T: Stored> Output<T> {
     pub(crate) fn decode((reply, bytes): Answer) -> Result<Self, Error> {
         match reply {
             Reply::Completed(summary) | Reply::Partial(summary) => Ok(Self {
-                data: from_bytes(&bytes),
+                data: T::from_bytes(bytes),
                 responders: summary.responders,
                 contributors: summary.contributors,
                 overflow: summary.overflow,

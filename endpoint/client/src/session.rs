@@ -1,5 +1,6 @@
 //! A program's open operations, and who is waiting for each.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -27,7 +28,7 @@ pub trait Transport: Send + Sync + RefUnwindSafe {
     fn now(&self) -> Time;
 
     /// Sends a call with its input.
-    fn transmit(&self, call: Call, input: Vec<u8>) -> Result<(), Error>;
+    fn transmit(&self, call: Call, input: Cow<[u8]>) -> Result<(), Error>;
 
     /// Refuses to block where nothing could end the wait.
     fn check_blocking(&self) -> Result<(), Error>;
@@ -68,7 +69,7 @@ impl Session {
     }
 
     /// Posts an operation. If that fails, the failure is its answer.
-    pub(crate) fn call(self: &Arc<Self>, verb: Verb, input: Vec<u8>) -> Ticket {
+    pub(crate) fn call(self: &Arc<Self>, verb: Verb, input: Cow<[u8]>) -> Ticket {
         let mut state = lock(&self.state);
         state.last_token += 1;
         let (token, lost) = (state.last_token, state.lost.clone());
@@ -82,7 +83,7 @@ impl Session {
 
     /// Sends a call that has no answer. If the endpoint has gone, the operations that it concerns say so.
     pub(crate) fn tell(&self, token: u64, verb: Verb) {
-        let _ = self.transport.transmit(Call { token, verb }, Vec::new());
+        let _ = self.transport.transmit(Call { token, verb }, Cow::default());
     }
 
     /// Takes an answer, and wakes whoever waits for it.

@@ -14,13 +14,16 @@ pub enum Status {
 }
 
 /// Why a command stopped early.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
     /// Exit status 2: a bad argument or an unusable file.
+    #[error("{0}")]
     Usage(String),
     /// Exit status 1: the work began and could not be finished.
+    #[error("{0}")]
     Run(String),
     /// Whoever read standard output has gone, which is no error.
+    #[error("the reader has gone")]
     ClosedPipe,
 }
 

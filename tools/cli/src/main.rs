@@ -1,75 +1,7 @@
 //! `genz`: a Gen-Z fabric emulator for collective operations.
 
-mod analysis;
-mod checks;
-mod failure;
-mod live;
-mod output;
-mod packets;
-mod runs;
-mod schedules;
-
-use std::process::ExitCode;
-
-use clap::{CommandFactory, Parser, Subcommand};
-use failure::{Failure, Status};
-
-/// A Gen-Z fabric emulator for collective operations.
-///
-/// The packet header and CRCs are Gen-Z 1.1. The collective bodies are this project's own.
-#[derive(Parser)]
-#[command(name = "genz", version, after_help = "Examples:\n  genz demo\n  genz sim all-reduce --topology tree:4x8")]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-#[allow(clippy::large_enum_variant, reason = "one value exists, for the life of the process")]
-enum Command {
-    #[command(flatten)]
-    Runs(runs::Command),
-    #[command(flatten)]
-    Packets(packets::Command),
-    Explain(analysis::explain::ExplainArgs),
-    Campaign(checks::campaign::Campaign),
-    Conform(checks::conform::Conform),
-    #[command(flatten)]
-    Schedules(schedules::Command),
-    #[command(flatten)]
-    Live(live::Command),
-    /// Print a completion script for a shell
-    #[command(after_help = "Examples:\n  genz completions bash > ~/.local/share/bash-completion/completions/genz")]
-    Completions {
-        /// The shell that will read the script
-        shell: clap_complete::Shell,
-    },
-}
-
-fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Runs(command) => runs::run(command),
-        Command::Packets(command) => packets::run(command),
-        Command::Explain(args) => args.run(),
-        Command::Campaign(args) => args.run(),
-        Command::Conform(args) => args.run(),
-        Command::Schedules(command) => schedules::run(command),
-        Command::Live(command) => live::run(command),
-        Command::Completions { shell } => completions(shell),
-    };
-    let (code, message) = match outcome {
-        Ok(Status::Success) | Err(Failure::ClosedPipe) => return ExitCode::SUCCESS,
-        Ok(Status::Failed) => return ExitCode::from(1),
-        Err(Failure::Run(message)) => (1, message),
-        Err(Failure::Usage(message)) => (2, message),
-    };
-    output::note(format_args!("error: {message}"));
-    ExitCode::from(code)
-}
-
-fn completions(shell: clap_complete::Shell) -> Result<Status, Failure> {
-    // `generate` panics on a write error, so it writes to memory first.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "genz", &mut script);
-    output::print(|out| out.write_all(&script)).map(|()| Status::Success)
+fn main() -> std::process::ExitCode {
+    let program = std::env::current_exe().map_or_else(|_| "genz".into(), Into::into);
+    genz_cli::main(&genz_cli::Invocation { program: vec![program], arguments: std::env::args_os().skip(1).collect() })
+        .into()
 }

@@ -1,5 +1,6 @@
 //! Running one async program on every rank, in virtual time or on namespaces.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -128,9 +129,9 @@ impl Transport for Simulated {
         *lock(&self.now)
     }
 
-    fn transmit(&self, call: Call, input: Vec<u8>) -> Result<(), genz_client::Error> {
+    fn transmit(&self, call: Call, input: Cow<[u8]>) -> Result<(), genz_client::Error> {
         let ended = |_| genz_client::Error::new(ErrorKind::Disconnected, "the simulation has ended");
-        self.calls.send((self.rank, call, input)).map_err(ended)
+        self.calls.send((self.rank, call, input.into_owned())).map_err(ended)
     }
 
     fn check_blocking(&self) -> Result<(), genz_client::Error> {

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use genz_capture::{ReadError, Reader};
 use genz_check::explain::{Explainer, Explanation};
+use genz_fabric::Time;
+use genz_fabric::driver::Progress;
 
 use super::PictureFlags;
-use super::pictures::{size, time};
+use super::pictures::{self, size, time};
 use super::wording::{COLUMNS, FEW, headline, link_name, notable, row, troubles};
 use crate::failure::{Failure, Status};
 use crate::output::{aligned, counted, print, print_json};
@@ -21,10 +23,10 @@ use crate::packets::read_failure;
   genz explain run.pcapng --report run.html --trace run.json")]
 pub struct ExplainArgs {
     /// A pcapng or pcap file from any capture tool, gzipped or not; `-` is standard input
-    file: PathBuf,
+    pub file: PathBuf,
     /// List every collective; otherwise a long capture shows only those that stand out
     #[arg(long)]
-    all: bool,
+    pub all: bool,
     /// Print one JSON object, with every collective
     #[arg(long)]
     json: bool,
@@ -42,33 +44,40 @@ const WIDEST: usize = 80;
 
 impl ExplainArgs {
     pub fn run(self) -> Result<Status, Failure> {
+        let (explanation, broke_off) = self.execute(None)?;
+        let printed = if self.json { print_json(&explanation) } else { print(|out| tell(out, &explanation, self.all)) };
+        let status = Status::Success.after(printed)?;
+        broke_off.map_or(Ok(status), Err)
+    }
+
+    /// Explains the capture as far as it goes, and says why if it broke off. Writes the pictures that were asked for.
+    pub fn execute(&self, progress: Option<&Progress>) -> Result<(Explanation, Option<Failure>), Failure> {
         self.pictures.check()?;
         self.pictures.spare(&self.file, "input")?;
         let mut explainer = Explainer::default();
-        let broke_off = match self.read(&mut explainer) {
+        let broke_off = match self.read(&mut explainer, progress) {
             Err(error) if !error.broke_off() => return Err(read_failure(&self.file, &error)),
             read => read.err(),
         };
         let explanation = explainer.finish();
-        self.pictures.write_explanation(&self.file.display().to_string(), &explanation)?;
-        let printed = if self.json { print_json(&explanation) } else { print(|out| tell(out, &explanation, self.all)) };
-        let status = Status::Success.after(printed)?;
-        broke_off.map_or(Ok(status), |error| Err(read_failure(&self.file, &error)))
+        self.pictures.write(|| pictures::of_capture(&self.file.to_string_lossy(), &explanation))?;
+        Ok((explanation, broke_off.map(|error| read_failure(&self.file, &error))))
     }
 
-    fn read(&self, explainer: &mut Explainer) -> Result<(), ReadError> {
+    fn read(&self, explainer: &mut Explainer, progress: Option<&Progress>) -> Result<(), ReadError> {
         let mut reader = Reader::open(&self.file)?;
         if self.project_layout {
             reader.assume_own_bodies();
         }
         while let Some(frame) = reader.next_frame()? {
             explainer.add(&frame);
+            progress.iter().for_each(|progress| progress(Time::ZERO));
         }
         Ok(())
     }
 }
 
-fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result<()> {
+pub fn tell(out: &mut dyn Write, explanation: &Explanation, all: bool) -> io::Result<()> {
     let mut lines = vec![headline(explanation)];
     let listed = notable(explanation, if all { usize::MAX } else { LISTED });
     if !listed.is_empty() {

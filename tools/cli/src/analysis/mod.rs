@@ -1,7 +1,7 @@
 //! `genz explain`, and the pictures that it shares with `run`, `sim` and `bench`.
 
 pub mod explain;
-mod pictures;
+pub mod pictures;
 mod wording;
 
-pub use self::pictures::{PictureFlags, SweepPoint};
+pub use self::pictures::{PictureFlags, Pictures, SweepPoint};

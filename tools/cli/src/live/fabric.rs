@@ -14,6 +14,7 @@ use genz_runtime::daemon::{self, Location, Request, RuntimeDir, Supervisor};
 use genz_runtime::{Partition, RunOptions};
 
 use super::show;
+use crate::Invocation;
 use crate::failure::{Failure, Status};
 use crate::output::{print, print_json};
 use crate::runs::flags::{FabricFlags, RunFlags};
@@ -182,9 +183,9 @@ pub struct Fault {
     kill: Option<String>,
 }
 
-pub fn run(command: Command) -> Result<Status, Failure> {
+pub fn run(command: Command, invocation: &Invocation) -> Result<Status, Failure> {
     match command {
-        Command::Up(args) => up(&args)?,
+        Command::Up(args) => up(&args, invocation)?,
         Command::Status { all: true, .. } => list()?,
         Command::Status { which, json, .. } => return status(&which.dir()?, json),
         Command::Exec { which, node, command } => exec(&which.dir()?, node, &command)?,
@@ -215,7 +216,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     Ok((key.trim().to_owned(), value.trim().to_owned()))
 }
 
-fn up(args: &Up) -> Result<(), Failure> {
+fn up(args: &Up, invocation: &Invocation) -> Result<(), Failure> {
     let mut scenario = Scenario::default();
     args.flags.apply(&mut scenario)?;
     scenario.driver = args.links.link.into();
@@ -225,7 +226,7 @@ fn up(args: &Up) -> Result<(), Failure> {
     } else if std::env::var_os(BACKGROUND_VARIABLE).is_some() {
         serve_in_background(&dir, &scenario, &partition)
     } else {
-        let status = start_background_process()?;
+        let status = start_background_process(invocation)?;
         print(|out| show::greeting(out, &status))
     }
 }
@@ -239,10 +240,10 @@ fn serve_in_foreground(dir: &RuntimeDir, scenario: &Scenario, partition: &Partit
 }
 
 /// Runs this same command again, and gives what it says once its fabric is up.
-fn start_background_process() -> Result<daemon::Status, Failure> {
+fn start_background_process(Invocation { program, arguments }: &Invocation) -> Result<daemon::Status, Failure> {
     let failed = |error| Failure::run(format_args!("the fabric's supervisor did not start: {error}. Try --foreground"));
-    let mut command = process::Command::new(std::env::current_exe().map_err(failed)?);
-    command.args(std::env::args_os().skip(1)).env(BACKGROUND_VARIABLE, "1");
+    let mut command = process::Command::new(&program[0]);
+    command.args(&program[1..]).args(arguments).env(BACKGROUND_VARIABLE, "1");
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map_err(failed)?;
     let mut said = BufReader::new(child.stdout.take().expect("it was piped"));

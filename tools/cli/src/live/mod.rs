@@ -1,9 +1,13 @@
 //! The live commands.
 
 mod fabric;
+mod job;
+mod launch;
 mod mpi;
+mod recording;
 mod show;
 
+use crate::Invocation;
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]
@@ -11,14 +15,16 @@ pub enum Command {
     #[command(flatten)]
     Fabric(Box<fabric::Command>),
     Mpirun(Box<mpi::Args>),
+    Launch(Box<launch::Args>),
     #[command(hide = true)]
     Rank(mpi::rank::Args),
 }
 
-pub fn run(command: Command) -> Result<Status, Failure> {
+pub fn run(command: Command, invocation: &Invocation) -> Result<Status, Failure> {
     match command {
-        Command::Fabric(command) => fabric::run(*command),
-        Command::Mpirun(args) => mpi::run(*args),
+        Command::Fabric(command) => fabric::run(*command, invocation),
+        Command::Mpirun(args) => mpi::run(&args, invocation),
+        Command::Launch(args) => launch::run(&args),
         Command::Rank(args) => mpi::rank::run(args),
     }
 }

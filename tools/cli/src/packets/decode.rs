@@ -9,10 +9,9 @@ use genz_wire::collective::DataType;
 
 use super::decoded::Decoded;
 use super::filter::PacketFilter;
-use super::pipe::{LazyStdout, read_failure};
+use super::pipe::{Streams, read_failure};
 use super::{records, text};
 use crate::failure::{Failure, Status};
-use crate::output::note;
 
 #[derive(clap::Args)]
 pub struct DecodeArgs {
@@ -52,7 +51,7 @@ pub struct DecodeArgs {
 
 struct Decoder<'a> {
     args: &'a DecodeArgs,
-    output: &'a LazyStdout,
+    output: &'a Streams,
     pairing: Pairing,
     clock: text::TimeOrigin,
     packets: u64,
@@ -60,11 +59,10 @@ struct Decoder<'a> {
     damaged: u64,
 }
 
-pub fn run(args: &DecodeArgs) -> Result<Status, Failure> {
-    let output = LazyStdout::default();
+pub fn run(args: &DecodeArgs, output: &Streams) -> Result<Status, Failure> {
     let path = args.file.as_deref().or(args.interface.as_deref().map(Path::new)).unwrap_or(Path::new("-"));
     let mut reader = match &args.interface {
-        Some(name) => listen(name, args.duration)?,
+        Some(name) => listen(name, args.duration, output)?,
         None => Reader::new(output.open_input(path)?).map_err(|error| read_failure(path, &error))?,
     };
     if args.project_layout {
@@ -74,7 +72,7 @@ pub fn run(args: &DecodeArgs) -> Result<Status, Failure> {
         output.append(records::csv_header)?;
     }
     let (pairing, clock) = Default::default();
-    let mut decoder = Decoder { args, output: &output, pairing, clock, packets: 0, shown: 0, damaged: 0 };
+    let mut decoder = Decoder { args, output, pairing, clock, packets: 0, shown: 0, damaged: 0 };
     let stopped = decoder.read(&mut reader)?;
     output.flush()?;
     if stopped.is_none() || decoder.packets > 0 {
@@ -131,28 +129,29 @@ impl Decoder<'_> {
     /// Says on standard error what the output leaves out.
     fn remark(&self, counts: Counts) {
         if self.packets == 0 {
-            note("no Gen-Z packets were found");
+            self.output.note("no Gen-Z packets were found");
         } else if self.shown == 0 {
-            note(format!("none of the {} packets passes the filters", self.packets));
+            self.output.note(format!("none of the {} packets passes the filters", self.packets));
         }
         if counts.foreign > 0 {
-            note(format!("frames of other protocols, ignored: {} of {}", counts.foreign, counts.frames));
+            self.output.note(format!("frames of other protocols, ignored: {} of {}", counts.foreign, counts.frames));
         }
         if let Some(link_type) = counts.foreign_link_type {
-            note(format!("an interface has link type {link_type}; only Ethernet, SLL and SLL2 are read"));
+            self.output.note(format!("an interface has link type {link_type}; only Ethernet, SLL and SLL2 are read"));
         }
         if counts.orphan_lines > 0 {
-            note(format!("trace lines whose packet's first line is missing, ignored: {}", counts.orphan_lines));
+            self.output
+                .note(format!("trace lines whose packet's first line is missing, ignored: {}", counts.orphan_lines));
         }
         if self.damaged > 0 {
-            note(format!("packets with an error: {} of {}", self.damaged, self.packets));
+            self.output.note(format!("packets with an error: {} of {}", self.damaged, self.packets));
         }
     }
 }
 
-fn listen(name: &str, duration: Option<units::Duration>) -> Result<Reader<'static>, Failure> {
+fn listen(name: &str, duration: Option<units::Duration>, output: &Streams) -> Result<Reader<'static>, Failure> {
     let interface = Interface::open(name, Duration::from_millis(50)).map_err(Failure::usage)?;
-    note(format!("listening on {name}"));
+    output.note(format!("listening on {name}"));
     let until = duration.map(|duration| Instant::now() + Duration::from_nanos(duration.0.as_ns()));
     Ok(Reader::live(interface, until))
 }

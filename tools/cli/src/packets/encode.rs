@@ -8,9 +8,9 @@ use genz_capture::{Lines, ReadError, Writer, json, push_hex};
 use genz_wire::{Packet, frame};
 use serde_json::{Map, Value};
 
-use super::pipe::{LazyStdout, input_name, is_dash, read_failure};
+use super::pipe::{Streams, input_name, is_dash, read_failure};
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::{create, note};
+use crate::output::create;
 
 #[derive(clap::Args)]
 pub struct EncodeArgs {
@@ -44,10 +44,9 @@ struct FramePlace {
     outbound: Option<bool>,
 }
 
-pub fn run(args: &EncodeArgs) -> Result<Status, Failure> {
-    let output = LazyStdout::default();
+pub fn run(args: &EncodeArgs, output: &Streams) -> Result<Status, Failure> {
     let done = match &args.capture {
-        None => each_packet(args, &output, |_, bytes| {
+        None => each_packet(args, output, |_, bytes| {
             output.append(|out| {
                 push_hex(out, bytes);
                 out.push(b'\n');
@@ -56,25 +55,32 @@ pub fn run(args: &EncodeArgs) -> Result<Status, Failure> {
         Some(path) if is_dash(path) && io::stdout().is_terminal() => {
             Err(Failure::usage("a capture is not text; name a file for --capture, or pipe it on"))
         }
-        Some(path) if is_dash(path) => capture(args, io::BufWriter::new(io::stdout()), Failure::output).map(drop),
+        Some(path) if is_dash(path) => {
+            capture(args, output, io::BufWriter::new(io::stdout()), Failure::output).map(drop)
+        }
         Some(path) => {
             let failed = |error: io::Error| Failure::Usage(cannot_write(path, &error));
-            capture(args, create(path)?, failed)?.commit().map_err(failed)
+            capture(args, output, create(path)?, failed)?.commit().map_err(failed)
         }
     };
     output.flush().and(done).map(|()| Status::Success)
 }
 
-fn capture<W: Write>(args: &EncodeArgs, out: W, failed: impl Fn(io::Error) -> Failure) -> Result<W, Failure> {
+fn capture<W: Write>(
+    args: &EncodeArgs,
+    streams: &Streams,
+    out: W,
+    failed: impl Fn(io::Error) -> Failure,
+) -> Result<W, Failure> {
     let mut framer =
         Framer { writer: Writer::new(out), links: BTreeMap::new(), place: FramePlace::default(), frame: Vec::new() };
-    each_packet(args, &LazyStdout::default(), |place, bytes| framer.add(place, bytes).map_err(&failed))?;
+    each_packet(args, streams, |place, bytes| framer.add(place, bytes).map_err(&failed))?;
     framer.finish().map_err(failed)
 }
 
 fn each_packet(
     args: &EncodeArgs,
-    output: &LazyStdout,
+    output: &Streams,
     mut take: impl FnMut(FramePlace, &[u8]) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let path: &Path = &args.file;
@@ -86,10 +92,10 @@ fn each_packet(
         for object in &objects {
             let encoded = json::encode(object, args.recompute).map_err(refuse)?;
             for wrong in &encoded.wrong {
-                note(format!("warning: {}: {wrong}; it is kept, and --recompute would mend it", at()));
+                output.note(format!("warning: {}: {wrong}; it is kept, and --recompute would mend it", at()));
             }
             if args.recompute && object.contains_key("raw") {
-                note(format!("warning: {}: the bytes in \"raw\" are kept as they are", at()));
+                output.note(format!("warning: {}: the bytes in \"raw\" are kept as they are", at()));
             }
             take(FramePlace::of(object).map_err(refuse)?, &encoded.bytes)?;
         }

@@ -12,7 +12,7 @@ mod values;
 use std::path::PathBuf;
 
 use genz_capture::AtomicFile;
-pub use pipe::read_failure;
+pub use pipe::{Streams, read_failure};
 
 use crate::failure::{Failure, Status, cannot_write};
 use crate::output::print;
@@ -51,10 +51,10 @@ Wireshark loads it at every start from ~/.local/lib/wireshark/plugins/.")]
     },
 }
 
-pub fn run(command: Command) -> Result<Status, Failure> {
+pub fn run(command: Command, streams: &Streams) -> Result<Status, Failure> {
     match command {
-        Command::Decode(args) => decode::run(&args),
-        Command::Encode(args) => encode::run(&args),
+        Command::Decode(args) => decode::run(&args, streams),
+        Command::Encode(args) => encode::run(&args, streams),
         Command::Dissector { output } => {
             let lua = genz_capture::dissector::lua();
             match output.filter(|path| !pipe::is_dash(path)) {

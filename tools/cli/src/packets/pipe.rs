@@ -16,46 +16,68 @@ pub fn read_failure(path: &Path, error: &ReadError) -> Failure {
     if error.broke_off() { Failure::Run(message) } else { Failure::Usage(message) }
 }
 
-/// Standard output, which is written whenever the input is about to be waited for.
+/// A command's input, its output and its remarks. The output is written whenever the input is about to be waited for.
 ///
 /// That keeps a pipeline prompt without a system call for each line.
-#[derive(Default)]
-pub struct LazyStdout(RefCell<Vec<u8>>, RefCell<Option<io::Error>>);
+pub struct Streams {
+    /// What `-` stands for, if not standard input.
+    input: RefCell<Option<Box<dyn Read>>>,
+    output: RefCell<Box<dyn Write>>,
+    held: RefCell<Vec<u8>>,
+    error: RefCell<Option<io::Error>>,
+    notes: Box<dyn Fn(String)>,
+}
 
-/// An input that empties an [`LazyStdout`] before each read.
-pub struct FlushingInput<'a>(Box<dyn Read>, &'a LazyStdout);
+/// An input that empties the output of its [`Streams`] before each read.
+pub struct FlushingInput<'a>(Box<dyn Read>, &'a Streams);
 
-impl LazyStdout {
-    /// Opens `path`, where `-` is standard input.
+impl Streams {
+    pub fn new(input: impl Read + 'static, output: impl Write + 'static, notes: impl Fn(String) + 'static) -> Self {
+        let (input, output) = (RefCell::new(Some(Box::new(input) as _)), RefCell::new(Box::new(output) as _));
+        Self { input, output, held: RefCell::default(), error: RefCell::default(), notes: Box::new(notes) }
+    }
+
+    pub fn standard() -> Self {
+        Self { input: RefCell::default(), ..Self::new(io::empty(), io::stdout(), note) }
+    }
+
+    /// Opens `path`, where `-` is the input.
     pub fn open_input(&self, path: &Path) -> Result<FlushingInput<'_>, Failure> {
         if !is_dash(path) {
             let file = File::open(path).map_err(|error| read_failure(path, &ReadError::Io(error)))?;
             return Ok(FlushingInput(Box::new(file), self));
         }
-        if io::stdin().is_terminal() {
-            note("reading from the terminal; end with Ctrl-D");
-        }
-        Ok(FlushingInput(Box::new(io::stdin()), self))
+        let standard = || {
+            if io::stdin().is_terminal() {
+                note("reading from the terminal; end with Ctrl-D");
+            }
+            Box::new(io::stdin()) as _
+        };
+        Ok(FlushingInput(self.input.take().unwrap_or_else(standard), self))
+    }
+
+    pub fn note(&self, text: impl Into<String>) {
+        (self.notes)(text.into());
     }
 
     pub fn append(&self, write: impl FnOnce(&mut Vec<u8>)) -> Result<(), Failure> {
-        write(&mut self.0.borrow_mut());
-        if self.0.borrow().len() >= 1 << 16 { self.flush() } else { Ok(()) }
+        write(&mut self.held.borrow_mut());
+        if self.held.borrow().len() >= 1 << 16 { self.flush() } else { Ok(()) }
     }
 
     pub fn flush(&self) -> Result<(), Failure> {
         self.drain();
-        self.1.take().map_or(Ok(()), |error| Err(Failure::output(error)))
+        self.error.take().map_or(Ok(()), |error| Err(Failure::output(error)))
     }
 
-    /// Writes what is held. A failure is kept for [`LazyStdout::flush`] to report.
+    /// Writes what is held. A failure is kept for [`Streams::flush`] to report.
     fn drain(&self) -> bool {
-        let (mut held, mut stdout) = (self.0.borrow_mut(), io::stdout().lock());
-        if let Err(error) = stdout.write_all(&held).and_then(|()| stdout.flush()) {
-            self.1.replace(Some(error));
+        let (mut held, mut output) = (self.held.borrow_mut(), self.output.borrow_mut());
+        if let Err(error) = output.write_all(&held).and_then(|()| output.flush()) {
+            self.error.replace(Some(error));
         }
         held.clear();
-        self.1.borrow().is_none()
+        self.error.borrow().is_none()
     }
 }
 

@@ -8,7 +8,7 @@ use genz_lab::{Algorithm, DataType, Error, Kind, Report, Scenario, Skew, Span, r
 use genz_runtime::setup;
 
 use super::show;
-use crate::analysis::PictureFlags;
+use crate::analysis::{PictureFlags, pictures};
 use crate::failure::{Failure, Status};
 use crate::output::{print, table};
 
@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
         ("ring, one late, two-phase", compared(Algorithm::Ring, Some(Skew::TwoPhase))?),
     ];
     let runs: Vec<_> = compared.iter().map(|(label, report)| (*label, report)).collect();
-    pictures.write_runs(&*setup::topology(&fabric())?, &runs)?;
+    let topology = setup::topology(&fabric())?;
+    pictures.write(|| pictures::of_runs(&topology, &runs))?;
     print(|out| comparison(out, &runs).and_then(|()| next_steps(out, &capture, &page)))?;
     let all_ok = runs.iter().map(|&(_, run)| run).chain([&first]).all(|run| run.status == report::Status::Ok);
     Ok(Status::of(all_ok))

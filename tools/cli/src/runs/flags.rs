@@ -30,6 +30,8 @@ pub trait Set {
 }
 
 pub struct OfFabric;
+/// A fabric for programs, in either driver.
+pub struct OfPrograms;
 pub struct OfRun;
 
 impl Set for OfFabric {
@@ -39,11 +41,8 @@ impl Set for OfFabric {
     }
 }
 
-impl Set for OfRun {
+impl Set for OfPrograms {
     fn args() -> Vec<(&'static str, Arg)> {
-        let (scenario, workload) = (Scenario::default(), Workload::new(Kind::AllReduce));
-        let own = args("Workload", WORKLOAD, &workload).chain(args("Workload", RUN, &scenario));
-        let own = own.chain(args("Late members", SKEW, &workload)).chain(args("Traces", TRACE, &workload));
         let preset = Arg::new(HARDWARE)
             .long(HARDWARE)
             .value_name("NAME")
@@ -51,13 +50,20 @@ impl Set for OfRun {
             .ignore_case(true);
         let preset =
             preset.help("A preset of topology, rates and costs, which other flags override").help_heading("Fabric");
-        // It comes first, so that the others are applied after it.
-        [(HARDWARE, preset)]
-            .into_iter()
-            .chain(own)
-            .chain(OfFabric::args())
-            .chain(args("Costs in the simulator", COSTS, &scenario))
-            .collect()
+        let costs = Vec::from_iter(args("Costs in the simulator", COSTS, &Scenario::default()));
+        // The preset comes first, so that the others are applied after it.
+        [(HARDWARE, preset)].into_iter().chain(OfFabric::args()).chain(costs).collect()
+    }
+}
+
+impl Set for OfRun {
+    fn args() -> Vec<(&'static str, Arg)> {
+        let (scenario, workload) = (Scenario::default(), Workload::new(Kind::AllReduce));
+        let own = args("Workload", WORKLOAD, &workload).chain(args("Workload", RUN, &scenario));
+        let own = own.chain(args("Late members", SKEW, &workload)).chain(args("Traces", TRACE, &workload));
+        let mut all = OfPrograms::args();
+        all.splice(1..1, own);
+        all
     }
 }
 

@@ -1,12 +1,12 @@
 //! The commands that run a scenario and say what came of it.
 
-mod bench;
+pub mod bench;
 mod demo;
 pub mod flags;
 mod hardware;
 mod logs;
 mod plan;
-mod show;
+pub mod show;
 pub mod single;
 mod skew;
 mod workload;

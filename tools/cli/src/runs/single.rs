@@ -16,7 +16,7 @@ use indicatif::{ProgressBar, ProgressFinish};
 
 use super::flags::{Flags, RunFlags};
 use super::{logs, show};
-use crate::analysis::PictureFlags;
+use crate::analysis::{PictureFlags, pictures};
 use crate::failure::{Failure, Status};
 use crate::output::{note, plain, print, print_json};
 
@@ -24,7 +24,7 @@ use crate::output::{note, plain, print, print_json};
 pub struct Args {
     /// A collective, a scenario (.toml), a schedule (.goal) or a trace (a folder of .et files). The collectives are
     /// barrier, broadcast, scatter, gather, all-gather, reduce, all-reduce, map-reduce, all-map-reduce, reduce-scatter and all-to-all
-    what: PathBuf,
+    pub what: PathBuf,
     /// Print the report as one JSON object
     #[arg(long)]
     json: bool,
@@ -41,24 +41,43 @@ pub struct Args {
 }
 
 pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
-    let mut scenario = scenario(&args.what, &args.flags)?;
-    scenario.driver = driver;
+    let scenario = args.scenario(driver)?;
     if args.print_scenario {
         return print(|out| out.write_all(scenario.to_toml().as_bytes())).map(|()| Status::Success);
     }
-    args.pictures.spare(&args.what, "input")?;
-    scenario.capture.iter().try_for_each(|capture| args.pictures.spare(capture, "capture"))?;
-    args.pictures.check()?;
     logs::start(args.log);
     let signal = Arc::new(AtomicUsize::new(0));
     let options = RunOptions { signal: Some(Arc::clone(&signal)), progress: progress(), ..RunOptions::default() };
-    let report = genz_lab::run_with(&scenario, options)?;
+    let report = args.execute(&scenario, options)?;
     let ending = print_report(&report, args.json);
-    if args.pictures.wanted() {
-        args.pictures.write_runs(&*setup::topology(&scenario)?, &[(&args.what.to_string_lossy(), &report)])?;
-    }
+    args.draw(&scenario, &report)?;
     end_by(&signal);
     ending
+}
+
+impl Args {
+    pub fn scenario(&self, driver: Driver) -> Result<Scenario, Failure> {
+        let mut scenario = scenario(&self.what, &self.flags)?;
+        scenario.driver = driver;
+        Ok(scenario)
+    }
+
+    /// Runs the scenario, unless its pictures could not be written.
+    pub fn execute(&self, scenario: &Scenario, options: RunOptions) -> Result<report::Report, Failure> {
+        self.pictures.spare(&self.what, "input")?;
+        scenario.capture.iter().try_for_each(|capture| self.pictures.spare(capture, "capture"))?;
+        self.pictures.check()?;
+        Ok(genz_lab::run_with(scenario, options)?)
+    }
+
+    /// Writes the pictures that were asked for.
+    pub fn draw(&self, scenario: &Scenario, report: &report::Report) -> Result<(), Failure> {
+        if !self.pictures.wanted() {
+            return Ok(());
+        }
+        let topology = setup::topology(scenario)?;
+        self.pictures.write(|| pictures::of_runs(&topology, &[(&self.what.to_string_lossy(), report)]))
+    }
 }
 
 /// On a terminal, a line that shows how far a long run has come, until it is dropped.

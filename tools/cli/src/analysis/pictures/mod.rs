@@ -14,12 +14,10 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use genz_check::explain::Explanation;
-use genz_fabric::topology::Topology;
-use genz_lab::Report;
-
+pub use self::capture::pictures as of_capture;
 pub use self::plot::SweepPoint;
-use self::set::Pictures;
+pub use self::runs::pictures as of_runs;
+pub use self::set::Pictures;
 use self::svg::Figure;
 pub(super) use self::svg::{size, time};
 use crate::failure::{Failure, cannot_write};
@@ -61,21 +59,6 @@ impl PictureFlags {
         Ok(())
     }
 
-    /// Draws runs on one topology, each with its label. Several are compared.
-    pub fn write_runs(&self, topology: &Topology, runs: &[(&str, &Report)]) -> Result<(), Failure> {
-        self.write(|| runs::pictures(topology, runs))
-    }
-
-    /// Draws time and bandwidth against size.
-    pub fn write_sweep(&self, title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Result<(), Failure> {
-        self.write(|| sweep(title, notes, points))
-    }
-
-    /// Draws what a capture shows.
-    pub(super) fn write_explanation(&self, title: &str, explanation: &Explanation) -> Result<(), Failure> {
-        self.write(|| capture::pictures(title, explanation))
-    }
-
     /// Refuses to write a picture over a file that the command has another use for, which is `what`.
     pub fn spare(&self, file: &Path, what: &str) -> Result<(), Failure> {
         let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
@@ -84,7 +67,8 @@ impl PictureFlags {
         same.map_or(Ok(()), |path| Err(Failure::Usage(refuse(path))))
     }
 
-    fn write(&self, draw: impl FnOnce() -> Pictures) -> Result<(), Failure> {
+    /// Writes those that were asked for, and draws nothing if none was.
+    pub fn write(&self, draw: impl FnOnce() -> Pictures) -> Result<(), Failure> {
         if !self.wanted() {
             return Ok(());
         }
@@ -108,7 +92,8 @@ fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<
     written.map_err(|error| Failure::Run(cannot_write(path, &error)))
 }
 
-fn sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictures {
+/// Draws time and bandwidth against size.
+pub fn of_sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictures {
     let mut pictures = Pictures::new(title);
     notes.iter().for_each(|note| pictures.page.note(format_args!("Note: {note}")));
     pictures.plot(&format!("Time: {title}"), plot::time_curves(points));

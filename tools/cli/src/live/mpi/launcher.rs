@@ -1,23 +1,11 @@
-//! The user's launcher: what its arguments say, and the running process.
+//! The user's launcher: what its arguments say.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use std::process::{Command, Stdio};
 
 use super::library::which;
-
-/// How long a launcher gets to act on a Ctrl-C or a failure by itself before it is sent a signal: Open MPI takes a second
-/// one to mean that it should not clean up.
-const GRACE: Duration = Duration::from_secs(2);
 
 /// Flags of Open MPI, MPICH and Slurm, without their dashes. Those with one value are listed only if it could be taken
 /// for a program.
@@ -101,49 +89,6 @@ fn program_at(words: &[OsString]) -> usize {
         };
     }
     at.min(words.len())
-}
-
-/// A running launcher, or a rank's program. While it runs, signals that would end this process end it instead, so that the
-/// fabric is still taken down in order.
-pub struct Job {
-    child: Child,
-    is_interrupted: Arc<AtomicBool>,
-    terminate_at: Option<Instant>,
-}
-
-impl Job {
-    pub fn start(command: &mut Command) -> io::Result<Self> {
-        let is_interrupted = Arc::new(AtomicBool::new(false));
-        for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
-            signal_hook::flag::register(signal as i32, Arc::clone(&is_interrupted))?;
-        }
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
-        Ok(Self { child: command.spawn()?, is_interrupted, terminate_at: None })
-    }
-
-    /// Gives it only a little longer.
-    pub fn hurry(&mut self) {
-        self.terminate_at.get_or_insert(Instant::now() + GRACE);
-    }
-
-    pub fn is_over(&mut self) -> bool {
-        if self.is_interrupted.swap(false, Ordering::Relaxed) {
-            self.hurry();
-        }
-        self.terminate_at.is_some_and(|at| at <= Instant::now()) || !matches!(self.child.try_wait(), Ok(None))
-    }
-
-    /// Waits until it is over, and then ends it if it has not ended.
-    pub fn wait(&mut self) -> io::Result<ExitStatus> {
-        while !self.is_over() {
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        if self.child.try_wait()?.is_none() {
-            kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM)?;
-        }
-        self.child.wait()
-    }
 }
 
 #[cfg(test)]

@@ -5,12 +5,11 @@
 mod launcher;
 mod library;
 pub mod rank;
-mod recording;
 mod summary;
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -20,15 +19,14 @@ use genz_fabric::driver::Stats;
 use genz_lab::{Algorithm, Kind, Scenario, Span};
 use genz_runtime::attach::{JobFabric, Machines};
 use genz_schedule::algorithms;
-use genz_trace::Files;
 use serde::{Deserialize, Serialize};
 
-use self::launcher::{Job, LaunchLine};
+use self::launcher::LaunchLine;
 use self::library::{Library, Mpi};
 use self::summary::Summary;
+use super::job::{Job, JobArgs, parse_timeout};
+use crate::Invocation;
 use crate::failure::{Failure, Status};
-use crate::runs::Link;
-use crate::runs::flags::FabricFlags;
 
 /// Run an unmodified MPI program with its collectives on the fabric
 ///
@@ -47,18 +45,9 @@ pub struct Args {
     /// The compiler for the shim [default: the one that goes with the launcher]
     #[arg(long, value_name = "PROGRAM")]
     mpicc: Option<PathBuf>,
-    /// The kind of link
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
-    link: Link,
-    /// What carries out collectives. Those that it does not offer go to the accelerators
-    #[arg(long, default_value = "accelerator")]
-    algorithm: Algorithm,
     /// The longest that a rank stays in one collective
-    #[arg(long, value_name = "TIME", default_value = "1440min", value_parser = genz_fabric::units::parse_span)]
+    #[arg(long, value_name = "TIME", default_value = "1440min", value_parser = parse_timeout)]
     timeout: Span,
-    /// Also write the program's communication, and the computation between, as a trace for `genz sim`
-    #[arg(long, value_name = "FOLDER")]
-    record: Option<PathBuf>,
     /// Let the ranks be on other hosts, which reach the manager at this address of this one
     #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = parse_address)]
     listen: Option<SocketAddr>,
@@ -66,7 +55,7 @@ pub struct Args {
     #[arg(last = true, required = true, value_name = "ARGS")]
     arguments: Vec<OsString>,
     #[command(flatten)]
-    fabric: FabricFlags,
+    job: JobArgs,
 }
 
 /// What each rank is started with.
@@ -86,32 +75,20 @@ struct Ended {
     last_counts: Vec<u64>,
 }
 
-pub fn run(args: Args) -> Result<Status, Failure> {
+pub fn run(args: &Args, invocation: &Invocation) -> Result<Status, Failure> {
     let line = LaunchLine::parse(&args.arguments);
     let scenario = args.scenario(line.ranks(&args.mpirun))?;
     let mpi = Mpi::find(&args.mpirun, args.mpicc.as_deref())?;
-    args.record.as_deref().map(Files::prepare).transpose()?;
+    args.job.prepare()?;
     let (shim, mut launcher) = (args.shim(&mpi)?, Command::new(&mpi.mpirun));
     let Ended { status, fabric, stats, last_counts } = match args.listen {
-        Some(address) => run_across(&scenario, &shim, &mut launcher, &line, address),
+        Some(address) => run_across(&scenario, &shim, &mut launcher, &line, address, &invocation.program),
         None => run_here(&scenario, &shim, &mut launcher, &line),
     }?;
 
-    let summary = Summary::read(fabric.folder(), last_counts);
-    let recoveries: String =
-        fabric.recoveries().iter().map(|recovery| format!("genz: recovered: {recovery}\n")).collect();
-    let recorded = match &args.record {
-        Some(folder) if status.success() => recording::save(fabric.folder(), folder),
-        Some(_) => Ok("genz: a job that fails is not recorded\n".into()),
-        None => Ok("genz: times here describe this machine; for a fabric's, use --record and then `genz sim`\n".into()),
-    };
-    let (driver, packets) = (scenario.driver, stats.total().packets);
-    let ending = if status.success() { String::new() } else { format!("genz: mpirun failed ({status})\n") };
-    // Standard output is the program's.
-    let _ =
-        write!(io::stderr(), "genz: {summary}genz: links carried {packets} packets, on {driver}\n{recoveries}{ending}");
-    let _ = write!(io::stderr(), "{}", recorded?);
-    Ok(if status.success() { Status::Success } else { Status::Failed })
+    let summary = format!("genz: {}", Summary::read(fabric.folder(), last_counts));
+    let failure = (!status.success()).then(|| format!("mpirun failed ({status})"));
+    args.job.conclude(&fabric, &stats, "mpi", &summary, failure.as_slice())
 }
 
 /// The launcher and all that it starts get the shim, so it may be a script that starts many jobs.
@@ -132,11 +109,11 @@ fn run_across(
     launcher: &mut Command,
     line: &LaunchLine,
     address: SocketAddr,
+    genz: &[OsString],
 ) -> Result<Ended, Failure> {
     let mut machines = Machines::listen(address)?;
     let (address, secret) = machines.invitation();
-    let prefix =
-        [env::current_exe().map_err(Failure::run)?.into(), "rank".into(), address.to_string().into(), "--".into()];
+    let prefix = [genz, &["rank".into(), address.to_string().into(), "--".into()]].concat();
     let arguments = line.with_commands(|command| [&prefix, command].concat()).filter(|_| scenario.ranks.is_some());
     let arguments = arguments
         .ok_or_else(|| Failure::usage("--listen needs the launcher's arguments to name a program, and its ranks"))?;
@@ -169,13 +146,7 @@ fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 impl Args {
     fn scenario(&self, processes: Option<u32>) -> Result<Scenario, Failure> {
-        if self.timeout == Span::ZERO {
-            return Err(Failure::usage("--timeout must be above zero"));
-        }
-        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        let mut scenario = Scenario::new(format!("star:{}", processes.unwrap_or(cores)));
-        scenario.driver = self.link.into();
-        self.fabric.apply(&mut scenario)?;
+        let mut scenario = self.job.scenario(processes)?;
         let topology = genz_runtime::setup::topology(&scenario)?;
         let ranks = genz_runtime::setup::placement(&scenario, &topology)?.len();
         if let Some(processes) = processes.filter(|&processes| processes as usize > ranks) {
@@ -189,10 +160,11 @@ impl Args {
     }
 
     fn shim(&self, mpi: &Mpi) -> Result<Shim, Failure> {
-        let offers = |kind: &Kind| algorithms::offers(self.algorithm, *kind);
-        let algorithm = |code| Kind::from_code(code).filter(offers).map_or(Algorithm::Accelerator, |_| self.algorithm);
+        let offers = |kind: &Kind| algorithms::offers(self.job.algorithm, *kind);
+        let algorithm =
+            |code| Kind::from_code(code).filter(offers).map_or(Algorithm::Accelerator, |_| self.job.algorithm);
         let algorithms = (0..=Kind::AllToAll.code()).map(|code| char::from(b'0' + algorithm(code).code())).collect();
-        Ok(Shim { library: mpi.library(self.record.is_some())?, algorithms, timeout: self.timeout })
+        Ok(Shim { library: mpi.library(self.job.record.is_some())?, algorithms, timeout: self.timeout })
     }
 }
 

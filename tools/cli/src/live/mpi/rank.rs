@@ -8,8 +8,9 @@ use std::process::{self, Command};
 use genz_runtime::attach::RemoteRank;
 
 use super::Shim;
-use super::launcher::{Job, find_program};
+use super::launcher::find_program;
 use crate::failure::{Failure, Status};
+use crate::live::job::Job;
 
 /// Holds the run's secret, which a command line would show to other users. MPICH and Slurm pass the whole environment to
 /// other hosts, and Open MPI the names that begin like this.

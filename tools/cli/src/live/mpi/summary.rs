@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fmt, fs};
 
+use crate::live::job::most_often_last;
+
 /// Calls of all ranks together.
 #[derive(Debug, Default)]
 pub struct Summary {
@@ -57,12 +59,6 @@ impl fmt::Display for Summary {
         for ((function, reason), calls) in &self.declined {
             writeln!(f, "  {function:<26}{calls:>10}  not offloaded: {reason}")?;
         }
-        let collectives: u64 = self.last_counts.iter().sum();
-        match self.last_counts.iter().enumerate().rev().max_by_key(|&(_, count)| count) {
-            Some((rank, count)) if *count > 0 => {
-                writeln!(f, "rank {rank} was most often last: in {count} of {collectives} offloaded collectives")
-            }
-            _ => Ok(()),
-        }
+        f.write_str(&most_often_last(&self.last_counts, "offloaded collectives").unwrap_or_default())
     }
 }

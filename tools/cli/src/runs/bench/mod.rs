@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use genz_capture::AtomicFile;
+use genz_fabric::driver::Progress;
 use genz_lab::Error;
+use genz_lab::algorithm::CustomAlgorithm;
 use genz_lab::scenario::Driver;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -19,9 +20,9 @@ use self::row::{Row, Sample};
 use self::sweep::{Axes, OfBench, Sweep};
 use self::table::Table;
 use super::flags::Flags;
-use crate::analysis::{PictureFlags, SweepPoint};
+use crate::analysis::{PictureFlags, Pictures, SweepPoint, pictures};
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::print;
+use crate::output::{create, print};
 
 const AFTER_HELP: &str = "\
 Each row is one setting, over all its seeds. `time` is the mean for one collective. `median` is the median of the \
@@ -45,7 +46,7 @@ pub struct Args {
     what: PathBuf,
     /// What runs it: sim, veth or tap
     #[arg(long, alias = "link", default_value = "sim", value_parser = parse_driver)]
-    driver: Driver,
+    pub driver: Driver,
     /// Simulations to run at once. Runs on namespaces always go one at a time [default: one for each core]
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroUsize>,
@@ -64,61 +65,92 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
-    let sweep = Sweep::new(&args.what, args.driver, &args.axes, &args.settings)?;
-    if args.pictures.trace.is_some() {
-        return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
-    }
-    args.csv.iter().try_for_each(|csv| args.pictures.spare(csv, "CSV file"))?;
-    args.pictures.check()?;
-    let csv_path = args.csv.as_deref().filter(|&path| path != Path::new("-"));
-    let csv_file = csv_path.map(|path| AtomicFile::create(path).map_err(|error| cannot_write(path, &error)));
-    let csv_file = csv_file.transpose().map_err(Failure::usage)?;
-    let table = (!args.json && args.csv.is_some() == csv_file.is_some()).then(|| Table::new(&sweep));
-
-    let cores = args.jobs.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    let Outcome { rows, refusals } = measure(&sweep, if args.driver == Driver::Sim { cores } else { 1 }, table)?;
-    if let Some(refusal) = refusals.first().filter(|_| rows.is_empty()) {
-        return Err(Failure::usage(refusal));
-    }
-
-    let printed = if let (Some(path), Some(mut file)) = (csv_path, csv_file) {
-        let written = table::write_csv(&mut file, &rows).and_then(|()| file.commit());
-        written.map_err(|error| Failure::Run(cannot_write(path, &error)))
-    } else if args.csv.is_some() {
-        print(|out| table::write_csv(out, &rows))
-    } else if args.json {
-        let report = serde_json::json!({ "version": 1, "driver": args.driver, "rows": rows, "refused": refusals });
-        print(|out| writeln!(out, "{report:#}"))
-    } else {
-        Ok(())
+    let prints_csv = args.csv.is_some() && args.csv_path().is_none();
+    let mut show =
+        |text: &str| if args.json || prints_csv { Ok(()) } else { print(|out| out.write_all(text.as_bytes())) };
+    let swept = args.execute(&[], None, &mut show)?;
+    let printed = match (prints_csv, args.json) {
+        (true, _) => print(|out| table::write_csv(out, &swept.rows)),
+        (_, true) => print(|out| writeln!(out, "{:#}", swept.json())),
+        _ => Ok(()),
     };
-    let status = Status::of(rows.iter().all(Row::is_good)).after(printed)?;
-    args.pictures.write_sweep(&sweep.title(), &rows.iter().flat_map(|row| &row.notes).collect(), &plot(&rows))?;
-
-    if let Some(refusal) = refusals.first() {
-        return Err(Failure::usage(format_args!("{} rows could not run, the first {refusal}", refusals.len())));
-    }
-    Ok(status)
+    let status = Status::of(swept.rows.iter().all(Row::is_good)).after(printed)?;
+    swept.refusal().map_or(Ok(status), |refusal| Err(Failure::Usage(refusal)))
 }
 
+/// Takes the table's next lines.
+type Show<'a> = &'a mut dyn FnMut(&str) -> Result<(), Failure>;
+
+impl Args {
+    /// Runs the sweep, and writes the files that were asked for. Its algorithms may name `customs`.
+    pub fn execute(
+        &self,
+        customs: &[CustomAlgorithm],
+        progress: Option<Progress>,
+        show: Show,
+    ) -> Result<Swept, Failure> {
+        let sweep = Sweep::new(&self.what, self.driver, &self.axes, &self.settings, customs)?;
+        if self.pictures.trace.is_some() {
+            return Err(Failure::usage("a sweep has no timeline: use --trace with `genz sim` or `genz run`"));
+        }
+        self.csv.iter().try_for_each(|csv| self.pictures.spare(csv, "CSV file"))?;
+        self.pictures.check()?;
+        let csv_file = self.csv_path().map(create).transpose()?;
+
+        let cores = self.jobs.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let swept = measure(&sweep, if self.driver == Driver::Sim { cores } else { 1 }, progress, show)?;
+        if let Some(refusal) = swept.refusals.first().filter(|_| swept.rows.is_empty()) {
+            return Err(Failure::usage(refusal));
+        }
+        if let Some((path, mut file)) = self.csv_path().zip(csv_file) {
+            let written = table::write_csv(&mut file, &swept.rows).and_then(|()| file.commit());
+            written.map_err(|error| Failure::Run(cannot_write(path, &error)))?;
+        }
+        self.pictures.write(|| swept.pictures())?;
+        Ok(swept)
+    }
+
+    fn csv_path(&self) -> Option<&Path> {
+        self.csv.as_deref().filter(|&path| path != Path::new("-"))
+    }
+}
+
+/// A sweep that has run.
 #[derive(Default)]
-struct Outcome {
-    rows: Vec<Row>,
+pub struct Swept {
+    title: String,
+    driver: Driver,
+    pub rows: Vec<Row>,
     /// Why each of the other rows could not run. One impossible combination need not cost the whole sweep.
     refusals: Vec<String>,
 }
 
-/// Does every run of the sweep, and prints each row once it and all before it are done.
-fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, Failure> {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {elapsed}").map_err(Failure::run)?;
-    let bar = ProgressBar::new(sweep.runs() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-    let show = |text: String| bar.suspend(|| print(|out| out.write_all(text.as_bytes())));
+impl Swept {
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::json!({ "version": 1, "driver": self.driver, "rows": self.rows, "refused": self.refusals })
+    }
 
-    let mut outcome = Outcome::default();
+    pub fn refusal(&self) -> Option<String> {
+        self.refusals.first().map(|first| format!("{} rows could not run, the first {first}", self.refusals.len()))
+    }
+
+    pub fn pictures(&self) -> Pictures {
+        pictures::of_sweep(&self.title, &self.rows.iter().flat_map(|row| &row.notes).collect(), &plot(&self.rows))
+    }
+}
+
+/// Does every run of the sweep, and shows each row once it and all before it are done.
+fn measure(sweep: &Sweep, jobs: usize, progress: Option<Progress>, show: Show) -> Result<Swept, Failure> {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {elapsed}").map_err(Failure::run)?;
+    let bar = if progress.is_some() { ProgressBar::hidden() } else { ProgressBar::new(sweep.runs() as u64) };
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    let (table, mut show) = (Table::new(sweep), |text: String| bar.suspend(|| show(&text)));
+
+    let mut outcome = Swept { title: sweep.title(), driver: sweep.base.driver, ..Swept::default() };
     let mut samples: Vec<Vec<Result<Sample, Error>>> = sweep.points.iter().map(|_| Vec::new()).collect();
     let mut next = 0;
     bar.tick();
-    in_parallel(sweep.runs(), jobs, &|run| Sample::take(&sweep.scenario(run)), |run, sample| {
+    in_parallel(sweep.runs(), jobs, &|run| Sample::take(&sweep.scenario(run), progress.clone()), |run, sample| {
         bar.inc(1);
         samples[run / sweep.seeds].push(sample);
         while let Some(complete) = samples.get_mut(next).filter(|samples| samples.len() == sweep.seeds) {
@@ -126,7 +158,7 @@ fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, 
             match std::mem::take(complete).into_iter().collect() {
                 Ok(samples) => {
                     let row = Row::new(sweep, point, samples);
-                    table.as_ref().map(|table| show(table.line(&row, outcome.rows.last()))).transpose()?;
+                    show(table.line(&row, outcome.rows.last()))?;
                     outcome.rows.push(row);
                 }
                 Err(Error::Input(why)) => outcome.refusals.push(format!("{}: {why}", sweep.describe(point))),
@@ -136,7 +168,7 @@ fn measure(sweep: &Sweep, jobs: usize, table: Option<Table>) -> Result<Outcome, 
         }
         Ok(())
     })?;
-    table.map(|table| show(table.footer(&outcome.rows))).transpose()?;
+    show(table.footer(&outcome.rows))?;
     Ok(outcome)
 }
 
@@ -153,13 +185,19 @@ fn in_parallel<T: Send>(
     let next = &AtomicUsize::new(0);
     thread::scope(|scope| {
         let (sender, results) = mpsc::channel();
+        let mut threads = Vec::new();
         for sender in std::iter::repeat_n(sender, jobs.min(count)) {
             let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let job = move || indexes.take_while(|&at| at < count).all(|at| sender.send((at, work(at))).is_ok());
             let spawned = thread::Builder::new().spawn_scoped(scope, job);
-            spawned.map_err(|error| Failure::run(format_args!("cannot start a thread: {error}; try fewer --jobs")))?;
+            let failed = |error| Failure::run(format_args!("cannot start a thread: {error}; try fewer --jobs"));
+            threads.push(spawned.map_err(failed)?);
         }
-        results.into_iter().try_for_each(|(index, result)| done(index, result))
+        results.into_iter().try_for_each(|(index, result)| done(index, result))?;
+        // A caller's `progress` may end the sweep by unwinding, which the scope would report as a panic.
+        let ends = Vec::from_iter(threads.into_iter().map(thread::ScopedJoinHandle::join));
+        ends.into_iter().for_each(|end| _ = end.map_err(std::panic::resume_unwind));
+        Ok(())
     })
 }
 
@@ -174,7 +212,7 @@ fn plot(rows: &[Row]) -> Vec<SweepPoint> {
     rows.iter().filter(|row| row.is_good()).map(point).collect()
 }
 
-fn parse_driver(text: &str) -> Result<Driver, String> {
+pub fn parse_driver(text: &str) -> Result<Driver, String> {
     let mut drivers = [Driver::Sim, Driver::Veth, Driver::Tap].into_iter();
     drivers.find(|driver| driver.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| "use sim, veth or tap".into())
 }

@@ -1,9 +1,11 @@
 //! One row of results, from the runs of one setting.
 
 use genz_collective::CollectiveParams;
+use genz_fabric::driver::Progress;
 use genz_lab::report::{Status, Workload};
 use genz_lab::scenario::{Driver, Model};
-use genz_lab::{Algorithm, DataType, Error, Kind, Op, Scenario, Skew};
+use genz_lab::{DataType, Error, Kind, Op, Scenario, Skew};
+use genz_runtime::RunOptions;
 use serde::Serialize;
 
 use super::sweep::{Point, Sweep};
@@ -17,7 +19,7 @@ pub struct Row {
     pub collective: &'static str,
     pub topology: String,
     pub ranks: u64,
-    pub algorithm: Algorithm,
+    pub algorithm: String,
     pub skew: Skew,
     pub lateness: String,
     pub varied: String,
@@ -67,8 +69,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn take(scenario: &Scenario) -> Result<Self, Error> {
-        let mut report = genz_lab::run(scenario)?;
+    pub fn take(scenario: &Scenario, progress: Option<Progress>) -> Result<Self, Error> {
+        let mut report = genz_lab::run_with(scenario, RunOptions { progress, ..RunOptions::default() })?;
         let workload = report.workloads.swap_remove(0);
         let busiest = report.links.into_iter().rev().max_by_key(|link| link.bytes).unwrap_or_default();
         Ok(Self {
@@ -107,7 +109,7 @@ impl Row {
             is_job,
             topology: series.scenario.topology.clone(),
             ranks: series.ranks,
-            algorithm: asked.algorithm,
+            algorithm: asked.algorithm_name().into(),
             skew: asked.skew,
             lateness: series.lateness.clone(),
             varied: series.varied.clone(),

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use clap::ArgAction;
 use genz_fabric::limits;
 use genz_fabric::units::{Size, parse_count, parse_size};
+use genz_lab::algorithm::CustomAlgorithm;
 use genz_lab::scenario::{Driver, Model, Workload};
 use genz_lab::{Algorithm, Error, Kind, Scenario};
 use genz_runtime::setup;
@@ -92,7 +93,13 @@ pub struct Point {
 }
 
 impl Sweep {
-    pub(super) fn new(what: &Path, driver: Driver, axes: &Axes, settings: &Flags<OfBench>) -> Result<Self, Failure> {
+    pub(super) fn new(
+        what: &Path,
+        driver: Driver,
+        axes: &Axes,
+        settings: &Flags<OfBench>,
+        customs: &[CustomAlgorithm],
+    ) -> Result<Self, Failure> {
         if what.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             return Err(Failure::usage("a sweep takes a collective, a trace or a schedule, and not a scenario file"));
         }
@@ -112,7 +119,7 @@ impl Sweep {
         let rows = if given_counts.is_empty() { sizes.len() } else { given_counts.len() };
         limits::SWEEP_RUNS.check(product(rows.saturating_mul(axes.seeds.get())) as u64).map_err(Failure::usage)?;
 
-        let series = (0..product(1)).map(|index| Series::new(&base, &dimensions, index));
+        let series = (0..product(1)).map(|index| Series::new(&base, &dimensions, index, customs));
         let series = series.collect::<Result<Vec<_>, _>>()?;
         let points = series.iter().enumerate().flat_map(|(index, series)| {
             let counts = if given_counts.is_empty() { series.counts(&sizes) } else { given_counts.clone() };
@@ -156,7 +163,12 @@ impl Sweep {
 
 impl Series {
     /// Combination number `index`, with the last axis changing fastest.
-    fn new(base: &Scenario, dimensions: &[Axis], mut index: usize) -> Result<Self, Failure> {
+    fn new(
+        base: &Scenario,
+        dimensions: &[Axis],
+        mut index: usize,
+        customs: &[CustomAlgorithm],
+    ) -> Result<Self, Failure> {
         let mut chosen = Vec::new();
         for axis in dimensions.iter().rev() {
             chosen.insert(0, (axis, axis.values[index % axis.values.len()].trim()));
@@ -164,8 +176,10 @@ impl Series {
         }
         let (mut scenario, mut lateness) = (base.clone(), "none");
         for &(axis, value) in &chosen {
+            let custom = customs.iter().find(|custom| custom.name() == value);
             match axis.key.as_str() {
                 LATENESS => lateness = value,
+                "algorithm" if custom.is_some() => scenario.workloads[0].custom = custom.cloned(),
                 key => scenario.set(key, value)?,
             }
         }

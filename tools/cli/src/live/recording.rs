@@ -1,4 +1,4 @@
-//! From the logs that the ranks of `genz mpirun --record` leave to a trace.
+//! From the logs that the ranks of `genz mpirun` and `genz launch` leave under `--record`, to a trace.
 //!
 //! A line is a thread's number, a letter, and then the words below. Peers and roots are places in the communicator.
 //!
@@ -53,7 +53,7 @@ struct Thread {
 }
 
 /// Writes a trace for each job that left logs in `logs`, and says what was done.
-pub fn save(logs: &Path, folder: &Path) -> Result<String, Failure> {
+pub fn save(logs: &Path, folder: &Path, name: &str) -> Result<String, Failure> {
     let mut jobs = BTreeMap::<String, BTreeMap<u32, PathBuf>>::new();
     for path in fs::read_dir(logs).map_err(Failure::run)?.flatten().map(|entry| entry.path()) {
         let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".log")?.split_once('.'));
@@ -62,12 +62,14 @@ pub fn save(logs: &Path, folder: &Path) -> Result<String, Failure> {
         }
     }
     if jobs.is_empty() {
-        return Err(Failure::run("nothing was recorded: no job started MPI with the shim at all its ranks"));
+        return Err(Failure::run(
+            "nothing was recorded: no job started MPI with the shim at all its ranks, or used the genz package",
+        ));
     }
     let mut said = String::new();
     for (number, paths) in jobs.values().enumerate() {
         let (mut recording, name) =
-            (Recording::default(), if jobs.len() > 1 { format!("mpi-{}", number + 1) } else { "mpi".into() });
+            (Recording::default(), if jobs.len() > 1 { format!("{name}-{}", number + 1) } else { name.into() });
         let graphs = (0..).zip(paths).map(|(wanted, (&rank, path))| {
             let read = if rank == wanted { recording.read(path) } else { Err(io::Error::other("it left no log")) };
             read.map_err(|error| Failure::run(format_args!("cannot read the recording of rank {wanted}: {error}")))

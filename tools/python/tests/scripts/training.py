@@ -1,0 +1,70 @@
+"""Trains with DDP and FSDP2 on genz and on gloo, and compares the weights. It may kill a switch in mid-step."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import genz.torch
+
+victims = {"ddp": sys.argv[1:2], "fsdp": sys.argv[2:3]}
+
+
+def kill(name):
+    siblings = Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split()
+    (pid,) = (pid for pid in siblings if Path(f"/proc/{pid}/comm").read_text().split()[-1].endswith(name))
+    os.kill(int(pid), signal.SIGKILL)
+
+
+def train(wrap, doomed=()):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 300), nn.Tanh(), nn.Linear(300, 301), nn.Tanh(), nn.Linear(301, 1))
+    wrapped = wrap(model)
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.05)
+    torch.manual_seed(1 + dist.get_rank())
+    for step in range(8):
+        inputs = torch.randn(8, 16)
+        loss = (wrapped(inputs) - inputs.sum(1, keepdim=True).sin()).square().mean()
+        for name in doomed if step == 3 and dist.get_rank() == 0 else ():
+            kill(name)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters()]
+
+
+def ddp(group, state=None):
+    def wrap(model):
+        wrapped = DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.1)
+        if state:
+            wrapped.register_comm_hook(state, genz.torch.skew_hook)
+        return wrapped
+
+    return wrap
+
+
+def fsdp(mesh):
+    def wrap(model):
+        for module in [*model[::2], model]:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    return wrap
+
+
+dist.init_process_group("genz")
+gloo = dist.new_group(backend="gloo")
+expected = train(ddp(gloo))
+torch.testing.assert_close(train(ddp(None), victims["ddp"]), expected)
+torch.testing.assert_close(train(ddp(None, genz.torch.SkewState("two-phase"))), expected)
+expected = train(fsdp(DeviceMesh.from_group(gloo, "cpu")))
+torch.testing.assert_close(train(fsdp(init_device_mesh("cpu", (4,))), victims["fsdp"]), expected)
+torch.testing.assert_close(train(fsdp(init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))), expected)
+dist.destroy_process_group()
