@@ -8,12 +8,11 @@ the weights are the same. With `quorum` the others go on without the straggler, 
 
 import time
 
+import genz.torch
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import genz.torch
 
 STEPS = 60
 STRAGGLE_SECONDS = 0.1

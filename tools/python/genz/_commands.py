@@ -21,7 +21,9 @@ def _listing_flags(function: F) -> F:
     """Ends a docstring with the help of its command's flags."""
     entries = (f"{keyword}: {text}" for keyword, text in _native.keywords(function.__name__))
     listed = (textwrap.fill(entry, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) for entry in entries)
-    function.__doc__ = "\n".join([(function.__doc__ or "").rstrip(), "", "    Flags (`no_x` is also `x=False`):", *listed])
+    function.__doc__ = "\n".join(
+        [(function.__doc__ or "").rstrip(), "", "    Flags (`no_x` is also `x=False`):", *listed]
+    )
     return function
 
 

@@ -142,7 +142,9 @@ class Group:
             raise InputError(f"{kind} needs an equal block for each of {self.size} ranks, and got {rows} rows")
         count = array.size // self.size if kind in _CUT_INTO_BLOCKS else array.size
         elements = None if counts is None else [int(each) * row for each in np.ravel(counts)]
-        native = self._post(kind, as_bytes(array), (array.dtype.name, array.itemsize), count, op, filter, root, elements)
+        native = self._post(
+            kind, as_bytes(array), (array.dtype.name, array.itemsize), count, op, filter, root, elements
+        )
         located = [("value", array.dtype), ("rank", np.uint32)]
         results: dict[str | None, Any] = {"count": np.uint64, "minloc": located, "maxloc": located}
         shape = array.shape if kind == "broadcast" or kind.endswith("reduce") else None

@@ -9,6 +9,9 @@ _Words: TypeAlias = list[tuple[str, bool | list[str]]]
 _Call: TypeAlias = tuple[str, str, _Words]
 _Bytes: TypeAlias = NDArray[np.uint8]
 
+__all__ = ["VERSION", "Group", "Member", "Outcome", "Pipe", "Region", "Request", "ScheduleBuilder"]
+__all__ += ["custom_name", "end_with_parent", "execute", "forks", "keywords", "main", "serve", "simulate"]
+
 VERSION: str
 
 def main(program: list[str], arguments: list[str]) -> int: ...

@@ -56,7 +56,7 @@ def _supervisor(*order: object) -> Iterator[Connection]:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", "from genz._supervisor import main; main()"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)},
                 start_new_session=True,
             )

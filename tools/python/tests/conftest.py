@@ -3,9 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import genz
+import pytest
 
 
 @pytest.fixture

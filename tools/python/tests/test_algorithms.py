@@ -1,8 +1,7 @@
 from functools import partial
 
-import pytest
-
 import genz
+import pytest
 
 
 def ring(s, skip=0):

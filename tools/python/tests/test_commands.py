@@ -8,13 +8,12 @@ import time
 from datetime import timedelta
 from typing import get_type_hints
 
+import genz
+import genz.program
 import nbclient
 import nbformat
 import pandas as pd
 import pytest
-
-import genz
-import genz.program
 from genz.results import Record
 
 

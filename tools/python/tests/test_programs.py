@@ -1,11 +1,10 @@
 import sys
 
+import genz
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-
-import genz
 from genz.program import launch
+from numpy.testing import assert_array_equal
 
 
 def given(rank, rows=6, dtype=np.int32):

@@ -1,9 +1,8 @@
 import sys
 from pathlib import Path
 
-import pytest
-
 import genz
+import pytest
 
 pytestmark = pytest.mark.usefixtures("namespaces")
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -34,7 +33,9 @@ future = work.get_future()
 future.wait()
 """
     said = command("launch", "--ranks", 2, "--", sys.executable, "-c", script, status=1).stderr
-    assert "ZeroDivisionError" in said and "genz: rank 0 failed (exit status: 1)" in said and "rank 1 failed" not in said
+    assert (
+        "ZeroDivisionError" in said and "genz: rank 0 failed (exit status: 1)" in said and "rank 1 failed" not in said
+    )
 
 
 def test_the_example_compares_the_modes_and_its_recording_replays(command, examples, tmp_path):

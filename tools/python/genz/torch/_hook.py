@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from .._errors import InputError
@@ -39,7 +40,7 @@ class SkewState:
         """For each rank, how many of them it missed the first phase of."""
 
 
-def skew_hook(state: SkewState, bucket: dist.GradBucket) -> Future[Tensor]:
+def skew_hook(state: SkewState, bucket: GradBucket) -> Future[Tensor]:
     """Averages a bucket under a skew mode: `model.register_comm_hook(SkewState("quorum"), skew_hook)`."""
     gradient, index, process_group = bucket.buffer(), bucket.index(), state._process_group
     transfer = process_group._post("all-reduce", gradient, [gradient], "avg", group=state._group)

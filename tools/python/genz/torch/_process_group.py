@@ -1,5 +1,8 @@
 """PyTorch's process group, on a group of the fabric."""
 
+# PyTorch's stubs list overloads for its callers, and it calls a subclass in only one of those ways.
+# mypy: disable-error-code="override, assignment"
+
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -60,7 +63,7 @@ class ProcessGroupGenz(dist.ProcessGroup):
     """A process group whose operations cross the fabric. PyTorch makes it, and calls these methods."""
 
     def __init__(self, group: Group, name: str) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[arg-type, call-arg]
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         """The fabric's group, for collectives on NumPy arrays."""
         self._name, self._description = name, ""
@@ -89,23 +92,23 @@ class ProcessGroupGenz(dist.ProcessGroup):
     def abort(self) -> None:
         self.group.abort_all()
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         return self._work([self._post("barrier", torch.empty(0, dtype=torch.uint8), [])], [])
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         return self._work([self._post("broadcast", each, [each], root=_root(opts)) for each in tensors], tensors)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         return self._work([self._post("all-reduce", each, [each], _op(opts)) for each in tensors], tensors)
 
-    def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         root = _root(opts)
         outputs = tensors if root == self.group.rank else []
         return self._work([self._post("reduce", tensors[0], outputs, _op(opts), root)], tensors)
 
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         pairs = zip(inputs, outputs, strict=True)
         transfers = [self._post("all-gather", given, self._each(got), counts=_uneven(got)) for given, got in pairs]
         return self._work(transfers, [tensor for got in outputs for tensor in got])
@@ -120,15 +123,15 @@ class ProcessGroupGenz(dist.ProcessGroup):
         pairs = [self._blocks(got, given) for got, given in zip(outputs, inputs, strict=True)]
         return self._work([self._post("all-gather", block, [whole]) for whole, block in pairs], outputs)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         got = self._each(outputs[0]) if _root(opts) == self.group.rank else []
         return self._work([self._post("gather", inputs[0], got, root=_root(opts))], got)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
         given = _joined(self._each(inputs[0])) if _root(opts) == self.group.rank else outputs[0]
         return self._work([self._post("scatter", given, outputs, root=_root(opts), count=outputs[0].numel())], outputs)
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
         transfers = [
             self._post("reduce-scatter", _joined(self._each(given)), [got], _op(opts), 0, got.numel(), _uneven(given))
             for got, given in zip(outputs, inputs, strict=True)
@@ -152,11 +155,11 @@ class ProcessGroupGenz(dist.ProcessGroup):
                 raise InputError(f"a tensor of {len(tensor)} rows does not divide among {size} ranks")
         if not output_rows and not input_rows:
             return self._work([self._post("all-to-all", input, [output], count=input.numel() // size)], [output])
-        got = output.data.split(output_rows or [len(output) // size] * size)
-        given = input.data.split(input_rows or [len(input) // size] * size)
+        got = torch.split(output.data, output_rows or [len(output) // size] * size)
+        given = torch.split(input.data, input_rows or [len(input) // size] * size)
         return self._work(self._exchange(got, given), [output])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         return self._work(self._exchange(outputs, inputs), outputs)
 
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
@@ -174,7 +177,7 @@ class ProcessGroupGenz(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
     def _post(
         self,
@@ -203,7 +206,9 @@ class ProcessGroupGenz(dist.ProcessGroup):
         """An all-to-all as messages, since a rank does not know what the others send to each other."""
         receives = [self._receive(got, rank, _ALL_TO_ALL_TAG) for rank, got in enumerate(self._each(outputs))]
         send = self.group._native.send
-        return receives + [Transfer(send(to, _ALL_TO_ALL_TAG, as_bytes(it))) for to, it in enumerate(self._each(inputs))]
+        return receives + [
+            Transfer(send(to, _ALL_TO_ALL_TAG, as_bytes(it))) for to, it in enumerate(self._each(inputs))
+        ]
 
     def _receive(self, tensor: Tensor, source: int | None, tag: int) -> Transfer:
         return Transfer(self.group._native.receive(source, tag, tensor.nbytes), [tensor])

@@ -21,7 +21,9 @@ _EXIT_CHECK_SECONDS = 0.1
 def as_bytes(tensor: Tensor) -> Array:
     """A tensor's bytes: a view if it has no gaps, and otherwise a copy."""
     if not tensor.is_cpu or tensor.layout != torch.strided:
-        raise InputError(f"the genz back end takes dense tensors on the CPU, and got {tensor.layout} on {tensor.device}")
+        raise InputError(
+            f"the genz back end takes dense tensors on the CPU, and got {tensor.layout} on {tensor.device}"
+        )
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy()
 
@@ -41,7 +43,7 @@ class Transfer:
         elif length:
             whole = torch.empty(length, dtype=torch.uint8)
             self.request.take(whole.numpy())
-            for output, part in zip(self.outputs, whole.split(sizes), strict=True):
+            for output, part in zip(self.outputs, torch.split(whole, sizes), strict=True):
                 output.data.copy_(part.view(output.dtype).view(output.shape))
 
 

@@ -64,7 +64,7 @@ long, tensor = torch.full([100_000], me), torch.empty(100_000, dtype=torch.int64
 operations = [dist.P2POp(dist.isend, long, (me + 1) % size), dist.P2POp(dist.irecv, tensor, (me - 1) % size)]
 assert all(work.wait() for work in dist.batch_isend_irecv(operations)) and (tensor == (me - 1) % size).all()
 if me == 0:
-    assert sorted(dist.recv(tensor := torch.empty(1), tag=5) for _ in range(3)) == [1, 2, 3]
+    assert sorted(dist.recv(torch.empty(1), tag=5) for _ in range(3)) == [1, 2, 3]
 else:
     dist.send(torch.ones(1), 0, tag=5)
 

@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import genz.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,14 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-import genz.torch
-
 victims = {"ddp": sys.argv[1:2], "fsdp": sys.argv[2:3]}
 
 
+def descendants(pid):
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        yield from [child, *descendants(child)]
+
+
 def kill(name):
-    siblings = Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split()
-    (pid,) = (pid for pid in siblings if Path(f"/proc/{pid}/comm").read_text().split()[-1].endswith(name))
+    (pid,) = (pid for pid in descendants(os.getppid()) if Path(f"/proc/{pid}/comm").read_text() == f"genz:{name}\n")
     os.kill(int(pid), signal.SIGKILL)
 
 
