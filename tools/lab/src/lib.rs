@@ -3,6 +3,7 @@
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
 pub mod algorithm;
+pub mod cosim;
 mod launch;
 pub mod program;
 pub mod report;

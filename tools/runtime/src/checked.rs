@@ -16,6 +16,8 @@ use genz_scenario::{Driver, Error, Result, Scenario};
 use genz_schedule::algorithms;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
+use crate::cosim::Cosim;
+use crate::tap::Tap;
 use crate::workload::log::Observed;
 use crate::workload::{Job, JobSet, Posting};
 use crate::{FaultSchedule, Partition, ip, setup};
@@ -30,6 +32,8 @@ pub struct CheckedScenario<'a> {
     pub job_set: Arc<JobSet>,
     pub faults: FaultSchedule,
     pub flows: Vec<ip::Flow>,
+    /// Whether someone else's code plays a node, which then expects each group to keep to its one tree.
+    pub has_strangers: bool,
 }
 
 /// What the `genz` command may add to a run.
@@ -47,6 +51,10 @@ pub struct RunOptions<'a> {
     pub horizon: Option<Time>,
     /// Is told the fabric's time, many times a second.
     pub progress: Option<Progress>,
+    /// In the simulator, who plays nodes in the place of this project's.
+    pub cosims: &'a [Cosim],
+    /// In the simulator, who watches nodes' packets.
+    pub tap: Option<Tap>,
 }
 
 /// One group on the fabric, and the jobs that use it.
@@ -67,7 +75,8 @@ impl<'a> CheckedScenario<'a> {
         let nodes = setup::placement(scenario, &topology)?;
         let job_set = Arc::new(JobSet::new(scenario, nodes.len() as u32)?);
         let (faults, flows) = (FaultSchedule::new(scenario, &topology)?, flows(scenario, &topology)?);
-        Ok(Self { scenario, topology, nodes, job_set, faults, flows })
+        let has_strangers = !topology.spec().external.is_empty();
+        Ok(Self { scenario, topology, nodes, job_set, faults, flows, has_strangers })
     }
 
     /// The groups that a run would start with, each with its name.
@@ -148,9 +157,9 @@ impl<'a> CheckedScenario<'a> {
         let accelerated = || all_params().filter(|params| algorithms::needs_accelerators(params.algorithm));
         // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
         let lanes = if all_params().any(|params| params.skew != Skew::Wait) { spec.lanes } else { 1 };
-        // Only a simulation or a shaped link gains by more paths, and an external node expects the tree.
-        let may_spread = self.topology.spec().external.is_empty()
-            && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
+        // Only a simulation or a shaped link gains by more paths.
+        let may_spread =
+            !self.has_strangers && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
         let carries_all_to_all = may_spread && self.topology.has_many_paths(&spec.members);
         let all_reduces = || accelerated().filter(|params| matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce));
         let has_long = all_reduces().any(|params| {

@@ -5,14 +5,17 @@
 
 pub mod attach;
 mod checked;
+pub mod cosim;
 pub mod daemon;
 mod faults;
 pub mod ip;
 pub mod node;
 mod partition;
+pub mod plan;
 pub mod process;
 mod runner;
 pub mod setup;
+pub mod tap;
 pub mod workload;
 
 pub use checked::{CheckedScenario, JobGroup, RunOptions};

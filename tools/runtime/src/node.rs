@@ -18,7 +18,10 @@ use genz_wire::train::Train;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::cosim::{Adapter, Lockstep};
 use crate::ip::{self, Ip};
+use crate::tap::{Tapped, Watch};
+use crate::workload::WorkloadDriver;
 use crate::{process, setup};
 
 /// On namespaces each report wakes the supervisor, so a node leaves this long between two of its polling.
@@ -39,23 +42,23 @@ pub struct NodeRuntime<H: Host> {
 /// What lives in an endpoint's loop and posts its commands: a built-in workload, or the way in for programs.
 ///
 /// Whatever a method makes the endpoint report comes back through [`Host::handle_event`] before the loop goes on.
-pub trait Host {
+pub trait Host<N = Endpoint> {
     /// What the supervisor tells it.
     type Control;
     /// What it tells the supervisor.
     type Event;
 
     /// Takes a message from the supervisor.
-    fn handle_control(&mut self, now: Time, control: Self::Control, endpoint: &mut Endpoint);
+    fn handle_control(&mut self, now: Time, control: Self::Control, endpoint: &mut N);
 
     /// Takes the manager's answer to a [`Request::Join`].
-    fn handle_answer(&mut self, _now: Time, _ticket: u64, _result: Result<u32, JoinError>, _endpoint: &mut Endpoint) {}
+    fn handle_answer(&mut self, _now: Time, _ticket: u64, _result: Result<u32, JoinError>, _endpoint: &mut N) {}
 
     /// Takes what the endpoint reports of the host's commands.
-    fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut Endpoint);
+    fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut N);
 
     /// Does whatever was due by `now`.
-    fn handle_timeout(&mut self, now: Time, endpoint: &mut Endpoint);
+    fn handle_timeout(&mut self, now: Time, endpoint: &mut N);
 
     /// The next thing to tell the supervisor.
     fn poll_event(&mut self) -> Option<Event<Self::Event>>;
@@ -69,7 +72,7 @@ pub trait Host {
     }
 
     /// On namespaces, called when a watched descriptor is ready.
-    fn handle_ready(&mut self, _now: Time, _token: u32, _endpoint: &mut Endpoint) {}
+    fn handle_ready(&mut self, _now: Time, _token: u32, _endpoint: &mut N) {}
 }
 
 /// What a node is told.
@@ -104,6 +107,10 @@ pub enum Event<E> {
     Inspected(Box<Inspection>),
     /// From the host.
     Host(E),
+    /// A co-simulated node was asked for what it cannot do, which ends the run.
+    Refused(String),
+    /// A co-simulated node has failed, which ends the run.
+    Broken(String),
 }
 
 /// A node's state at one moment.
@@ -121,14 +128,29 @@ pub struct Inspection {
     pub flows: Vec<ip::Progress>,
 }
 
-enum Role<H> {
+enum Role<H: Host> {
     Endpoint(Box<EndNode<H>>),
     Accelerator(Box<Accelerator>),
+    /// A co-simulated or tapped node, which is passed every call as it is.
+    Boxed(Box<dyn Node<Control = Control<H::Control>, Event = Event<H::Event>> + Send>),
 }
 
 struct EndNode<H> {
     endpoint: Endpoint,
     host: H,
+}
+
+impl NodeRuntime<WorkloadDriver> {
+    /// A node that someone else's code plays. Only an endpoint has a use for the host.
+    pub fn cosim(lockstep: Lockstep, topology: &Arc<Topology>, id: NodeId, host: WorkloadDriver) -> Self {
+        Self::with_role(id, Role::Boxed(Box::new(Adapter::new(lockstep, Arc::clone(topology), host))))
+    }
+
+    /// Shows `watch` all that goes in and out.
+    #[must_use]
+    pub fn tapped(self, watch: Arc<Watch>) -> Self {
+        Self::with_role(self.id, Role::Boxed(Box::new(Tapped { id: self.id, node: self, watch })))
+    }
 }
 
 impl<H: Host> NodeRuntime<H> {
@@ -142,6 +164,10 @@ impl<H: Host> NodeRuntime<H> {
             }
             _ => Role::Accelerator(Box::default()),
         };
+        Self::with_role(id, role)
+    }
+
+    fn with_role(id: NodeId, role: Role<H>) -> Self {
         Self { id, role, ip: None, has_own_process: false, polled: (0, Time::ZERO), events: VecDeque::new() }
     }
 
@@ -188,6 +214,7 @@ impl<H: Host> NodeRuntime<H> {
         match &self.role {
             Role::Endpoint(end) => end.endpoint.counters(),
             Role::Accelerator(accelerator) => accelerator.counters(),
+            Role::Boxed(_) => Counters::default(),
         }
     }
 
@@ -204,6 +231,7 @@ impl<H: Host> NodeRuntime<H> {
         let (idle, waits) = match &self.role {
             Role::Endpoint(end) => (end.endpoint.is_idle(), end.endpoint.waits()),
             Role::Accelerator(accelerator) => (accelerator.is_idle(), accelerator.waits()),
+            Role::Boxed(_) => unreachable!("it answers for itself"),
         };
         let peak_bytes = self.has_own_process.then(process::peak_bytes).flatten();
         let flows = self.ip.as_ref().map(|ip| ip.progress()).unwrap_or_default();
@@ -224,6 +252,7 @@ impl<H: Host> Node for NodeRuntime<H> {
         match &mut self.role {
             Role::Endpoint(end) => end.endpoint.handle_packet(now, packet),
             Role::Accelerator(accelerator) => accelerator.handle_packet(now, packet),
+            Role::Boxed(node) => node.handle_packet(now, packet),
         }
         self.serve(now);
     }
@@ -237,6 +266,7 @@ impl<H: Host> Node for NodeRuntime<H> {
         match &mut self.role {
             Role::Endpoint(end) => end.endpoint.handle_train(now, train),
             Role::Accelerator(accelerator) => accelerator.handle_train(now, train),
+            Role::Boxed(node) => node.handle_train(now, train),
         }
         self.serve(now);
     }
@@ -244,11 +274,13 @@ impl<H: Host> Node for NodeRuntime<H> {
     fn handle_control(&mut self, now: Time, control: Self::Control) {
         process::stamp(now, Some(self.id));
         match &control {
+            _ if matches!(self.role, Role::Boxed(_)) => {}
             Control::Join(plan, _) => self.events.push_back(Event::Confirmed(plan.id)),
             Control::Leave(group) => self.events.push_back(Event::Confirmed(*group)),
             _ => {}
         }
         match (control, &mut self.role) {
+            (control, Role::Boxed(node)) => node.handle_control(now, control),
             (Control::Inspect, _) => self.events.push_back(Event::Inspected(Box::new(self.inspect()))),
             (Control::Flows(origin), _) => self.ip.iter_mut().for_each(|ip| ip.run_flows(origin)),
             (Control::Join(plan, rank), Role::Endpoint(end)) => {
@@ -280,6 +312,7 @@ impl<H: Host> Node for NodeRuntime<H> {
                 end.host.handle_timeout(now, &mut end.endpoint);
             }
             Role::Accelerator(accelerator) => accelerator.handle_timeout(now),
+            Role::Boxed(node) => return node.handle_timeout(now),
         }
         self.report_polling(now);
         self.serve(now);
@@ -296,6 +329,7 @@ impl<H: Host> Node for NodeRuntime<H> {
             let end = match &mut self.role {
                 Role::Endpoint(end) => end,
                 Role::Accelerator(accelerator) => return accelerator.poll_transmit(now, space),
+                Role::Boxed(node) => return node.poll_transmit_on(now, port, space),
             };
             let mut poll = |space: &mut [u8]| end.endpoint.poll_transmit_on(now, port, space);
             let len = match self.ip.as_mut().filter(|_| port == 0) {
@@ -314,19 +348,22 @@ impl<H: Host> Node for NodeRuntime<H> {
         match &mut self.role {
             Role::Endpoint(end) => end.endpoint.poll_flow(),
             Role::Accelerator(_) => None,
+            Role::Boxed(node) => node.poll_flow(),
         }
     }
 
     fn handle_flow_end(&mut self, tag: u32) {
-        if let Role::Endpoint(end) = &mut self.role {
-            end.endpoint.handle_flow_end(tag);
+        match &mut self.role {
+            Role::Endpoint(end) => end.endpoint.handle_flow_end(tag),
+            Role::Accelerator(_) => {}
+            Role::Boxed(node) => node.handle_flow_end(tag),
         }
     }
 
     fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
         match &mut self.role {
             Role::Accelerator(accelerator) => accelerator.poll_readdress(train),
-            Role::Endpoint(_) => false,
+            Role::Endpoint(_) | Role::Boxed(_) => false,
         }
     }
 
@@ -335,6 +372,7 @@ impl<H: Host> Node for NodeRuntime<H> {
         self.events.pop_front().or_else(|| match &mut self.role {
             Role::Endpoint(end) => end.host.poll_event(),
             Role::Accelerator(_) => None,
+            Role::Boxed(node) => node.poll_event(),
         })
     }
 
@@ -346,6 +384,7 @@ impl<H: Host> Node for NodeRuntime<H> {
                 earliest(earliest(end.endpoint.poll_deadline(), end.host.poll_deadline()), flows)
             }
             Role::Accelerator(accelerator) => accelerator.poll_deadline(),
+            Role::Boxed(node) => node.poll_deadline(),
         }
     }
 }
@@ -356,7 +395,7 @@ impl<H: Host<Control: Serialize + DeserializeOwned, Event: Serialize + Deseriali
         self.ip.iter_mut().try_for_each(|ip| ip.start(&watcher))?;
         match &mut self.role {
             Role::Endpoint(end) => end.host.start(watcher),
-            Role::Accelerator(_) => Ok(()),
+            Role::Accelerator(_) | Role::Boxed(_) => Ok(()),
         }
     }
 

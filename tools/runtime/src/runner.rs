@@ -115,6 +115,8 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
                     continue;
                 }
                 Some(driver::Event::Node(node, Event::Confirmed(id))) => self.manager.handle_confirmation(node, id),
+                Some(driver::Event::Node(_, Event::Refused(why))) => return Err(Error::Input(why)),
+                Some(driver::Event::Node(_, Event::Broken(why))) => return Err(Error::Run(why)),
                 Some(driver::Event::Node(..)) => {}
                 Some(driver::Event::LinksDown(ref links)) => self.manager.handle_carrier(now, links, false),
                 Some(driver::Event::LinksUp(ref links)) => self.manager.handle_carrier(now, links, true),

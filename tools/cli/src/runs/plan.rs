@@ -2,12 +2,8 @@
 
 use std::path::PathBuf;
 
-use genz_collective::{GroupPlan, Vertex};
-use genz_fabric::NodeId;
-use genz_fabric::topology::Topology;
 use genz_lab::scenario::Driver;
-use genz_runtime::CheckedScenario;
-use serde_json::{Value, json};
+use genz_runtime::{CheckedScenario, plan};
 
 use super::flags::RunFlags;
 use super::{Link, single};
@@ -31,56 +27,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     let mut scenario = single::scenario(&args.what, &args.flags)?;
     scenario.driver = args.link.map_or(Driver::Sim, Driver::from);
     let checked = CheckedScenario::new(&scenario)?;
-    let groups: Vec<_> = checked.plans()?.iter().map(|(name, plan)| group(&checked.topology, name, plan)).collect();
-    let (mtu, packets_per_frame) = (scenario.mtu, scenario.packets_per_frame);
-    let plans = json!({ "version": 1, "mtu": mtu, "packets_per_frame": packets_per_frame, "groups": groups });
+    let groups = checked.plans()?.iter().map(|(name, it)| plan::group(&checked.topology, Some(name), it)).collect();
+    let plans = plan::document(scenario.mtu, scenario.packets_per_frame, groups);
     print(|out| writeln!(out, "{plans:#}")).map(|()| Status::Success)
-}
-
-/// A plan in the form that is promised, which the internal one is not.
-fn group(topology: &Topology, name: &str, plan: &GroupPlan) -> Value {
-    let members = (0..).zip(&plan.members).map(|(rank, member)| vertex(topology, plan, member, ("rank", rank)));
-    let accelerators =
-        plan.accelerators.iter().map(|accelerator| vertex(topology, plan, accelerator, ("slots", plan.slots())));
-    json!({
-        "name": name,
-        "id": plan.id,
-        "epoch": plan.epoch,
-        "akey": plan.akey,
-        "multicast": plan.multicast.0,
-        "window": plan.window,
-        "lanes": plan.lanes,
-        "skewed": plan.skewed,
-        "encapsulate": plan.encapsulate,
-        "first_collective": plan.first_collective,
-        "poll_ns": plan.timers.poll.as_ns(),
-        "give_up_ns": plan.timers.give_up.as_ns(),
-        "timeout_ns": plan.timers.timeout.as_ns(),
-        "shortfall": plan.shortfall,
-        "members": members.collect::<Value>(),
-        "accelerators": accelerators.collect::<Value>(),
-    })
-}
-
-/// Children are in the order in which their data is combined.
-fn vertex(topology: &Topology, plan: &GroupPlan, vertex: &Vertex, (key, value): (&str, u32)) -> Value {
-    let name = |number: u32| plan.name(number);
-    let switch = vertex.switch(topology);
-    json!({
-        "node": topology.name(vertex.node),
-        key: value,
-        "sid": vertex.address.0 >> 12,
-        "cid": vertex.address.0 & 0xfff,
-        "mac": mac(topology, vertex.node),
-        "context": vertex.context,
-        "external": topology.is_external(vertex.node),
-        "switch": topology.name(switch),
-        "switch_mac": mac(topology, switch),
-        "parent": vertex.parent.map(name),
-        "children": vertex.children.iter().map(|&child| name(child)).collect::<Value>(),
-    })
-}
-
-fn mac(topology: &Topology, node: NodeId) -> String {
-    topology.mac(node).map(|byte| format!("{byte:02x}")).join(":")
 }

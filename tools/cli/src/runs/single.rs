@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use genz_fabric::driver::Progress;
 use genz_fabric::{Span, Time};
+use genz_lab::cosim::Cosim;
 use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario, report};
 use genz_runtime::{RunOptions, setup};
@@ -34,6 +35,9 @@ pub struct Args {
     /// Log to standard error, stamped with the fabric's time: off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "off")]
     log: tracing::level_filters::LevelFilter,
+    /// In the simulator, have a shell command play an accelerator or a member, in lockstep. Repeatable
+    #[arg(long, value_name = "NODE=COMMAND")]
+    cosim: Vec<Cosim>,
     #[command(flatten)]
     flags: RunFlags,
     #[command(flatten)]
@@ -63,11 +67,11 @@ impl Args {
     }
 
     /// Runs the scenario, unless its pictures could not be written.
-    pub fn execute(&self, scenario: &Scenario, options: RunOptions) -> Result<report::Report, Failure> {
+    pub fn execute<'a>(&'a self, scenario: &Scenario, options: RunOptions<'a>) -> Result<report::Report, Failure> {
         self.pictures.spare(&self.what, "input")?;
         scenario.capture.iter().try_for_each(|capture| self.pictures.spare(capture, "capture"))?;
         self.pictures.check()?;
-        Ok(genz_lab::run_with(scenario, options)?)
+        Ok(genz_lab::run_with(scenario, RunOptions { cosims: &self.cosim, ..options })?)
     }
 
     /// Writes the pictures that were asked for.

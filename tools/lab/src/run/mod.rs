@@ -26,7 +26,7 @@ use genz_linux::Options;
 use genz_runtime::ip::Ip;
 use genz_runtime::node::{Control, Event, Inspection, NodeRuntime};
 use genz_runtime::workload::{Assignment, Membership, WorkloadControl, WorkloadDriver, WorkloadEvent};
-use genz_runtime::{CheckedScenario, RunOptions, Runner, process, setup};
+use genz_runtime::{CheckedScenario, RunOptions, Runner, cosim, process, setup};
 use genz_scenario::{Error, Result, Scenario, rank_list};
 use genz_sim::Sim;
 
@@ -56,7 +56,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 #[doc(hidden)]
 pub fn run_with(
     scenario: &Scenario,
-    RunOptions { defect, observer, partition, signal, horizon, progress }: RunOptions,
+    RunOptions { defect, observer, partition, signal, horizon, progress, cosims, tap }: RunOptions,
 ) -> Result<Report> {
     let mut checked = CheckedScenario::new(scenario)?;
     let scenario = &best::resolve(&checked, progress.as_ref());
@@ -69,14 +69,24 @@ pub fn run_with(
     }
     let partition = partition.map(|partition| partition.options(scenario, &checked.topology)).transpose()?;
     prepare(&mut checked, partition.is_some(), observer.is_some())?;
+    checked.has_strangers |= !cosims.is_empty();
+    let mut locksteps = cosim::start_all(&checked, cosims)?;
+    let played = Vec::from_iter(locksteps.keys().copied());
 
     let CheckedScenario { topology, nodes, job_set, flows, .. } = &checked;
     let ranks: BTreeMap<_, _> = nodes.iter().copied().zip(0..).collect();
     let make = |node| {
         let host = WorkloadDriver::new(Arc::clone(job_set), ranks.get(&node).copied().unwrap_or(0));
-        NodeRuntime::new(scenario, topology, node, host)
-            .with_accelerator(|| setup::accelerator(scenario, defect))
-            .with_ip(Ip::flows(topology, node, flows))
+        let runtime = match locksteps.remove(&node) {
+            Some(lockstep) => NodeRuntime::cosim(lockstep, topology, node, host),
+            None => NodeRuntime::new(scenario, topology, node, host)
+                .with_accelerator(|| setup::accelerator(scenario, defect))
+                .with_ip(Ip::flows(topology, node, flows)),
+        };
+        match tap.as_ref().filter(|tap| tap.is_on(topology.name(node))) {
+            Some(tap) => runtime.tapped(Arc::clone(&tap.watch)),
+            None => runtime,
+        }
     };
     let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _));
     if scenario.driver == genz_scenario::Driver::Sim {
@@ -85,7 +95,7 @@ pub fn run_with(
         let driver = Sim::new(Arc::clone(topology), Config { looks_ahead, ..setup::driver_config(scenario) }, make)?;
         let mut run = ScenarioRun::new(&checked, driver, &ranks, report)?;
         (run.runner.horizon, run.runner.driver.progress, run.runner.progress) = (horizon, progress.clone(), progress);
-        run.run(partition.as_ref())
+        ScenarioRun { played, ..run }.run(partition.as_ref())
     } else {
         let options = partition.clone().unwrap_or_else(|| setup::linux_options(scenario));
         let driver = setup::linux(scenario, topology, options, make)?;
@@ -136,6 +146,8 @@ struct ScenarioRun<'a, D> {
     signal: Arc<AtomicUsize>,
     /// Whether a trace has failed at some rank. Like a real job, it then ends for all.
     has_trace_failed: bool,
+    /// The co-simulated nodes.
+    played: Vec<NodeId>,
 }
 
 impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
@@ -157,6 +169,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             dead: BTreeSet::new(),
             signal: Arc::default(),
             has_trace_failed: false,
+            played: Vec::new(),
         })
     }
 
@@ -179,12 +192,15 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             }
         }
         self.runner.horizon = None;
-        let notes = self.report_casualties();
+        let mut notes = self.report_casualties();
         self.run_flows(None)?;
         if let Some(options) = partition.filter(|_| !self.report.has_failed()) {
             genz_runtime::linger(&mut self.runner, options, self.checked.job_set.longest_timeout())?;
         }
         let nodes = self.settle()?;
+        let unused = self.played.iter().filter(|node| nodes.get(node).is_some_and(|it| it.counters.received == 0));
+        let name = |&node| self.checked.topology.name(node);
+        notes.extend(unused.map(|node| format!("no packet reached {}, so this run does not test it", name(node))));
         let origin = self.report.origin;
         let after = Snapshot { nodes, links: self.runner.driver.finish()? };
         let mut report = self.report.finish(&self.baseline.unwrap_or_default(), &after, &Vec::from_iter(self.dead));

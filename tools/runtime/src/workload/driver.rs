@@ -6,16 +6,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use genz_endpoint::{Endpoint, Error, Event};
+use genz_endpoint::{Error, Event};
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
 use genz_trace::StepId;
 use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
 
-use super::JobSet;
 use super::job_state::{Assignment, JobState, RankState, ResultId, SERIAL_BITS};
 use super::log::Log;
+use super::{JobSet, Nic};
 use crate::node::{self, Host};
 
 /// What the supervisor tells a workload driver.
@@ -92,7 +92,7 @@ impl WorkloadDriver {
     }
 
     /// Does all that can be done by `now`, and works out when there will be more.
-    fn advance(&mut self, now: Time, endpoint: &mut Endpoint) {
+    fn advance(&mut self, now: Time, endpoint: &mut dyn Nic) {
         self.deadline = None;
         match self.mode {
             Mode::Idle => return,
@@ -172,7 +172,7 @@ impl WorkloadDriver {
     }
 
     /// Takes the end of a trace's collective, send or receive.
-    fn handle_step(&mut self, now: Time, token: u64, result: Result<(), Error>, endpoint: &mut Endpoint) {
+    fn handle_step(&mut self, now: Time, token: u64, result: Result<(), Error>, endpoint: &mut dyn Nic) {
         let is_running = self.mode == Mode::Running;
         let Some((state, shared, step)) = self.state(token).filter(|_| is_running) else { return };
         let Some((replay, _)) = &mut state.replay else { return };
@@ -193,11 +193,11 @@ impl WorkloadDriver {
     }
 }
 
-impl Host for WorkloadDriver {
+impl<N: Nic> Host<N> for WorkloadDriver {
     type Control = WorkloadControl;
     type Event = WorkloadEvent;
 
-    fn handle_control(&mut self, now: Time, control: WorkloadControl, endpoint: &mut Endpoint) {
+    fn handle_control(&mut self, now: Time, control: WorkloadControl, endpoint: &mut N) {
         match control {
             WorkloadControl::Prepare(parts) => {
                 self.states = parts.into_iter().map(|part| JobState::new(part, &self.shared)).collect();
@@ -216,7 +216,7 @@ impl Host for WorkloadDriver {
         self.advance(now, endpoint);
     }
 
-    fn handle_event(&mut self, now: Time, event: Event, endpoint: &mut Endpoint) {
+    fn handle_event(&mut self, now: Time, event: Event, endpoint: &mut N) {
         match event {
             Event::Partial { token, .. } if self.is_in_trace(token) => {}
             Event::Completed(end) if self.is_in_trace(end.token) => {
@@ -252,7 +252,7 @@ impl Host for WorkloadDriver {
         }
     }
 
-    fn handle_timeout(&mut self, now: Time, endpoint: &mut Endpoint) {
+    fn handle_timeout(&mut self, now: Time, endpoint: &mut N) {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.advance(now, endpoint);
         }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use genz_collective::{Counters, RankSet};
-use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Endpoint, Error, Outcome, Post};
+use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Error, Outcome, Post};
 use genz_fabric::rng::mix;
 use genz_fabric::time::earliest;
-use genz_fabric::{Node, Span, Time};
+use genz_fabric::{Span, Time};
 use genz_scenario::Workload;
 use genz_trace::StepId;
 use genz_wire::collective::Skew;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::log::{DigestSet, Log, Record, Sample, Status, StepTime, Totals, digest, status};
 use super::replay::{Membership, Replay, ReplayEnv};
-use super::{Job, JobSet, Posting};
+use super::{Job, JobSet, Nic, Posting};
 
 /// A rank's part in one job: its rank in the group, and what it posts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -149,13 +149,7 @@ impl JobState {
     }
 
     /// Posts, enters and aborts whatever is due, and says when more will be.
-    pub fn advance(
-        &mut self,
-        now: Time,
-        index: usize,
-        shared: &mut RankState,
-        endpoint: &mut Endpoint,
-    ) -> Option<Time> {
+    pub fn advance(&mut self, now: Time, index: usize, shared: &mut RankState, endpoint: &mut dyn Nic) -> Option<Time> {
         loop {
             let next = self.enter(now, index, shared, endpoint);
             let Some((replay, _)) = &mut self.replay else { return next };
@@ -173,7 +167,7 @@ impl JobState {
         now: Time,
         result: Result<Outcome, Error>,
         shared: &mut RankState,
-        endpoint: &Endpoint,
+        endpoint: &dyn Nic,
     ) {
         let (replay, entered) = self.replay.take().expect("an iteration is open");
         self.step_times = if result.is_ok() { replay.times } else { Vec::new() };
@@ -187,7 +181,7 @@ impl JobState {
         );
     }
 
-    fn enter(&mut self, now: Time, index: usize, shared: &RankState, endpoint: &mut Endpoint) -> Option<Time> {
+    fn enter(&mut self, now: Time, index: usize, shared: &RankState, endpoint: &mut dyn Nic) -> Option<Time> {
         let job = &shared.job_set.jobs[self.job()];
         let (group, token) = (self.part.group, |serial| (index as u64) << SERIAL_BITS | serial);
         let allowed = self.end.min(self.finished + u64::from(job.outstanding()));
@@ -206,7 +200,7 @@ impl JobState {
                 break;
             }
             if ahead {
-                endpoint.handle_control(now, Command::Enter { group, token: token(self.entered) });
+                endpoint.command(now, Command::Enter { group, token: token(self.entered) });
             } else if job.trace.is_some() {
                 let (world, mut env) = (
                     Membership { group, member: self.part.member },
@@ -226,7 +220,7 @@ impl JobState {
         others.into_iter().flatten().chain(self.alarms(shared).into_iter().flatten()).filter(|&at| at > now).min()
     }
 
-    fn post(&mut self, now: Time, token: u64, ahead: bool, shared: &RankState, endpoint: &mut Endpoint) {
+    fn post(&mut self, now: Time, token: u64, ahead: bool, shared: &RankState, endpoint: &mut dyn Nic) {
         let (job, serial) = (&shared.job_set.jobs[self.job()], self.posted);
         let dissent = job.dissent.get(&shared.rank).filter(|_| shared.origin.is_some());
         let posting = dissent.unwrap_or(&self.part.posting);
@@ -247,7 +241,7 @@ impl JobState {
             ..Post::new(self.part.group, token, posting.params, input)
         };
         self.posted += 1;
-        endpoint.handle_control(now, Command::Post(Box::new(post)));
+        endpoint.command(now, Command::Post(Box::new(post)));
     }
 
     fn new_input(&self, shared: &RankState, posting: &Posting, serial: u64) -> Buffer {
@@ -256,7 +250,7 @@ impl JobState {
     }
 
     /// Sends the aborts that are due, and says when this rank's next one is.
-    fn abort(&mut self, now: Time, shared: &RankState, endpoint: &mut Endpoint) -> Option<Time> {
+    fn abort(&mut self, now: Time, shared: &RankState, endpoint: &mut dyn Nic) -> Option<Time> {
         let origin = shared.origin.filter(|_| self.finished < self.end)?;
         let aborts = shared.job_set.jobs[self.job()].workload.aborts.iter().filter(|abort| abort.rank == shared.rank);
         for abort in aborts.skip(self.aborts_sent) {
@@ -264,7 +258,7 @@ impl JobState {
                 return Some(origin + abort.at);
             }
             let target = if abort.all { AbortTarget::All } else { AbortTarget::Oldest };
-            endpoint.handle_control(now, Command::Abort { group: self.part.group, target });
+            endpoint.command(now, Command::Abort { group: self.part.group, target });
             self.aborts_sent += 1;
         }
         None
@@ -346,17 +340,17 @@ fn replay_env<'a>(
     index: usize,
     job: u32,
     shared: &'a RankState,
-    endpoint: &'a mut Endpoint,
+    endpoint: &'a mut dyn Nic,
 ) -> ReplayEnv<'a> {
     let token_base = (index as u64) << SERIAL_BITS;
     ReplayEnv { now, job: &shared.job_set.jobs[job as usize], rank: shared.rank, token_base, endpoint }
 }
 
 /// Keeps the host busy, and says until when.
-fn compute(now: Time, span: Option<Span>, endpoint: &mut Endpoint) -> Time {
+fn compute(now: Time, span: Option<Span>, endpoint: &mut dyn Nic) -> Time {
     let until = now + span.unwrap_or_default();
     if until > now {
-        endpoint.handle_control(now, Command::Compute { until });
+        endpoint.command(now, Command::Compute { until });
     }
     until
 }

@@ -6,13 +6,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use genz_endpoint::{Buffer, Command, Endpoint, Post, Sizes};
-use genz_fabric::{Node, Time};
+use genz_endpoint::{Buffer, Command, Post, Sizes};
+use genz_fabric::Time;
 use genz_trace::{Action, Program, StepId};
 use serde::{Deserialize, Serialize};
 
 use super::log::StepTime;
-use super::{Job, TraceJob};
+use super::{Job, Nic, TraceJob};
 
 /// A rank's place in a group on the fabric.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub(super) struct ReplayEnv<'a> {
     pub rank: u32,
     /// Added to a step, this makes its token.
     pub token_base: u64,
-    pub endpoint: &'a mut Endpoint,
+    pub endpoint: &'a mut dyn Nic,
 }
 
 pub(super) struct Replay {
@@ -211,6 +211,6 @@ impl<'a> ReplayEnv<'a> {
     }
 
     fn command(&mut self, command: Command) {
-        self.endpoint.handle_control(self.now, command);
+        self.endpoint.command(self.now, command);
     }
 }
