@@ -9,6 +9,8 @@ use std::ops::Range;
 use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, Window};
 use genz_fabric::Time;
 use genz_wire::collective::Transfer;
+use genz_wire::format::inset::{TRANSFER_ID, TRANSFER_ID_MARK};
+use genz_wire::format::section::{bytes, get, pack, words};
 use genz_wire::memory::{LdmRead, Read, Write};
 use genz_wire::{Header, MAX_PAYLOAD};
 
@@ -59,24 +61,27 @@ pub struct Remote {
 }
 
 impl TransferId {
-    /// NEXT's last byte, which tells it from that of a collective's or a message's acknowledgment.
-    const MARK: u128 = 0xfe;
-
     pub fn from_next(next: [u8; 16]) -> Option<Self> {
-        let bits = u128::from_le_bytes(next);
-        (bits >> 120 == Self::MARK).then_some(Self {
-            collective: bits as u32,
-            index: (bits >> 32) as u32,
-            epoch: (bits >> 64) as u16,
-            context: (bits >> 80) as u32 & 0xff_ffff,
-            poll: (bits >> 104) as u16,
+        let words = words::<{ TRANSFER_ID.words() }>(&next);
+        (get!(TRANSFER_ID, words, "other") == TRANSFER_ID_MARK.into()).then_some(Self {
+            collective: get!(TRANSFER_ID, words, "collective") as u32,
+            index: get!(TRANSFER_ID, words, "index") as u32,
+            epoch: get!(TRANSFER_ID, words, "epoch") as u16,
+            context: get!(TRANSFER_ID, words, "reqctxid") as u32,
+            poll: get!(TRANSFER_ID, words, "poll") as u16,
         })
     }
 
     fn to_next(self) -> [u8; 16] {
-        let field = |value: u32, at: u32| u128::from(value) << at;
-        let request = field(self.collective, 0) | field(self.index, 32) | field(self.poll.into(), 104);
-        (request | field(self.epoch.into(), 64) | field(self.context, 80) | Self::MARK << 120).to_le_bytes()
+        bytes(pack!(
+            TRANSFER_ID,
+            "collective" = self.collective,
+            "index" = self.index,
+            "epoch" = self.epoch,
+            "reqctxid" = self.context,
+            "poll" = self.poll,
+            "other" = TRANSFER_ID_MARK,
+        ))
     }
 }
 

@@ -1,10 +1,11 @@
-//! What the engine puts in the RCVTAG and NEXT of its packets. These layouts are the project's own, and
-//! `docs/offload.md` has their tables.
+//! What the engine puts in the RCVTAG and NEXT of its packets. The layouts are in `genz-wire`'s table of formats.
 
 use std::ops::RangeInclusive;
 
 use genz_reduce::Flags;
 use genz_wire::MAX_PAYLOAD;
+use genz_wire::format::inset::{ENVELOPE, ENVELOPE_WORD, LABEL, RECEIPT, RECEIPT_MARK};
+use genz_wire::format::section::{bytes, get, pack, words};
 
 /// The most payload that one Write MSG can have: `msgsz` counts up to 2,048 packets.
 pub const MAX_WRITE_BYTES: usize = 2048 * MAX_PAYLOAD;
@@ -83,6 +84,8 @@ pub struct Receipt {
     pub returned: u32,
 }
 
+const ROLES: [Role; 7] = [Role::Put, Role::Offer, Role::Data, Role::Get, Role::Poll, Role::Report, Role::Gap];
+
 impl Label {
     /// A label that the channel has yet to number.
     #[inline]
@@ -92,24 +95,30 @@ impl Label {
 
     #[inline]
     pub fn parse(rcvtag: [u8; 12]) -> Option<Self> {
-        const ROLES: [Role; 7] = [Role::Put, Role::Offer, Role::Data, Role::Get, Role::Poll, Role::Report, Role::Gap];
-        let [sequence, middle, word] = words(&rcvtag);
-        let role = *ROLES.get((middle >> 16 & 0xf) as usize)?;
+        let words = words::<{ LABEL.words() }>(&rcvtag);
         Some(Self {
-            sequence,
-            epoch: middle as u16,
-            role,
-            ask: middle >> 20 & 1 == 1,
-            echo: middle >> 21 & 1 == 1,
-            path: (middle >> 24 & 0xf) as u8,
-            word,
+            sequence: get!(LABEL, words, "sequence") as u32,
+            epoch: get!(LABEL, words, "epoch") as u16,
+            role: *ROLES.get(get!(LABEL, words, "role") as usize)?,
+            ask: get!(LABEL, words, "ask") == 1,
+            echo: get!(LABEL, words, "echo") == 1,
+            path: get!(LABEL, words, "path") as u8,
+            word: get!(LABEL, words, "word") as u32,
         })
     }
 
     #[inline]
     pub fn encode(self) -> [u8; 12] {
-        let flags = u32::from(self.ask) << 20 | u32::from(self.echo) << 21 | u32::from(self.path) << 24;
-        bytes(&[self.sequence, u32::from(self.epoch) | (self.role as u32) << 16 | flags, self.word])
+        bytes(pack!(
+            LABEL,
+            "sequence" = self.sequence,
+            "epoch" = self.epoch,
+            "role" = self.role as u8,
+            "ask" = self.ask,
+            "echo" = self.echo,
+            "path" = self.path,
+            "word" = self.word,
+        ))
     }
 }
 
@@ -122,59 +131,71 @@ impl Scope {
 
 impl Envelope {
     pub fn parse(word: u32, next: [u8; 16]) -> Option<Self> {
-        let [collective, signature, tag, length] = words(&next);
-        let length = usize::try_from(u64::from(word >> 16 & 0xff) << 32 | u64::from(length)).ok()?;
-        let bit = |at: u32| word >> at & 1 == 1;
-        let run = Scope::Run { collective: collective.into(), phase: word as u16 };
-        let scope = if bit(24) { Scope::Program } else { run };
+        let (word, next) = ([word], words::<{ ENVELOPE.words() }>(&next));
+        let (collective, phase) = (get!(ENVELOPE, next, "collective"), get!(ENVELOPE_WORD, word, "phase") as u16);
+        let (overflow, invalid) =
+            (get!(ENVELOPE_WORD, word, "overflow") == 1, get!(ENVELOPE_WORD, word, "invalid") == 1);
+        let is_program = get!(ENVELOPE_WORD, word, "program") == 1;
         Some(Self {
-            scope,
-            signature,
-            tag,
-            length,
-            flags: Flags { overflow: bit(25), invalid: bit(26) },
-            is_wide: bit(27),
-            has_flowed: bit(28),
+            scope: if is_program { Scope::Program } else { Scope::Run { collective, phase } },
+            signature: get!(ENVELOPE, next, "signature") as u32,
+            tag: get!(ENVELOPE, next, "tag") as u32,
+            length: usize::try_from(get!(ENVELOPE_WORD, word, "length") | get!(ENVELOPE, next, "length")).ok()?,
+            flags: Flags { overflow, invalid },
+            is_wide: get!(ENVELOPE_WORD, word, "wide") == 1,
+            has_flowed: get!(ENVELOPE_WORD, word, "flowed") == 1,
         })
     }
 
     /// The label's word, and NEXT.
     pub fn encode(&self) -> (u32, [u8; 16]) {
-        let (collective, word) = match self.scope {
-            Scope::Program => (0, 1 << 24),
-            Scope::Run { collective, phase } => (collective as u32, u32::from(phase)),
+        let (collective, phase) = match self.scope {
+            Scope::Program => (0, 0),
+            Scope::Run { collective, phase } => (collective, phase),
         };
-        let length = self.length as u64;
-        let flags = u32::from(self.flags.overflow) << 25
-            | u32::from(self.flags.invalid) << 26
-            | u32::from(self.is_wide) << 27
-            | u32::from(self.has_flowed) << 28;
-        let next = bytes(&[collective, self.signature, self.tag, length as u32]);
-        (word | ((length >> 32) as u32 & 0xff) << 16 | flags, next)
+        let [word] = pack!(
+            ENVELOPE_WORD,
+            "phase" = phase,
+            "length" = self.length as u64,
+            "program" = self.scope == Scope::Program,
+            "overflow" = self.flags.overflow,
+            "invalid" = self.flags.invalid,
+            "wide" = self.is_wide,
+            "flowed" = self.has_flowed,
+        );
+        let next = pack!(
+            ENVELOPE,
+            "collective" = collective,
+            "signature" = self.signature,
+            "tag" = self.tag,
+            "length" = self.length as u64,
+        );
+        (word, bytes(next))
     }
 }
 
 impl Receipt {
-    /// The last byte of NEXT in every acknowledgment that is not of a collective request.
-    const MARK: u128 = 0xff;
-
     pub fn parse(next: [u8; 16]) -> Option<Self> {
-        let bits = u128::from_le_bytes(next);
-        let field = |at: u32| (bits >> at) as u32 & MASK_24;
-        (bits >> 120 == Self::MARK).then(|| Self {
-            expected: bits as u32,
-            epoch: (bits >> 32) as u16,
-            reqctxid: field(48),
-            rspctxid: field(72),
-            returned: field(96),
+        let words = words::<{ RECEIPT.words() }>(&next);
+        (get!(RECEIPT, words, "other") == RECEIPT_MARK.into()).then(|| Self {
+            expected: get!(RECEIPT, words, "sequence") as u32,
+            epoch: get!(RECEIPT, words, "epoch") as u16,
+            reqctxid: get!(RECEIPT, words, "reqctxid") as u32,
+            rspctxid: get!(RECEIPT, words, "rspctxid") as u32,
+            returned: get!(RECEIPT, words, "returned") as u32,
         })
     }
 
     pub fn encode(self) -> [u8; 16] {
-        let field = |value: u32, at: u32| u128::from(value & MASK_24) << at;
-        let head = u128::from(self.expected) | u128::from(self.epoch) << 32;
-        let contexts = field(self.reqctxid, 48) | field(self.rspctxid, 72);
-        (head | contexts | field(self.returned, 96) | Self::MARK << 120).to_le_bytes()
+        bytes(pack!(
+            RECEIPT,
+            "sequence" = self.expected,
+            "epoch" = self.epoch,
+            "reqctxid" = self.reqctxid,
+            "rspctxid" = self.rspctxid,
+            "returned" = self.returned,
+            "other" = RECEIPT_MARK,
+        ))
     }
 }
 
@@ -184,24 +205,16 @@ pub fn precedes(a: u32, b: u32) -> bool {
     (a.wrapping_sub(b) as i32) < 0
 }
 
-#[inline]
-fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
-    let (chunks, _) = bytes.as_chunks();
-    std::array::from_fn(|index| u32::from_le_bytes(chunks[index]))
-}
-
-#[inline]
-fn bytes<const N: usize>(words: &[u32]) -> [u8; N] {
-    let mut bytes = [0; N];
-    for (chunk, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
-        *chunk = word.to_le_bytes();
-    }
-    bytes
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_roles_have_the_exported_codes() {
+        let exported = genz_wire::format::Codes::all().into_iter().find(|codes| codes.field == "role").unwrap();
+        let exported = Vec::from_iter(exported.words.iter().map(|&(code, word)| (code, word.to_owned())));
+        assert_eq!(exported, ROLES.map(|role| (role as u8, format!("{role:?}").to_lowercase())));
+    }
 
     #[test]
     fn the_layouts_are_pinned() {

@@ -14,6 +14,14 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(),
     write(&mut out).and_then(|()| out.flush()).map_err(Failure::output)
 }
 
+/// Writes a text to a file, or with no path or `-` to standard output.
+pub fn print_or_write(path: Option<&Path>, text: &str) -> Result<(), Failure> {
+    match path.filter(|&path| path != "-") {
+        Some(path) => AtomicFile::write(path, text).map_err(|error| Failure::Usage(cannot_write(path, &error))),
+        None => print(|out| out.write_all(text.as_bytes())),
+    }
+}
+
 /// Prints one line of JSON.
 pub fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
     print(|out| serde_json::to_writer(&mut *out, value).map_err(io::Error::from).and_then(|()| writeln!(out)))

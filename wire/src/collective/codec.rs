@@ -5,7 +5,7 @@ use super::{
     Transfer, Trigger,
 };
 use crate::codec::{BodyReader, BodyWriter};
-use crate::format::section::{get, pack, put_words, words};
+use crate::format::section::{bytes, get, pack, words};
 use crate::format::table::{
     ACKED, CAUSE, COLLECTIVE_BODY as BODY, COLLECTIVE_END as END, COLLECTIVE_LEAD as LEAD, DESCRIPTOR, REFERENCE, ROUTE,
 };
@@ -163,7 +163,7 @@ impl Head {
     /// The `nexthdr` of an acknowledgment of this request.
     #[inline]
     pub fn ack_next(&self) -> [u8; 16] {
-        let words = pack!(
+        bytes(pack!(
             ACKED,
             "group" = self.group,
             "phase" = self.phase,
@@ -172,10 +172,7 @@ impl Head {
             "epoch" = self.epoch,
             "kind" = self.kind.code(),
             "flow" = self.flow.code(),
-        );
-        let mut next = [0; 16];
-        put_words(&mut next, words);
-        next
+        ))
     }
 }
 

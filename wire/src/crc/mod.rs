@@ -11,6 +11,16 @@ mod x86;
 use loops::{CheckLoop, PacketLoop, SealLoop};
 use polynomial::{LONGEST, ONES, divide, multiply};
 
+/// Both CRCs are reflected, start from all ones, and are inverted at the end.
+#[doc(hidden)]
+pub const PCRC_POLYNOMIAL: u16 = 0x3d;
+#[doc(hidden)]
+pub const PCRC_ONES: u16 = 0x3f;
+#[doc(hidden)]
+pub const ECRC_POLYNOMIAL: u32 = 0xaf_23da;
+#[doc(hidden)]
+pub const ECRC_ONES: u32 = 0xff_ffff;
+
 /// The `pcrc` of a packet of `len` words on channel `vc`.
 ///
 /// ```
@@ -19,7 +29,7 @@ use polynomial::{LONGEST, ONES, divide, multiply};
 #[inline(always)]
 pub fn pcrc(vc: u8, len: u8) -> u8 {
     // The check is linear, so two small tables do for one of 4,096 entries.
-    const BY_LEN: [u8; 128] = pcrc_table(0, 0x3f);
+    const BY_LEN: [u8; 128] = pcrc_table(0, PCRC_ONES);
     const BY_VC: [u8; 32] = pcrc_table(7, 0);
     BY_LEN[usize::from(len & 127)] ^ BY_VC[usize::from(vc & 31)]
 }
@@ -100,7 +110,7 @@ const fn pcrc_table<const N: usize>(shift: u32, ones: u16) -> [u8; N] {
     while n < N {
         let (mut state, mut bit) = (ones ^ (n as u16) << shift, 0);
         while bit < 12 {
-            state = state >> 1 ^ ((state & 1) * 0x3d);
+            state = state >> 1 ^ ((state & 1) * PCRC_POLYNOMIAL);
             bit += 1;
         }
         table[n] = (state ^ ones) as u8;

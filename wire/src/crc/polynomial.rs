@@ -1,8 +1,8 @@
 //! Arithmetic modulo the polynomial of the `ecrc`.
 
-pub(super) const ONES: u32 = 0xff_ffff;
+pub(super) const ONES: u32 = super::ECRC_ONES;
 /// P(y), with its y^24 term.
-pub(super) const P: u32 = 0xaf_23da << 1 | 1;
+pub(super) const P: u32 = super::ECRC_POLYNOMIAL << 1 | 1;
 /// The most bytes that the tables of shifts cover.
 pub(super) const LONGEST: usize = 512;
 

@@ -4,15 +4,20 @@
 
 mod dissection;
 mod draft;
-pub(crate) mod section;
+mod part;
+#[doc(hidden)]
+pub mod section;
 pub(crate) mod table;
 
 use std::sync::OnceLock;
 
 pub use dissection::{Dissection, Value};
 pub use draft::{Draft, DraftError, Wrong};
+pub use part::{Codes, Part};
 pub use section::{Section, Slice};
 pub use table::ACKED;
+#[doc(hidden)]
+pub use table::inset;
 
 use crate::collective::{
     Activate, Algorithm, CauseCode, DataType, Field as Mismatched, Filter, Flow, Kind, Op, Skew, Transfer, Trigger,

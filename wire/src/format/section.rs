@@ -34,7 +34,7 @@ pub struct Slice {
 
 /// Where a field of up to 64 bits lies among a section's words. Unused pieces have no bits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct FieldBits([Piece; 3]);
+pub struct FieldBits([Piece; 3]);
 
 #[derive(Clone, Copy, Debug)]
 struct Piece {
@@ -45,14 +45,18 @@ struct Piece {
 }
 
 /// Reads a field from its section's words. The name is looked up at compile time.
-macro_rules! get {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! section_get {
     ($section:expr, $words:expr, $name:literal) => {
         const { $section.bits($name) }.get(&$words)
     };
 }
 
 /// Builds a section's words from its fields. The names are looked up at compile time.
-macro_rules! pack {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! section_pack {
     ($section:expr $(, $name:literal = $value:expr)* $(,)?) => {{
         #[allow(unused_mut, reason = "a section may be all reserved")]
         let mut words = [0u32; $section.words()];
@@ -61,17 +65,26 @@ macro_rules! pack {
     }};
 }
 
-pub(crate) use {get, pack};
+pub use {section_get as get, section_pack as pack};
 
 /// The first `N` words of `bytes`.
 #[inline(always)]
-pub(crate) fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
+pub fn words<const N: usize>(bytes: &[u8]) -> [u32; N] {
     let (chunks, mut words, mut at) = (&bytes.as_chunks().0[..N], [0; N], 0);
     while at < N {
         words[at] = u32::from_le_bytes(chunks[at]);
         at += 1;
     }
     words
+}
+
+/// Words as the bytes that they are on the wire.
+#[inline(always)]
+pub fn bytes<const N: usize, const BYTES: usize>(words: [u32; N]) -> [u8; BYTES] {
+    const { assert!(BYTES == 4 * N) };
+    let mut bytes = [0; BYTES];
+    put_words(&mut bytes, words);
+    bytes
 }
 
 #[inline(always)]
@@ -110,12 +123,13 @@ impl Section {
         at
     }
 
-    pub(crate) const fn words(&self) -> usize {
+    /// Its size in words.
+    pub const fn words(&self) -> usize {
         self.end_bit().div_ceil(32) as usize
     }
 
     /// Finds a field. In a constant, a wrong name stops the build.
-    pub(crate) const fn bits(&self, name: &str) -> FieldBits {
+    pub const fn bits(&self, name: &str) -> FieldBits {
         let mut pieces = [Piece { word: 0, at: 0, mask: 0, shift: 0 }; 3];
         let (mut rest, mut at, mut count) = (self.notation, self.first_bit, 0);
         while let Some(slice) = next_slice(&mut rest, &mut at) {
@@ -133,15 +147,16 @@ impl Section {
 
 // No loops here, so that even a lightly optimised build folds these into a shift and a mask.
 impl FieldBits {
+    /// Reads the field.
     #[inline(always)]
-    pub(crate) fn get<const N: usize>(self, words: &[u32; N]) -> u64 {
+    pub fn get<const N: usize>(self, words: &[u32; N]) -> u64 {
         let [a, b, c] = self.0;
         a.get(words) | b.get(words) | c.get(words)
     }
 
     /// Sets a field whose bits are all clear.
     #[inline(always)]
-    pub(crate) fn put<const N: usize>(self, words: &mut [u32; N], value: u64) {
+    pub fn put<const N: usize>(self, words: &mut [u32; N], value: u64) {
         let [a, b, c] = self.0;
         a.put(words, value);
         b.put(words, value);

@@ -157,6 +157,43 @@ const COLLECTIVE: &[Section] = &[
 pub const ACKED: Section =
     Section::new("group:20 phase:12 collective:32 segment:32 epoch:16 kind:5 flow:2 _:1 other:8");
 
+/// What the offload engine and data by reference put in `rcvtag` and `nexthdr`. `docs/offload.md` explains the fields.
+pub mod inset {
+    use super::Section;
+
+    /// The `rcvtag` of every packet of the offload engine.
+    pub const LABEL: Section = Section::new("sequence:32 epoch:16 role:4 ask:1 echo:1 _:2 path:4 _:4 word:32");
+    /// The label's `word` in a message's first packet.
+    pub const ENVELOPE_WORD: Section =
+        Section::new("phase:16 length[39:32] program:1 overflow:1 invalid:1 wide:1 flowed:1 _:3");
+    /// The `nexthdr` of that packet.
+    pub const ENVELOPE: Section = Section::new("collective:32 signature:32 tag:32 length[31:0]");
+    /// The `nexthdr` of an acknowledgment of the engine's packets.
+    pub const RECEIPT: Section =
+        Section::new("sequence:32 epoch:16 reqctxid[15:0] reqctxid[23:16] rspctxid:24 returned:24 other:8");
+    /// The `nexthdr` of a request for memory, and of its answers.
+    pub const TRANSFER_ID: Section =
+        Section::new("collective:32 index:32 epoch:16 reqctxid[15:0] reqctxid[23:16] poll:16 other:8");
+
+    /// `other` in a [`RECEIPT`].
+    pub const RECEIPT_MARK: u8 = 0xff;
+    /// `other` in a [`TRANSFER_ID`].
+    pub const TRANSFER_ID_MARK: u8 = 0xfe;
+}
+
+pub(crate) static INSETS: [(&str, Section); 6] = [
+    ("acked", ACKED),
+    ("label", inset::LABEL),
+    ("envelope_word", inset::ENVELOPE_WORD),
+    ("envelope", inset::ENVELOPE),
+    ("receipt", inset::RECEIPT),
+    ("transfer_id", inset::TRANSFER_ID),
+];
+pub(crate) const MARKS: &[(u8, &str)] =
+    &[(0, "acked"), (inset::TRANSFER_ID_MARK, "transfer-id"), (inset::RECEIPT_MARK, "receipt")];
+pub(crate) const ROLES: &[(u8, &str)] =
+    &[(0, "put"), (1, "offer"), (2, "data"), (3, "get"), (4, "poll"), (5, "report"), (6, "gap")];
+
 // The project's own bodies (W10): large data moves and multicast.
 pub(crate) const LDM_READ_LEAD: Section = Section::lead("_:2 rk:1 _:9");
 pub(crate) const LDM_SIZE: Section = Section::new("size:32");

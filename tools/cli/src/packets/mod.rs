@@ -1,9 +1,10 @@
-//! Packets to text and back: `decode`, `encode`, and the Wireshark dissector.
+//! Packets to text and back: `decode`, `encode`, the Wireshark dissector, and the formats for other languages.
 
 mod decode;
 mod decoded;
 mod encode;
 mod filter;
+mod formats;
 mod pipe;
 mod records;
 mod text;
@@ -11,11 +12,10 @@ mod values;
 
 use std::path::PathBuf;
 
-use genz_capture::AtomicFile;
 pub use pipe::{Streams, read_failure};
 
-use crate::failure::{Failure, Status, cannot_write};
-use crate::output::print;
+use crate::failure::{Failure, Status};
+use crate::output::print_or_write;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,6 +49,7 @@ Wireshark loads it at every start from ~/.local/lib/wireshark/plugins/.")]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },
+    Formats(formats::Args),
 }
 
 pub fn run(command: Command, streams: &Streams) -> Result<Status, Failure> {
@@ -56,14 +57,8 @@ pub fn run(command: Command, streams: &Streams) -> Result<Status, Failure> {
         Command::Decode(args) => decode::run(&args, streams),
         Command::Encode(args) => encode::run(&args, streams),
         Command::Dissector { output } => {
-            let lua = genz_capture::dissector::lua();
-            match output.filter(|path| !pipe::is_dash(path)) {
-                Some(path) => {
-                    AtomicFile::write(&path, lua).map_err(|error| Failure::Usage(cannot_write(&path, &error)))?
-                }
-                None => print(|out| out.write_all(lua.as_bytes()))?,
-            }
-            Ok(Status::Success)
+            print_or_write(output.as_deref(), &genz_capture::dissector::lua()).map(|()| Status::Success)
         }
+        Command::Formats(args) => args.run(),
     }
 }
