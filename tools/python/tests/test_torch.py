@@ -13,6 +13,7 @@ def test_every_call_crosses_a_lossy_fabric(command, tmp_path):
     flags = ["--topology", "tree:2x2", "--loss", "1%", "--capture", capture]
     done = command("launch", *flags, "--", sys.executable, SCRIPTS / "collectives.py")
     assert done.stdout.count("refused: ") == 4 and "count" in done.stdout
+    assert (done.stdout.count("timed out after 0:00:01"), done.stdout.count("outlived")) == (3, 4)
     kinds = {collective.kind for collective in genz.explain(capture).collectives}
     assert kinds >= {"barrier", "broadcast", "scatter", "gather", "all-gather", "all-reduce", "reduce-scatter"}
 

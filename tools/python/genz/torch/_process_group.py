@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -29,7 +30,7 @@ def create(options: Any, _: object) -> "ProcessGroupGenz":
     ranks = options.global_ranks_in_group or range(options.group_size)
     if options.group_rank >= len(ranks) or ranks[options.group_rank] != member.rank:
         raise InputError(f"this process is rank {member.rank} of the fabric, so it must be that rank in PyTorch too")
-    return ProcessGroupGenz(member.group(ranks, options.timeout), options.group_id)
+    return ProcessGroupGenz(member.group(ranks, options.timeout), options.group_id, options.timeout)
 
 
 @cache
@@ -62,11 +63,11 @@ def _root(options: Any) -> int:
 class ProcessGroupGenz(dist.ProcessGroup):
     """A process group whose operations cross the fabric. PyTorch makes it, and calls these methods."""
 
-    def __init__(self, group: Group, name: str) -> None:
+    def __init__(self, group: Group, name: str, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         """The fabric's group, for collectives on NumPy arrays."""
-        self._name, self._description = name, ""
+        self._name, self._description, self._timeout = name, "", timeout
         self._last: Work | None = None
 
     def getBackendName(self) -> str:
@@ -157,16 +158,16 @@ class ProcessGroupGenz(dist.ProcessGroup):
             return self._work([self._post("all-to-all", input, [output], count=input.numel() // size)], [output])
         got = torch.split(output.data, output_rows or [len(output) // size] * size)
         given = torch.split(input.data, input_rows or [len(input) // size] * size)
-        return self._work(self._exchange(got, given), [output])
+        return self._work(self._exchange(got, given), [output], self._timeout)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        return self._work(self._exchange(outputs, inputs), outputs)
+        return self._work(self._exchange(outputs, inputs), outputs, self._timeout)
 
     def send(self, tensors: list[Tensor], to: int, tag: int) -> Work:
-        return Work([Transfer(self.group._native.send(to, tag, as_bytes(tensors[0])))], tensors)
+        return Work([Transfer(self.group._native.send(to, tag, as_bytes(tensors[0])))], tensors, self._timeout)
 
     def recv(self, tensors: list[Tensor], source: int | None, tag: int) -> Work:
-        return Work([self._receive(tensors[0], source, tag)], tensors)
+        return Work([self._receive(tensors[0], source, tag)], tensors, self._timeout)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -197,9 +198,9 @@ class ProcessGroupGenz(dist.ProcessGroup):
         request = (group or self.group)._post(kind, as_bytes(given), element, count, op, None, root, counts)
         return Transfer(request, outputs)
 
-    def _work(self, transfers: Sequence[Transfer], tensors: Sequence[Tensor]) -> Work:
+    def _work(self, transfers: Sequence[Transfer], tensors: Sequence[Tensor], limit: timedelta | None = None) -> Work:
         """A collective's work. Once it has ended, so have the group's earlier ones, whether or not anyone waited."""
-        self._last = Work(transfers, tensors, earlier=self._last and self._last.last_open())
+        self._last = Work(transfers, tensors, limit, earlier=self._last and self._last.last_open())
         return self._last
 
     def _exchange(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Transfer]:

@@ -1,11 +1,13 @@
 """Requests of the fabric, as the `Work` that PyTorch waits for."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +18,15 @@ from .._errors import Error, FabricError, InputError
 from .._request import Array
 
 _EXIT_CHECK_SECONDS = 0.1
+_THREAD_NAME = "genz work"
+
+
+class _Memory:
+    """A tensor's bytes, for NumPy. `Tensor.numpy` would forbid for ever that its storage is resized."""
+
+    def __init__(self, flat: Tensor) -> None:
+        self.owner = flat
+        self.__array_interface__ = {"typestr": "|u1", "shape": (flat.nbytes,), "data": (flat.data_ptr(), False)}
 
 
 def as_bytes(tensor: Tensor) -> Array:
@@ -25,7 +36,14 @@ def as_bytes(tensor: Tensor) -> Array:
             f"the genz back end takes dense tensors on the CPU, and got {tensor.layout} on {tensor.device}"
         )
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()
+    if not flat.numel():
+        return np.empty(0, np.uint8)
+    # A subclass may have no memory of its own.
+    return np.asarray(_Memory(flat)) if type(flat) is Tensor else flat.view(torch.uint8).numpy()
+
+
+def _program_has_ended() -> bool:
+    return not any(each.is_alive() and not each.daemon and each.name != _THREAD_NAME for each in threading.enumerate())
 
 
 class Transfer:
@@ -48,18 +66,29 @@ class Transfer:
 
 
 class Work(dist.Work):
-    """Ends when all its transfers have. The thread that first sees that fills the tensors."""
+    """Ends when all its transfers have. The thread that first sees that fills the tensors.
 
-    def __init__(self, transfers: Sequence[Transfer], tensors: Sequence[Tensor], earlier: "Work | None" = None) -> None:
+    The fabric times collectives but not messages, so those fail once `limit` has passed since the first wait.
+    """
+
+    def __init__(
+        self,
+        transfers: Sequence[Transfer],
+        tensors: Sequence[Tensor],
+        limit: timedelta | None = None,
+        earlier: "Work | None" = None,
+    ) -> None:
         super().__init__()
         self._transfers, self._tensors = transfers, list(tensors)
         self._lock, self._finished = threading.Lock(), 0
         self._future: Future[list[Tensor]] | None = None
         self._earlier = earlier
+        self._limit, self._expiry = limit, math.inf
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
-        """Blocks until the tensors hold the result. As elsewhere in PyTorch, a timeout of zero is none."""
-        seconds = timeout.total_seconds() if timeout > timedelta() else None
+        """Blocks until the tensors hold the result. As elsewhere in PyTorch, a timeout of zero is the group's."""
+        seconds = timeout.total_seconds() if timeout > timedelta() else math.inf
+        self._limit = self._limit and max(self._limit, timeout)
         try:
             self._finish(seconds)
             # A program may wait only for its last collective, or for a barrier, and then read the others' tensors.
@@ -110,7 +139,7 @@ class Work(dist.Work):
                 first()
                 # A program that has crashed must be able to exit.
                 while not self._ends_within(_EXIT_CHECK_SECONDS):
-                    if not threading.main_thread().is_alive():
+                    if _program_has_ended():
                         return
                 self._earlier = self._earlier and self._earlier.last_open()
             except Exception as error:  # noqa: BLE001 - the future raises it
@@ -125,7 +154,7 @@ class Work(dist.Work):
             return self._tensors
 
         future = ended.then(unwrap)
-        threading.Thread(target=settle, name="genz work", daemon=False).start()
+        threading.Thread(target=settle, name=_THREAD_NAME, daemon=False).start()
         return future
 
     def _ends_within(self, seconds: float) -> bool:
@@ -135,10 +164,17 @@ class Work(dist.Work):
             return False
         return True
 
-    def _finish(self, seconds: float | None) -> None:
-        deadline = None if seconds is None else time.monotonic() + seconds
+    def _finish(self, seconds: float) -> None:
+        began = time.monotonic()
+        if seconds and self._limit:
+            self._expiry = min(self._expiry, began + self._limit.total_seconds())
         for index, transfer in enumerate(self._transfers):
-            length = transfer.request.wait(deadline and deadline - time.monotonic())["length"]
+            try:
+                length = transfer.request.wait(min(began + seconds, self._expiry) - time.monotonic())["length"]
+            except TimeoutError:
+                if self._expiry > began + seconds:
+                    raise
+                raise FabricError(f"timed out after {self._limit} waiting for a message's peer", "timeout") from None
             with self._lock:
                 if self._finished == index:
                     transfer.finish(length)

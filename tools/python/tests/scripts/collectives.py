@@ -1,5 +1,9 @@
 """Every call of torch.distributed, on 4 ranks. It does not import genz."""
 
+import threading
+import time
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
@@ -25,6 +29,8 @@ assert scalar == 4 + 8j
 dist.all_reduce((tensor := given(me))[:, 0], ReduceOp.MIN)
 assert_close(tensor, torch.stack([given(0)[:, 0], given(me)[:, 1]], 1))
 dist.all_reduce(torch.empty(0))
+dist.all_reduce(tensor := given(me))
+tensor.resize_(100)
 dist.broadcast(weight := given(me).requires_grad_(), 2)
 assert_close(weight, given(2))
 dist.reduce(tensor := given(me), 1)
@@ -76,4 +82,26 @@ try:
     dist.all_reduce(torch.ones(1 + me // 3), async_op=True).get_future().wait()
 except RuntimeError as error:
     print(f"refused: {error}\n", end="")
-dist.destroy_process_group()
+
+brief = dist.new_group(timeout=timedelta(seconds=1))
+if me < 3:
+    try:
+        match me:
+            case 0:
+                dist.all_to_all(list(given(me)), list(given(me)), brief, async_op=True).get_future().wait()
+            case 1:
+                dist.recv(torch.empty(1), 3, brief)
+            case 2:
+                dist.send(long, 3, brief)
+    except RuntimeError as error:
+        print(f"gave up: {error}\n", end="")
+
+
+def outlive_the_main_thread():
+    time.sleep(0.3 * (me == 0))
+    assert_close(dist.all_reduce(given(me), async_op=True).get_future().wait(), [everyone.sum(0)])
+    print("outlived\n", end="")
+    dist.destroy_process_group()
+
+
+threading.Thread(target=outlive_the_main_thread).start()
