@@ -43,13 +43,15 @@ def run(what: File, /, *, algorithm: str | Algorithm | None = None, **flags: Fla
 
 
 @_listing_flags
-def bench(what: File, /, *, algorithm: str | Algorithm | Iterable[str | Algorithm] = (), **flags: Flag) -> Sweep:
+def bench(
+    what: File, /, *, algorithm: str | Algorithm | Iterable[str | Algorithm] | None = None, **flags: Flag
+) -> Sweep:
     """Sweeps sizes, algorithms, topologies, lateness and skew modes. Gives rows that `pandas.DataFrame` takes.
 
     A combination that cannot run is left out, with a warning. `vary={"loss": [0, 0.01]}` sweeps any other setting.
     """
     customs: dict[str, Algorithm] = {}
-    names = [_add(customs, each) if callable(each) else each for each in items(algorithm)]
+    names = [_add(customs, each) if callable(each) else each for each in items(algorithm) if each is not None]
     return Sweep._of(_execute("bench", what, {**flags, "algorithm": names or None}, customs))
 
 
@@ -76,9 +78,16 @@ def encode(packets: Mapping[str, Any] | Iterable[Mapping[str, Any]], /, **flags:
 
     Fields that are left out are 0, except that lengths and CRCs are worked out. An error's line is the packet's number.
     """
-    text = "\n".join(json.dumps(dict(packet)) for packet in ([packets] if isinstance(packets, Mapping) else packets))
+    listed = [packets] if isinstance(packets, Mapping) else packets
+    text = "\n".join(json.dumps(dict(packet), default=_from_numpy) for packet in listed)
     pipe = _native.Pipe(("encode", "-", words(flags)), text.encode())
     return [bytes.fromhex(line.decode()) for line in _lines(pipe)]
+
+
+def _from_numpy(value: Any) -> object:
+    if not hasattr(value, "tolist"):
+        raise InputError(f"a packet cannot hold a value of type {type(value).__name__}")
+    return value.tolist()
 
 
 def _once(command: str, what: File, algorithm: str | Algorithm | None, flags: Mapping[str, Flag]) -> Outcome:

@@ -5,7 +5,7 @@ Times are in nanoseconds. The manual's pages on scenarios, captures and performa
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self, TypeAlias, get_args, get_type_hints
@@ -57,6 +57,13 @@ class Record(dict[str, Any]):
 setattr(Record, "__getattr__", Record._field)  # noqa: B010
 
 
+class AnyRecord(Record):
+    """A record whose fields are not declared, so type checkers allow any."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self._field(name)
+
+
 @cache
 def _nested(record: type) -> dict[str, type[Record]]:
     """The fields that hold a record or a list of them, each with the record's class."""
@@ -65,22 +72,21 @@ def _nested(record: type) -> dict[str, type[Record]]:
 
 
 class _Shown:
-    """Prints as the command does, and draws itself in a notebook."""
+    """Prints as the command does, and draws itself in a notebook. One that no command made prints as plain data."""
 
     __slots__ = ()
 
-    def _outcome(self) -> Outcome:
-        outcome: Outcome = vars(self)["outcome"]
-        return outcome
+    def _outcome(self) -> Outcome | None:
+        return vars(self).get("outcome")
 
     def __repr__(self) -> str:
-        return self._outcome().text
+        return outcome.text if (outcome := self._outcome()) else super().__repr__()
 
-    def __getstate__(self) -> dict[str, Drawn]:
-        return {"outcome": Drawn.of(self._outcome())}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"outcome": (outcome := self._outcome()) and Drawn.of(outcome)}
 
-    def _repr_html_(self) -> str:
-        return self._outcome().html()
+    def _repr_html_(self) -> str | None:
+        return outcome.html() if (outcome := self._outcome()) else None
 
 
 class _ShownRecord(_Shown, Record):
@@ -120,9 +126,9 @@ class TraceTimes(Record):
 
     compute_ns: int
     exposed_ns: int
-    kinds: list[Record]
-    critical_path: list[Record]
-    waited_for: list[Record]
+    kinds: list[AnyRecord]
+    critical_path: list[AnyRecord]
+    waited_for: list[AnyRecord]
 
 
 class Workload(Record):
@@ -156,7 +162,7 @@ class Workload(Record):
     punctual_wait: Summary
     to_partial: Summary | None
     after_last: Summary
-    last: list[Record]
+    last: list[AnyRecord]
     trace: TraceTimes | None
 
 
@@ -212,7 +218,7 @@ class Report(_ShownRecord):
     workloads: list[Workload]
     ranks: list[Rank]
     links: list[Link]
-    flows: list[Record]
+    flows: list[AnyRecord]
     counters: dict[str, int]
     leftover: list[str]
     peak_node_bytes: int | None
@@ -259,7 +265,7 @@ class Row(Record):
 class Sweep(_Shown, list[Row]):
     """The rows of a sweep."""
 
-    refused: list[str]
+    refused: Sequence[str] = ()
     """Why each of the combinations without a row could not run."""
 
     @classmethod
@@ -269,8 +275,10 @@ class Sweep(_Shown, list[Row]):
         vars(sweep).update(outcome=outcome, refused=found["refused"])
         return sweep
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | super().__getstate__()
+    def _outcome(self) -> Outcome | None:
+        """The command's table and pictures no longer hold once the rows are sorted or changed."""
+        outcome = super()._outcome()
+        return outcome if outcome and self == json.loads(outcome.json)["rows"] else None
 
 
 class Collective(Record):
@@ -288,13 +296,13 @@ class Collective(Record):
     members: int
     start_ns: int
     duration_ns: int
-    last: Record | None
+    last: AnyRecord | None
     retries: int
     polls: int
     outcome: str
     abort: str | None
-    absent: list[Record]
-    unanswered: list[Record]
+    absent: list[AnyRecord]
+    unanswered: list[AnyRecord]
 
 
 class Explanation(_ShownRecord):
@@ -305,10 +313,10 @@ class Explanation(_ShownRecord):
     damaged: int
     duration_ns: int
     collectives: list[Collective]
-    stragglers: list[Record]
+    stragglers: list[AnyRecord]
     recoveries: list[Recovery]
-    links: list[Record]
-    trees: list[Record]
+    links: list[AnyRecord]
+    trees: list[AnyRecord]
     caveats: list[str]
 
 

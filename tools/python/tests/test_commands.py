@@ -12,9 +12,10 @@ import genz
 import genz.program
 import nbclient
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
-from genz.results import Record
+from genz.results import AnyRecord, Record
 
 
 def test_keywords_give_what_the_flags_do(command):
@@ -35,6 +36,28 @@ def test_keywords_give_what_the_flags_do(command):
     assert (report.workloads[0].last[0].rank, report.workloads[0].bound.kind) == (3, "lateness")
     matrix = genz.sim("all-to-all", topology="star:2", counts=[[1, 2], [3, 4]])
     assert matrix == genz.sim("all-to-all", topology="star:2", counts="1,2;3,4")
+
+
+def test_values_of_numpy_and_pandas_mean_what_they_say(tmp_path):
+    for given, meant in [
+        ({"delay": pd.Timedelta(250, "ns")}, {"delay": "250ns"}),
+        ({"recover": np.True_, "verify": np.False_}, {"recover": True, "verify": False}),
+        ({"count": np.array(5), "late": {range(2): "1ms"}}, {"count": 5, "late": "0-1=1ms"}),
+        ({"counts": pd.DataFrame([[1.0, 2], [3, 4]])}, {"counts": "1,2;3,4"}),
+        ({"capture": bytes(tmp_path / "run.pcapng")}, {"capture": tmp_path / "run.pcapng"}),
+    ]:
+        assert genz.sim("all-to-all", ranks=2, **given) == genz.sim("all-to-all", ranks=2, **meant)
+    assert genz.bench("barrier", algorithm=None) == genz.bench("barrier")
+    plain, numpys = genz.encode({"format": "Core64 Read", "fields": {"dcid": dcid}} for dcid in (5, np.int64(5)))
+    assert plain == numpys
+
+
+def test_a_rebuilt_or_changed_result_prints_what_it_holds():
+    report, sweep = genz.Report(json.loads(json.dumps(genz.sim("barrier")))), genz.bench("broadcast", sizes="8..64")
+    sweep.pop()
+    for result, plain in [(report, dict), (sweep, list), (genz.Sweep(sweep), list)]:
+        for each in [result, pickle.loads(pickle.dumps(result))]:
+            assert (repr(each), each._repr_html_()) == (repr(plain(result)), None)
 
 
 def test_an_error_has_the_command_lines_message(command):
@@ -82,7 +105,7 @@ def test_packets_survive_decode_and_encode(tmp_path, command):
 
 def test_results_declare_every_field_and_draw_themselves(tmp_path, examples):
     def check(record):
-        assert type(record) is Record or set(record) - {"from", "values"} <= set(get_type_hints(type(record)))
+        assert type(record) is AnyRecord or set(record) - {"from", "values"} <= set(get_type_hints(type(record)))
         for value in record.values():
             for nested in value if isinstance(value, list) else [value]:
                 if isinstance(nested, Record):
