@@ -3,6 +3,7 @@
 # PyTorch's stubs list overloads for its callers, and it calls a subclass in only one of those ways.
 # mypy: disable-error-code="override, assignment"
 
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
@@ -69,6 +70,7 @@ class ProcessGroupGenz(dist.ProcessGroup):
         """The fabric's group, for collectives on NumPy arrays."""
         self._name, self._description, self._timeout = name, "", timeout
         self._last: Work | None = None
+        self._kept: deque[Work] = deque(maxlen=64)
 
     def getBackendName(self) -> str:
         return "genz"
@@ -102,7 +104,11 @@ class ProcessGroupGenz(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._work([self._post("all-reduce", each, [each], _op(opts)) for each in tensors], tensors)
+        work = self._work([self._post("all-reduce", each, [each], _op(opts)) for each in tensors], tensors)
+        # `join` gives such a work to C++, which holds only its base and would wait on that for ever.
+        if getattr(opts, "asyncOp", False) and [each.numel() for each in tensors] == [1]:
+            self._kept.append(work)
+        return work
 
     def reduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         root = _root(opts)

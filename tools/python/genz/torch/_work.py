@@ -127,6 +127,11 @@ class Work(dist.Work):
         return self._source_rank()
 
     def get_future(self) -> Future[list[Tensor]]:
+        if not self._future and self._finished == len(self._transfers):
+            # After a wait, DDP reads the future's value without waiting again.
+            ended: Future[list[Tensor]] = Future()
+            ended.set_result(self._tensors)
+            return ended
         self._future = self._future or self.future_after(lambda: None)
         return self._future
 

@@ -62,8 +62,18 @@ def fsdp(mesh):
     return wrap
 
 
+def train_unevenly(group):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), process_group=group)
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + dist.get_rank()):
+            model(torch.randn(4, 2)).exp().sum().backward()
+    return [model.state_dict(), [weight.grad for weight in model.parameters()]]
+
+
 dist.init_process_group("genz")
 gloo = dist.new_group(backend="gloo")
+torch.testing.assert_close(train_unevenly(None), train_unevenly(gloo))
 expected = train(ddp(gloo))
 torch.testing.assert_close(train(ddp(None), victims["ddp"]), expected)
 torch.testing.assert_close(train(ddp(None, genz.torch.SkewState("two-phase"))), expected)
