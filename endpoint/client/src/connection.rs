@@ -6,6 +6,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::process;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
@@ -31,6 +32,8 @@ struct Connection {
     welcomed: (Instant, Time),
     /// The thread that runs completion handlers.
     reader: OnceLock<ThreadId>,
+    /// The process that attached. A forked child shares its socket, and must leave that alone.
+    owner: u32,
 }
 
 struct Buffers {
@@ -49,7 +52,13 @@ pub fn connect(path: &Path) -> Result<Arc<Session>, Error> {
         _ => return Err(failed("that is not an endpoint's socket".into())),
     };
     let buffers = Mutex::new(Buffers { memory, places: BTreeMap::new() });
-    let connection = Arc::new(Connection { socket, buffers, welcomed: (Instant::now(), now), reader: OnceLock::new() });
+    let connection = Arc::new(Connection {
+        socket,
+        buffers,
+        welcomed: (Instant::now(), now),
+        reader: OnceLock::new(),
+        owner: process::id(),
+    });
     let session = Session::new(rank, size, connection.clone());
     let weak = Arc::downgrade(&session);
     let reader = thread::Builder::new().name("genz-reader".into()).spawn(move || connection.listen(&weak));
@@ -70,6 +79,11 @@ impl Transport for Connection {
     }
 
     fn transmit(&self, mut call: Call, input: Cow<[u8]>) -> Result<(), Error> {
+        if process::id() != self.owner {
+            return Err(Error::disconnected(
+                "a forked process cannot use its parent's member; it must attach for itself",
+            ));
+        }
         if let Some((place, span)) = call.verb.place() {
             let mut buffers = lock(&self.buffers);
             let full = || Error::refused(format_args!("open operations may hold {} GiB in all", SHARED_BYTES >> 30));
@@ -83,7 +97,9 @@ impl Transport for Connection {
     }
 
     fn close(&self) {
-        let _ = socket::shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+        if process::id() == self.owner {
+            let _ = socket::shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+        }
     }
 }
 

@@ -130,6 +130,9 @@ impl ScheduleBuilder {
 impl Region {
     /// It in this many pieces. The first are one element longer if it does not divide evenly.
     fn split(&self, parts: u32) -> PyResult<Vec<Self>> {
+        if parts == 0 {
+            return Err(errors::input("a region cannot be split into 0 parts"));
+        }
         genz_fabric::limits::CUSTOM_STEPS.check(parts.into()).map_err(errors::input)?;
         Ok(self.0.split(parts).into_iter().map(Self).collect())
     }

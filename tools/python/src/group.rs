@@ -9,7 +9,7 @@ use genz_collective::{CollectiveParams, Counts};
 use genz_endpoint::Sizes;
 use genz_fabric::units::parse_span;
 use genz_lab::scenario::Workload;
-use genz_lab::{Algorithm, DataType, Kind, Scenario};
+use genz_lab::{Algorithm, DataType, Kind, Scenario, Span};
 use genz_schedule::algorithms;
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -91,10 +91,14 @@ impl Member {
         self.member.now().as_ns()
     }
 
+    /// The timeout of a group that asks for this one.
+    fn timeout_ns(&self, asked: &str) -> PyResult<u64> {
+        Ok(parse_span(self.timeout.as_deref().unwrap_or(asked)).map_err(errors::input)?.as_ns())
+    }
+
     /// No ranks stand for all.
-    fn group(&self, py: Python<'_>, ranks: Option<Vec<u32>>, timeout: String) -> PyResult<Group> {
-        let member =
-            self.member.with_timeout(parse_span(self.timeout.as_ref().unwrap_or(&timeout)).map_err(errors::input)?);
+    fn group(&self, py: Python<'_>, ranks: Option<Vec<u32>>, timeout: &str) -> PyResult<Group> {
+        let member = self.member.with_timeout(Span::from_ns(self.timeout_ns(timeout)?));
         let mut joining = ranks.map_or_else(|| member.world(), |ranks| member.group(&ranks));
         let group = self.waiter.wait(py, None, |context| std::pin::Pin::new(&mut joining).poll(context))?;
         let group = group.map_err(|error| errors::of_operation(&error))?;

@@ -141,3 +141,21 @@ world.receive(1, int).wait(), sent.wait()
     command("launch", "--ranks", 3, "--algorithm", "ring", "--record", tmp_path, "--", sys.executable, "-c", script)
     kinds = genz.sim(tmp_path).workloads[0].trace.kinds
     assert sorted(kind.operations for kind in kinds if kind.kind != "host") == [3, 3]
+
+
+def test_a_forked_child_leaves_its_parent_attached_and_a_rank_that_left_is_named(namespaces, command):
+    script = """
+import os, subprocess, sys
+from genz.program import Member
+world = Member.attach().world()
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+world.barrier().wait()
+# It holds the pipe of standard error, so the test ends only if it is ended too.
+subprocess.Popen(["sleep", "600"])
+if world.rank == 0:
+    world.barrier().wait()
+"""
+    said = command("launch", "--ranks", 2, "--timeout", "3s", "--", sys.executable, "-c", script, status=1).stderr
+    assert "genz: rank 0 failed" in said and "had exited before that: 1" in said and "has gone" not in said

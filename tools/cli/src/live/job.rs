@@ -13,7 +13,7 @@ use genz_lab::scenario::Driver;
 use genz_lab::{Algorithm, Scenario, Span};
 use genz_runtime::attach::JobFabric;
 use genz_trace::Files;
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::recording;
@@ -118,6 +118,16 @@ impl Job {
         Ok(Self { child: command.spawn()?, is_interrupted, terminate_at: None })
     }
 
+    /// Starts it in a session of its own, which Ctrl-C does not reach.
+    pub fn start_leader(command: &mut Command) -> io::Result<Self> {
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        Self::start(unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) })
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Relaxed)
+    }
+
     /// Gives it only a little longer.
     pub fn hurry(&mut self) {
         self.terminate_at.get_or_insert(Instant::now() + GRACE);
@@ -135,33 +145,27 @@ impl Job {
         self.child.try_wait().ok().flatten()
     }
 
-    pub fn has_succeeded(&mut self) -> bool {
-        self.status().is_some_and(|status| status.success())
-    }
-
     /// Waits until it is over, and then ends it if it has not ended.
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
         while !self.is_over() {
             std::thread::sleep(POLL);
         }
-        self.terminate()?;
+        if self.child.try_wait()?.is_none() {
+            kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM)?;
+        }
         self.child.wait()
     }
 
-    /// Ends those that still run: by SIGTERM, and a little later by SIGKILL.
+    /// Ends jobs that [lead](Self::start_leader), and all that they started: by SIGTERM, and a little later by SIGKILL.
     pub fn end_all(jobs: &mut [Self]) -> io::Result<()> {
-        jobs.iter_mut().try_for_each(Self::terminate)?;
+        // A group that has no process left is no error.
+        let signal = |job: &Self, signal| _ = killpg(Pid::from_raw(job.child.id().cast_signed()), signal);
+        jobs.iter().for_each(|job| signal(job, Signal::SIGTERM));
         let deadline = Instant::now() + GRACE;
         while Instant::now() < deadline && jobs.iter_mut().any(|job| job.status().is_none()) {
             std::thread::sleep(POLL);
         }
-        jobs.iter_mut().try_for_each(|job| job.child.kill().and_then(|()| job.child.wait()).map(drop))
-    }
-
-    fn terminate(&mut self) -> io::Result<()> {
-        if self.child.try_wait()?.is_none() {
-            kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM)?;
-        }
-        Ok(())
+        jobs.iter().for_each(|job| signal(job, Signal::SIGKILL));
+        jobs.iter_mut().try_for_each(|job| job.child.wait().map(drop))
     }
 }

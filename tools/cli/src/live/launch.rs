@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use genz_lab::Span;
 use genz_runtime::attach::JobFabric;
@@ -35,21 +35,31 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     args.job.prepare()?;
     let mut fabric = JobFabric::open(&scenario)?;
     let mut ranks = args.start(&fabric)?;
+    let mut ends = Vec::new();
     let served = fabric.serve(|| {
-        let mut ends = ranks.iter_mut().map(|rank| rank.is_over().then(|| rank.has_succeeded()));
-        ends.try_fold(true, |all, end| (end != Some(false)).then_some(all && end.is_some())).unwrap_or(true)
+        ends = Vec::from_iter(ranks.iter_mut().map(Job::status));
+        ends.iter().all(Option::is_some) || ends.iter().flatten().any(|end| !end.success()) || ranks[0].is_interrupted()
     });
     // Those that fail from here on only follow, so they are not named.
-    let failures = ranks.iter_mut().enumerate().filter_map(|(rank, job)| Some((rank, job.status()?)));
-    let failures = failures.filter(|(_, status)| !status.success());
-    let mut failures = Vec::from_iter(failures.map(|(rank, status)| format!("rank {rank} failed ({status})")));
-    if failures.is_empty() && !ranks.iter_mut().all(Job::has_succeeded) {
-        failures.push("the job was interrupted".into());
-    }
+    let failures = failures(&ends);
     Job::end_all(&mut ranks).map_err(Failure::run)?;
     let (stats, last_counts) = served.and_then(|()| fabric.close())?;
     let summary = most_often_last(&last_counts, "collectives").map(|line| format!("genz: {line}")).unwrap_or_default();
     args.job.conclude(&fabric, &stats, "launch", &summary, &failures)
+}
+
+/// What to say of a job whose ranks have ended so, or not yet.
+fn failures(ends: &[Option<ExitStatus>]) -> Vec<String> {
+    let ended = || (0..).zip(ends).filter_map(|(rank, end)| Some((rank, (*end)?)));
+    let failed = ended().filter(|(_, end)| !end.success()).map(|(rank, end)| format!("rank {rank} failed ({end})"));
+    let (mut lines, gone) =
+        (Vec::from_iter(failed), Vec::from_iter(ended().filter(|it| it.1.success()).map(|it| it.0)));
+    match (lines.is_empty(), gone.len()) {
+        (true, count) if count < ends.len() => lines.push("the job was interrupted".into()),
+        (false, 1..) => lines.push(format!("these ranks had exited before that: {}", genz_scenario::rank_list(&gone))),
+        _ => {}
+    }
+    lines
 }
 
 impl Args {
@@ -70,7 +80,7 @@ impl Args {
             command.env("GENZ_SOCKET", socket).env("GENZ_ALGORITHM", self.job.algorithm.name());
             command.envs(self.timeout.map(|timeout| ("GENZ_TIMEOUT", format!("{}ps", timeout.as_ps()))));
             command.envs(self.job.record.as_ref().map(|_| ("GENZ_RECORD_FOLDER", fabric.folder())));
-            Job::start(&mut command)
+            Job::start_leader(&mut command)
                 .map_err(|cause| Failure::usage(format_args!("cannot start {}: {cause}", self.command[0].display())))
         };
         sockets.iter().enumerate().map(start).collect()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import InputError
+from .._flags import word
 from ..program import Group, Member
 from ._work import Transfer, Work, as_bytes
 
@@ -31,7 +32,8 @@ def create(options: Any, _: object) -> "ProcessGroupGenz":
     ranks = options.global_ranks_in_group or range(options.group_size)
     if options.group_rank >= len(ranks) or ranks[options.group_rank] != member.rank:
         raise InputError(f"this process is rank {member.rank} of the fabric, so it must be that rank in PyTorch too")
-    return ProcessGroupGenz(member.group(ranks, options.timeout), options.group_id, options.timeout)
+    timeout = timedelta(microseconds=member._native.timeout_ns(word(options.timeout)) / 1000)
+    return ProcessGroupGenz(member.group(ranks, options.timeout), options.group_id, timeout)
 
 
 @cache
