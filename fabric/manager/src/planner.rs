@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use genz_collective::recovery::Handover;
@@ -10,6 +11,7 @@ use genz_collective::{GroupPlan, MessageTuning, PlanCache, Split, Timers, Vertex
 use genz_fabric::NodeId;
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::limits::{self, Exceeded};
+use genz_fabric::rng::Rng;
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -105,6 +107,9 @@ pub struct Planner {
     joins: Vec<u8>,
     /// Set once any group has had a key of its own; until then ports let every key through.
     keyed: bool,
+    /// The lowest group id, and the key and first collective of a group that asks for none.
+    first_id: u32,
+    defaults: (u8, u64),
 }
 
 #[derive(Debug)]
@@ -165,12 +170,30 @@ impl Planner {
             groups: BTreeMap::new(),
             epoch: 1,
             keyed: false,
+            first_id: 1,
+            defaults: (0, 0),
         }
+    }
+
+    /// With a seed, its ids come from ranges that do not meet. Contexts repeat after 255 nodes.
+    #[must_use]
+    pub fn scrambled(mut self, seed: Option<u64>) -> Self {
+        let Some(mut rng) = seed.map(Rng::new) else { return self };
+        let mut draw = |range: Range<u64>| range.start + rng.below(range.end - range.start);
+        (self.first_id, self.epoch) = (draw(0x100..0x800) as u32, draw(0x1000..0xf000) as u16);
+        self.defaults = (draw(2..64) as u8, draw(0x100_0000..0xf000_0000));
+        // 101 shares no factor with 255.
+        let first = draw(0..255);
+        (0..).zip(&mut self.joins).for_each(|(node, joins)| *joins = ((first + 101 * node) % 255 + 1) as u8);
+        self
     }
 
     /// Plans a group and reserves what it needs. The plan has those of its subgroups, which must be made too.
     pub fn create(&mut self, spec: &GroupSpec) -> Result<Change, PlanError> {
         self.check(spec)?;
+        let akey = if spec.akey == 0 { self.defaults.0 } else { spec.akey };
+        let first_collective = if spec.first_collective == 0 { self.defaults.1 } else { spec.first_collective };
+        let spec = &GroupSpec { akey, first_collective, ..spec.clone() };
         let (teams, specs) = self.split(spec);
         limits::GROUPS.check((self.groups.len() + specs.len()) as u64 + 1)?;
         let made = Vec::from_iter(specs.iter().map(|spec| self.reserve(spec, None, None)));
@@ -371,10 +394,10 @@ impl Planner {
                 })
                 .expect("the members are connected");
 
-        let id = (1..)
+        let id = (self.first_id..)
             .zip(self.groups.keys())
             .find(|&(id, &taken)| id != taken)
-            .map_or(self.groups.len() as u32 + 1, |(id, _)| id);
+            .map_or(self.groups.len() as u32 + self.first_id, |(id, _)| id);
         let id = earlier.map_or(id, |earlier| earlier.id);
         let member = |(rank, &node)| {
             let vertex = self.vertex(node, id);

@@ -81,7 +81,8 @@ impl<'a> CheckedScenario<'a> {
 
     /// The groups that a run would start with, each with its name.
     pub fn plans(&self) -> Result<Vec<(String, Arc<GroupPlan>)>> {
-        let mut planner = Planner::new(Arc::clone(&self.topology), self.scenario.slots);
+        let mut planner =
+            Planner::new(Arc::clone(&self.topology), self.scenario.slots).scrambled(self.scenario.scramble);
         let plan = |group: JobGroup| {
             let job = &self.job_set.jobs[group.jobs[0]];
             let own = job

@@ -75,8 +75,10 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
         let is_whole = topology.nodes().iter().all(|&node| driver.runs(node));
         let why = "--recover needs one manager for the whole fabric, and some of these nodes run elsewhere";
         Error::refuse_first([(scenario.recover && !is_whole, why)])?;
-        let (planner, policy) =
-            (Planner::new(Arc::clone(&topology), scenario.slots), setup::policy(&scenario, reroutes));
+        let (planner, policy) = (
+            Planner::new(Arc::clone(&topology), scenario.slots).scrambled(scenario.scramble),
+            setup::policy(&scenario, reroutes),
+        );
         let tune = move |members, timeout| setup::group_spec(&scenario, &topology, members, timeout, limit);
         let (manager, (casualties, patience, stopped, host)) =
             (Manager::new(planner, placement, policy, tune), Default::default());

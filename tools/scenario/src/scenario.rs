@@ -17,6 +17,8 @@ pub struct Scenario {
     pub driver: Driver,
     /// Decides the data, the faults, random placement and drawn lateness.
     pub seed: u64,
+    /// Draws the ids of groups from this seed, so that a node which swaps two fields is found out.
+    pub scramble: Option<u64>,
     /// A shape such as `tree:4x8`, the path of a topology file, or the text of one.
     pub topology: String,
     /// How many endpoints have a rank. `None` is all of them.
@@ -441,6 +443,7 @@ impl Default for Scenario {
         Self {
             driver: Driver::Sim,
             seed: 1,
+            scramble: None,
             topology: "tree:2x4".into(),
             ranks: None,
             placement: "packed".into(),

@@ -137,6 +137,12 @@ pub const FABRIC: &[Setting<Scenario>] = &[
     field!("packets-per-frame", "N", packets_per_frame, "The most packets in one frame [default: all that fit]"),
     field!("retry", "TIME", retry, "How long a requester waits before it first polls [default: suits the fabric]"),
     field!("window", "N", window, "Segments in flight for each collective [default: suits the fabric]"),
+    field!(
+        "scramble",
+        "SEED",
+        scramble,
+        "Give the group, its epoch, contexts, key and first collective values that all differ"
+    ),
     field!("seed", "N", seed, "Decides the data, the faults, random placement and drawn lateness"),
     field!("capture", "FILE", capture, "Write every link's packets to this pcapng file"),
 ];
