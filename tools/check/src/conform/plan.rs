@@ -21,6 +21,8 @@ pub struct Plans {
 #[derive(Clone, Debug, Deserialize)]
 #[allow(missing_docs, reason = "docs/protocol.md defines the plan's fields")]
 pub struct ExportedGroup {
+    #[serde(default)]
+    pub name: Option<String>,
     pub id: u32,
     pub epoch: u16,
     pub akey: u8,
@@ -28,6 +30,12 @@ pub struct ExportedGroup {
     pub lanes: u32,
     pub first_collective: u64,
     pub poll_ns: u64,
+    pub give_up_ns: Option<u64>,
+    pub timeout_ns: Option<u64>,
+    #[serde(default)]
+    pub multicast: u32,
+    #[serde(default)]
+    pub skewed: bool,
     #[serde(default)]
     pub encapsulate: bool,
     pub members: Vec<ExportedVertex>,

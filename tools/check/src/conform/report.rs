@@ -49,7 +49,9 @@ impl Report {
         let finding = self.findings.entry(rule).or_default();
         *if holds { &mut finding.passed } else { &mut finding.failed } += 1;
         if !holds && finding.examples.len() < EXAMPLES {
-            finding.examples.push(printable(&why.to_string()));
+            finding
+                .examples
+                .push(Vec::from_iter(why.to_string().splitn(2, "\nframe ").map(printable)).join("\nframe "));
         }
     }
 
@@ -108,7 +110,11 @@ impl fmt::Display for Report {
                 _ => ("FAIL", format!(" ({})", finding.tally())),
             };
             writeln!(f, "{status}  {rule:<4} {}{tally}", rule.text())?;
-            finding.examples.iter().try_for_each(|example| writeln!(f, "           {example}"))?;
+            finding
+                .examples
+                .iter()
+                .flat_map(|example| example.lines())
+                .try_for_each(|example| writeln!(f, "           {example}"))?;
             finding.skipped.iter().try_for_each(|why| writeln!(f, "           not checked: {why}"))?;
         }
         let (broken, unchecked) = (self.broken().len(), self.unchecked());

@@ -1,19 +1,23 @@
 //! `genz conform`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use genz_capture::{ReadError, Reader};
+use genz_capture::{AtomicFile, ReadError, Reader};
 use genz_check::conform::capture::{Checker, MOST_REQUESTS, Options};
 use genz_check::conform::codec::{LineCodec, ShellCommand, own_decoder, own_encoder};
+use genz_check::conform::live::{Feature, TestPort};
 use genz_check::conform::plan::Plans;
 use genz_check::conform::{Report, Rule, cases, codec, live};
 use genz_fabric::units;
+use genz_lab::Scenario;
+use genz_runtime::cosim::Cosim;
 
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::{create, print};
+use crate::output::{create, note, print};
 use crate::packets::read_failure;
 
 /// Check a codec, a capture or a live node against the rules of the format and the protocol
@@ -26,13 +30,15 @@ use crate::packets::read_failure;
   genz conform --decoder './my-codec decode' --encoder './my-codec encode' --junit codec.xml
   genz conform run.pcapng
   genz plan --topology star:3 --link veth > plan.json
-  genz conform --interface eth1 --plan plan.json --node a0")]
+  genz conform --interface eth1 --plan plan.json --node a0
+  genz conform --interface eth1 --plan plan.json --node e1 --scenario posts.toml --start './member eth1 plan.json'
+  genz conform --plan plan.json --cosim a0=./bench")]
 pub struct Conform {
     /// A capture to check against the protocol; `-` is standard input
-    #[arg(group = "captured", conflicts_with_all = ["codecs", "cases", "interface"])]
+    #[arg(group = "captured", conflicts_with_all = ["codecs", "cases", "live"])]
     file: Option<PathBuf>,
     /// The same as giving FILE
-    #[arg(long, value_name = "FILE", group = "captured", conflicts_with_all = ["codecs", "cases", "interface"])]
+    #[arg(long, value_name = "FILE", group = "captured", conflicts_with_all = ["codecs", "cases", "live"])]
     capture: Option<PathBuf>,
     /// Write the report as JUnit XML too
     #[arg(long, value_name = "FILE")]
@@ -46,7 +52,7 @@ pub struct Conform {
     #[command(flatten)]
     codecs: Codecs,
     /// Run the cases in this file, and not the built-in ones. Repeatable
-    #[arg(long, value_name = "FILE", help_heading = "A codec", conflicts_with = "interface")]
+    #[arg(long, value_name = "FILE", help_heading = "A codec", conflicts_with = "live")]
     cases: Vec<PathBuf>,
     /// Links damaged packets on purpose, so a bad CRC breaks no rule
     #[arg(long, help_heading = "A capture", requires = "captured")]
@@ -58,14 +64,36 @@ pub struct Conform {
     #[arg(long, value_name = "N", help_heading = "A capture", requires = "captured")]
     size: Option<u32>,
     /// The interface whose other end is the node
-    #[arg(long, value_name = "NAME", help_heading = "A live node", requires_all = ["plan", "node"], conflicts_with = "codecs")]
+    #[arg(long, value_name = "NAME", help_heading = "A live node", requires_all = ["plan", "node"], group = "live", conflicts_with = "codecs")]
     interface: Option<String>,
-    /// What `genz plan` wrote, which the node has just been started with
+    /// A shell command that starts the node there. It is run afresh for each test that needs that
+    #[arg(long, value_name = "COMMAND", help_heading = "A live node", requires = "interface")]
+    start: Option<String>,
+    /// In place of an interface: a command that plays the node in lockstep with virtual time
+    #[arg(
+        long,
+        value_name = "NODE=COMMAND",
+        help_heading = "A live node",
+        requires = "plan",
+        group = "live",
+        conflicts_with = "codecs"
+    )]
+    cosim: Option<Cosim>,
+    /// What `genz plan` wrote, and the node is started with
     #[arg(long, value_name = "FILE", help_heading = "A live node", conflicts_with_all = ["codecs", "cases"])]
     plan: Option<PathBuf>,
-    /// The node's name in the plan: an accelerator such as a0, or a member that posts two all-reduces
-    #[arg(long, value_name = "NAME", help_heading = "A live node", requires = "interface")]
+    /// The node's name in the plan: an accelerator such as a0, or a member such as e1
+    #[arg(long, value_name = "NAME", help_heading = "A live node", requires = "live")]
     node: Option<String>,
+    /// What a member's program posts, with its `input`, and where it writes its results
+    #[arg(long, value_name = "FILE", help_heading = "A live node", requires = "live")]
+    scenario: Option<PathBuf>,
+    /// What the node must do beyond the basic level: basic, all, or a list of features [default: find out]
+    #[arg(long, value_name = "LIST", help_heading = "A live node", requires = "live", value_parser = parse_features)]
+    offers: Option<BTreeSet<Feature>>,
+    /// Save all that crossed the link here [default: genz-conform.pcapng, if a rule is broken]
+    #[arg(long, value_name = "FILE", help_heading = "A live node", requires = "live")]
+    save: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -89,15 +117,15 @@ impl Conform {
             return Status::Success.after(listed);
         }
         let junit = self.junit.as_deref().map(create).transpose()?;
-        let (report, stopped) =
-            match (self.file.as_ref().or(self.capture.as_ref()), self.interface.as_ref().zip(self.node.as_ref())) {
-                (Some(path), _) => self.check_capture(path)?,
-                (None, Some((interface, node))) => (self.check_node(interface, node)?, None),
-                (None, None) if self.plan.is_some() => {
-                    return Err(Failure::usage("--plan goes with a capture, or with --interface"));
-                }
-                (None, None) => (self.check_codec()?, None),
-            };
+        let node = self.cosim.as_ref().map(Cosim::node).or(self.node.as_deref());
+        let (report, stopped) = match (self.file.as_ref().or(self.capture.as_ref()), node) {
+            (Some(path), _) => self.check_capture(path)?,
+            (None, Some(node)) => (self.check_node(node)?, None),
+            (None, None) if self.plan.is_some() => {
+                return Err(Failure::usage("--plan goes with a capture, with --interface or with --cosim"));
+            }
+            (None, None) => (self.check_codec()?, None),
+        };
         if let Some((path, mut file)) = self.junit.as_deref().zip(junit) {
             let written = file.write_all(report.junit().as_bytes()).and_then(|()| file.commit());
             written.map_err(|error| Failure::Usage(cannot_write(path, &error)))?;
@@ -154,13 +182,41 @@ impl Conform {
         }
     }
 
-    fn check_node(&self, interface: &str, node: &str) -> Result<Report, Failure> {
-        let plans = self.plans()?.ok_or_else(|| Failure::usage("--interface needs --plan"))?;
-        let mut wire = live::InterfacePort::open(interface).map_err(Failure::usage)?;
-        live::check(&mut wire, &plans, node, self.timeout_or(2)).map_err(|error| match error {
+    fn check_node(&self, node: &str) -> Result<Report, Failure> {
+        let (path, plans) =
+            self.plan.as_ref().zip(self.plans()?).ok_or_else(|| Failure::usage("a live node needs --plan"))?;
+        let scenario = self.scenario.as_ref().map(Scenario::load).transpose()?;
+        self.save.as_deref().map(create).transpose()?;
+        let mut options = live::Options {
+            node,
+            timeout: self.timeout_or(2),
+            scenario: scenario.as_ref(),
+            offers: self.offers.clone(),
+        };
+        let mut port: Box<dyn TestPort> = match (&self.cosim, self.interface.as_deref()) {
+            (Some(cosim), _) => {
+                let port = live::LockstepPort::open(cosim.clone(), genz_scenario::read_text(path)?)?;
+                options.offers = options.offers.or_else(|| port.features());
+                Box::new(port)
+            }
+            (_, name) => Box::new(
+                live::InterfacePort::open(name.unwrap_or_default(), self.start.clone()).map_err(Failure::usage)?,
+            ),
+        };
+        let (report, recording) = live::check(&mut *port, &plans, &options).map_err(|error| match error {
             live::Error::Plan(why) => Failure::Usage(why),
             live::Error::Link(why) => Failure::Run(why),
-        })
+        })?;
+        if let Some(path) =
+            self.save.as_deref().or((!report.broken().is_empty()).then_some("genz-conform.pcapng".as_ref()))
+        {
+            // The report is worth having without it.
+            match AtomicFile::create(path).and_then(|file| live::write_capture(file, node, &recording)?.commit()) {
+                Ok(()) => note(format_args!("The frames that the report names are in {}.", path.display())),
+                Err(error) => note(cannot_write(path, &error)),
+            }
+        }
+        Ok(report)
     }
 
     fn plans(&self) -> Result<Option<Plans>, Failure> {
@@ -171,5 +227,13 @@ impl Conform {
 
     fn timeout_or(&self, seconds: u64) -> Duration {
         self.timeout.map_or(Duration::from_secs(seconds), |timeout| Duration::from_nanos(timeout.0.as_ns()))
+    }
+}
+
+fn parse_features(text: &str) -> Result<BTreeSet<Feature>, String> {
+    match text.trim().to_lowercase().as_str() {
+        "basic" => Ok(BTreeSet::new()),
+        "all" => Ok(Feature::ALL.iter().copied().collect()),
+        list => list.split(',').map(str::parse).collect(),
     }
 }

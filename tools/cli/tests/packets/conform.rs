@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::common::{expect, genz, root};
-use crate::{can_make_links, decoded, on_a_link, pipe, pipe_text};
+use crate::common::{expect, genz};
+use crate::{decoded, pipe, pipe_text};
 
-fn broken(report: &str) -> Vec<&str> {
+pub fn broken(report: &str) -> Vec<&str> {
     report.lines().filter_map(|line| line.strip_prefix("FAIL")?.split_whitespace().next()).collect()
 }
 
@@ -82,45 +82,4 @@ fn one_link_of_a_run_is_judged_on_what_it_shows() {
     let capture = pipe("encode --capture -", lines, 0).0;
     assert!(pipe_text("conform -", &capture, 0).contains("not checked: what needs all of a group's links"));
     assert_eq!(broken(&pipe_text("conform - --size 3", &capture, 1)), ["S2"]);
-}
-
-#[test]
-fn an_accelerator_that_shares_no_code_passes_and_its_defects_are_caught() {
-    if !can_make_links() {
-        return;
-    }
-    let folder = tempfile::tempdir().unwrap();
-    let plan = expect(genz().args("plan --topology tree:3x3 --window 8 --retry 20ms".split(' ')), 0).0;
-    std::fs::write(folder.path().join("plan.json"), plan).unwrap();
-    let script = r#"mkfifo "$2$3" && { python3 "$1" far plan.json $2 $3 > "$2$3" & read ready < "$2$3"
-                    "$0" conform --interface near --plan plan.json --node $2 --timeout 3s; }"#;
-    let cases: [(&str, &str, &[&str]); 13] = [
-        ("a0", "", &[]),
-        ("a1", "", &[]),
-        ("a0", "counts-requests", &["S2"]),
-        ("a0", "unsigned-max", &["S3"]),
-        ("a1", "echoes-fan-out", &["S4"]),
-        ("a1", "skips-ecrc", &["W4"]),
-        ("a0", "one-packet-a-frame", &["W12"]),
-        ("a0", "trusts-any-epoch", &["P1"]),
-        ("a1", "no-duplicate-check", &["P5"]),
-        ("a0", "floats-on-arrival", &["P6"]),
-        ("a1", "drops-ch", &["P8"]),
-        ("a0", "resends-on-timer", &["P10"]),
-        ("a1", "ignores-mismatch", &["P15"]),
-    ];
-    std::thread::scope(|scope| {
-        for (node, defect, rules) in cases {
-            let mut command = on_a_link(script);
-            command
-                .arg(root().join("tools/check/peers/minimal_accelerator.py"))
-                .args([node, defect])
-                .current_dir(&folder);
-            scope.spawn(move || {
-                let (report, _) = expect(&mut command, i32::from(!rules.is_empty()));
-                assert_eq!(broken(&report), rules, "{defect}\n{report}");
-                assert!(report.ends_with("not checked: 0\n"), "{report}");
-            });
-        }
-    });
 }

@@ -17,6 +17,7 @@ const EXAMPLES: &[(&str, &str, i32)] = &[
     ("accelerators.toml", SMALL_CLOS, 0),
     ("arrivals.toml", "", 0),
     ("collectives.toml", "", 0),
+    ("conform.toml", "", 0),
     ("faults.toml", "", 0),
     ("graph.toml", "", 0),
     ("groups.toml", "", 0),

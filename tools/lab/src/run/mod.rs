@@ -120,7 +120,7 @@ fn prepare(checked: &mut CheckedScenario, is_partitioned: bool, report_all: bool
     memory::check(job_set, topology, scenario.recover)?;
     let job_set = Arc::get_mut(job_set).expect("no node has the jobs yet");
     job_set.report_all = report_all;
-    job_set.read_inputs()?;
+    job_set.read_inputs(None)?;
     let unwritable = |path: &Path, error| Error::input(format_args!("cannot write {}: {error}", path.display()));
     for folder in (0..job_set.jobs.len()).filter_map(|job| job_set.output_folder(job)) {
         let tried = std::fs::create_dir_all(&folder).and_then(|()| AtomicFile::create(folder.join("0.bin")));

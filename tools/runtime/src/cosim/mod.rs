@@ -17,4 +17,5 @@ pub use join::{Join, Neighbour};
 pub use lockstep::Lockstep;
 pub use node::{Completion, Cosim, CosimNode, Input, Output, Post};
 pub use offer::{Feature, Offer};
+pub use process::ProcessGroup;
 pub use start::start_all;

@@ -39,7 +39,7 @@ pub(super) struct Process {
 }
 
 /// A process group that does not outlive this process, however that ends: its leader kills it when a pipe closes.
-struct ProcessGroup(Child);
+pub struct ProcessGroup(Child);
 
 impl Process {
     /// Starts the command, and takes its offer.
@@ -187,7 +187,8 @@ impl Drop for Process {
 }
 
 impl ProcessGroup {
-    fn new() -> io::Result<Self> {
+    /// Starts its leader.
+    pub fn new() -> io::Result<Self> {
         shell("read -r _; kill -s KILL 0")
             .stdout(Stdio::null())
             .stderr(Stdio::null())
@@ -196,7 +197,8 @@ impl ProcessGroup {
             .map(Self)
     }
 
-    fn id(&self) -> i32 {
+    /// What a command is given, to be in it.
+    pub fn id(&self) -> i32 {
         self.0.id().cast_signed()
     }
 }

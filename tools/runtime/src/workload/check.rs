@@ -58,13 +58,14 @@ impl JobSet {
         Ok(Self { jobs, groups, ranks, rounds, seed, driver, verify, timing_only, report_all: false })
     }
 
-    /// Reads each rank's input, for the jobs that have a folder of them.
-    pub fn read_inputs(&mut self) -> Result<()> {
+    /// Reads each rank's input, or `only` one's, for the jobs that have a folder of them.
+    pub fn read_inputs(&mut self, only: Option<u32>) -> Result<()> {
         for job in &mut self.jobs {
             let Some(folder) = &job.workload.input else { continue };
             let members = &self.groups[job.group].ranks;
             let giving =
                 (0..).zip(members).filter(|&(place, _)| job.posting.params.blocks(place, members.len() as u32).0 > 0);
+            let giving = giving.filter(|(_, rank)| only.is_none_or(|only| only == **rank));
             let read =
                 |(place, &rank): (u32, &u32)| Ok((rank, read_input(folder, rank, &job.posting, place, members.len())?));
             job.inputs = Some(giving.map(read).collect::<Result<_>>()?);

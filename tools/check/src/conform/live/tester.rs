@@ -1,102 +1,160 @@
-//! The tester's side of the link: who it plays, how it addresses packets, and how it waits for them.
+//! The tester's side of the link: who it plays, how it sends and waits, and how a test's end is recorded.
 //!
-//! It uses the plan's JSON and the packet codec, and none of the protocol code that it may be testing.
+//! It uses the plan's JSON and the packet codec, and none of the state machines that it may be testing.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fmt::{Debug, Display};
 use std::time::Duration;
 
-use genz_wire::ack::Ack;
-use genz_wire::collective::{Acked, Cause, Collective, Descriptor, Flow, Head, Kind};
-use genz_wire::{Class, GlobalId, Header, MAX_PACKET, Packet, frame};
+use genz_wire::collective::{Cause, CauseCode, Flow, Head, Kind};
+use genz_wire::{GlobalId, Header, frame};
 
+use super::member::Program;
+use super::pdu::{Difference, Key, Pdu, Sighting};
 use super::port::TestPort;
-use crate::conform::cases::rule_of_error;
-use crate::conform::plan::{ExportedGroup, ExportedVertex};
+use super::{Feature, Options};
+use crate::conform::plan::{ExportedGroup, ExportedVertex, Plans};
 use crate::conform::{Report, Rule};
 
-/// A check passes, or says what went wrong.
-pub type TestResult<T = ()> = Result<T, String>;
+/// Why a test did not pass.
+pub enum Stop {
+    /// The test's own rule is broken, or the one named here.
+    Broken(Option<Rule>, String),
+    NotChecked(String),
+    /// The node has shown no sign of the test's feature, which this says.
+    Unseen(String),
+}
+
+pub type TestResult<T = ()> = Result<T, Stop>;
+
+/// The frames on the link: when each crossed, whether it came from the node, and its bytes.
+pub type Recording = Vec<(Duration, bool, Vec<u8>)>;
+
+/// A node that floods the link must not fill the tester's memory.
+const MOST_KEPT: usize = 1 << 16;
+const MOST_RECORDED_BYTES: usize = 64 << 20;
+
+/// How long a process may take to start, and the longest wait on a wall clock for one of the node's timers.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Tester<'a> {
+    pub plans: &'a Plans,
     pub plan: &'a ExportedGroup,
+    pub node: &'a ExportedVertex,
     /// The node's children in order, then its parent if it has one.
     pub neighbours: Vec<Neighbour<'a>>,
     pub children: usize,
+    /// For a member: what it posts, and how far it has come.
+    pub program: Option<Program>,
     pub report: Report,
-    node: &'a ExportedVertex,
-    port: &'a mut dyn TestPort,
-    timeout: Duration,
-    inbox: VecDeque<Pdu>,
-    heard: bool,
+    /// Whether control messages are answered at once, as a live neighbour would. A test may take that over.
+    pub answers_control: fn(&Pdu) -> bool,
+    /// Whether the node is to be started afresh before the next test.
+    pub is_spoiled: bool,
+    /// Whether the tester starts the node, and so sees all that it sends.
+    pub starts_node: bool,
+    /// Unset while the node answers requests whose tags are not the usual ones.
+    pub checks_tags: bool,
+    /// When this life of the node was first heard.
+    pub heard_at: Option<Duration>,
+    pub(super) rule: Rule,
+    pub(super) inbox: VecDeque<Pdu>,
+    /// The node's packets that are not collective.
+    pub(super) others: VecDeque<Sighting>,
+    /// The requests and polls that were sent to it.
+    pub(super) asked: HashMap<(usize, Key, bool), Pdu>,
+    pub(super) frames: usize,
+    options: &'a Options<'a>,
+    pub(super) port: &'a mut dyn TestPort,
+    offered: BTreeMap<Feature, bool>,
+    is_deaf_to_pings: bool,
+    pings: u32,
+    recording: (Recording, usize),
     /// The link's own failure, which ends the run.
     broken: Option<String>,
 }
 
 pub struct Neighbour<'a> {
     pub vertex: &'a ExportedVertex,
-    /// The members on its side of the link, and the lowest of their ranks.
-    pub members: u32,
-    pub rank: u32,
-}
-
-/// A protocol data unit: a collective packet, or the acknowledgment of one, to or from the node.
-#[derive(Clone, Debug, Default)]
-pub struct Pdu {
-    pub peer: usize,
-    pub head: Head,
-    pub descriptor: Option<Descriptor>,
-    pub cause: Option<Cause>,
-    pub payload: Vec<u8>,
-    /// Set in an acknowledgment, whose `head` has what its `nexthdr` names.
-    pub reason: Option<u8>,
+    /// The members on its side of the link, lowest first.
+    pub ranks: Vec<u32>,
 }
 
 /// One way to make a packet that the node must not take for its neighbour's.
 pub type Forgery = (&'static str, fn(&mut Head));
 
-pub const FORGERIES: [Forgery; 6] = [
-    ("source", |head| head.header.src = GlobalId(head.header.src.0 ^ 0x800_0000)),
+/// Each field is wrong alone, once in its lowest bit and once in its highest.
+pub const FORGERIES: [Forgery; 14] = [
+    ("source", |head| head.header.src = GlobalId(head.header.src.0 ^ 0x800)),
+    ("source subnet", |head| head.header.src = GlobalId(head.header.src.0 ^ 0x800_0000)),
+    ("destination", |head| head.header.dst = GlobalId(head.header.dst.0 ^ 0x800)),
+    ("rspctxid", |head| head.rspctxid ^= 1),
     ("rspctxid", |head| head.rspctxid ^= 0x80_0000),
+    ("reqctxid", |head| head.reqctxid ^= 1),
     ("reqctxid", |head| head.reqctxid ^= 0x80_0000),
+    ("pair of contexts", |head| match head.reqctxid == head.rspctxid {
+        true => (head.reqctxid, head.rspctxid) = (head.reqctxid ^ 2, head.rspctxid ^ 2),
+        false => std::mem::swap(&mut head.reqctxid, &mut head.rspctxid),
+    }),
+    ("group", |head| head.group ^= 1),
     ("group", |head| head.group ^= 0x8_0000),
+    ("epoch", |head| head.epoch ^= 1),
     ("epoch", |head| head.epoch ^= 0x8000),
+    ("access key", |head| head.header.akey ^= 1),
     ("access key", |head| head.header.akey ^= 0x20),
 ];
 
 impl<'a> Tester<'a> {
     pub fn new(
         port: &'a mut dyn TestPort,
+        plans: &'a Plans,
         plan: &'a ExportedGroup,
         node: &'a ExportedVertex,
-        is_member: bool,
-        timeout: Duration,
-    ) -> TestResult<Self> {
+        program: Option<Program>,
+        options: &'a Options<'a>,
+    ) -> Result<Self, String> {
         let side = |name: &String, below: bool| {
             let vertex = plan.find(name)?;
             let subtree = plan.subtree(if below { vertex } else { node });
-            let mut ranks = (0..).zip(&plan.members).filter(|(_, member)| subtree.contains(&*member.node) == below);
-            let members = ranks.clone().count() as u32;
-            Some(Neighbour { vertex, members, rank: ranks.next().map_or(0, |(rank, _)| rank) })
+            let ranks = (0..).zip(&plan.members).filter(|(_, member)| subtree.contains(&*member.node) == below);
+            Some(Neighbour { vertex, ranks: ranks.map(|(rank, _)| rank).collect() })
         };
-        let is_alone = if is_member { node.parent.is_none() } else { node.children.is_empty() };
-        if plan.accelerators.is_empty() || plan.encapsulate || is_alone {
-            return Err("a live test needs a group that has accelerators and does not encapsulate".to_owned());
-        }
         let children = node.children.iter().map(|child| side(child, true));
-        let neighbours: Vec<_> =
-            children.chain(node.parent.iter().map(|parent| side(parent, false))).flatten().collect();
-        let role = if is_member { "member" } else { "accelerator" };
+        let neighbours = Vec::from_iter(children.chain(node.parent.iter().map(|parent| side(parent, false))).flatten());
+        let is_alone = if program.is_some() { node.parent.is_none() } else { node.children.is_empty() };
+        if plan.accelerators.is_empty()
+            || is_alone
+            || neighbours[..node.children.len()].iter().any(|it| it.ranks.is_empty())
+        {
+            return Err("a live test needs a group that has accelerators".into());
+        } else if plan.members.len() > 2048 {
+            return Err("a live test takes a group of at most 2,048 members, whose bitmap is one packet".into());
+        }
+        let role = if program.is_some() { "member" } else { "accelerator" };
         Ok(Self {
+            plans,
             plan,
+            node,
             neighbours,
             children: node.children.len(),
+            program,
             report: Report::new(format!("the {role} {}", node.node)),
-            node,
-            port,
-            // A wait for a poll must outlast the node's own timer.
-            timeout: timeout + Duration::from_nanos(plan.poll_ns.saturating_mul(2)),
+            answers_control: |_| true,
+            is_spoiled: true,
+            starts_node: true,
+            checks_tags: true,
+            heard_at: None,
+            rule: Rule::P1,
             inbox: VecDeque::new(),
-            heard: false,
+            others: VecDeque::new(),
+            asked: HashMap::new(),
+            frames: 0,
+            options,
+            port,
+            offered: BTreeMap::new(),
+            is_deaf_to_pings: false,
+            pings: 0,
+            recording: Default::default(),
             broken: None,
         })
     }
@@ -110,40 +168,103 @@ impl<'a> Tester<'a> {
         &self.neighbours[peer].vertex.node
     }
 
-    /// Runs one check and records it. Once the node has shown that it is not there, the rest are not waited for.
-    pub fn run(&mut self, rule: Rule, check: impl FnOnce(&mut Self) -> TestResult) {
-        if self.broken.is_some() {
-            return;
-        }
-        let outcome = check(self);
-        if outcome.is_err() && !self.heard {
-            self.broken.get_or_insert(format!(
-                "nothing came from {} (component {}); check the interface, and start the node afresh with this plan",
-                self.node.node,
-                self.node.address()
-            ));
-        }
-        self.report.record(rule, outcome);
+    /// How many members are on a neighbour's side of its link.
+    pub fn members(&self, peer: usize) -> u32 {
+        self.neighbours[peer].ranks.len() as u32
     }
 
-    pub fn finish(self) -> TestResult<Report> {
-        self.broken.map_or(Ok(self.report), Err)
+    pub fn size(&self) -> u32 {
+        self.plan.members.len() as u32
+    }
+
+    pub fn now(&self) -> Duration {
+        self.port.now()
+    }
+
+    pub fn poll_time(&self) -> Duration {
+        Duration::from_nanos(self.plan.poll_ns)
+    }
+
+    /// Runs one test, and records its end under its rule. Gives whether it passed.
+    pub fn run(&mut self, rule: Rule, feature: Option<Feature>, test: impl FnOnce(&mut Self) -> TestResult) -> bool {
+        let is_listed = |feature| Some(self.options.offers.as_ref()?.contains(&feature));
+        let is_usual = |feature: Feature| (feature.is_usual() && self.program.is_none()).then_some(true);
+        let known = feature.and_then(|it| is_listed(it).or(is_usual(it)).or(self.offered.get(&it).copied()));
+        let not_offered = format!("the node does not offer `{}`", feature.map_or("", Feature::name));
+        // A test may run another inside it.
+        let outer = (std::mem::replace(&mut self.rule, rule), std::mem::replace(&mut self.answers_control, |_| true));
+        let outcome = match known {
+            _ if self.broken.is_some() => return false,
+            Some(false) => Err(Stop::NotChecked(not_offered.clone())),
+            _ => test(self),
+        };
+        (self.rule, self.answers_control) = outer;
+        if self.heard_at.is_none() && matches!(outcome, Err(Stop::Broken(..) | Stop::Unseen(_))) {
+            let (name, address) = (&self.node.node, self.node.address());
+            let advice = "check the interface, and that the node has been started afresh with this plan";
+            let why = self.port.ending().unwrap_or(advice.into());
+            self.broken.get_or_insert(format!("nothing came from {name} (component {address}); {why}"));
+        }
+        match outcome {
+            Ok(()) => self.report.record(rule, Ok(())),
+            Err(Stop::NotChecked(ref why)) => self.report.skip(rule, why),
+            Err(Stop::Unseen(_)) if known.is_none() => {
+                self.offered.extend(feature.map(|feature| (feature, false)));
+                self.report.skip(rule, &not_offered);
+                self.is_spoiled |= self.starts_node;
+            }
+            Err(Stop::Broken(_, ref why) | Stop::Unseen(ref why)) => {
+                let blamed = if let Err(Stop::Broken(Some(other), _)) = outcome { other } else { rule };
+                let ending = self.port.ending().map(|ending| format!("; {ending}")).unwrap_or_default();
+                self.report.fail(blamed, format_args!("{why}{ending}"));
+                self.is_spoiled = true;
+            }
+        }
+        if matches!(outcome, Ok(()) | Err(Stop::Broken(..))) {
+            self.offered.extend(feature.map(|feature| (feature, true)));
+        }
+        outcome.is_ok()
+    }
+
+    /// Starts the node afresh, and says whether the tester can.
+    pub fn restart(&mut self) -> bool {
+        let started = self.port.restart().inspect_err(|error| _ = self.broken.get_or_insert(error.to_string()));
+        self.starts_node = started.unwrap_or(false);
+        if self.starts_node {
+            (self.inbox, self.others, self.asked, self.heard_at) = Default::default();
+        }
+        self.is_spoiled &= !self.starts_node && self.frames > 0;
+        self.starts_node
+    }
+
+    pub fn finish(self) -> Result<(Report, Recording), String> {
+        self.broken.map_or(Ok((self.report, self.recording.0)), Err)
     }
 
     pub fn send(&mut self, pdu: &Pdu) {
-        self.send_frame(&self.encode(pdu, |_| {}));
+        self.send_together(std::slice::from_ref(pdu), &[]);
+    }
+
+    /// Sends PDUs in one frame, after these bytes.
+    pub fn send_together(&mut self, pdus: &[Pdu], lead: &[u8]) {
+        pdus.iter().for_each(|pdu| self.note_sent(pdu));
+        let packets = pdus.iter().flat_map(|pdu| self.encode(pdu, |_| {}));
+        self.send_frame(&Vec::from_iter(lead.iter().copied().chain(packets)));
+    }
+
+    /// Notes that the node has been sent this, in some form that it should take.
+    pub fn note_sent(&mut self, pdu: &Pdu) {
+        if !pdu.head.response {
+            self.asked.insert((pdu.peer, pdu.key(), pdu.head.poll), pdu.clone());
+        }
+        self.program.iter_mut().for_each(|program| program.note_sent(pdu));
     }
 
     /// Addresses a PDU from its peer to the node, lets `alter` spoil that, and encodes it.
     pub fn encode(&self, pdu: &Pdu, alter: impl FnOnce(&mut Head)) -> Vec<u8> {
         let mut head = self.addressed(pdu.head, self.neighbours[pdu.peer].vertex, self.node);
         alter(&mut head);
-        let mut space = [0; MAX_PACKET];
-        let length = match pdu.reason {
-            Some(reason) => Ack { header: head.header, reason, next: Some(head.ack_next()) }.encode(&mut space),
-            None => head.encode(pdu.descriptor.as_ref(), pdu.cause.as_ref(), &pdu.payload, &mut space),
-        };
-        space[..length].to_vec()
+        pdu.encode(&head)
     }
 
     /// Sends packets in one frame, padded as real Ethernet pads it.
@@ -151,23 +272,89 @@ impl<'a> Tester<'a> {
         let mut bytes = [&frame::header(self.node.mac, self.node.switch_mac), packets].concat();
         bytes.resize(bytes.len().max(60), 0);
         if let Err(error) = self.port.send(&bytes) {
-            self.broken.get_or_insert(format!("cannot send: {error}"));
+            self.broken.get_or_insert(error.to_string());
         }
+        self.record(false, &bytes);
     }
 
-    /// Takes the first PDU that fits, waiting for it if need be. `what` names it for the failure.
-    pub fn expect(&mut self, what: &str, fits: impl Fn(&Pdu) -> bool) -> TestResult<Pdu> {
-        let (until, mut looked) = (self.port.now() + self.timeout, 0);
-        loop {
-            if let Some(at) = self.inbox.range(looked..).position(&fits) {
-                return Ok(self.inbox.remove(looked + at).unwrap_or_default());
+    /// Refuses a test of frames that hold this many packets, if the node gets none.
+    pub fn needs_frames_of(&self, packets: u32) -> TestResult {
+        needs(!self.port.is_virtual(), "in lockstep, packets come without frames")?;
+        needs(self.plans.packets_per_frame.is_none_or(|most| most >= packets), "the plan limits the packets in a frame")
+    }
+
+    /// Refuses a test that would wait too long for one of the plan's timers. Gives the time, and some slack.
+    pub fn needs_timer(&self, name: &str, ns: Option<u64>) -> TestResult<(Duration, Duration)> {
+        let time = Duration::from_nanos(ns.unwrap_or(0));
+        let why = format!("it would take {time:?} to see `{name}` run out; give `genz plan` a --timeout of 2s");
+        needs(ns.is_some() && (time < PATIENCE || self.port.is_virtual()), &why)?;
+        Ok((
+            time,
+            self.poll_time() * 4 + if self.port.is_virtual() { Duration::ZERO } else { Duration::from_millis(300) },
+        ))
+    }
+
+    /// Listens until `holds`, and says whether it came to. `None` is the longest wait for a packet.
+    pub fn until(&mut self, longest: Option<Duration>, mut holds: impl FnMut(&mut Self) -> bool) -> bool {
+        // A wait for a poll must outlast the node's own timer.
+        let starting = if self.heard_at.is_none() && self.starts_node { PATIENCE } else { Duration::ZERO };
+        let end = self.now() + longest.unwrap_or(self.options.timeout + self.poll_time() * 2 + starting);
+        while !holds(self) {
+            if self.now() >= end || self.broken.is_some() || self.heard_at.is_none() && self.port.ending().is_some() {
+                return false;
             }
-            self.trim_inbox();
-            looked = self.inbox.len();
-            if !self.listen(until) {
-                return Err(format!("{what} did not come"));
+            let step = if self.port.is_virtual() { end } else { end.min(self.now() + Duration::from_millis(100)) };
+            match self.port.receive(step) {
+                Ok(frame) => frame.iter().for_each(|frame| self.take_frame(frame)),
+                Err(error) => self.broken = Some(error.to_string()),
             }
+            self.inbox.drain(..self.inbox.len().saturating_sub(MOST_KEPT));
+            self.others.drain(..self.others.len().saturating_sub(MOST_KEPT));
         }
+        true
+    }
+
+    /// Takes the first PDU that fits, waiting for it if need be.
+    pub fn find(&mut self, longest: Option<Duration>, fits: impl Fn(&Pdu) -> bool) -> Option<Pdu> {
+        let (mut found, mut looked) = (None, 0);
+        self.until(longest, |tester| {
+            let from = std::mem::replace(&mut looked, tester.inbox.len().min(MOST_KEPT - 256));
+            found = tester.inbox.range(from..).position(&fits).and_then(|at| tester.inbox.remove(from + at));
+            found.is_some()
+        });
+        found
+    }
+
+    /// The same, where none is a failure. `what` names it.
+    pub fn expect(&mut self, what: impl Display, fits: impl Fn(&Pdu) -> bool) -> TestResult<Pdu> {
+        self.find(None, fits).ok_or_else(|| Stop::from(format!("{what} did not come (after frame {})", self.frames)))
+    }
+
+    /// The response to a request that has been sent.
+    pub fn answer(&mut self, request: &Pdu) -> TestResult<Pdu> {
+        self.expect(format_args!("the response to {}'s {request}", self.name(request.peer)), |pdu| pdu.answers(request))
+    }
+
+    pub fn ask(&mut self, request: &Pdu) -> TestResult<Pdu> {
+        self.send(request);
+        self.answer(request)
+    }
+
+    /// The node's request that should equal `due`.
+    pub fn request(&mut self, due: &Pdu) -> TestResult<Pdu> {
+        self.expect(format_args!("the {due} to {}", self.name(due.peer)), |pdu| pdu.is_copy(due))
+    }
+
+    /// The same, as the first sign of a feature. The node has had its chance once it has settled.
+    pub fn sign(&mut self, what: impl Display, fits: impl Fn(&Pdu) -> bool) -> TestResult<Pdu> {
+        self.settle();
+        self.find(Some(self.poll_time()), fits).ok_or_else(|| Stop::Unseen(format!("{what} did not come")))
+    }
+
+    /// Fails if anything that fits has come once the node has settled.
+    pub fn forbid(&mut self, why: &str, fits: impl Fn(&Pdu) -> bool) -> TestResult {
+        self.settle();
+        self.take_all(fits).first().map_or(Ok(()), |pdu| Err(pdu.seen.blame(pdu, why).into()))
     }
 
     /// Takes every PDU that has come and fits.
@@ -177,158 +364,126 @@ impl<'a> Tester<'a> {
         taken
     }
 
-    /// Pings the node. It answers in order, so whatever earlier packets made it send has come when this returns.
-    pub fn ping(&mut self, collective: u32) -> TestResult {
-        let head = Head { kind: Kind::Ping, flow: Flow::Notice, collective, ..Head::default() };
-        let ping = Pdu { head, ..Pdu::default() };
-        self.send(&ping);
-        self.expect("the response to a ping", |pdu| pdu.answers(&ping)).map(drop)
+    pub fn pause(&mut self, time: Duration) {
+        self.until(Some(time), |_| false);
     }
 
-    /// The first neighbour's request for a collective to be aborted.
-    pub fn abort(&self, collective: u32) -> Pdu {
-        let Neighbour { vertex, rank, .. } = self.neighbours[0];
-        let head = Head { kind: Kind::Abort, flow: Flow::Notice, collective, ..Head::default() };
-        Pdu { head, cause: Some(Cause { rank, node: vertex.address(), ..Cause::default() }), ..Pdu::default() }
+    /// A ping from the first neighbour that no earlier response can be taken for.
+    pub fn ping(&mut self) -> Pdu {
+        self.pings += 1;
+        let mut ping = Pdu::new(0, Kind::Ping, Flow::Notice, self.plan.first_collective as u32);
+        ping.head.phase = 4 + (self.pings % 4000) as u16;
+        ping
     }
 
-    fn addressed(&self, head: Head, from: &ExportedVertex, to: &ExportedVertex) -> Head {
+    /// Waits until the node has sent whatever it was going to. A ping's answer may overtake that, and a second's may not.
+    pub fn settle(&mut self) {
+        for _ in 0..2 {
+            let ping = self.ping();
+            self.send(&ping);
+            let longest = self.is_deaf_to_pings.then(|| self.poll_time().max(Duration::from_millis(10)));
+            self.is_deaf_to_pings = self.find(longest, |pdu| pdu.replies_to(&ping)).is_none();
+        }
+    }
+
+    /// Whether no test of a rule has failed, so that others may rest on it.
+    pub fn rests_on(&self, rule: Rule) -> TestResult {
+        needs(
+            self.report.finding(rule).is_none_or(|found| found.failed == 0),
+            &format!("it rests on {rule}, which is broken"),
+        )
+    }
+
+    /// P12: times the node's polls for a request.
+    pub fn check_pace(&mut self, request: &Pdu) -> TestResult {
+        const PAUSES: u32 = 8;
+        self.rests_on(Rule::P10)?;
+        // The clock starts before the first poll can have been sent, so delays on the way only lengthen the pauses.
+        let began = self.now();
+        self.settle();
+        self.take_all(Pdu::is_poll);
+        let polls = (0..=PAUSES).map(|_| self.expect("a further poll", |pdu| pdu.asks_about(request)));
+        let poll = polls.collect::<TestResult<Vec<_>>>()?.swap_remove(0);
+        let (pause, least) = ((self.now() - began) / PAUSES, self.poll_time());
+        let why = format!("polls come every {pause:?}, expected at most one in the plan's {least:?}");
+        if pause >= least * 3 / 4 { Ok(()) } else { Err(poll.seen.blame(&poll, why).into()) }
+    }
+
+    /// A cause that concerns a member.
+    pub fn cause(&self, code: CauseCode, rank: u32) -> Cause {
+        Cause { code, rank, node: self.plan.members[rank as usize].address(), ..Cause::default() }
+    }
+
+    /// Compares every field, and blames the rule that each belongs to, or else `rule`. The test goes on.
+    pub fn judge(&mut self, rule: Rule, found: &Pdu, due: &Pdu) -> bool {
+        super::inspect::judge(&mut self.report, rule, found, due)
+    }
+
+    pub(super) fn addressed(&self, head: Head, from: &ExportedVertex, to: &ExportedVertex) -> Head {
         let tag = (head.segment.wrapping_add(head.collective << 6) & 0xfff) as u16;
         let (reqctxid, rspctxid) = if head.response { (to.context, from.context) } else { (from.context, to.context) };
         let header = Header { akey: self.plan.akey, tag, ..Header::new(from.address(), to.address()) };
         Head { header, reqctxid, rspctxid, group: self.plan.id, epoch: self.plan.epoch, ..head }
     }
 
-    /// A node that floods the link must not fill the tester's memory.
-    fn trim_inbox(&mut self) {
-        const MOST_PDUS: usize = 1 << 16;
-        self.inbox.drain(..self.inbox.len().saturating_sub(MOST_PDUS));
-    }
-
-    /// Takes one frame. False if none came in time.
-    fn listen(&mut self, until: Duration) -> bool {
-        let received = self.port.receive(until).inspect_err(|error| _ = self.broken.get_or_insert(error.to_string()));
-        let Ok(Some(bytes)) = received else { return false };
-        match frame::packets(&bytes) {
-            Ok(packets) => packets.into_iter().flatten().for_each(|packet| self.take(packet)),
-            Err(error) => self.report.fail(Rule::W12, format!("the node sent a frame that is {error}")),
-        }
-        self.port.now() <= until
-    }
-
-    fn take(&mut self, packet: genz_wire::Result<Packet<'_>>) {
-        if packet.is_ok_and(|packet| packet.src() != self.node.address()) {
-            return;
-        }
-        self.heard = true;
-        let mut pdu = match packet.and_then(Pdu::parse) {
-            Ok(Some(pdu)) => pdu,
-            Ok(None) => return,
-            Err(error) => {
-                let rule = rule_of_error(error.kind()).unwrap_or(Rule::W12);
-                return self.report.fail(rule, format!("the node sent a packet with {error}"));
-            }
-        };
-        let to = pdu.head.header.dst;
-        let Some(peer) = self.neighbours.iter().position(|neighbour| neighbour.vertex.address() == to) else {
-            return self.report.fail(Rule::P1, format!("the node sent a packet to {to}, which is not its neighbour"));
-        };
-        pdu.peer = peer;
-        self.check_address(&pdu);
-        // A control message that goes unanswered makes the node give its neighbour up for dead.
-        if pdu.head.flow == Flow::Notice && !pdu.head.response {
-            let is_upward = Some(peer) == self.parent() || pdu.head.kind == Kind::Ping;
-            let responders = if is_upward { 1 } else { self.neighbours[peer].members };
-            let payload = if is_upward { pdu.payload.clone() } else { Vec::new() };
-            self.send(&Pdu { cause: pdu.cause, ..pdu.response(responders, payload) });
-        }
-        self.inbox.push_back(pdu);
-    }
-
-    fn check_address(&mut self, pdu: &Pdu) {
-        let (head, due) = (&pdu.head, self.addressed(pdu.head, self.node, self.neighbours[pdu.peer].vertex));
-        let has_contexts = pdu.reason.is_none();
-        let wrong = [
-            ("access key", head.header.akey != due.header.akey),
-            ("group or epoch", (head.group, head.epoch) != (due.group, due.epoch)),
-            ("contexts", has_contexts && (head.reqctxid, head.rspctxid) != (due.reqctxid, due.rspctxid)),
-            ("tag", head.response && head.header.tag != due.header.tag),
-        ];
-        let (rule, name) = (if head.response { Rule::S1 } else { Rule::P1 }, self.name(pdu.peer));
-        match wrong.into_iter().find(|wrong| wrong.1) {
-            Some((what, _)) => self.report.fail(rule, format!("a packet to {name} has the wrong {what}")),
-            None if head.response => self.report.record(rule, Ok(())),
-            None => {}
+    pub(super) fn record(&mut self, is_nodes: bool, frame: &[u8]) {
+        self.frames += 1;
+        self.recording.1 += frame.len();
+        if self.recording.1 <= MOST_RECORDED_BYTES {
+            self.recording.0.push((self.port.now(), is_nodes, frame.into()));
         }
     }
 }
 
-impl Pdu {
-    /// The response to this request.
-    pub fn response(&self, responders: u32, payload: Vec<u8>) -> Self {
-        Self { peer: self.peer, head: Head { response: true, responders, ..self.head }, payload, ..Self::default() }
-    }
-
-    /// The acknowledgment of this request.
-    pub fn acknowledgment(&self, reason: u8) -> Self {
-        Self { reason: Some(reason), ..self.response(0, Vec::new()) }
-    }
-
-    /// A poll for the segments in `bitmap`, counted from this request's.
-    pub fn poll(&self, bitmap: u8) -> Self {
-        let head = Head { poll: true, responders: 0, ..self.head };
-        Self { peer: self.peer, head, payload: vec![bitmap], ..Self::default() }
-    }
-
-    /// Whether it belongs to the same segment of the same movement as `other`, on any link.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let identity = |head: &Head| (head.kind, head.flow, head.collective, head.phase, head.segment);
-        identity(&self.head) == identity(&other.head)
-    }
-
-    /// Whether it is a request with data, and not a poll.
-    pub fn is_request(&self) -> bool {
-        !self.head.response && !self.head.poll
-    }
-
-    /// Whether it is the response to `request`, or to that poll.
-    pub fn answers(&self, request: &Self) -> bool {
-        self.head.response
-            && self.reason.is_none()
-            && (self.peer, self.head.poll) == (request.peer, request.head.poll)
-            && self.is_like(request)
-    }
-
-    /// Whether it is a poll about `request`'s segment.
-    pub fn asks_about(&self, request: &Self) -> bool {
-        let bit = request.head.segment.wrapping_sub(self.head.segment) as usize;
-        (self.head.poll && !self.head.response)
-            && (self.peer, self.head.collective, self.head.flow)
-                == (request.peer, request.head.collective, request.head.flow)
-            && self.payload.get(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1)
-    }
-
-    fn parse(packet: Packet<'_>) -> genz_wire::Result<Option<Self>> {
-        packet.check_ecrc()?;
-        Ok(match packet.class() {
-            Class::Collective => {
-                let read = Collective::parse(packet)?;
-                let (descriptor, cause, payload) = (read.descriptor(), read.cause(), read.payload.to_vec());
-                Some(Self { head: read.head, descriptor, cause, payload, ..Self::default() })
-            }
-            Class::Ack => {
-                let Ack { header, reason, next } = Ack::parse(packet)?;
-                let Some(acked) = next.as_ref().and_then(Acked::from_next) else { return Ok(None) };
-                let Acked { group, phase, collective, segment, epoch, kind, flow } = acked;
-                let named = Head { group, phase, collective, segment, epoch, kind, flow, ..Head::default() };
-                Some(Self { head: Head { header, response: true, ..named }, reason: Some(reason), ..Self::default() })
-            }
-            _ => None,
-        })
+impl From<String> for Stop {
+    fn from(why: String) -> Self {
+        Self::Broken(None, why)
     }
 }
 
-/// Passes if the two are equal.
-pub fn same<T: PartialEq + std::fmt::Debug>(what: &str, found: T, due: T) -> TestResult {
-    if found == due { Ok(()) } else { Err(format!("{what} is {found:?}, and {due:?} was due")) }
+impl Stop {
+    /// Says what had been done to the node.
+    pub fn after(self, what: impl Display) -> Self {
+        match self {
+            Self::Broken(rule, why) => Self::Broken(rule, format!("after {what}, {why}")),
+            other => other,
+        }
+    }
+
+    /// Takes a failure for the absence of the test's feature.
+    pub fn unseen(self) -> Self {
+        match self {
+            Self::Broken(_, why) => Self::Unseen(why),
+            other => other,
+        }
+    }
+
+    /// Blames this rule, if no other has been.
+    pub fn under(self, rule: Rule) -> Self {
+        match self {
+            Self::Broken(None, why) => Self::Broken(Some(rule), why),
+            other => other,
+        }
+    }
+}
+
+/// Passes if a field of the packet has the value that is due.
+pub fn same<T: PartialEq + Debug>(pdu: &Pdu, field: &str, found: T, due: T) -> TestResult {
+    let difference = || Difference::new(field, format_args!("{found:?}"), format_args!("{due:?}"));
+    if found == due { Ok(()) } else { Err(pdu.seen.blame(pdu, difference()).into()) }
+}
+
+/// Passes if the packet has every field that `due` has.
+pub fn equal(found: &Pdu, due: &Pdu) -> TestResult {
+    found.differences(due).first().map_or(Ok(()), |difference| Err(found.seen.blame(found, difference).into()))
+}
+
+/// Passes if the packet has this payload.
+pub fn carries(pdu: &Pdu, payload: &[u8]) -> TestResult {
+    equal(pdu, &Pdu { payload: payload.into(), ..pdu.clone() })
+}
+
+/// Leaves a test out, with the reason, unless it can be made.
+pub fn needs(holds: bool, why: &str) -> TestResult {
+    if holds { Ok(()) } else { Err(Stop::NotChecked(why.into())) }
 }

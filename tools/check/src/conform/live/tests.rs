@@ -1,68 +1,57 @@
-//! This project's own nodes against the live checks, in virtual time: whole, and with faults planted around them.
+//! This project's own nodes against the live tests, in virtual time. The command line's tests plant bugs in others.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
 use genz_accelerator::{Accelerator, Control, Defect};
-use genz_collective::{CollectiveParams, GroupPlan};
-use genz_endpoint::{Command, Config, Endpoint, Post};
-use genz_fabric::topology::Topology;
+use genz_collective::GroupPlan;
+use genz_endpoint::{Command, Config, Endpoint, Event};
 use genz_fabric::{Node, Time};
-use genz_lab::Scenario;
-use genz_lab::scenario::Workload;
-use genz_wire::collective::{Collective, Flow, Head, Kind};
-use genz_wire::{MAX_PACKET, Packet, frame};
-use serde_json::{Value, json};
+use genz_runtime::{CheckedScenario, plan};
+use genz_wire::{MAX_PACKET, frame};
 
 use super::*;
 use crate::conform::Rule;
 
-/// Changes the head of a collective packet on its way into or out of the node. False drops the packet.
-type Fault = fn(&mut Head, bool) -> bool;
+/// Gives the node what it needs next, and notes its results.
+type Host<N> = fn(&mut SimulatedPort<N>);
 
 struct SimulatedPort<N> {
+    make: Box<dyn Fn(Time) -> N>,
+    host: Host<N>,
     node: N,
     now: Time,
     sent: VecDeque<Vec<u8>>,
-    fault: Fault,
+    program: (u32, Vec<(u32, Post, usize)>),
+    posted: usize,
+    results: BTreeMap<u32, Vec<u8>>,
+    can_restart: bool,
 }
 
 impl<N: Node> SimulatedPort<N> {
-    fn new(mut node: N, controls: impl IntoIterator<Item = N::Control>, fault: Fault) -> Self {
-        controls.into_iter().for_each(|control| node.handle_control(Time::ZERO, control));
-        let mut port = Self { node, now: Time::ZERO, sent: VecDeque::new(), fault };
-        port.drain();
-        port
+    fn new(make: impl Fn(Time) -> N + 'static, host: Host<N>) -> Self {
+        let (node, (now, sent, program, posted, results)) = (make(Time::ZERO), Default::default());
+        Self { make: Box::new(make), host, node, now, sent, program, posted, results, can_restart: true }
     }
 
     fn drain(&mut self) {
         let mut space = [0; MAX_PACKET];
+        (self.host)(self);
         while let Some(length) = self.node.poll_transmit(self.now, &mut space) {
-            let packet = self.spoil(&space[..length], false);
-            self.sent.extend(packet.map(|packet| [&frame::header([2; 6], [4; 6])[..], &packet].concat()));
+            self.sent.push_back([&frame::header([2; 6], [4; 6])[..], &space[..length]].concat());
+            (self.host)(self);
         }
-        while self.node.poll_event().is_some() {}
-    }
-
-    fn spoil(&self, bytes: &[u8], inward: bool) -> Option<Vec<u8>> {
-        let read = Packet::new(bytes).and_then(|packet| packet.check_ecrc().and_then(|()| Collective::parse(packet)));
-        let Ok(mut read) = read else { return Some(bytes.to_vec()) };
-        let mut space = [0; MAX_PACKET];
-        (self.fault)(&mut read.head, inward).then(|| {
-            let length = read.head.encode(read.descriptor().as_ref(), read.cause().as_ref(), read.payload, &mut space);
-            space[..length].to_vec()
-        })
     }
 }
 
 impl<N: Node> TestPort for SimulatedPort<N> {
     fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        for packet in frame::packets(bytes).unwrap().unwrap() {
-            if let Some(packet) = self.spoil(packet.unwrap().bytes(), true) {
-                self.node.handle_packet(self.now, &packet);
-            }
-        }
+        frame::packets(bytes)
+            .unwrap()
+            .unwrap()
+            .flatten()
+            .for_each(|packet| self.node.handle_packet(self.now, packet.bytes()));
         self.drain();
         Ok(())
     }
@@ -80,106 +69,148 @@ impl<N: Node> TestPort for SimulatedPort<N> {
     fn now(&self) -> Duration {
         Duration::from_nanos(self.now.as_ns())
     }
+
+    fn restart(&mut self) -> io::Result<bool> {
+        if self.can_restart || self.posted == 0 && self.now == Time::ZERO {
+            (self.node, self.posted, self.results) = ((self.make)(self.now), 0, BTreeMap::new());
+            self.sent.clear();
+            self.drain();
+            self.sent.retain(|_| self.can_restart);
+        }
+        Ok(self.can_restart)
+    }
+
+    fn is_virtual(&self) -> bool {
+        true
+    }
+
+    fn load(&mut self, group: u32, posts: &[(u32, Post, usize)]) -> Result<(), String> {
+        self.program = (group, posts.into());
+        Ok(())
+    }
+
+    fn result(&self, collective: u32) -> Option<Vec<u8>> {
+        self.results.get(&collective).cloned()
+    }
 }
 
-const SHAPE: &str = "tree:3x3";
+fn post_in_turn(port: &mut SimulatedPort<Endpoint>) {
+    while let Some(event) = port.node.poll_event() {
+        if let Event::Completed(ended) = event {
+            port.results.insert(ended.token as u32, ended.output.into_vec());
+        }
+    }
+    if let Some((number, post, _)) = port.program.1.get(port.posted).filter(|_| port.results.len() == port.posted) {
+        let input = post.input.as_deref().unwrap().to_vec().into();
+        let mut posted = genz_endpoint::Post::new(port.program.0, (*number).into(), post.params, input);
+        (posted.counts, posted.ch, port.posted) = (post.counts.clone(), post.ch == Some(true), port.posted + 1);
+        port.node.handle_control(port.now, Command::Post(Box::new(posted)));
+        post_in_turn(port);
+    }
+}
 
-fn group() -> GroupPlan {
-    let scenario = Scenario::new(SHAPE).with(Workload::new(Kind::AllReduce));
-    let mut plans = genz_runtime::CheckedScenario::new(&scenario).unwrap().plans().unwrap();
-    let plan = Arc::into_inner(plans.remove(0).1).unwrap();
-    let mut plan = GroupPlan { window: 8, first_collective: u64::from(u32::MAX), ..plan };
+fn scenario(settings: &str, workloads: &[&str]) -> Scenario {
+    let common = "topology = 'tree:3x3'\nwindow = 16\nscramble = 7\nretry = '100us'\ntimeout = '1s'\ncount = 200\n";
+    let tables = Vec::from_iter(workloads.iter().map(|fields| format!("{{ {fields} }}"))).join(", ");
+    Scenario::from_toml(&format!("{common}workload = [{tables}]\n{settings}")).unwrap()
+}
+
+/// Tests one of our nodes with every feature required. `change` makes its plan differ from the tester's.
+fn test(
+    scenario: &Scenario,
+    node: &str,
+    defect: Option<Defect>,
+    change: fn(&mut GroupPlan),
+    can_restart: bool,
+) -> Report {
+    let checked = CheckedScenario::new(scenario).unwrap();
+    let mut group = Arc::into_inner(checked.plans().unwrap().remove(0).1).unwrap();
+    let exported = plan::document(None, None, vec![plan::group(&checked.topology, Some("all"), &group)]);
     // The tester plays the part of a link that loses packets.
-    plan.timers.is_lossless = false;
-    plan
+    group.timers.is_lossless = false;
+    change(&mut group);
+    let (plan, topology) = (Arc::new(group), Arc::clone(&checked.topology));
+    let vertex = plan.vertices().find(|vertex| plan.name(vertex.0) == node).unwrap().0;
+    let offers = Some(Feature::ALL.iter().copied().collect());
+    let options = Options { node, timeout: Duration::from_millis(20), scenario: Some(scenario), offers };
+    let run = |port: &mut dyn TestPort| check(port, &Plans::parse(&exported.to_string()).unwrap(), &options).unwrap().0;
+    fn joined<N: Node>(mut node: N, now: Time, join: N::Control) -> N {
+        node.handle_control(now, join);
+        node
+    }
+    if vertex < plan.size() {
+        let join = move |now| {
+            let endpoint = Endpoint::new(Arc::clone(&topology), Config::default());
+            joined(endpoint, now, Command::Join { plan: Arc::clone(&plan), rank: vertex })
+        };
+        return run(&mut SimulatedPort { can_restart, ..SimulatedPort::new(join, post_in_turn) });
+    }
+    let join =
+        move |now| joined(Accelerator::with_defect(defect), now, Control::Join { plan: Arc::clone(&plan), vertex });
+    run(&mut SimulatedPort {
+        can_restart,
+        ..SimulatedPort::new(join, |port| while port.node.poll_event().is_some() {})
+    })
 }
 
-fn exported(plan: &GroupPlan) -> Plans {
-    let name = |vertex: u32| plan.name(vertex);
-    let vertices: Vec<Value> = (plan.vertices())
-        .map(|(number, vertex)| {
-            json!({
-                "node": name(number), "sid": vertex.address.sid(), "cid": vertex.address.cid(), "context": vertex.context,
-                "mac": "020202020202", "switch_mac": "040404040404", "parent": vertex.parent.map(name),
-                "children": vertex.children.iter().map(|&child| name(child)).collect::<Value>(),
-            })
-        })
-        .collect();
-    let (members, accelerators) = vertices.split_at(plan.members.len());
-    let group = json!({
-        "id": plan.id, "epoch": plan.epoch, "akey": plan.akey, "window": plan.window, "lanes": plan.lanes,
-        "first_collective": plan.first_collective, "poll_ns": plan.timers.poll.as_ns(),
-        "members": members, "accelerators": accelerators,
-    });
-    Plans::parse(&json!({ "version": 1, "groups": [group] }).to_string()).unwrap()
+#[track_caller]
+fn assert_keeps(report: &Report, unchecked: &[Rule]) {
+    let is_unchecked = |rule: &Rule| report.finding(*rule).is_some_and(|found| found.passed == 0);
+    assert!(report.broken().is_empty(), "{report}");
+    assert_eq!(Vec::from_iter(Rule::ALL.iter().copied().filter(is_unchecked)), unchecked, "{report}");
 }
 
-fn accelerator(node: &str, defect: Option<Defect>, fault: Fault) -> Result<Report, Error> {
-    let plan = Arc::new(group());
-    let (plans, vertex) = (exported(&plan), plan.vertices().find(|v| plan.name(v.0) == node).unwrap().0);
-    let mut port = SimulatedPort::new(Accelerator::with_defect(defect), [Control::Join { plan, vertex }], fault);
-    check(&mut port, &plans, node, Duration::from_millis(1))
-}
-
-/// `change` makes the member's plan differ from the one that the tester has.
-fn member(change: fn(&mut GroupPlan), fault: Fault) -> Report {
-    let mut plan = group();
-    let (plans, id) = (exported(&plan), plan.id);
-    change(&mut plan);
-    let params = CollectiveParams::new(Kind::AllReduce, 1000);
-    let post = |token| Command::Post(Box::new(Post::new(id, token, params, vec![1; 4000].into())));
-    let commands = [Command::Join { plan: Arc::new(plan), rank: 1 }, post(0), post(1), post(2)];
-    let endpoint = Endpoint::new(Arc::new(Topology::parse(SHAPE).unwrap()), Config::default());
-    check(&mut SimulatedPort::new(endpoint, commands, fault), &plans, "e1", Duration::from_millis(1)).unwrap()
-}
+const ENCAPSULATED: &str = "[[group]]\nname = 'all'\nencapsulate = true\nfirst-collective = 4294967294";
 
 #[test]
-fn our_nodes_keep_every_rule() {
-    let reports = ["a0", "a1"].map(|node| accelerator(node, None, |_, _| true).unwrap());
-    for report in reports.iter().chain([&member(|_| {}, |_, _| true)]) {
-        assert!(report.to_string().ends_with("broken: 0, not checked: 0\n"), "{report}");
+fn our_accelerators_keep_every_rule() {
+    let scenario =
+        scenario(ENCAPSULATED, &["collective = 'all-reduce', count = 2000", "collective = 'reduce', skew = 'quorum'"]);
+    for can_restart in [true, false] {
+        assert_keeps(&test(&scenario, "a0", None, |_| {}, can_restart), &[Rule::W12, Rule::P12, Rule::P22]);
+        assert_keeps(&test(&scenario, "a1", None, |_| {}, can_restart), &[Rule::W12, Rule::P20]);
     }
 }
 
 #[test]
-fn each_broken_accelerator_is_caught_by_its_rule() {
-    let planted = |defect| accelerator("a0", Some(defect), |_, _| true).unwrap().broken();
-    assert_eq!(planted(Defect::NoDuplicateCheck), [Rule::P5]);
-    assert_eq!(planted(Defect::FloatsOnArrival), [Rule::P6]);
-
-    let dropping = |fault: Fault| accelerator("a1", None, fault).unwrap().broken();
-    assert_eq!(dropping(|head, _| head.route.is_none()), [Rule::S5]);
-    assert_eq!(dropping(|head, inward| inward || head.kind != Kind::Ping), [Rule::P17]);
-    assert_eq!(dropping(|head, inward| !inward || head.kind != Kind::Abort || head.phase != 0), [Rule::P13]);
-    assert_eq!(dropping(|head, _| head.segment < 8), [Rule::P7]);
-    assert_eq!(dropping(|head, _| head.kind != Kind::Broadcast || head.flow != Flow::FanIn), [Rule::P4]);
-    let wrong_tag: Fault = |head, inward| {
-        head.header.tag ^= u16::from(!inward);
-        true
-    };
-    assert_eq!(dropping(wrong_tag), [Rule::S1]);
+fn our_members_keep_every_rule_in_every_collective() {
+    let kinds = ["broadcast", "scatter", "gather", "all-gather", "all-to-all"];
+    let moved = kinds.iter().flat_map(|kind| {
+        ["inline", "read", "write", "ldm"].map(|how| format!("collective = '{kind}', transfer = '{how}'"))
+    });
+    let others = [
+        "collective = 'all-reduce', count = 2000, ch = true",
+        "collective = 'barrier'",
+        "collective = 'reduce', op = 'minloc'",
+        "collective = 'broadcast', root = 1, count = 2000",
+        "collective = 'reduce-scatter', counts = '3,0,90,1,1,1,1,1,200'",
+        "collective = 'all-map-reduce', filter = 'gt:0', type = 'i16'",
+        "collective = 'all-reduce', algorithm = 'nvls', count = 1000",
+        "collective = 'reduce-scatter', skew = 'two-phase', count = 9",
+        "collective = 'all-reduce', skew = 'quorum'",
+        "collective = 'gather', skew = 'solo'",
+    ];
+    let workloads =
+        Vec::from_iter(others.map(String::from).into_iter().chain(moved).chain(["collective = 'barrier'".into()]));
+    let scenario = scenario(ENCAPSULATED, &Vec::from_iter(workloads.iter().map(String::as_str)));
+    for node in ["e0", "e1", "e8"] {
+        assert_keeps(&test(&scenario, node, None, |_| {}, true), &[Rule::W12]);
+    }
 }
 
 #[test]
-fn each_broken_member_is_caught_by_its_rule() {
-    assert_eq!(member(|plan| plan.window = 9, |_, _| true).broken(), [Rule::P3]);
-    assert_eq!(member(|plan| plan.lanes += 1, |_, _| true).broken(), [Rule::P3]);
-    assert_eq!(member(|plan| plan.first_collective += 7, |_, _| true).broken(), [Rule::P2]);
-    let any_key: Fault = |head, _| {
-        head.header.akey = 0;
-        true
-    };
-    assert_eq!(member(|_| {}, any_key).broken(), [Rule::P1]);
-    let no_count: Fault = |head, _| {
-        head.responders *= u32::from(head.response);
-        true
-    };
-    assert_eq!(member(|_| {}, no_count).broken(), [Rule::S2]);
+fn what_one_life_cannot_show_is_not_checked() {
+    let scenario = scenario("", &["collective = 'all-reduce', count = 2000"; 2]);
+    let report = test(&scenario, "e1", None, |_| {}, false);
+    assert!(report.broken().is_empty() && report.finding(Rule::P3).unwrap().passed == 0, "{report}");
+    assert!([Rule::P1, Rule::P10, Rule::P13].iter().all(|&rule| report.finding(rule).unwrap().passed > 0), "{report}");
 }
 
 #[test]
-fn a_silent_link_is_an_error_and_not_a_report() {
-    assert!(
-        matches!(accelerator("a0", None, |_, _| false), Err(Error::Link(why)) if why.starts_with("nothing came from a0"))
-    );
+fn a_planted_fault_breaks_its_rule_alone() {
+    let scenario = scenario("outstanding = 2", &["collective = 'all-reduce', count = 2000"; 3]);
+    let broken = |node, defect, change| test(&scenario, node, defect, change, true).broken();
+    assert_eq!(broken("a0", Some(Defect::NoDuplicateCheck), |_| {}), [Rule::P5]);
+    assert_eq!(broken("e1", None, |plan| plan.window += 1), [Rule::P3]);
+    assert_eq!(broken("e1", None, |plan| plan.first_collective += 7), [Rule::P2]);
 }
