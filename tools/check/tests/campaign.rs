@@ -1,10 +1,10 @@
 //! The campaign passes on the real code, reaches every kind of trouble, and catches planted bugs.
 
-use genz_check::campaign::{self, Defect, Rule};
+use genz_check::campaign::{self, Defect, Rule, Subject};
 
 #[test]
 fn some_hundred_seeds_break_no_promise_and_reach_every_path() {
-    let findings = campaign::run(0..800, None, 2.try_into().unwrap(), |_, _| {});
+    let findings = campaign::run(0..800, &Subject::default(), 2.try_into().unwrap(), |_, _| {});
     if let Some((seed, violation)) = findings.failures.first_key_value() {
         panic!("seed {seed} breaks {violation}\nreplay: genz campaign --seed {seed} --seeds 1");
     }
@@ -52,14 +52,14 @@ fn planted_bugs_are_caught_and_shrunk() {
     for (defect, rule) in [(Defect::NoDuplicateCheck, Rule::Right), (Defect::FloatsOnArrival, Rule::TreeOrder)] {
         let caught = |seed| {
             let scenario = campaign::scenario(seed);
-            campaign::check(&scenario, Some(defect))
+            campaign::check(&scenario, &Subject::planted(defect))
                 .violation
                 .filter(|found| found.rule == rule)
                 .map(|found| (scenario, found))
         };
         let (scenario, violation) = (0..400).find_map(caught).unwrap_or_else(|| panic!("{defect:?} was not caught"));
-        assert_eq!(campaign::check(&scenario, None).violation, None);
-        let (smaller, violation) = campaign::shrink(scenario, Some(defect), violation);
+        assert_eq!(campaign::check(&scenario, &Subject::default()).violation, None);
+        let (smaller, violation) = campaign::shrink(scenario, &Subject::planted(defect), violation);
         assert_eq!((smaller.workloads.len(), violation.rule), (1, rule));
     }
 }
@@ -69,8 +69,9 @@ fn a_recovery_that_accepts_the_old_epoch_is_caught() {
     let mut racing = (0..20_000)
         .map(campaign::scenario)
         .filter(|scenario| scenario.recover && scenario.detect == genz_lab::Span::ZERO);
-    let caught = racing.find(|scenario| campaign::check(scenario, Some(Defect::OldEpoch)).violation.is_some());
-    assert_eq!(campaign::check(&caught.expect("no seed caught it"), None).violation, None);
+    let caught =
+        racing.find(|scenario| campaign::check(scenario, &Subject::planted(Defect::OldEpoch)).violation.is_some());
+    assert_eq!(campaign::check(&caught.expect("no seed caught it"), &Subject::default()).violation, None);
 }
 
 #[test]

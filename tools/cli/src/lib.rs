@@ -35,6 +35,7 @@ enum Command {
     Explain(analysis::explain::ExplainArgs),
     Campaign(checks::campaign::Campaign),
     Conform(checks::conform::Conform),
+    Coverage(checks::coverage::Args),
     #[command(flatten)]
     Schedules(schedules::Command),
     #[command(flatten)]
@@ -63,6 +64,7 @@ pub fn main(invocation: &Invocation) -> u8 {
         Command::Explain(args) => args.run(),
         Command::Campaign(args) => args.run(),
         Command::Conform(args) => args.run(),
+        Command::Coverage(args) => args.run(),
         Command::Schedules(command) => schedules::run(command),
         Command::Live(command) => live::run(command, invocation),
         Command::Completions { shell } => completions(shell),

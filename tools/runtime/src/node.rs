@@ -148,7 +148,10 @@ impl NodeRuntime<WorkloadDriver> {
 
     /// Shows `watch` all that goes in and out.
     #[must_use]
-    pub fn tapped(self, watch: Arc<Watch>) -> Self {
+    pub fn tapped(mut self, watch: Arc<Watch>) -> Self {
+        if let Role::Endpoint(end) = &mut self.role {
+            end.host.tap(self.id, Arc::clone(&watch));
+        }
         Self::with_role(self.id, Role::Boxed(Box::new(Tapped { id: self.id, node: self, watch })))
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use genz_collective::GroupPlan;
+use genz_endpoint::{Completion, Post};
 use genz_fabric::flow::FlowRequest;
 use genz_fabric::{Node, NodeId, Time};
 use genz_wire::frame::Packets;
@@ -25,14 +26,18 @@ pub type Watch = dyn Fn(NodeId, Time, Seen<'_>) + Send + Sync;
 /// What a [`Tap`] sees.
 #[derive(Clone, Copy)]
 pub enum Seen<'a> {
-    /// The node has joined a group.
-    Joined(&'a GroupPlan),
+    /// The node has joined a group, as the vertex with this number.
+    Joined(&'a Arc<GroupPlan>, u32),
     /// It has left the group with this id.
     Left(u32),
     /// A packet has arrived, which may be damaged.
     Received(&'a [u8]),
     /// It has put a packet on its link.
     Sent(&'a [u8]),
+    /// Its workload has posted a collective.
+    Posted(&'a Post),
+    /// One has ended.
+    Completed(&'a Completion),
 }
 
 impl Tap {
@@ -65,7 +70,7 @@ impl<C, N: Node<Control = Control<C>>> Node for Tapped<N> {
 
     fn handle_control(&mut self, now: Time, control: Self::Control) {
         match &control {
-            Control::Join(plan, _) => (self.watch)(self.id, now, Seen::Joined(plan)),
+            Control::Join(plan, vertex) => (self.watch)(self.id, now, Seen::Joined(plan, *vertex)),
             Control::Leave(group) => (self.watch)(self.id, now, Seen::Left(*group)),
             _ => {}
         }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use genz_accelerator::Defect;
 use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
 use genz_endpoint::Error;
 use genz_lab::report::{Recovery, Status, Visit};
@@ -16,6 +15,7 @@ use super::damage::Damage;
 use super::models::compare_models;
 use super::observation::{MemberEnd, Observation, ObservedCollective};
 use super::rule::{Rule, Violation, require};
+use super::subject::Subject;
 use super::{blame, coverage};
 
 /// One seed in this many is run twice, to see that it repeats.
@@ -35,14 +35,14 @@ pub struct CheckResult {
 }
 
 /// Runs one scenario and checks it.
-pub fn check(scenario: &Scenario, defect: Option<Defect>) -> CheckResult {
+pub fn check(scenario: &Scenario, subject: &Subject) -> CheckResult {
     let checked = || {
         if scenario.model == genz_lab::scenario::Model::Flow {
             return compare_models(scenario)
                 .map(|_| CheckResult { paths: ["model flow".into()].into(), ..CheckResult::default() });
         }
-        let run = observe(scenario, defect)?;
-        let (checked, paths) = (run.check().and_then(|()| run.check_against_others(defect)), coverage::paths(&run));
+        let run = observe(scenario, subject)?;
+        let (checked, paths) = (run.check().and_then(|()| run.check_against_others(subject)), coverage::paths(&run));
         let ends = run.collectives.values().map(|collective| collective.ends.len() as u64).sum();
         Ok(CheckResult { ends, paths, violation: checked.err() })
     };
@@ -53,8 +53,8 @@ pub fn check(scenario: &Scenario, defect: Option<Defect>) -> CheckResult {
     checked.unwrap_or_else(|violation| CheckResult { violation: Some(violation), ..CheckResult::default() })
 }
 
-fn observe(scenario: &Scenario, defect: Option<Defect>) -> Checked<Observation<'_>> {
-    Observation::new(scenario, defect).map_err(|error| Violation { rule: Rule::Runs, detail: error.to_string() })
+fn observe<'a>(scenario: &'a Scenario, subject: &Subject) -> Checked<Observation<'a>> {
+    Observation::new(scenario, subject).map_err(|error| Violation { rule: Rule::Runs, detail: error.to_string() })
 }
 
 impl Observation<'_> {
@@ -270,10 +270,10 @@ impl Observation<'_> {
     }
 
     /// Compares it with itself, and with the same work on a fabric where nothing goes wrong.
-    fn check_against_others(&self, defect: Option<Defect>) -> Checked {
+    fn check_against_others(&self, subject: &Subject) -> Checked {
         if self.scenario.seed.is_multiple_of(REPEATED) {
             require!(
-                observe(self.scenario, defect)?.report == self.report,
+                observe(self.scenario, subject)?.report == self.report,
                 Repeats,
                 "a second run gave another report"
             );
@@ -290,7 +290,7 @@ impl Observation<'_> {
         let mut calm = self.scenario.clone();
         (calm.faults, calm.kills) = Default::default();
         calm.workloads.iter_mut().for_each(|workload| (workload.late, workload.aborts) = Default::default());
-        let calm = observe(&calm, defect)?;
+        let calm = observe(&calm, subject)?;
         // Another tree or algorithm rounds floats differently.
         let has_moved = |index: usize| {
             self.report.workloads[index].fallback != calm.report.workloads[index].fallback

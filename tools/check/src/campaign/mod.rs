@@ -11,6 +11,8 @@ mod models;
 mod observation;
 mod rule;
 mod shrink;
+mod subject;
+mod traffic;
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -23,11 +25,14 @@ pub use genz_accelerator::Defect;
 use serde::Serialize;
 
 pub use self::checkers::{CheckResult, check};
+pub use self::coverage::Coverage;
 pub use self::generate::scenario;
 pub use self::models::{compare_models, flow_scenario};
 pub use self::observation::{MemberEnd, Observation, ObservedCollective};
 pub use self::rule::{Rule, Violation};
 pub use self::shrink::shrink;
+pub use self::subject::Subject;
+pub use self::traffic::Traffic;
 
 /// A seed takes milliseconds, so one that takes this long is in a loop that virtual time does not end.
 const HANG: Duration = Duration::from_secs(120);
@@ -46,21 +51,23 @@ pub struct Findings {
 }
 
 /// Runs the seeds on several threads, calling `progress` after each. A seed that hangs is a failure, and ends the run.
+///
+/// A co-simulated node may take as long as it likes.
 pub fn run(
     seeds: Range<u64>,
-    defect: Option<Defect>,
+    subject: &Subject,
     threads: NonZero<usize>,
     mut progress: impl FnMut(u64, &CheckResult),
 ) -> Findings {
     let queue = Arc::new(Mutex::new(seeds));
     let (sender, receiver) = mpsc::channel();
     for _ in 0..threads.get() {
-        let (queue, sender) = (Arc::clone(&queue), sender.clone());
+        let (queue, sender, subject) = (Arc::clone(&queue), sender.clone(), subject.clone());
         // Not scoped: a thread that hangs must not be waited for.
         std::thread::spawn(move || {
             while let Some(seed) = queue.lock().ok().and_then(|mut seeds| seeds.next()) {
                 sender.send((seed, None)).ok()?;
-                sender.send((seed, Some(check(&scenario(seed), defect)))).ok()?;
+                sender.send((seed, Some(check_seed(seed, &subject)))).ok()?;
             }
             Some(())
         });
@@ -78,7 +85,8 @@ pub fn run(
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return findings,
         }
-        if let Some((&seed, _)) = running.iter().find(|(_, since)| since.elapsed() >= HANG) {
+        if let Some((&seed, _)) = running.iter().find(|(_, since)| since.elapsed() >= HANG && subject.cosims.is_empty())
+        {
             let detail = format!("it was still running after {} s", HANG.as_secs());
             let result = CheckResult { violation: Some(Violation { rule: Rule::Ends, detail }), ..Default::default() };
             progress(seed, &result);
@@ -88,7 +96,22 @@ pub fn run(
     }
 }
 
+fn check_seed(seed: u64, subject: &Subject) -> CheckResult {
+    match subject.scenario(seed) {
+        Ok(scenario) => check(&scenario, subject),
+        Err(error) => CheckResult {
+            violation: Some(Violation { rule: Rule::Runs, detail: error.to_string() }),
+            ..Default::default()
+        },
+    }
+}
+
 impl Findings {
+    /// The paths, in the form that adds up over runs.
+    pub fn coverage(&self) -> Coverage {
+        Coverage::new(self.seeds, self.paths.clone())
+    }
+
     fn add(&mut self, seed: u64, result: CheckResult) {
         self.seeds += 1;
         self.ends += result.ends;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use genz_accelerator::Defect;
 use genz_collective::{AbortReason, CollectiveParams, GroupPlan};
 use genz_endpoint::{Error, Path};
 use genz_lab::scenario::Workload;
@@ -11,6 +10,9 @@ use genz_lab::{Algorithm, Report, Scenario};
 use genz_model::Problem;
 use genz_runtime::RunOptions;
 use genz_runtime::workload::log::Observed;
+
+use super::subject::Subject;
+use super::traffic::Traffic;
 
 /// A scenario's report, and every member's end of every collective.
 pub struct Observation<'a> {
@@ -20,6 +22,7 @@ pub struct Observation<'a> {
     pub report: Report,
     /// By workload and iteration.
     pub collectives: BTreeMap<(usize, u64), ObservedCollective<'a>>,
+    pub(super) traffic: Traffic,
 }
 
 /// One iteration of one workload.
@@ -50,7 +53,7 @@ pub struct MemberEnd {
 
 impl<'a> Observation<'a> {
     /// Runs the scenario.
-    pub fn new(scenario: &'a Scenario, defect: Option<Defect>) -> genz_lab::Result<Self> {
+    pub fn new(scenario: &'a Scenario, subject: &Subject) -> genz_lab::Result<Self> {
         let mut collectives = BTreeMap::new();
         let mut observe = |seen: Observed| {
             let collective = collectives.entry((seen.workload, seen.serial)).or_insert_with(|| ObservedCollective {
@@ -69,9 +72,12 @@ impl<'a> Observation<'a> {
             let ends = if seen.partial { &mut collective.partials } else { &mut collective.ends };
             ends.push(MemberEnd { member: seen.member, contributors, responders: seen.responders, result });
         };
-        let report =
-            genz_lab::run_with(scenario, RunOptions { defect, observer: Some(&mut observe), ..RunOptions::default() })?;
-        Ok(Self { scenario, report, collectives })
+        let (Subject { defect, cosims, watches_packets, .. }, traffic) = (subject, Traffic::default());
+        let tap = watches_packets.then(|| traffic.tap(cosims));
+        let options =
+            RunOptions { defect: *defect, observer: Some(&mut observe), cosims, tap, ..RunOptions::default() };
+        let report = genz_lab::run_with(scenario, options)?;
+        Ok(Self { scenario, report, collectives, traffic })
     }
 
     /// Whether any member got an error in one of the first `workloads`.

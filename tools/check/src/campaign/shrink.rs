@@ -1,11 +1,11 @@
 //! Makes a failing scenario smaller, for as long as it breaks the same rule.
 
-use genz_accelerator::Defect;
 use genz_lab::scenario::Workload;
 use genz_lab::{Algorithm, DataType, Op, Scenario, Skew, Span, Transfer};
 
 use super::checkers::check;
 use super::rule::{Rule, Violation};
+use super::subject::Subject;
 
 const OF_SCENARIO: &[fn(&mut Scenario)] = &[
     |scenario| scenario.faults.clear(),
@@ -56,13 +56,13 @@ const OF_WORKLOAD: &[fn(&mut Workload)] = &[
 ];
 
 /// The smallest scenario found that still breaks the rule that `violation` is of, and how that one breaks it.
-pub fn shrink(mut scenario: Scenario, defect: Option<Defect>, mut violation: Violation) -> (Scenario, Violation) {
+pub fn shrink(mut scenario: Scenario, subject: &Subject, mut violation: Violation) -> (Scenario, Violation) {
     // Any refusal breaks this rule, and a smaller scenario may earn one of its own.
     let alike =
         |found: &Violation, known: &Violation| found.rule == known.rule && (found.rule != Rule::Runs || found == known);
     loop {
         let fails = |smaller: Scenario| {
-            let found = check(&smaller, defect).violation.filter(|found| alike(found, &violation))?;
+            let found = check(&smaller, subject).violation.filter(|found| alike(found, &violation))?;
             Some((smaller, found))
         };
         match simpler(&scenario).into_iter().filter(|smaller| *smaller != scenario).find_map(fails) {

@@ -2,10 +2,14 @@
 
 use std::io::{self, Write};
 use std::num::NonZero;
+use std::path::PathBuf;
 
-use genz_check::campaign::{self, CheckResult, Defect, Findings};
+use genz_check::campaign::{self, CheckResult, Defect, Findings, Subject};
+use genz_lab::Scenario;
+use genz_lab::cosim::Cosim;
 use indicatif::ProgressBar;
 
+use super::coverage;
 use crate::failure::{Failure, Status};
 use crate::output::{print, print_json};
 
@@ -26,6 +30,12 @@ pub struct Campaign {
     /// Plant a bug in the accelerators, to see that it is caught
     #[arg(long, value_enum, ignore_case = true)]
     plant: Option<Plant>,
+    /// Have a shell command play an accelerator or a member, in scenarios that keep within its offer. Repeatable
+    #[arg(long, value_name = "NODE=COMMAND")]
+    cosim: Vec<Cosim>,
+    /// Add the paths that the seeds reach to this file, for `genz coverage`
+    #[arg(long, value_name = "FILE", conflicts_with = "scenario")]
+    coverage: Option<PathBuf>,
     /// Print the first seed's scenario file; if it fails, cut down to what the failure needs
     #[arg(long, conflicts_with = "json")]
     scenario: bool,
@@ -59,11 +69,15 @@ const SHOWN: usize = 20;
 
 impl Campaign {
     pub fn run(self) -> Result<Status, Failure> {
+        let mut subject = Subject::with_cosims(self.cosim.clone())?;
+        (subject.defect, subject.watches_packets) = (self.defect(), self.coverage.is_some());
+        let first = subject.scenario(self.seed)?;
         if self.scenario {
-            return self.print_scenario();
+            return print_scenario(first, &subject);
         }
         let end = self.seed.checked_add(self.seeds).filter(|_| self.seeds > 0);
         let end = end.ok_or_else(|| Failure::usage("--seeds must be at least 1, and the last seed below 2^64"))?;
+        coverage::prepare(self.coverage.as_deref())?;
         let jobs = self.jobs.and_then(|jobs| NonZero::new(jobs.into())).or(std::thread::available_parallelism().ok());
         let (bar, mut failures) = (ProgressBar::new(self.seeds), 0);
         let progress = |seed, result: &CheckResult| {
@@ -74,8 +88,9 @@ impl Campaign {
             _ = bar
                 .suspend(|| writeln!(io::stdout(), "seed {seed} breaks {violation}\n  replay: {}", self.replay(seed)));
         };
-        let findings = campaign::run(self.seed..end, self.defect(), jobs.unwrap_or(NonZero::<usize>::MIN), progress);
+        let findings = campaign::run(self.seed..end, &subject, jobs.unwrap_or(NonZero::<usize>::MIN), progress);
         bar.finish_and_clear();
+        self.coverage.iter().try_for_each(|file| findings.coverage().add_to(file))?;
         let printed = if self.json {
             print_json(&Versioned { version: 1, findings: &findings })
         } else {
@@ -94,20 +109,19 @@ impl Campaign {
 
     fn replay(&self, seed: u64) -> String {
         let plant = self.plant.as_ref().and_then(clap::ValueEnum::to_possible_value);
-        format!(
-            "genz campaign --seed {seed} --seeds 1{}",
-            plant.map_or(String::new(), |plant| format!(" --plant {}", plant.get_name()))
-        )
+        let plant = plant.map_or(String::new(), |plant| format!(" --plant {}", plant.get_name()));
+        let cosims = self.cosim.iter().map(|cosim| format!(" --cosim '{}'", cosim.to_string().replace('\'', r"'\''")));
+        format!("genz campaign --seed {seed} --seeds 1{plant}{}", String::from_iter(cosims))
     }
+}
 
-    fn print_scenario(&self) -> Result<Status, Failure> {
-        let (mut scenario, mut comment) = (campaign::scenario(self.seed), String::new());
-        if let Some(violation) = campaign::check(&scenario, self.defect()).violation {
-            let (smaller, violation) = campaign::shrink(scenario, self.defect(), violation);
-            (scenario, comment) = (smaller, format!("# Breaks {}\n", violation.to_string().replace('\n', " ")));
-        }
-        print(|out| write!(out, "{comment}{}", scenario.to_toml())).map(|()| Status::Success)
+fn print_scenario(mut scenario: Scenario, subject: &Subject) -> Result<Status, Failure> {
+    let mut comment = String::new();
+    if let Some(violation) = campaign::check(&scenario, subject).violation {
+        let (smaller, violation) = campaign::shrink(scenario, subject, violation);
+        (scenario, comment) = (smaller, format!("# Breaks {}\n", violation.to_string().replace('\n', " ")));
     }
+    print(|out| write!(out, "{comment}{}", scenario.to_toml())).map(|()| Status::Success)
 }
 
 fn summarise(out: &mut dyn Write, Findings { seeds, ends, paths, failures }: &Findings) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod plan;
 pub mod show;
 pub mod single;
 mod skew;
+mod vectors;
 mod workload;
 
 use genz_lab::scenario::Driver;
@@ -53,6 +54,7 @@ pub enum Command {
     /// Print the groups' plans as JSON: ids, MACs, contexts, trees, slots and timers
     #[command(after_help = "Examples:\n  genz plan --topology tree:2x4\n  genz plan examples/groups.toml --link veth")]
     Plan(plan::Args),
+    Vectors(vectors::Args),
     /// List the presets of --hardware, or print one as a scenario file to copy
     #[command(after_help = "Examples:\n  genz hardware\n  genz hardware h100-nvswitch > mine.toml")]
     Hardware(hardware::Args),
@@ -77,6 +79,7 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Workload(args) => workload::run(&args),
         Command::Skew(args) => skew::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Vectors(args) => vectors::run(&args),
         Command::Hardware(args) => hardware::run(&args),
     }
 }

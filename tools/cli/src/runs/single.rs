@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
+use genz_check::campaign::{Coverage, Traffic};
 use genz_fabric::driver::Progress;
 use genz_fabric::{Span, Time};
 use genz_lab::cosim::Cosim;
@@ -18,6 +19,7 @@ use indicatif::{ProgressBar, ProgressFinish};
 use super::flags::{Flags, RunFlags};
 use super::{logs, show};
 use crate::analysis::{PictureFlags, pictures};
+use crate::checks::coverage;
 use crate::failure::{Failure, Status};
 use crate::output::{note, plain, print, print_json};
 
@@ -38,6 +40,9 @@ pub struct Args {
     /// In the simulator, have a shell command play an accelerator or a member, in lockstep. Repeatable
     #[arg(long, value_name = "NODE=COMMAND")]
     cosim: Vec<Cosim>,
+    /// In the simulator, add the paths that packets reach to this file, for `genz coverage`
+    #[arg(long, value_name = "FILE")]
+    coverage: Option<PathBuf>,
     #[command(flatten)]
     flags: RunFlags,
     #[command(flatten)]
@@ -71,7 +76,15 @@ impl Args {
         self.pictures.spare(&self.what, "input")?;
         scenario.capture.iter().try_for_each(|capture| self.pictures.spare(capture, "capture"))?;
         self.pictures.check()?;
-        Ok(genz_lab::run_with(scenario, RunOptions { cosims: &self.cosim, ..options })?)
+        if self.coverage.is_some() && scenario.driver != Driver::Sim {
+            return Err(Failure::usage("--coverage needs the simulator; use `genz sim`"));
+        }
+        coverage::prepare(self.coverage.as_deref())?;
+        let traffic = Traffic::default();
+        let tap = self.coverage.is_some().then(|| traffic.tap(&self.cosim));
+        let report = genz_lab::run_with(scenario, RunOptions { cosims: &self.cosim, tap, ..options })?;
+        self.coverage.iter().try_for_each(|file| Coverage::of_run(traffic.paths()).add_to(file))?;
+        Ok(report)
     }
 
     /// Writes the pictures that were asked for.

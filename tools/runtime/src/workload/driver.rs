@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use genz_endpoint::{Error, Event};
-use genz_fabric::Time;
 use genz_fabric::time::earliest;
+use genz_fabric::{NodeId, Time};
 use genz_trace::StepId;
 use genz_wire::collective::CauseCode;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use super::job_state::{Assignment, JobState, RankState, ResultId, SERIAL_BITS};
 use super::log::Log;
 use super::{JobSet, Nic};
 use crate::node::{self, Host};
+use crate::tap::{Seen, Watch};
 
 /// What the supervisor tells a workload driver.
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,7 +75,7 @@ impl WorkloadDriver {
     /// The driver of this rank.
     pub fn new(job_set: Arc<JobSet>, rank: u32) -> Self {
         Self {
-            shared: RankState { job_set, rank, origin: None, log: Log::default(), sent: 0 },
+            shared: RankState { job_set, rank, origin: None, log: Log::default(), sent: 0, tap: None },
             states: Vec::new(),
             active: 0..0,
             rounds: 0,
@@ -82,6 +83,11 @@ impl WorkloadDriver {
             deadline: None,
             events: VecDeque::new(),
         }
+    }
+
+    /// Shows `watch` its posts and completions, as those of `node`.
+    pub(crate) fn tap(&mut self, node: NodeId, watch: Arc<Watch>) {
+        self.shared.tap = Some((node, watch));
     }
 
     fn start(&mut self, at: Time, origin: Option<Time>) {
@@ -232,6 +238,7 @@ impl<N: Nic> Host<N> for WorkloadDriver {
                 state.keep(shared, which, output);
             }
             Event::Completed(completion) => {
+                self.shared.show(now, Seen::Completed(&completion));
                 let (group, fatal) = (completion.group, completion.result.as_ref().is_err_and(is_fatal));
                 let index = (completion.token >> SERIAL_BITS) as usize;
                 let Some((state, shared, serial)) = self.state(completion.token) else { return };

@@ -6,7 +6,7 @@ use genz_collective::{Counters, RankSet};
 use genz_endpoint::{AbortTarget, Buffer, Command, Completion, Error, Outcome, Post};
 use genz_fabric::rng::mix;
 use genz_fabric::time::earliest;
-use genz_fabric::{Span, Time};
+use genz_fabric::{NodeId, Span, Time};
 use genz_scenario::Workload;
 use genz_trace::StepId;
 use genz_wire::collective::Skew;
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::log::{DigestSet, Log, Record, Sample, Status, StepTime, Totals, digest, status};
 use super::replay::{Membership, Replay, ReplayEnv};
 use super::{Job, JobSet, Nic, Posting};
+use crate::tap::{Seen, Watch};
 
 /// A rank's part in one job: its rank in the group, and what it posts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,6 +40,14 @@ pub(super) struct RankState {
     pub log: Log,
     /// The endpoint's count of packets at the last completion.
     pub sent: u64,
+    /// Who watches its posts and completions, and as which node's.
+    pub tap: Option<(NodeId, Arc<Watch>)>,
+}
+
+impl RankState {
+    pub fn show(&self, now: Time, seen: Seen<'_>) {
+        self.tap.iter().for_each(|(node, watch)| watch(*node, now, seen));
+    }
 }
 
 /// One job at one rank. Iterations go by serial number.
@@ -241,6 +250,7 @@ impl JobState {
             ..Post::new(self.part.group, token, posting.params, input)
         };
         self.posted += 1;
+        shared.show(now, Seen::Posted(&post));
         endpoint.command(now, Command::Post(Box::new(post)));
     }
 

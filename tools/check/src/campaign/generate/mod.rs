@@ -13,7 +13,10 @@ use genz_schedule::algorithms;
 
 use super::models::{PAIRED, flow_scenario};
 
+mod offered;
 mod troubles;
+
+pub(super) use offered::offered;
 
 const TIMEOUT: Span = Span::from_ms(40);
 /// Links number their random streams from 0.

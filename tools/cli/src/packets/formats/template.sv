@@ -5,6 +5,7 @@
 // and functions to get and set it whole. A name that is a keyword ends in _. Reserved bits are sent as zero.
 
 /* verilator lint_off UNUSED */
+/* verilator lint_off SYMRSVDWORD */
 package genz_pkg;
 
 // GENERATED
@@ -37,4 +38,5 @@ package genz_pkg;
   endfunction
 
 endpackage
+/* verilator lint_on SYMRSVDWORD */
 /* verilator lint_on UNUSED */
