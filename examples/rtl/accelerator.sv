@@ -153,7 +153,8 @@ module accelerator #(
 
   // ---- The slots. `collective` and `segment` select one, except while one is polled for.
 
-  logic [$bits(slot_t)-1:0] slots[Slots];
+  slot_t slot, updated;
+  logic [$bits(slot)-1:0] slots[Slots];
   logic [31:0] sums[Slots*64];
   logic [31:0] descriptors[2*LANES*8];
   logic [Slots-1:0] used, upward, answered, to_poll;
@@ -163,7 +164,6 @@ module accelerator #(
   logic [CHILDREN-1:0] sender_bit;
   logic [5:0] element;
   logic is_held, is_newer, is_adding;
-  slot_t slot, updated;
 
   assign lane = collective[LaneBits-1:0];
   assign index = state == SEND_POLL ? polled : {lane, segment[SegmentBits-1:0]};

@@ -4,5 +4,6 @@ mod bench;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod cosim;
 mod manual;
 mod traces;

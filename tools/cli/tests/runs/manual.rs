@@ -102,6 +102,11 @@ fn the_recovery_pages_commands_run() {
 }
 
 #[test]
+fn the_rtl_pages_commands_run() {
+    run_page("docs/rtl.md");
+}
+
+#[test]
 fn the_scenario_page_names_every_key() {
     let page = fs::read_to_string(root().join("docs/scenarios.md")).unwrap();
     let (out, _) = expect(genz().arg("sim").arg(root().join("examples/regroup.toml")).arg("--json"), 1);
