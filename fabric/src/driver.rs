@@ -216,6 +216,9 @@ pub struct PortStats {
     pub refused: u64,
     /// Frames for this port that the kernel dropped.
     pub kernel_drops: u64,
+    /// Packets that arrived with a wrong `pcrc` or `ecrc`. Only an external node's are counted, by its neighbour.
+    #[serde(default)]
+    pub bad_crcs: u64,
 }
 
 impl<E> Event<E> {
@@ -259,6 +262,15 @@ impl Faults {
     }
 }
 
+impl PortStats {
+    /// What to say of a node whose port this is, if nothing that it sent could be used.
+    pub fn crc_warning(&self, node: &str) -> Option<String> {
+        let (packets, advice) = (self.packets, "`genz decode --tree` on a capture shows whether pcrc or ecrc is wrong");
+        (packets > 0 && self.bad_crcs == packets)
+            .then(|| format!("every packet from {node} had a bad CRC, {packets} in all; {advice}"))
+    }
+}
+
 impl Stats {
     /// The sum over all ports, with the highest of their peaks.
     pub fn total(&self) -> PortStats {
@@ -290,5 +302,6 @@ impl AddAssign for PortStats {
         self.received += other.received;
         self.refused += other.refused;
         self.kernel_drops += other.kernel_drops;
+        self.bad_crcs += other.bad_crcs;
     }
 }

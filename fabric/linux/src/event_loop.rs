@@ -5,7 +5,7 @@
 use std::io;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, Event};
+use genz_fabric::driver::{Config, Event, PortStats};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -27,7 +27,7 @@ use crate::ports::Ports;
 use crate::relay::Relay;
 use crate::shaper::Shaper;
 use crate::wiring::Attachment;
-use crate::{Clock, process};
+use crate::{Clock, external, process};
 
 /// After sending this much, a node looks at what has come in before it sends more.
 const TURN_BYTES: usize = 512 << 10;
@@ -115,6 +115,8 @@ struct EventLoop<N> {
     shaper: Shaper,
     /// For each port, whether its peer has another supervisor, or none.
     is_foreign: Vec<bool>,
+    /// For each port whose peer is external, what that has sent.
+    external: Vec<Option<PortStats>>,
     /// Latest first.
     changes: Vec<(Time, FaultAction)>,
     stopped: bool,
@@ -162,6 +164,7 @@ impl<N: LinuxNode> EventLoop<N> {
             relay,
             shaper: Shaper::new(&topology, id, config, ports),
             is_foreign: ends.iter().map(is_foreign).collect(),
+            external: ends.iter().map(|port| topology.is_external(port.peer).then(PortStats::default)).collect(),
             changes: Vec::new(),
             stopped: false,
             topology,
@@ -267,6 +270,9 @@ impl<N: LinuxNode> EventLoop<N> {
                 self.shaper.refuse(port, 1);
                 continue;
             };
+            if let Some(sender) = &mut self.external[port] {
+                external::count(sender, packets.clone());
+            }
             while let Some(run) = packets.next_run() {
                 self.shaper.count_received(port, run.as_ref().map_or(0, |run| run.count()));
                 match (run, &mut self.relay, &mut self.node) {
@@ -373,6 +379,8 @@ impl<N: LinuxNode> EventLoop<N> {
         if let Some(Relay { inner_port: Some(port), inner_sent, .. }) = self.relay {
             counters.push((self.ends()[port].link, 1 - self.ends()[port].side, inner_sent));
         }
+        let external = self.ends().iter().zip(&self.external);
+        counters.extend(external.filter_map(|(port, sent)| Some((port.link, 1 - port.side, (*sent)?))));
         counters
     }
 

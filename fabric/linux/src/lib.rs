@@ -15,6 +15,7 @@ mod driver;
 mod enter;
 mod error;
 mod event_loop;
+mod external;
 mod ipc;
 mod launch;
 mod layout;

@@ -43,6 +43,8 @@ pub fn status(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         ["link", "faults", "packets >", "packets <", "bytes", "lost", "queue drops", "kernel drops", "refused"];
     writeln!(out)?;
     table(out, 2, &heading, status.links.iter().map(link_row))?;
+    let senders = status.links.iter().flat_map(|link| link.name.split('-').zip(&link.ends));
+    senders.filter_map(|(node, sent)| sent.crc_warning(node)).try_for_each(|warning| writeln!(out, "{warning}"))?;
 
     writeln!(out, "{}", if status.groups.is_empty() { "\nno groups" } else { "" })?;
     for group in &status.groups {

@@ -171,6 +171,29 @@ fn an_external_accelerator_is_left_to_whoever_is_on_its_link() {
         "a0 all-reduce --topology theirs.toml --interface a0-s0=eth0",
     ]);
     assert_eq!((ranks(&ours), &ours["workloads"][0]["path"]), (vec![(0, 3), (1, 3), (2, 3)], &"accelerator".into()));
+    let from_it = ours["links"].as_array().unwrap().iter().find(|link| link["from"] == "a0").unwrap();
+    let note = format!("from it {}, with a bad CRC 0", from_it["packets"]);
+    assert!(from_it["packets"].as_u64() >= Some(3) && ours["notes"].to_string().contains(&note), "{ours}");
+}
+
+#[test]
+fn an_external_node_whose_crcs_are_all_bad_is_told_so() {
+    let Some(hosts) = Hosts::new().filter(|_| have("python3")) else { return };
+    let ours = "version = 1\nshape = 'star:2'\nexternal = ['e1']";
+    fs::write(hosts.folder.path().join("ours.toml"), ours).unwrap();
+    let send = "import socket, sys, time\nlink = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)\nlink.bind(('eth0', 0))\n\
+        while True: link.send(bytes.fromhex('02' * 12 + '88b55a01' + sys.argv[1])); time.sleep(0.02)";
+    for (packet, is_bad) in [
+        ("8000001c 00000000 00000000 00a8691b", false),
+        ("8000001c 00000000 00000000 00a8691c", true),
+        ("80000018 00000000 00000000 00a8691b", true),
+    ] {
+        let _sender = Running::start(inside(&hosts.holders[1]).args(["python3", "-c", send, packet]));
+        let words = "s0,e0 barrier --topology ours.toml --interface e1-s0=eth0 --timeout 2s";
+        let (out, err) = expect(&mut hosts.node(0, words), 1);
+        let said = if is_bad { "every packet from e1 had a bad CRC" } else { "with a bad CRC 0" };
+        assert!(format!("{out}{err}").contains(said), "{packet}: {out}{err}");
+    }
 }
 
 #[test]

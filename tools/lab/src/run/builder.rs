@@ -14,7 +14,7 @@ use genz_wire::collective::CauseCode;
 
 use super::bound::Busiest;
 use super::counting::{Snapshot, count};
-use super::notes::notes;
+use super::notes::{external_nodes, notes};
 use super::trace_times::TraceLog;
 use super::verifier::Verifier;
 use crate::report::{self, Report, Status, Visit};
@@ -125,7 +125,8 @@ impl<'a> ReportBuilder<'a> {
         self.finish_traces();
         count(&mut self.report, self.checked, [before, after], end.unwrap_or_default());
         let in_force = in_force(self.checked, self.tuning);
-        self.report.notes = [notes(self.checked, &self.report), strays].concat();
+        self.report.notes =
+            [notes(self.checked, &self.report), strays, external_nodes(&self.checked.topology, &after.links)].concat();
         self.report.settings = in_force.settings();
         self.report
     }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use genz_collective::POLL_SPAN;
 use genz_fabric::Span;
+use genz_fabric::driver::{PortStats, Stats};
+use genz_fabric::topology::Topology;
 use genz_runtime::CheckedScenario;
 use genz_scenario::{Driver, FlowControl, Model, Routing, Scenario, Workload};
 use genz_wire::collective::{Algorithm, Kind, Skew};
@@ -52,6 +54,23 @@ pub(super) fn notes(checked: &CheckedScenario, report: &Report) -> Vec<String> {
         notes.extend(all.filter(|&(holds, _)| holds).map(|(_, note)| format!("{}: {note}", ran.name)));
     }
     notes
+}
+
+/// What came from each external node that has a neighbour here, warm-up included.
+pub(super) fn external_nodes(topology: &Topology, stats: &Stats) -> Vec<String> {
+    let notes = topology.nodes().iter().filter(|&&node| topology.is_external(node)).filter_map(|&node| {
+        let (name, mut sent, mut offered) = (topology.name(node), PortStats::default(), 0);
+        for port in topology.ports(node) {
+            let ends = stats.links[port.link.0 as usize];
+            sent += ends[usize::from(port.side)];
+            offered += ends[usize::from(1 - port.side)].packets;
+        }
+        let PortStats { packets, bad_crcs, .. } = sent;
+        let counts =
+            || format!("{name} is external: packets to it {offered}, from it {packets}, with a bad CRC {bad_crcs}");
+        (packets + offered > 0).then(|| sent.crc_warning(name).unwrap_or_else(counts))
+    });
+    notes.take(SPELLED_OUT).collect()
 }
 
 /// Each note, with whether it holds.
