@@ -8,7 +8,7 @@
 ---@alias Packet {bytes: string, format: Format, starts: table<integer, integer>, rest: integer, padding: integer}
 
 -- luacheck: read globals base DissectorTable expert Proto ProtoExpert ProtoField UInt64
--- luacheck: read globals ETHERTYPE FIELDS FORMATS NAMES RAW SUBTYPE UNKNOWN_FLAGS VERSION
+-- luacheck: read globals ACKED ETHERTYPE FIELDS FORMATS NAMES RAW SUBTYPE UNKNOWN_FLAGS VERSION
 
 --[[FORMATS]]
 
@@ -129,15 +129,23 @@ local function read(packet, field)
     return low, high, first, last
 end
 
+--- The same, by the field's name.
+---@param packet Packet
+---@param name string
+---@return integer?, integer?, integer?, integer?
+local function find(packet, name)
+    for _, field in ipairs(packet.format.fields) do
+        if field[1] == name then
+            return read(packet, field)
+        end
+    end
+end
+
 ---@param packet Packet
 ---@param name string
 ---@return integer?
 local function get(packet, name)
-    for _, field in ipairs(packet.format.fields) do
-        if field[1] == name then
-            return (read(packet, field))
-        end
-    end
+    return (find(packet, name))
 end
 
 --- Finds the sections of a packet of `size` bytes. Gives the kind of error, if they do not fit.
@@ -216,16 +224,58 @@ local function show(packet, tvb, tree)
     return problem
 end
 
+--- The collective request that an acknowledgment names in its nexthdr, if it names one.
+---
+--- It is added to the tree under the request's own field names, so that a filter on a collective keeps both.
+---@param packet Packet
+---@param tvb Tvb
+---@param tree TreeItem
+---@return table<string, integer>?
+local function show_acked(packet, tvb, tree)
+    local _, _, start = find(packet, "nexthdr")
+    if not start then
+        return nil
+    end
+    local acked = {}
+    for _, slice in ipairs(ACKED) do
+        acked[slice[1]] = bits(packet.bytes, start + slice[2], slice[3])
+    end
+    if acked.other ~= 0 or not FIELDS.kind.words[acked.kind] or not FIELDS.flow.words[acked.flow] then
+        return nil
+    end
+    local subtree = tree:add(tvb(start / 8, 16), "Acknowledged request (project layout)")
+    for _, slice in ipairs(ACKED) do
+        if slice[1] ~= "other" then
+            local first, last = math.floor((start + slice[2]) / 8), math.ceil((start + slice[2] + slice[3]) / 8)
+            subtree:add(FIELDS[slice[1]].proto, tvb(first, last - first), acked[slice[1]]):set_generated()
+        end
+    end
+    return acked
+end
+
+--- Names a collective request as `genz decode` does.
+---@param value fun(name: string): integer
+---@return string
+local function request(value)
+    local epoch, phase = value("epoch"), value("phase")
+    return ("%s %s group %d%s #%.0f%s seg %.0f"):format(
+        FIELDS.kind.words[value("kind")] or value("kind"), FIELDS.flow.words[value("flow")] or value("flow"),
+        value("group"), epoch == 1 and "" or " epoch " .. epoch,
+        value("collective"), phase == 0 and "" or " phase " .. phase, value("segment"))
+end
+
 ---@param packet Packet
 ---@param name string
+---@param acked table<string, integer>?
 ---@return string
-local function summary(packet, name)
-    local kind, reason = get(packet, "kind"), get(packet, "reason")
-    if kind and get(packet, "segment") then
-        name = ("%s %s group %d #%.0f seg %.0f"):format(
-            name, FIELDS.kind.words[kind] or kind, get(packet, "group"), get(packet, "collective"), get(packet, "segment"))
+local function summary(packet, name, acked)
+    local reason = get(packet, "reason")
+    if get(packet, "kind") and get(packet, "segment") then
+        name = name .. " " .. request(function(field) return get(packet, field) end)
+        name = name .. (get(packet, "poll") == 1 and " poll" or "")
     elseif reason then
         name = name .. " " .. (FIELDS.reason.words[reason] or reason)
+        name = name .. (acked and " to " .. request(function(field) return acked[field] end) or "")
     end
     return name .. (packet.format.layout == "project" and " (project layout)" or "")
 end
@@ -263,13 +313,14 @@ local function dissect(tvb, parent)
     tree:add(own.layout, packet.format.layout):set_generated()
     local uncoded = show(packet, tvb, tree)
     problem = problem or uncoded
+    local acked = whole and name == "Core64 StandaloneAck" and show_acked(packet, tvb, tree) or nil
     if #bytes >= 4 then
         tree:add(own.pcrc, pcrc_good and GOOD or BAD):set_generated()
     end
     if whole then
         tree:add(own.ecrc, ecrc_good and GOOD or BAD):set_generated()
     end
-    local text = summary(packet, name)
+    local text = summary(packet, name, acked)
     if problem then
         tree:add(own.error, problem):set_generated()
         tree:add_proto_expert_info(damaged, problem)

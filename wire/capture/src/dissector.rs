@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use genz_wire::ack::reason;
-use genz_wire::format::{Field, Format, Style, UNKNOWN_FLAGS};
+use genz_wire::format::{ACKED, Field, Format, Style, UNKNOWN_FLAGS};
 use genz_wire::{Operation, frame};
 
 /// A Wireshark dissector in Lua: the fixed logic of `dissector.lua`, with every format filled in as data.
@@ -13,6 +13,7 @@ pub fn lua() -> String {
     let fields: BTreeMap<&str, &Field> = all().flat_map(Format::fields).map(|field| (&*field.name, field)).collect();
     let number = |operation: Operation| u32::from(operation.ocl) << 5 | u32::from(operation.opcode);
     let known = Format::all().iter().filter_map(|format| Some((number(Operation::named(format.name())?), format)));
+    let acked = ACKED.slices().filter(|slice| slice.name != "_");
     let data = [
         format!(
             "local ETHERTYPE, SUBTYPE, VERSION = {:#x}, {:#x}, {}",
@@ -21,6 +22,7 @@ pub fn lua() -> String {
             frame::VERSION
         ),
         format!("local UNKNOWN_FLAGS = {}", list(UNKNOWN_FLAGS.iter().map(|flag| format!("{flag:?}")))),
+        table("ACKED", acked.map(|slice| format!("{{{:?}, {}, {}}}", slice.name, slice.at, slice.width))),
         table("FIELDS", fields.values().map(|field| declaration(field))),
         table("FORMATS", known.map(|(number, format)| format!("[{number}] = {}", layout(format)))),
         table(

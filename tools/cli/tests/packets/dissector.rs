@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
+use genz_wire::collective::Acked;
 use genz_wire::format::{Format, Style};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::common::{expect, genz, have};
-use crate::{case_packets, json_lines, pipe, pipe_text, sample};
+use crate::{case_packets, decoded, json_lines, pipe, pipe_text, sample};
 
 fn tshark(folder: &Path, capture: &Path, arguments: &[&str]) -> String {
     let script = folder.join("genz.lua");
@@ -32,6 +33,15 @@ fn printed(name: &str, value: &Value) -> String {
         (Value::String(text), _) => text.clone(),
         (number, _) => number.to_string(),
     }
+}
+
+/// The fields that an acknowledgment takes from the collective request that it names.
+fn acked(packet: &Value) -> Option<Value> {
+    let next = packet["fields"]["nexthdr"].as_str().filter(|_| packet["format"] == "Core64 StandaloneAck")?;
+    let Acked { group, phase, collective, segment, epoch, kind, flow } =
+        Acked::from_next(&genz_capture::from_hex(next).unwrap().try_into().unwrap())?;
+    Some(json!({"group": group, "phase": phase, "collective": collective, "segment": segment, "epoch": epoch,
+                "kind": kind.name(), "flow": flow.name()}))
 }
 
 #[test]
@@ -58,13 +68,14 @@ fn tshark_and_decode_agree_on_every_field_of_every_case() {
     assert_eq!(theirs.lines().count(), ours.len());
     for (row, packet) in theirs.lines().zip(&ours) {
         let error = packet["errors"][0].as_str().and_then(|error| error.split(':').next()).unwrap_or_default();
+        let acked = acked(packet).unwrap_or_default();
         for (&name, cell) in names.iter().zip(row.split('\t')) {
             let due = match name {
                 "format" | "layout" => printed(name, &packet[name]),
                 "error" if !error.is_empty() => error.to_owned(),
                 // tshark also shows the fields and the errors of an encapsulated packet.
                 _ if packet["fields"].get(name).is_none() && packet["fields"]["packet"].is_string() => continue,
-                _ => printed(name, &packet["fields"][name]),
+                _ => printed(name, acked.get(name).unwrap_or(&packet["fields"][name])),
             };
             assert_eq!(cell, due, "{name} of {packet}");
         }
@@ -80,4 +91,20 @@ fn display_filters_see_words_verdicts_and_every_packet_of_a_frame() {
     let filter = r#"genz.kind == "barrier" && genz.ecrc.status == "Bad""#;
     let columns = ["-Tfields", "-eframe.time_epoch", "-egenz.pcrc.status", "-egenz.ecrc.status", "-Y", filter];
     assert_eq!(tshark(folder.path(), &sample("damaged"), &columns), "1.500000000\t1,1,1\t1,0,1\n");
+}
+
+#[test]
+fn a_filter_on_a_collective_keeps_its_acknowledgments_and_a_poll_says_that_it_is_one() {
+    if !have("tshark") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let filter = r#"genz.group == 1 && genz.collective == 0 && genz.kind == "all-reduce""#;
+    let summaries = tshark(folder.path(), &sample("loss"), &["-Tfields", "-e_ws.col.Info", "-Y", filter]);
+    let packets = decoded("loss", "");
+    assert_eq!(summaries.lines().count(), packets.len());
+    for (summary, packet) in summaries.lines().zip(packets) {
+        assert_eq!(summary.contains(" poll"), packet["fields"]["poll"] == 1, "{summary}");
+    }
+    assert!(summaries.contains("StandaloneAck RespNotReady0 to all-reduce fan-in group 1 #0 seg 2\n"), "{summaries}");
 }
