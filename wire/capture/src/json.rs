@@ -84,7 +84,9 @@ pub fn encode(object: &Map<String, Json>, recompute: bool) -> Result<Encoded, St
     let is_raw = ["lead", "body", "tail"].iter().any(|name| given.contains_key(*name));
     let format = if is_raw { Format::raw(operation) } else { Format::of(operation) };
 
-    let wanted = given.iter().filter(|(name, json)| !(json.is_null() || recompute && DERIVED.contains(&name.as_str())));
+    let is_none = |name: &str, json: &Json| json.is_null() && format.field(name).is_some_and(may_be_none);
+    let wanted =
+        given.iter().filter(|(name, json)| !(is_none(name, json) || recompute && DERIVED.contains(&name.as_str())));
     let values =
         wanted.map(|(name, json)| Ok((name, owned(format.field(name), json).map_err(|e| format!("{name}: {e}"))?)));
     let values = values.collect::<Result<Vec<_>, String>>()?;
@@ -146,10 +148,16 @@ fn keep_raw(raw: &Json, given: &Map<String, Json>) -> Result<Encoded, String> {
     }
 }
 
+/// Whether it is a code whose 0 means none, which is the one thing that [`push_fields`] writes as `null`.
+fn may_be_none(field: &Field) -> bool {
+    matches!(field.style, Style::Words(_)) && field.word(0).is_none()
+}
+
 /// Reads a value for a field. With no such field any value will do, since the draft refuses the name.
 fn owned(field: Option<&Field>, json: &Json) -> Result<Owned, String> {
     let Some(field) = field else { return Ok(Owned::Number(0)) };
     let number = match (json, field.style) {
+        (Json::Null, _) => return Err("null is no value for it; give one, or leave the field out".to_owned()),
         (Json::String(text), Style::Bytes | Style::Padding) => return from_hex(text).map(Owned::Bytes),
         (_, Style::Bytes | Style::Padding) => return Err("expected a string of hex".to_owned()),
         (Json::String(text), Style::Words(words)) if number(text).is_none() => Some(code(words, text)?.into()),

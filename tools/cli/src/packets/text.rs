@@ -133,7 +133,11 @@ impl LineWriter<'_> {
     fn collective(&mut self, collective: &Collective<'_>) {
         let head = &collective.head;
         self.word(head.kind.name()).word(head.flow.name());
-        self.place(head.group, head.collective, head.phase, head.segment);
+        self.group(head.group, head.epoch).place(head.collective, head.phase, head.segment);
+        // A node's context for its first group is that group's id.
+        if [head.reqctxid, head.rspctxid] != [head.group; 2] {
+            self.named("reqctxid", head.reqctxid).named("rspctxid", head.rspctxid);
+        }
         if let Some(route) = head.route {
             self.named("rank", route.origin).text(">").number(route.target);
         }
@@ -175,12 +179,19 @@ impl LineWriter<'_> {
             }
         }
         if let Some(acked) = item.subject() {
-            self.word("to").word(acked.kind.name()).place(acked.group, acked.collective, acked.phase, acked.segment);
+            self.word("to").word(acked.kind.name()).group(acked.group, acked.epoch);
+            self.place(acked.collective, acked.phase, acked.segment);
         }
     }
 
-    fn place(&mut self, group: u32, collective: u32, phase: u16, segment: u32) {
-        self.named("group", group).text(" #").number(collective);
+    fn group(&mut self, group: u32, epoch: u16) -> &mut Self {
+        const FIRST_EPOCH: u16 = 1;
+        self.named("group", group);
+        if epoch == FIRST_EPOCH { self } else { self.named("epoch", epoch) }
+    }
+
+    fn place(&mut self, collective: u32, phase: u16, segment: u32) {
+        self.text(" #").number(collective);
         if phase > 0 {
             self.named("phase", phase);
         }

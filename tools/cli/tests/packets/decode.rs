@@ -38,6 +38,9 @@ fn encode_names_the_line_and_the_cause_and_keeps_the_old_capture() {
     for (fields, cause) in [
         (r#"{"dcid": 4096}"#, "dcid has 12 bits"),
         (r#"{"dcid": -1}"#, "dcid: expected a whole number"),
+        (r#"{"dcid": null}"#, "dcid: null is no value"),
+        (r#"{"payload": null}"#, "payload: null is no value"),
+        (r#"{"adr": null}"#, "has no field \"adr\""),
         (r#"{"adr": 1}"#, "has no field \"adr\""),
         (r#"{"gc": 0, "dsid": 1}"#, "dsid is given, but gc is 0"),
         (r#"{"opcode": 5}"#, "in Core64 Write it is 4"),
@@ -94,6 +97,18 @@ fn payloads_show_as_values_and_a_links_name_stays_text() {
     assert!(pipe_text("decode - --tree", &capture, 0).contains("288-335           payload      -2@7"));
     let write = pipe("encode", r#"{"format": "Core64 Write", "fields": {"payload": "0000c03f"}}"#, 0).0;
     assert!(pipe_text("decode - --type float", write, 0).ends_with("[1.5]\n"));
+}
+
+#[test]
+fn a_line_shows_the_epoch_and_the_contexts_only_when_they_are_unusual() {
+    let line = |fields: &str| {
+        let object =
+            format!(r#"{{"format": "CtxId CollectiveReq", "fields": {{"kind": "barrier", "group": 3, {fields}}}}}"#);
+        pipe_text("decode -", pipe("encode", object, 0).0, 0)
+    };
+    assert!(line(r#""epoch": 1, "reqctxid": 3, "rspctxid": 3"#).ends_with("group 3 #0 seg 0\n"));
+    assert!(line(r#""epoch": 7, "reqctxid": 3, "rspctxid": 3"#).ends_with("group 3 epoch 7 #0 seg 0\n"));
+    assert!(line(r#""epoch": 1, "reqctxid": 3, "rspctxid": 9"#).ends_with("seg 0 reqctxid 3 rspctxid 9\n"));
 }
 
 #[test]
