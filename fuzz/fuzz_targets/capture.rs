@@ -1,4 +1,4 @@
-//! pcap, pcapng and gzip, with every link header.
+//! pcap and pcapng, compressed or not, with every link header.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -61,6 +61,11 @@ impl<'a> ReadBuffer<'a> {
         Ok(true)
     }
 
+    /// Whether more has been asked for than the stream had.
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.ended && self.start == self.end
+    }
+
     pub(crate) fn offset(&self) -> u64 {
         self.offset
     }

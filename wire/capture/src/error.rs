@@ -20,7 +20,9 @@ pub enum ReadError {
     TooManyInterfaces(usize),
     #[error("it is {0} data; unpack it first, or pipe it in")]
     Packed(&'static str),
-    #[error("it is not pcap, pcapng, gzip, hex or an OHB trace; if it is text, save it as UTF-8")]
+    #[error("its format is {0}, which is not read; convert it with `editcap -F pcapng IN OUT`")]
+    OtherFormat(&'static str),
+    #[error("it is not pcap, pcapng, hex or an OHB trace; if it is text, save it as UTF-8")]
     NotRecognised,
     #[error("line {line}: {problem}")]
     Text { line: u64, problem: String },
@@ -35,7 +37,7 @@ impl ReadError {
 
 impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
-        // Only the decompressor makes errors of these kinds that the system did not.
+        // Only the decompressors make errors of these kinds that the system did not.
         match (error.raw_os_error(), error.kind()) {
             (None, ErrorKind::UnexpectedEof) => Self::EndsEarly,
             (None, ErrorKind::InvalidInput | ErrorKind::InvalidData) => Self::Compression(error),

@@ -14,12 +14,14 @@
 
 mod atomic;
 mod buffer;
+mod compression;
 pub mod dissector;
 mod error;
 mod frame;
 pub mod json;
 mod link;
 mod live;
+mod other_formats;
 mod pairing;
 mod pcap;
 mod reader;

@@ -21,7 +21,8 @@ pub(crate) enum LinkType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CapturePoint {
     pub(crate) interface: Option<u32>,
-    pub(crate) outbound: bool,
+    /// Linux's packet type: to this host, to another, outgoing and so on.
+    kind: u16,
     sender: [u8; 8],
 }
 
@@ -58,6 +59,12 @@ impl LinkType {
         }
     }
 
+    /// Whether these bytes are a frame of IP or ARP, which is what else a link is likely to carry.
+    pub(crate) fn carries_ip(self, frame: &[u8]) -> bool {
+        let content = self.header(frame).and_then(|(ethertype, payload, _)| strip_tags(ethertype, payload));
+        matches!(content, Some((0x0800, [0x45..=0x4f, ..]) | (0x86dd, [0x60..=0x6f, ..]) | (0x0806, [0, 1, 8, 0, ..])))
+    }
+
     /// The components whose addresses are a frame's source and destination.
     pub(crate) fn hop(self, frame: &[u8]) -> Option<[GlobalId; 2]> {
         let header = Ethernet2HeaderSlice::from_slice(frame).ok().filter(|_| self == Self::Ethernet)?;
@@ -68,9 +75,6 @@ impl LinkType {
     }
 
     fn header(self, frame: &[u8]) -> Option<(u16, &[u8], Option<CapturePoint>)> {
-        const PACKET_OUTGOING: u16 = 4;
-        let sighting =
-            |interface, kind, sender| Some(CapturePoint { interface, outbound: kind == PACKET_OUTGOING, sender });
         Some(match self {
             Self::Ethernet => {
                 let header = Ethernet2HeaderSlice::from_slice(frame).ok()?;
@@ -78,13 +82,32 @@ impl LinkType {
             }
             Self::Sll => {
                 let ((payload, _), header) = Sll::from_bytes((frame, 0)).ok()?;
-                (header.protocol, payload, sighting(None, header.kind, header.address))
+                let point = CapturePoint::new(None, header.kind, header.address, header.address_length);
+                (header.protocol, payload, Some(point))
             }
             Self::Sll2 => {
                 let ((payload, _), header) = Sll2::from_bytes((frame, 0)).ok()?;
-                (header.protocol, payload, sighting(Some(header.interface), header.kind.into(), header.address))
+                let Sll2 { protocol, interface, kind, address_length, address } = header;
+                (
+                    protocol,
+                    payload,
+                    Some(CapturePoint::new(Some(interface), kind.into(), address, address_length.into())),
+                )
             }
         })
+    }
+}
+
+impl CapturePoint {
+    fn new(interface: Option<u32>, kind: u16, mut sender: [u8; 8], address_length: u16) -> Self {
+        // Past the address lies whatever the kernel's ring held before, which differs from frame to frame.
+        sender.iter_mut().skip(address_length.into()).for_each(|byte| *byte = 0);
+        Self { interface, kind, sender }
+    }
+
+    pub(crate) fn is_outbound(self) -> bool {
+        const PACKET_OUTGOING: u16 = 4;
+        self.kind == PACKET_OUTGOING
     }
 }
 
@@ -122,7 +145,8 @@ pub(crate) fn after_ethertype(payload: &[u8]) -> Content<'_> {
 #[deku(endian = "big")]
 struct Sll {
     kind: u16,
-    #[deku(pad_bytes_before = "4")]
+    #[deku(pad_bytes_before = "2")]
+    address_length: u16,
     address: [u8; 8],
     protocol: u16,
 }
@@ -135,7 +159,7 @@ struct Sll2 {
     interface: u32,
     #[deku(pad_bytes_before = "2")]
     kind: u8,
-    #[deku(pad_bytes_before = "1")]
+    address_length: u8,
     address: [u8; 8],
 }
 

@@ -6,7 +6,9 @@ use pcap_parser::{Block, EnhancedPacketBlock, InterfaceDescriptionBlock, OptionC
 
 use crate::buffer::{CAPACITY, ReadBuffer};
 use crate::error::ReadError;
+use crate::frame::Content;
 use crate::link::LinkType;
+use crate::other_formats;
 
 /// The most interfaces in one section of a pcapng file, and the most bytes of their names.
 const MOST_INTERFACES: usize = 400_000;
@@ -18,6 +20,8 @@ pub(crate) const INTERFACE: u32 = 1;
 const OBSOLETE_PACKET: u32 = 2;
 const SIMPLE_PACKET: u32 = 3;
 pub(crate) const ENHANCED_PACKET: u32 = 6;
+/// Wireshark lists these among the frames: custom blocks, systemd journal entries and sysdig events.
+const NUMBERED: [u32; 6] = [0xbad, 0x4000_0bad, 9, 0x204, 0x216, 0x221];
 pub(crate) const EPB_FLAGS: u16 = 2;
 
 /// A pcap or pcapng file being read.
@@ -30,6 +34,12 @@ pub(crate) struct Capture<'a> {
     names: String,
     /// The interfaces of earlier sections, so that each has a place of its own.
     earlier: u32,
+}
+
+/// Something that takes a frame number.
+pub(crate) enum Entry {
+    Frame(Record),
+    Other,
 }
 
 /// One captured frame, whose bytes stay in the buffer until the next is read.
@@ -67,24 +77,28 @@ impl<'a> Capture<'a> {
             let (_, header) =
                 pcap_parser::parse_pcap_header(this.buffer.advance(24)).map_err(|_| damaged(0, "header"))?;
             let link_type = header.network.0;
-            if LinkType::from_code(link_type).is_none() {
-                return Err(ReadError::LinkType(link_type));
+            // AIX numbers its link types as SNMP does, where 6 is Ethernet.
+            if (header.version_major, header.version_minor, link_type) == (2, 2, 6) {
+                return Err(ReadError::OtherFormat("AIX pcap"));
             }
+            let framing = LinkType::from_code(link_type).ok_or(ReadError::LinkType(link_type))?;
             let resolution = if header.is_nanosecond_precision() { 9 } else { 6 };
             this.interfaces.push(InterfaceEntry { link_type, snap_length: 0, name: 0..0, resolution, offset_s: 0 });
+            let head = if header.is_modified_format() { 24 } else { 16 };
             (this.big_endian, this.header) = (header.is_bigendian(), Some(header));
+            this.refuse_variants(framing, head)?;
         }
         Ok(this)
     }
 
-    pub(crate) fn next_record(&mut self) -> Result<Option<Record>, ReadError> {
+    pub(crate) fn next_entry(&mut self) -> Result<Option<Entry>, ReadError> {
         while !self.buffer.fill(1)?.is_empty() {
-            let record = match &self.header {
-                Some(header) => Some(self.pcap_record(header.is_modified_format())?),
+            let entry = match &self.header {
+                Some(header) => Some(Entry::Frame(self.pcap_record(header.is_modified_format())?)),
                 None => self.block()?,
             };
-            if record.is_some() {
-                return Ok(record);
+            if entry.is_some() {
+                return Ok(entry);
             }
         }
         Ok(None)
@@ -119,6 +133,16 @@ impl<'a> Capture<'a> {
         Some((since + i128::from(interface.offset_s) * 1_000_000_000).clamp(0, u64::MAX.into()) as u64)
     }
 
+    /// A first frame that is ours, after a record header of `head` bytes, shows without waiting that this is no variant.
+    fn refuse_variants(&mut self, link_type: LinkType, head: usize) -> Result<(), ReadError> {
+        let first = self.buffer.fill(head + 1)?.get(head..).unwrap_or_default();
+        if link_type.open(first, false).0 != Content::Foreign {
+            return Ok(());
+        }
+        let variant = other_formats::pcap_variant(&mut self.buffer, head, self.big_endian)?;
+        variant.map_or(Ok(()), |name| Err(ReadError::OtherFormat(name)))
+    }
+
     fn pcap_record(&mut self, modified: bool) -> Result<Record, ReadError> {
         let (offset, head) = (self.buffer.offset(), if modified { 24 } else { 16 });
         self.require(head)?;
@@ -137,7 +161,7 @@ impl<'a> Capture<'a> {
     }
 
     /// Reads one block, which may or may not be a frame.
-    fn block(&mut self) -> Result<Option<Record>, ReadError> {
+    fn block(&mut self) -> Result<Option<Entry>, ReadError> {
         let offset = self.buffer.offset();
         self.require(12)?;
         if self.word(0) == SECTION_HEADER {
@@ -148,7 +172,8 @@ impl<'a> Capture<'a> {
             return Err(damaged(offset, "block length"));
         }
         if ![INTERFACE, OBSOLETE_PACKET, SIMPLE_PACKET, ENHANCED_PACKET].contains(&kind) {
-            return if self.buffer.skip(size)? { Ok(None) } else { Err(ReadError::EndsEarly) };
+            let entry = NUMBERED.contains(&kind).then_some(Entry::Other);
+            return if self.buffer.skip(size)? { Ok(entry) } else { Err(ReadError::EndsEarly) };
         }
         self.require(size)?;
         let parse = if self.big_endian { pcap_parser::parse_block_be } else { pcap_parser::parse_block_le };
@@ -166,7 +191,7 @@ impl<'a> Capture<'a> {
             return Err(damaged(offset, "interface number"));
         }
         self.buffer.advance(size);
-        Ok(record)
+        Ok(record.map(Entry::Frame))
     }
 
     fn start_section(&mut self, offset: u64) -> Result<(), ReadError> {

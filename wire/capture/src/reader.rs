@@ -5,17 +5,15 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Instant, SystemTime};
 
-use flate2::read::MultiGzDecoder;
-
-use crate::Interface;
 use crate::buffer::ReadBuffer;
 use crate::error::ReadError;
 use crate::frame::{Content, Frame};
 use crate::link::{EchoFilter, LinkType};
-use crate::pcap::{Capture, Record};
+use crate::pcap::{Capture, Entry, Record};
 use crate::text::{self, Hex, Lines, Trace};
+use crate::{Interface, compression, other_formats};
 
-/// Streams frames from pcap, pcapng, hex or an OHB trace, gzipped or not, or from an interface, in bounded memory.
+/// Streams frames from pcap, pcapng, hex or an OHB trace, compressed or not, or from an interface, in bounded memory.
 pub struct Reader<'a> {
     input: Input<'a>,
     counts: Counts,
@@ -56,13 +54,10 @@ impl<'a> Reader<'a> {
 
     /// Reads a stream, which need not be buffered.
     pub fn new(input: impl Read + 'a) -> Result<Self, ReadError> {
-        let mut buffer = ReadBuffer::new(input);
-        if buffer.fill(2)?.starts_with(&[0x1f, 0x8b]) {
-            buffer = ReadBuffer::new(MultiGzDecoder::new(buffer));
-        }
+        let mut buffer = compression::decompress(ReadBuffer::new(input))?;
         let start = buffer.fill(12)?;
-        if let Some(packer) = packer(start) {
-            return Err(ReadError::Packed(packer));
+        if let Some(format) = other_formats::by_magic(start) {
+            return Err(ReadError::OtherFormat(format));
         }
         // pcapng's magic is made of line ends, so blank lines of text can look like it.
         let is_text = start.len() > 4 && start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
@@ -90,9 +85,10 @@ impl<'a> Reader<'a> {
     /// The next frame, of this protocol or another. `None` at the end.
     pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
         let frame = match &mut self.input {
-            Input::Capture(capture) => capture
-                .next_record()?
-                .map(|record| captured(capture, &record, &mut self.echoes, &mut self.link, &mut self.counts)),
+            Input::Capture(capture) => capture.next_entry()?.map(|entry| match entry {
+                Entry::Frame(record) => captured(capture, &record, &mut self.echoes, &mut self.link, &mut self.counts),
+                Entry::Other => Frame::default(),
+            }),
             Input::Hex(hex) => hex.next_frame()?,
             Input::Trace(trace) => trace.next_frame(&mut self.link, &mut self.counts.orphan_lines)?,
             Input::Live { interface, until, frame } => receive(interface, *until, frame)?,
@@ -131,7 +127,7 @@ fn captured<'a>(
     let mut frame =
         Frame { time_ns, link: name, outbound, hop: link_type.hop(bytes), place, cut, content, ..Frame::default() };
     if let (Some(sighting), Content::Framed(packets)) = (sighting, content) {
-        (frame.echo, frame.outbound) = (echoes.is_echo(sighting, packets), Some(sighting.outbound));
+        (frame.echo, frame.outbound) = (echoes.is_echo(sighting, packets), Some(sighting.is_outbound()));
         if let Some(index) = sighting.interface {
             *link = format!("if{index}");
             frame.link = Some(link);
@@ -154,16 +150,4 @@ fn receive<'a>(
         }
     }
     Ok(None)
-}
-
-fn packer(start: &[u8]) -> Option<&'static str> {
-    let magics: [(&[u8], _); 6] = [
-        (b"\x28\xb5\x2f\xfd", "zstd"),
-        (b"\xfd7zXZ", "xz"),
-        (b"BZh", "bzip2"),
-        (b"PK\x03\x04", "zip"),
-        (b"\x04\x22\x4d\x18", "lz4"),
-        (b"\x1f\x8b", "twice-gzipped"),
-    ];
-    magics.into_iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, name)| name)
 }

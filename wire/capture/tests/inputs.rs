@@ -126,6 +126,17 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+fn zstd(bytes: &[u8]) -> Vec<u8> {
+    ruzstd::encoding::compress_to_vec(bytes, ruzstd::encoding::CompressionLevel::Fastest)
+}
+
+fn lz4(bytes: &[u8]) -> Vec<u8> {
+    let layout = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max64KB);
+    let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(layout.content_checksum(true), Vec::new());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
 /// A dump of each record, with `row` writing 16 bytes at an offset.
 fn dump(records: &[Vec<u8>], title: &str, row: impl Fn(usize, &[u8], String) -> String) -> String {
     let text = |bytes: &[u8]| bytes.iter().map(|&b| if (32..127).contains(&b) { char::from(b) } else { '.' }).collect();
@@ -177,7 +188,67 @@ fn every_form_of_capture_gives_the_same_packets() {
         block(false, 3, &[plain[1].len() as u32], &plain[1]),
     ];
     gives_the_pair("two sections, a huge block and a simple one", sections.concat());
-    gives_the_pair("gzip in several members", sections.map(|part| gzip(&part)).concat());
+    for (name, pack) in [("gzip", gzip as fn(&[u8]) -> _), ("zstd", zstd), ("lz4", lz4)] {
+        gives_the_pair(name, sections.each_ref().map(|part| pack(part)).concat());
+    }
+}
+
+#[test]
+fn a_compressed_file_that_is_cut_or_damaged_gives_what_came_before() {
+    let file = pcap(false, 1, 999, &vec![framed(&pair()[0]); 3000]);
+    for mut packed in [zstd(&file), lz4(&file)] {
+        let (seen, error) = read(&packed[..packed.len() - 20]);
+        assert!(seen.len() > 2400 && matches!(error, Some(ReadError::EndsEarly)), "{}: {error:?}", seen.len());
+        assert!(
+            (8..packed.len()).step_by(97).all(|length| matches!(read(&packed[..length]).1, Some(ReadError::EndsEarly)))
+        );
+        *packed.last_mut().unwrap() ^= 1;
+        assert!(matches!(read(&packed), (seen, Some(ReadError::Compression(_))) if seen.len() == 3000));
+    }
+}
+
+#[test]
+fn blocks_that_wireshark_lists_take_a_frame_number() {
+    // As tshark 4.0 numbers them: custom blocks, a journal entry and a sysdig event, but not names or statistics.
+    for (kind, number) in [(0xbad, 2), (0x4000_0bad, 2), (9, 2), (0x204, 2), (4, 1), (5, 1), (0x8000_0001, 1)] {
+        let file =
+            [section(false, 9), block(false, kind, &[0; 8], &[]), enhanced(false, 0, &framed(&pair()[1]))].concat();
+        let mut reader = Reader::new(&file[..]).unwrap();
+        let ours =
+            std::iter::from_fn(|| reader.next_frame().unwrap().map(|frame| (frame.number, frame.packets().count())));
+        assert_eq!(ours.last(), Some((number, 1)), "block {kind:#x}");
+    }
+}
+
+#[test]
+fn wiresharks_exports_give_the_same_packets() {
+    let [write, ack] = pair().map(|packet| framed(&packet));
+    let ipv6 = [&[0x33; 12][..], b"\x86\xdd\x60 */ }; text"].concat();
+    let rows = |bytes: &[u8]| {
+        dump(&[bytes.to_vec()], "", |at, b, text| format!("{at:04x}  {:47}   {text}", groups(b, 1, " ")))
+    };
+    gives_the_pair("other protocols, with no summary", [&write, &ipv6, &ack].map(|frame| rows(frame)).join("\n"));
+    let printed = [&write, &ipv6, &ack].map(|frame| {
+        let summary =
+            "No.  Time      Source Destination Protocol Length Info\n  1 0.000000  a      b           0x88b5   92\n";
+        let tree = "Frame 1: 92 bytes on wire (736 bits)\nGen-Z\n    ca: 10\n    0000  01 02\n";
+        format!(
+            "{summary}\n{tree}\nFrame (92 bytes):\n{}Reassembled TCP (92 bytes):\n{}\n\x0c",
+            rows(frame),
+            rows(&write)
+        )
+    });
+    gives_the_pair("plain text", printed.concat());
+
+    let array = |name: &str, bytes: &[u8]| {
+        let rows = dump(&[bytes.to_vec()], "", |_, b, text| format!("0x{}, /* {text} */", groups(b, 1, ", 0x")));
+        format!("/* Frame */\nstatic const unsigned char {name}[{}] = {{\n{rows}}};\n\n", bytes.len())
+    };
+    let arrays = [array("pkt1", &write), array("pkt2", &ipv6), array("pkt2_1", &write), array("pkt3", &ack)];
+    gives_the_pair("C arrays", arrays.concat());
+    let decimal = pair()
+        .map(|bytes| format!("uint8_t bytes[] = // one\n{{ {} }};\n", &format!("{bytes:?}").replace(['[', ']'], "")));
+    gives_the_pair("C arrays in decimal", format!("/*\n * Two packets.\n */\n{}", decimal.concat()));
 }
 
 #[test]
@@ -293,7 +364,12 @@ fn unusable_input_is_refused_with_its_cause() {
     assert!(message(&huge).contains("damaged at byte 24"));
     assert!(message(&[section(false, 6), words(false, &[6, 0, 0])].concat()).contains("block length"));
     assert!(message(&pcap(false, 105, 999, &[])).contains("link type is 105"));
-    assert!(message(b"\x28\xb5\x2f\xfd....").contains("zstd"));
+    assert!(message(b"\xfd7zXZ\0....").contains("xz"));
+    assert!(message(&zstd(&gzip(b"00"))).contains("twice-compressed"));
+    assert!(message(b"\xa1\xb2\xcd\x34\0\x02\0\x04").contains("big-endian modified pcap"));
+    assert!(message(b"char a[3] = {1, 2};").contains("a has 2 bytes, and not 3"));
+    assert!(message(b"char a[] = {\n0x100};").starts_with("line 2: \"0x100\" is not a byte"));
+    assert!(message(b"0000  01 02\n0002  zz 04\n0004  05 06  ..\n\n0000  01\n").starts_with("line 2"));
     assert!(message(b"\x7fELF\x02\x01\0\0\0\0\0\0").contains("not pcap"));
     assert!(message(b"# one\n8000 01c\n").starts_with("line 2: \"01c\" has an odd"));
     assert!(message(&vec![b'0'; 3 << 20]).contains("longer than 1 MiB"));
@@ -309,6 +385,18 @@ fn a_frame_seen_on_two_interfaces_is_not_a_retry() {
         read_well(pcap(false, 276, 999, &sightings)).iter().map(|seen| (seen.echo, seen.relation)).collect();
     let (repeats, answers) = (Relation::Repeats { frame: 1 }, Relation::Answers { frame: 3, delay_ns: Some(0) });
     assert_eq!(seen, [(false, None), (true, None), (false, Some(repeats)), (true, None), (false, Some(answers))]);
+}
+
+#[test]
+fn what_lies_past_a_cooked_headers_address_does_not_make_a_retry_an_echo() {
+    let write = framed(&pair()[0]);
+    let sll = |stale: u8, kind| [&[0, kind, 0, 1, 0, 6], &write[6..12], &[stale; 2], &write[12..]].concat();
+    let sll2 = |stale: u8, kind| [&sll2(2 + kind, kind, &write)[..18], &[stale; 2], &write[14..]].concat();
+    for (link_type, cook) in [(113, &sll as &dyn Fn(u8, u8) -> Vec<u8>), (276, &sll2)] {
+        let sightings: Vec<_> = (0..100).flat_map(|sent| [cook(2 * sent, 4), cook(2 * sent + 1, 0)]).collect();
+        let echoes: Vec<_> = read_well(pcap(false, link_type, 999, &sightings)).iter().map(|seen| seen.echo).collect();
+        assert_eq!(echoes, [false, true].repeat(100), "link type {link_type}");
+    }
 }
 
 #[test]

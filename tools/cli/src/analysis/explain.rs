@@ -22,7 +22,7 @@ use crate::packets::read_failure;
   genz explain run.pcapng
   genz explain run.pcapng --report run.html --trace run.json")]
 pub struct ExplainArgs {
-    /// A pcapng or pcap file from any capture tool, gzipped or not; `-` is standard input
+    /// A pcapng or pcap file from any capture tool, compressed or not; `-` is standard input
     pub file: PathBuf,
     /// List every collective; otherwise a long capture shows only those that stand out
     #[arg(long)]

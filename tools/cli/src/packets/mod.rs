@@ -21,7 +21,7 @@ use crate::output::print;
 pub enum Command {
     /// Show the Gen-Z packets in a capture, a hex dump, a hardware trace or on an interface
     ///
-    /// The input is told by its content: pcap, pcapng, hex or an OHB trace, gzipped or not.
+    /// The input is told by its content: pcap, pcapng, hex or an OHB trace, plain or in gzip, zstd or lz4.
     /// Collective, LDM and encapsulation bodies are this project's own, and are labelled so.
     #[command(after_help = "Examples:
   genz decode run.pcapng

@@ -5,6 +5,7 @@ mod common;
 mod conform;
 mod decode;
 mod dissector;
+mod exports;
 mod samples;
 
 use std::io::Write;

@@ -1,29 +1,38 @@
-//! Hex as people paste it: a packet or frame a line, or the dumps of `xxd`, `hexdump -C`, `od`, tcpdump and Wireshark.
+//! Hex as people paste it, and as tools export it: finds each frame's bytes among whatever else the text says.
 
 use genz_wire::{Error, Packet};
 
-use super::Lines;
+use super::array::{self, Declaration};
+use super::dump::{self, Row};
+use super::{LONGEST, Lines};
 use crate::error::ReadError;
 use crate::frame::{Content, Frame};
 use crate::link::{self, LinkType};
-
-/// The most bytes that several lines may add up to.
-const LONGEST: usize = 1 << 18;
+use crate::pcap::Capture;
 
 pub(crate) struct Hex<'a> {
     lines: Lines<'a>,
     bytes: Vec<u8>,
+    /// Whether it is tshark's JSON, in which nothing but `frame_raw` is a frame.
+    is_json: bool,
 }
 
-/// One line of a dump.
-struct DumpRow {
-    offset: usize,
-    bytes: Vec<u8>,
+/// The lines before a frame's bytes: a summary, a tree of fields, or a comment.
+#[derive(Default)]
+struct Preamble {
+    /// Why its first line is not hex, which is the error if no dump or array follows.
+    problem: Option<(u64, String)>,
+    /// A sniffer wrote it, so the frame may be of any protocol.
+    is_sniffed: bool,
+    /// It has Wireshark's tree of fields, whose lines may look like hex.
+    has_tree: bool,
+    /// Its last line announces bytes that Wireshark made from a frame's, as by reassembly.
+    is_derived: bool,
 }
 
 /// Whether a line holds hex.
 pub(super) fn recognises(line: &str) -> bool {
-    row(line, 0).is_some() || from_hex(line).is_ok_and(|bytes| !bytes.is_empty())
+    Row::parse(line, 0).is_some() || from_hex(line).is_ok_and(|bytes| !bytes.is_empty())
 }
 
 /// Reads one line of hex, in either case, with or without `0x` and separators. A comment may follow it.
@@ -47,29 +56,75 @@ pub fn from_hex(line: &str) -> Result<Vec<u8>, String> {
 
 impl<'a> Hex<'a> {
     pub(crate) fn new(lines: Lines<'a>) -> Self {
-        Self { lines, bytes: Vec::new() }
+        Self { lines, bytes: Vec::new(), is_json: false }
     }
 
     pub(crate) fn next_frame(&mut self) -> Result<Option<Frame<'_>>, ReadError> {
-        let mut titled = false;
-        while let Some(line) = self.lines.next_line()? {
-            if let Some(first) = row(&line, 0) {
-                self.read_dump(first)?;
-                return Ok(Some(self.frame(titled)));
-            }
-            match from_hex(&line) {
-                Ok(bytes) if bytes.is_empty() => {}
-                Ok(bytes) => {
-                    self.bytes = bytes;
-                    self.join_wrapped_lines()?;
-                    return Ok(Some(self.frame(false)));
-                }
-                Err(_) if self.dump_follows()? => titled = line.contains(" > ") || line.contains("length"),
-                Err(_) if is_tcpdump_remark(&line) => {}
-                Err(problem) => return Err(self.lines.error(problem)),
-            }
+        let Some(sniffed) = self.next_bytes()? else { return Ok(None) };
+        if Capture::recognises(&self.bytes) && !starts_intact(&self.bytes) {
+            return Err(self
+                .lines
+                .error("this is a whole capture file in hex; give the file, or undo it with `xxd -r`"));
         }
-        Ok(None)
+        Ok(Some(self.frame(sniffed)))
+    }
+
+    /// Reads the next frame's bytes, and says whether a sniffer wrote them.
+    fn next_bytes(&mut self) -> Result<Option<bool>, ReadError> {
+        const MOST_PREAMBLE_LINES: u64 = 1 << 18;
+        let mut preamble = Preamble::default();
+        while let Some(line) = self.lines.next_line()? {
+            if let Some((_, rest)) = line.split_once("\"frame_raw\":") {
+                (self.bytes, self.is_json) = (self.json_string(rest)?, true);
+                return Ok(Some(true));
+            }
+            if self.is_json {
+                continue;
+            }
+            let (bytes, is_derived) = if let Some(first) = Row::parse(&line, 0).filter(|_| preamble.allows_dump(&line))
+            {
+                (dump::read(first, &mut self.lines)?, preamble.is_derived)
+            } else if let Some(array) = Declaration::parse(&line) {
+                preamble.is_sniffed |= array.is_sniffed();
+                (array.read(&mut self.lines)?, array.is_derived())
+            } else if let Some(bytes) = line.strip_prefix("|0   |") {
+                // Wireshark's "K12 text".
+                preamble.is_sniffed = true;
+                (from_hex(&bytes.replace('|', " ")).map_err(|problem| self.lines.error(problem))?, false)
+            } else {
+                match (from_hex(&line), &preamble.problem) {
+                    (Ok(bytes), _) if bytes.is_empty() => {}
+                    (Ok(bytes), None) => {
+                        self.bytes = bytes;
+                        return self.join_wrapped_lines().map(|()| Some(false));
+                    }
+                    (_, Some((first, _))) if self.lines.number() - first > MOST_PREAMBLE_LINES => break,
+                    (Ok(_), _) if preamble.has_tree => {}
+                    (Ok(_), _) => break,
+                    (Err(_), _) if is_remark(&line) => {}
+                    (Err(problem), _) => {
+                        preamble.add(&line, self.lines.number(), problem);
+                        // The rest of a dump that has a bad row is no preamble to the next.
+                        if !preamble.has_tree && Row::parse(&line, 1).is_some() {
+                            break;
+                        }
+                    }
+                }
+                continue;
+            };
+            if !is_derived {
+                self.bytes = bytes;
+                return Ok(Some(preamble.is_sniffed));
+            }
+            preamble = Preamble::default();
+        }
+        preamble.error().map_or(Ok(None), Err)
+    }
+
+    /// The hex in the first string of `rest`, or else of the next line.
+    fn json_string(&mut self, rest: &str) -> Result<Vec<u8>, ReadError> {
+        let line = if rest.contains('"') { rest.to_owned() } else { self.lines.next_line()?.unwrap_or_default() };
+        from_hex(line.split('"').nth(1).ok_or(ReadError::EndsEarly)?).map_err(|problem| self.lines.error(problem))
     }
 
     /// Tells packets from frames. `sniffed` says that a sniffer made the dump, which may be of any protocol.
@@ -81,8 +136,10 @@ impl<'a> Hex<'a> {
             Some(content) => content,
             // `tcpdump -x` leaves out the link header.
             None => match link::after_ethertype(bytes) {
-                Content::Framed(packets) if Packet::new(bytes).is_err() => Content::Framed(packets),
-                _ if sniffed => Content::Foreign,
+                Content::Framed(packets) if Packet::new(bytes).is_err() || starts_intact(packets) => {
+                    Content::Framed(packets)
+                }
+                _ if sniffed || LinkType::ALL.iter().any(|link_type| link_type.carries_ip(bytes)) => Content::Foreign,
                 _ => Content::Bare(bytes),
             },
         };
@@ -92,37 +149,6 @@ impl<'a> Hex<'a> {
             content => content,
         };
         Frame { content, ..Frame::default() }
-    }
-
-    fn read_dump(&mut self, first: DumpRow) -> Result<(), ReadError> {
-        if first.offset != 0 {
-            return Err(self.lines.error(format!("the dump starts at offset {:#x}, and not at 0", first.offset)));
-        }
-        let (mut width, mut repeats) = (first.bytes.len(), false);
-        self.bytes = first.bytes;
-        while let Some(line) = self.lines.peek(0)? {
-            if line.trim() == "*" {
-                repeats = true;
-                self.lines.next_line()?;
-                continue;
-            }
-            let next = row(line, self.bytes.len()).or_else(|| closing_row(line, self.bytes.len(), repeats));
-            let Some(next) = next.filter(|next| next.offset > 0) else { break };
-            self.lines.next_line()?;
-            if next.offset > LONGEST {
-                return Err(self.lines.error("the dump is longer than any frame; start each packet at offset 0"));
-            }
-            while repeats && width > 0 && self.bytes.len() + width <= next.offset {
-                self.bytes.extend_from_within(self.bytes.len() - width..);
-            }
-            if next.offset != self.bytes.len() {
-                let (offset, held) = (next.offset, self.bytes.len());
-                return Err(self.lines.error(format!("the offset is {offset:#x}, but {held:#x} bytes came before")));
-            }
-            (width, repeats) = (next.bytes.len(), false);
-            self.bytes.extend(next.bytes);
-        }
-        Ok(())
     }
 
     /// Adds the next lines to one that stops inside a packet, if they finish it with the right `ecrc`.
@@ -155,9 +181,29 @@ impl<'a> Hex<'a> {
         }
         Ok(())
     }
+}
 
-    fn dump_follows(&mut self) -> Result<bool, ReadError> {
-        Ok(self.lines.peek(0)?.and_then(|line| row(line, 0)).is_some_and(|row| row.offset == 0))
+impl Preamble {
+    fn add(&mut self, line: &str, number: u64, problem: String) {
+        let mut words = line.split_whitespace();
+        let is_summary = words.next().is_some_and(|word| word.parse::<u64>().is_ok()) && words.count() >= 4;
+        self.problem.get_or_insert((number, problem));
+        self.has_tree |= line.starts_with("Frame ") && line.contains(" on wire") || line.contains("\"_index\":");
+        self.is_sniffed |= self.has_tree || is_summary || line.contains(" > ") || line.contains("length");
+        self.is_derived =
+            line.trim_end().ends_with(" bytes):") && !line.starts_with("Frame (") && !line.starts_with("Packet (");
+    }
+
+    /// In a tree, what is indented is a field.
+    fn allows_dump(&self, line: &str) -> bool {
+        !(self.has_tree && line.starts_with(' '))
+    }
+
+    fn error(self) -> Option<ReadError> {
+        const NO_BYTES: &str = "this describes a frame, but its bytes do not follow; add -x to tshark, or -xx to \
+                                tcpdump, or tick \"Bytes\" in Wireshark's export";
+        let (line, problem) = self.problem?;
+        Some(ReadError::Text { line, problem: if self.is_sniffed { NO_BYTES.to_owned() } else { problem } })
     }
 }
 
@@ -174,51 +220,23 @@ fn starts_intact(bytes: &[u8]) -> bool {
     Packet::new(bytes).and_then(|packet| packet.check_ecrc()).is_ok()
 }
 
-/// Reads a line that starts with an offset. Without a colon, only the `expected` offset or 0 is told from data.
-fn row(line: &str, expected: usize) -> Option<DumpRow> {
-    let (first, rest) = line.trim_start().split_once([' ', '\t'])?;
-    let digits = first.trim_start_matches("0x").trim_end_matches(':');
-    let offset = usize::from_str_radix(digits, 16).ok().filter(|_| (4..=8).contains(&digits.len()))?;
-    let mut rest = rest.trim_start();
-    let single_bytes = rest.split(' ').next()?.len() == 2;
-    let is_marked = first.ends_with(':') && (digits.starts_with("00") || expected > 0);
-    if !(is_marked || single_bytes && (offset == 0 || expected > 0 && offset >= expected)) {
-        return None;
-    }
-    let mut bytes = Vec::new();
-    loop {
-        let (group, after) = rest.split_once(' ').unwrap_or((rest, ""));
-        // Two spaces come before the text column, and in `hexdump -C` after the eighth byte.
-        if group.is_empty() && single_bytes && bytes.len() == 8 && after.split(' ').next()?.len() == 2 {
-            rest = after;
-        } else if group.is_empty() || group.len() % 2 == 1 || !is_hex(group) {
-            return (!bytes.is_empty()).then_some(DumpRow { offset, bytes });
-        } else {
-            bytes.extend(pairs(group));
-            rest = after;
-        }
-    }
-}
-
-/// `hexdump` and `od` end with the length alone on a line.
-fn closing_row(line: &str, held: usize, repeats: bool) -> Option<DumpRow> {
-    let offset = usize::from_str_radix(line.trim(), 16).ok().filter(|_| (6..=8).contains(&line.trim().len()))?;
-    (offset == held || repeats).then_some(DumpRow { offset, bytes: Vec::new() })
-}
-
-/// What tcpdump says before and after its frames, which a terminal mixes in with them.
-fn is_tcpdump_remark(line: &str) -> bool {
+/// What tools say before and after their frames, which a terminal mixes in with them.
+fn is_remark(line: &str) -> bool {
     let line = line.trim().trim_start_matches("^C");
-    ["tcpdump:", "reading from file", "listening on", "Warning:"].iter().any(|start| line.starts_with(start))
+    let starts = ["tcpdump:", "reading from file", "listening on", "Warning:", "Running as user", "Capturing on"];
+    starts.iter().any(|start| line.starts_with(start))
         || ["captured", "by filter", "by kernel", "by interface"].iter().any(|end| line.ends_with(end))
+        // The end of a tree that has its bytes inside it, from `tshark -V` alone.
+        || ["Data: ", "[Length: "].iter().any(|start| line.starts_with(start))
+        || array::is_length(line)
         || line.is_empty()
 }
 
-fn is_hex(digits: &str) -> bool {
+pub(super) fn is_hex(digits: &str) -> bool {
     digits.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-fn pairs(digits: &str) -> impl Iterator<Item = u8> {
+pub(super) fn pairs(digits: &str) -> impl Iterator<Item = u8> {
     digits.as_bytes().as_chunks().0.iter().map(|&[high, low]| value(high) << 4 | value(low))
 }
 

@@ -1,5 +1,7 @@
 //! Text inputs: hex as people paste it, and hardware traces.
 
+mod array;
+mod dump;
 mod hex;
 mod lines;
 mod trace;
@@ -10,6 +12,9 @@ pub use lines::Lines;
 pub(crate) use trace::Trace;
 
 use crate::error::ReadError;
+
+/// The most bytes that several lines may add up to.
+const LONGEST: usize = 1 << 18;
 
 /// Appends bytes as lower-case hex.
 pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
