@@ -121,6 +121,10 @@ impl FanIn {
         self.descriptor.is_some_and(|descriptor| descriptor.last && self.finished >= descriptor.segments)
     }
 
+    pub fn slots_in_use(&self) -> u32 {
+        self.busy + self.train_slot.as_ref().map_or(0, |slot| slot.count())
+    }
+
     pub fn is_idle(&self) -> bool {
         self.busy == 0 && self.train_slot.is_none()
     }

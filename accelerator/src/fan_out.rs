@@ -40,6 +40,10 @@ impl FanOut {
         }
     }
 
+    pub fn slots_in_use(&self) -> u32 {
+        self.open
+    }
+
     pub fn is_idle(&self) -> bool {
         self.open == 0
     }

@@ -51,6 +51,10 @@ impl GroupState {
         self.coordinator.repeats()
     }
 
+    pub fn slots_in_use(&self) -> u32 {
+        self.banks.all.iter().map(SlotBank::slots_in_use).sum()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.coordinator.is_idle() && self.banks.all.iter().all(SlotBank::is_idle)
     }

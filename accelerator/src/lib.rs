@@ -201,6 +201,10 @@ impl Node for Accelerator {
         is_next
     }
 
+    fn slots_in_use(&self) -> u32 {
+        self.groups.values().map(GroupState::slots_in_use).sum()
+    }
+
     fn poll_event(&mut self) -> Option<Infallible> {
         None
     }

@@ -66,6 +66,10 @@ impl SlotBank {
         self.fan_in.awaits(Peer::Parent)
     }
 
+    pub fn slots_in_use(&self) -> u32 {
+        self.fan_in.slots_in_use() + self.fan_out.slots_in_use()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.fan_in.is_idle() && self.fan_out.is_idle()
     }

@@ -227,6 +227,11 @@ impl<P> CreditPorts<P> {
         self.ports[port].stalled_since
     }
 
+    /// How many ports are in that state.
+    pub fn stalled_ports(&self) -> u64 {
+        self.ports.iter().filter(|port| port.stalled_since.is_some()).count() as u64
+    }
+
     /// A port's counters, with what its queues add to them.
     pub fn stats(&self, port: usize, link: PortStats) -> PortStats {
         let PortState { peak, stalled, .. } = self.ports[port];

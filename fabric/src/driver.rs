@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::levels::Step;
 use crate::switch::SwitchControl;
 use crate::topology::{LinkId, Topology};
 use crate::units::Rate;
@@ -56,6 +57,9 @@ pub trait Driver<N: Node> {
     fn sample_stats(&mut self) -> Result<Stats> {
         self.stats()
     }
+
+    /// Gives the levels that have been sampled since the last call, and samples afresh. Before the first call, none are.
+    fn take_levels(&mut self) -> Result<Vec<Step>>;
 
     /// Whether a node's process has been stopped, as by SIGSTOP or a debugger.
     fn is_stopped(&self, _node: NodeId) -> bool {

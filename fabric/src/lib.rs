@@ -8,6 +8,7 @@ pub mod credit;
 pub mod driver;
 pub mod failures;
 pub mod flow;
+pub mod levels;
 pub mod limits;
 pub mod link;
 pub mod node;

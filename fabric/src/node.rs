@@ -64,6 +64,11 @@ pub trait Node {
     /// Takes the end of the flow that it asked for with this `tag`.
     fn handle_flow_end(&mut self, _tag: u32) {}
 
+    /// How many of an accelerator's slots are taken. A driver asks only while it samples [levels](crate::levels).
+    fn slots_in_use(&self) -> u32 {
+        0
+    }
+
     /// The next thing to report.
     fn poll_event(&mut self) -> Option<Self::Event>;
 

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use genz_fabric::driver::{self, Config, Driver, Event, Faults, Stats};
+use genz_fabric::levels::{self, Step};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, Topology};
@@ -51,6 +52,8 @@ pub struct Linux<N: LinuxNode> {
     /// Why the fabric as a whole could not start or go on.
     failure: Option<Error>,
     stats: Stats,
+    /// What processes have sent of their levels, until it is taken.
+    levels: Vec<Vec<Step>>,
     merger: Option<CaptureMerger>,
     buffer_bytes: usize,
     packet_cost_bytes: usize,
@@ -137,6 +140,7 @@ impl<N: LinuxNode> Linux<N> {
             events: VecDeque::new(),
             failure: None,
             stats: Stats { links: vec![Default::default(); topology.links().len()] },
+            levels: Vec::new(),
             merger: None,
             buffer_bytes: usize::MAX,
             packet_cost_bytes: packet_cost_bytes(&topology, &layout),
@@ -197,7 +201,7 @@ impl<N: LinuxNode> Linux<N> {
         let Some(channel) = &mut process.channel else { return Ok(()) };
         channel.push(message).map_err(ipc_error)?;
         channel.flush(&self.poller, Wakeup::Channel(index as u32)).map_err(ipc_error)?;
-        process.unanswered += usize::from(matches!(message, ToNode::Configure(_) | ToNode::Record(_) | ToNode::Count));
+        process.unanswered += usize::from(!matches!(message, ToNode::Control(_) | ToNode::At(..)));
         self.wait_while(index..index + 1, |process| process.channel.as_ref().is_some_and(IpcChannel::is_backed_up))
     }
 
@@ -276,7 +280,7 @@ impl<N: LinuxNode> Linux<N> {
 
     fn handle_message(&mut self, index: usize, message: FromNode<N::Event>) {
         let process = &mut self.processes[index];
-        if matches!(message, FromNode::Ready { .. } | FromNode::Done | FromNode::Counters(_)) {
+        if matches!(message, FromNode::Ready { .. } | FromNode::Done | FromNode::Counters(_) | FromNode::Levels(_)) {
             debug_assert!(process.unanswered > 0, "a process answers only what it was asked");
             process.unanswered -= 1;
             process.silent = false;
@@ -298,6 +302,7 @@ impl<N: LinuxNode> Linux<N> {
             }
             FromNode::Done => {}
             FromNode::Counters(counters) => self.store_counters(counters),
+            FromNode::Levels(steps) => self.levels.push(steps),
             FromNode::Stopped(counters) => {
                 process.accounted_for = true;
                 self.store_counters(counters);
@@ -416,6 +421,11 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
             }
         }
         Ok(self.stats.clone())
+    }
+
+    fn take_levels(&mut self) -> driver::Result<Vec<Step>> {
+        self.ask_all(&ToNode::TakeLevels)?;
+        Ok(levels::combine(&std::mem::take(&mut self.levels)))
     }
 
     fn is_stopped(&self, node: NodeId) -> bool {

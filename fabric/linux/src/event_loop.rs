@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use genz_fabric::driver::{Config, Event, PortStats};
+use genz_fabric::levels::{LevelLog, Levels};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -117,6 +118,8 @@ struct EventLoop<N> {
     is_foreign: Vec<bool>,
     /// For each port whose peer is external, what that has sent.
     external: Vec<Option<PortStats>>,
+    /// Gets a sample in each turn, once the supervisor has asked.
+    levels: Option<LevelLog>,
     /// Latest first.
     changes: Vec<(Time, FaultAction)>,
     stopped: bool,
@@ -165,6 +168,7 @@ impl<N: LinuxNode> EventLoop<N> {
             shaper: Shaper::new(&topology, id, config, ports),
             is_foreign: ends.iter().map(is_foreign).collect(),
             external: ends.iter().map(|port| topology.is_external(port.peer).then(PortStats::default)).collect(),
+            levels: None,
             changes: Vec::new(),
             stopped: false,
             topology,
@@ -179,6 +183,7 @@ impl<N: LinuxNode> EventLoop<N> {
         let mut now = self.clock.now();
         while !self.stopped {
             let (sent, more_at) = self.transmit(now);
+            self.sample(now);
             self.report(channel)?;
             channel.flush(&self.poller, CHANNEL)?;
             let deadline = earliest(more_at, self.deadline()).unwrap_or(Time::NEVER);
@@ -308,6 +313,18 @@ impl<N: LinuxNode> EventLoop<N> {
         (sent, more_at)
     }
 
+    fn sample(&mut self, now: Time) {
+        let Some(log) = &mut self.levels else { return };
+        // Only switches queue. Other nodes run ahead of their links.
+        let ports = if self.relay.is_some() { self.is_foreign.len() } else { 0 };
+        let levels = Levels {
+            queue_bytes: (0..ports).map(|port| self.shaper.queued(now, port)).max().unwrap_or(0),
+            stalled_ports: self.shaper.credits.as_ref().map_or(0, |credits| credits.queues.stalled_ports()),
+            slots: self.node.as_ref().map_or(0, N::slots_in_use).into(),
+        };
+        log.add(now, levels);
+    }
+
     /// Queues the node's events, and the frames that were recorded.
     fn report(&mut self, channel: &mut IpcChannel) -> io::Result<()> {
         if let Some(recorder) = self.shaper.ports.recorder.as_mut().filter(|recorder| !recorder.records.is_empty()) {
@@ -346,6 +363,10 @@ impl<N: LinuxNode> EventLoop<N> {
                     self.report(channel)?;
                     self.shaper.ports.recorder = on.then(|| FrameRecorder::new(self.clock, self.ends()));
                     FromNode::Done
+                }
+                ToNode::TakeLevels => {
+                    let ended = self.levels.replace(LevelLog::default());
+                    FromNode::Levels(ended.map(|log| log.steps()).unwrap_or_default())
                 }
                 ToNode::Count => FromNode::Counters(self.counters()),
             };

@@ -1,6 +1,7 @@
 //! What the supervisor and the processes say to each other.
 
 use genz_fabric::driver::{Event, Faults, PortStats};
+use genz_fabric::levels::Step;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::LinkId;
 use genz_fabric::{NodeId, Time};
@@ -21,6 +22,8 @@ pub(crate) enum ToNode<C> {
     Record(bool),
     /// Answered by [`FromNode::Counters`].
     Count,
+    /// Answered by [`FromNode::Levels`]. The first starts the sampling.
+    TakeLevels,
 }
 
 /// Something that is to happen at a given time.
@@ -43,6 +46,7 @@ pub(crate) enum FromNode<E> {
     Frames(Vec<CapturedFrame>),
     Done,
     Counters(PortCounters),
+    Levels(Vec<Step>),
     /// Its last message when it was told to stop.
     Stopped(PortCounters),
 }

@@ -63,6 +63,10 @@ impl CreditLayer {
         self.nodes[node.0 as usize].queued(port)
     }
 
+    pub fn stalled_ports(&self, node: NodeId) -> u64 {
+        self.nodes[node.0 as usize].stalled_ports()
+    }
+
     /// Adds what only the queues know.
     pub fn complete(&self, links: &LinkLayer, stats: &mut Stats) {
         for (channel, stats) in (0..).zip(stats.links.as_flattened_mut()) {

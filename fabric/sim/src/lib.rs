@@ -9,6 +9,7 @@ mod flows;
 mod link_layer;
 mod lookahead;
 mod max_min;
+mod sampling;
 mod trains;
 
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use genz_fabric::credit::HoldId;
 use genz_fabric::driver::{Config, Driver, Event, Faults, Progress, Result, Stats};
+use genz_fabric::levels::{LevelLog, Step};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -30,6 +32,7 @@ use crate::event_queue::EventKind;
 use crate::flows::{FlowLayer, Network};
 pub use crate::link_layer::Crossing;
 use crate::link_layer::{Channel, LinkLayer, channel_of};
+use crate::sampling::Sampler;
 use crate::trains::TrainBuffers;
 
 /// The longest packet of a message that has no payload.
@@ -54,6 +57,7 @@ pub struct Sim<N: Node> {
     trains: Option<TrainBuffers>,
     credits: Option<Box<CreditLayer>>,
     flows: Option<Box<FlowLayer>>,
+    sampler: Option<Sampler>,
     /// Is called every so many events, where reports are far apart.
     pub progress: Option<Progress>,
 }
@@ -84,6 +88,7 @@ impl<N: Node> Sim<N> {
             checks_arrivals: config.train_bytes.is_some(),
             capture: None,
             interceptor: None,
+            sampler: None,
             progress: None,
             topology,
         };
@@ -452,7 +457,7 @@ impl<N: Node> Driver<N> for Sim<N> {
         if self.reports.is_empty() {
             let (mut latest, mut steps) = (self.now, 0_u16);
             while self.reports.is_empty()
-                && let Some((at, kind, number)) = self.links.events.pop(until)
+                && let Some((at, kind, number)) = self.pop_sampling(until)
             {
                 self.step(at, kind, number);
                 (latest, steps) = (latest.max(self.now), steps.wrapping_add(1));
@@ -493,6 +498,12 @@ impl<N: Node> Driver<N> for Sim<N> {
         let mut stats = self.links.stats();
         self.credits.iter().for_each(|credits| credits.complete(&self.links, &mut stats));
         Ok(stats)
+    }
+
+    fn take_levels(&mut self) -> Result<Vec<Step>> {
+        self.sample(self.now);
+        let ended = self.sampler.replace(Sampler { log: LevelLog::default(), due: self.now });
+        Ok(ended.map(|sampler| sampler.log.steps()).unwrap_or_default())
     }
 
     fn finish(&mut self) -> Result<Stats> {

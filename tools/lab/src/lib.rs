@@ -3,6 +3,8 @@
 //! Describe a run as a [`Scenario`], in code or in a file, and [`run`] it to get a [`Report`].
 
 pub mod algorithm;
+#[doc(hidden)]
+pub mod history;
 mod launch;
 pub mod program;
 pub mod report;

@@ -9,6 +9,8 @@ pub use genz_runtime::workload::log::Status;
 use genz_scenario::{Driver, Model};
 use serde::Serialize;
 
+use crate::history::History;
+
 /// The outcome of [`run`](crate::run()).
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -65,6 +67,10 @@ pub struct Report {
     #[doc(hidden)]
     #[serde(skip)]
     pub timeline: Vec<Visit>,
+    /// The rest of what pictures need, which is empty unless they were asked for. It is not part of the JSON.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub history: History,
 }
 
 /// What a background TCP flow had delivered when the run ended.
@@ -355,6 +361,10 @@ pub struct Visit {
     pub iteration: u64,
     /// When it entered.
     pub entered_ns: u64,
+    /// How long it computed just before that.
+    pub computed_ns: u64,
+    /// How long it went on computing after that.
+    pub overlap_ns: u64,
     /// When it got the partial result.
     pub partial_ns: Option<u64>,
     /// When it left.

@@ -47,6 +47,8 @@ pub struct RunOptions<'a> {
     pub horizon: Option<Time>,
     /// Is told the fabric's time, many times a second.
     pub progress: Option<Progress>,
+    /// Keep a history for pictures.
+    pub draws: bool,
 }
 
 /// One group on the fabric, and the jobs that use it.

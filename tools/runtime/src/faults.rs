@@ -40,6 +40,14 @@ impl FaultSchedule {
         Ok(())
     }
 
+    /// When each node is killed and each link goes down, with its name.
+    pub fn failures(&self, topology: &Topology) -> impl Iterator<Item = (Span, String)> {
+        let deaths = self.deaths.iter().map(|(&node, &at)| (at, topology.name(node).to_owned()));
+        let downs = self.faults.iter().filter(|(_, fault)| fault.down);
+        let name = |link: Option<LinkId>| link.map_or("every link".into(), |link| topology.link_name(link));
+        deaths.chain(downs.map(move |(link, fault)| (fault.from, name(*link))))
+    }
+
     /// Setting every link's faults wipes out one link's, so at each moment those are set again after it.
     fn changes(&self) -> Vec<(Option<LinkId>, Faults, Span)> {
         let mut moments = BTreeMap::<Span, BTreeSet<Option<LinkId>>>::new();

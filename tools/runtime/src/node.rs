@@ -323,6 +323,10 @@ impl<H: Host> Node for NodeRuntime<H> {
         }
     }
 
+    fn slots_in_use(&self) -> u32 {
+        if let Role::Accelerator(accelerator) = &self.role { accelerator.slots_in_use() } else { 0 }
+    }
+
     fn poll_readdress(&mut self, train: &mut [u8]) -> bool {
         match &mut self.role {
             Role::Accelerator(accelerator) => accelerator.poll_readdress(train),

@@ -18,8 +18,9 @@ use super::observe::{Activity, ObservedAbort, Observer, OpenCollective};
 /// The version of [`Explanation`]'s JSON. Adding a field does not change it.
 const VERSION: u32 = 1;
 
-/// Collectives that keep each member's times, for drawing.
-const DRAWN: usize = 64;
+/// About how many members' times are kept for drawing, and in at most how many collectives.
+const DRAWN_TIMES: usize = 1 << 17;
+const DRAWN: usize = 1024;
 
 /// Collectives that are open at once. A packet of an older one would begin it again.
 const MOST_OPEN: usize = 4096;
@@ -152,7 +153,8 @@ impl Explainer {
         let duration_ns = end_ns.saturating_sub(start_ns);
         let absent =
             activities.iter().filter(|(_, activity)| outcome != Outcome::Completed && activity.entered_ns.is_none());
-        let drawn = activities.iter().filter(|_| self.explanation.collectives.len() < DRAWN);
+        let is_drawn = self.explanation.collectives.len() < DRAWN.min(DRAWN_TIMES.div_ceil(activities.len().max(1)));
+        let drawn = activities.iter().filter(|_| is_drawn);
         let times = |&(id, activity): &(GlobalId, Activity)| {
             let entered_ns = activity.entered_ns.or(activity.prompted_ns)?;
             let [first_ns, later_ns] = activity.heard_ns;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use genz_collective::Diagnosis;
 use genz_fabric::topology::{DEFAULT_DELAY, DEFAULT_RATE};
-use genz_fabric::{NodeId, Span, Time};
+use genz_fabric::{Node, NodeId, Span, Time, driver};
 use genz_runtime::CheckedScenario;
 use genz_runtime::node::Inspection;
 use genz_runtime::workload::Job;
@@ -15,6 +15,7 @@ use genz_wire::collective::CauseCode;
 use super::bound::Busiest;
 use super::counting::{Snapshot, count};
 use super::notes::{external_nodes, notes};
+use super::recorder::Recorder;
 use super::trace_times::TraceLog;
 use super::verifier::Verifier;
 use crate::report::{self, Report, Status, Visit};
@@ -37,6 +38,7 @@ pub(super) struct ReportBuilder<'a> {
     /// The first group's window and retry timer, once it has been made.
     pub tuning: Option<(u32, Span)>,
     observer: Option<&'a mut dyn FnMut(Observed)>,
+    recorder: Option<Recorder<'a>>,
     /// Each error's job and words, and who had it.
     errors: BTreeMap<(u32, String), BTreeSet<u32>>,
     /// For each rank, whom its first failure blamed.
@@ -49,7 +51,7 @@ pub(super) struct ReportBuilder<'a> {
 }
 
 impl<'a> ReportBuilder<'a> {
-    pub fn new(checked: &'a CheckedScenario, observer: Option<&'a mut dyn FnMut(Observed)>) -> Self {
+    pub fn new(checked: &'a CheckedScenario, observer: Option<&'a mut dyn FnMut(Observed)>, draws: bool) -> Self {
         let name = |node| checked.topology.name(node).to_owned();
         let rank = |(rank, &node)| report::Rank { rank, node: name(node), ..Default::default() };
         let ranks = (0..).zip(&checked.nodes).map(rank).collect();
@@ -60,7 +62,29 @@ impl<'a> ReportBuilder<'a> {
             Some((index, TraceLog::new(job.trace.as_ref()?, &checked.job_set.groups[job.group].ranks)))
         };
         let traces = checked.job_set.jobs.iter().enumerate().filter_map(log).collect();
-        Self { checked, verifiers, traces, origin, tuning, observer, errors, blames, waits, deadlocked, report }
+        let recorder = draws.then(|| Recorder::new(checked));
+        Self {
+            checked,
+            verifiers,
+            traces,
+            origin,
+            tuning,
+            observer,
+            recorder,
+            errors,
+            blames,
+            waits,
+            deadlocked,
+            report,
+        }
+    }
+
+    /// Marks where a generation begins or the last ends, if the run is to be drawn.
+    pub fn turn<N: Node>(&mut self, driver: &mut impl driver::Driver<N>) -> Result<()> {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.turn(self.origin, driver.stats()?, driver.take_levels()?);
+        }
+        Ok(())
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
@@ -123,6 +147,8 @@ impl<'a> ReportBuilder<'a> {
             .max();
         self.finish_workloads(&Busiest::new(self.checked, &self.verifiers, before, after));
         self.finish_traces();
+        let lasted_ns = end.map_or(u64::MAX, Span::as_ns);
+        self.report.history = self.recorder.map(|recorder| recorder.finish(lasted_ns)).unwrap_or_default();
         count(&mut self.report, self.checked, [before, after], end.unwrap_or_default());
         let in_force = in_force(self.checked, self.tuning);
         self.report.notes =
@@ -146,13 +172,27 @@ impl<'a> ReportBuilder<'a> {
         row.done_ns = row.done_ns.max(Some(done_ns));
         row.partial_ns = row.partial_ns.max(partial_ns);
         if iteration < self.visits_a_rank() && !self.traces.contains_key(&(workload as usize)) {
-            let visit = Visit { rank, workload, iteration, entered_ns, partial_ns, done_ns, retransmissions, status };
-            self.report.timeline.push(visit);
+            let job = &self.checked.job_set.jobs[workload as usize];
+            let [computed_ns, overlap_ns] = [record.computed, job.stretch(rank, job.workload.overlap)].map(Span::as_ns);
+            self.report.timeline.push(Visit {
+                rank,
+                workload,
+                iteration,
+                entered_ns,
+                computed_ns,
+                overlap_ns,
+                partial_ns,
+                done_ns,
+                retransmissions,
+                status,
+            });
         }
+        self.recorder.iter_mut().for_each(|recorder| recorder.record(self.origin, rank, record));
     }
 
     fn visits_a_rank(&self) -> u64 {
-        (VISITS / u64::from(self.checked.job_set.ranks)).clamp(1, VISITED_ITERATIONS)
+        let usual = (VISITS / u64::from(self.checked.job_set.ranks)).clamp(1, VISITED_ITERATIONS);
+        self.recorder.as_ref().map_or(usual, |recorder| recorder.entries_a_rank)
     }
 
     fn error(&mut self, rank: u32, &Sample { job, step, .. }: &Sample, error: &genz_endpoint::Error) {
@@ -205,6 +245,9 @@ impl<'a> ReportBuilder<'a> {
 
     fn finish_traces(&mut self) {
         for (job, trace) in std::mem::take(&mut self.traces) {
+            if let Some(recorder) = &mut self.recorder {
+                trace.stretches(self.origin, |rank, stretch| recorder.add(job as u32, rank, stretch));
+            }
             trace.finish(self.origin, &mut self.report.workloads[job], &mut self.report.ranks);
         }
     }

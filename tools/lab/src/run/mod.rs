@@ -6,6 +6,7 @@ mod builder;
 mod counting;
 mod memory;
 mod notes;
+mod recorder;
 mod timing;
 mod trace_times;
 mod verifier;
@@ -56,7 +57,7 @@ pub fn run(scenario: &Scenario) -> Result<Report> {
 #[doc(hidden)]
 pub fn run_with(
     scenario: &Scenario,
-    RunOptions { defect, observer, partition, signal, horizon, progress }: RunOptions,
+    RunOptions { defect, observer, partition, signal, horizon, progress, draws }: RunOptions,
 ) -> Result<Report> {
     let mut checked = CheckedScenario::new(scenario)?;
     let scenario = &best::resolve(&checked, progress.as_ref());
@@ -78,7 +79,7 @@ pub fn run_with(
             .with_accelerator(|| setup::accelerator(scenario, defect))
             .with_ip(Ip::flows(topology, node, flows))
     };
-    let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _));
+    let report = ReportBuilder::new(&checked, observer.map(|observer| observer as _), draws);
     if scenario.driver == genz_scenario::Driver::Sim {
         // Without a failure or a regrouping, no time depends on when the runner hears of something.
         let looks_ahead = checked.generations().len() == 1 && flows.is_empty();
@@ -185,6 +186,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             genz_runtime::linger(&mut self.runner, options, self.checked.job_set.longest_timeout())?;
         }
         let nodes = self.settle()?;
+        self.report.turn(&mut self.runner.driver)?;
         let origin = self.report.origin;
         let after = Snapshot { nodes, links: self.runner.driver.finish()? };
         let mut report = self.report.finish(&self.baseline.unwrap_or_default(), &after, &Vec::from_iter(self.dead));
@@ -283,6 +285,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
     /// Gives the moment at which the next jobs start. The first time, it warms up and starts the clock.
     fn start(&mut self, members: &[NodeId]) -> Result<Time> {
         if self.baseline.is_some() {
+            self.report.turn(&mut self.runner.driver)?;
             return Ok(self.soon());
         }
         let mut baseline = Snapshot::default();
@@ -291,6 +294,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             baseline = Snapshot { nodes: self.settle()?, links: self.runner.driver.stats()? };
         }
         self.baseline = Some(baseline);
+        self.report.turn(&mut self.runner.driver)?;
         self.report.origin = self.soon();
         self.checked.faults.apply(&mut self.runner.driver, self.report.origin)?;
         self.run_flows(Some(self.report.origin))?;

@@ -14,6 +14,7 @@ use genz_runtime::workload::log::StepTime;
 use genz_trace::{Action, StepId};
 
 use super::verifier::plans_used;
+use crate::history::Stretch;
 use crate::report::{self, Bound, BoundKind, GroupKind, Leg, Status, TraceTimes, Visit, Wait};
 
 /// How many of the ranks that were waited for are named.
@@ -103,6 +104,19 @@ impl<'a> TraceLog<'a> {
         Vec::from_iter((0..).zip(&self.times).flat_map(of_rank)).into_iter()
     }
 
+    /// Gives each rank's computations in turn, and the waits between them, for drawing.
+    pub fn stretches(&self, origin: Time, mut take: impl FnMut(u32, Stretch)) {
+        let ns = |at: Time| (at - origin).as_ns();
+        for (rank, &number) in (0..).zip(self.ranks) {
+            let Some(mut idle_since) = self.times[rank as usize].iter().map(|time| time.began).min() else { continue };
+            for StepTime { began, ended, .. } in self.computations(rank) {
+                take(number, Stretch::exposed(ns(idle_since), ns(began)));
+                take(number, Stretch::computing(ns(began), ns(ended)));
+                idle_since = ended;
+            }
+        }
+    }
+
     /// Fills in the trace's part of its workload's report, and of the ranks'.
     pub fn finish(mut self, origin: Time, workload: &mut report::Workload, rows: &mut [report::Rank]) {
         let paths = BTreeSet::from_iter(self.kinds.iter().flat_map(|kind| kind.paths.iter().map(String::as_str)));
@@ -165,8 +179,8 @@ impl<'a> TraceLog<'a> {
         (0..self.times[rank as usize].len() as StepId).max_by_key(|&step| self.time((rank, step)).ended)
     }
 
-    /// How long a rank computed, and how long it waited for each kind while it did not.
-    fn exposure(&self, rank: u32) -> (Span, Vec<Span>) {
+    /// When a rank's device computed or, if that has nothing to do, its host.
+    fn computations(&self, rank: u32) -> Vec<StepTime> {
         let computations = |wanted| {
             let is_wanted = |&step: &StepId| matches!(self.action((rank, step)), Action::Compute { on_host, .. } if on_host == wanted);
             Vec::from_iter(
@@ -181,8 +195,13 @@ impl<'a> TraceLog<'a> {
             let ended = self.time((rank, step)).ended;
             StepTime { began: ended, ended, cause: Some(step) }
         }));
+        busy
+    }
+
+    /// How long a rank computed, and how long it waited for each kind while it did not.
+    fn exposure(&self, rank: u32) -> (Span, Vec<Span>) {
         let (mut computed, mut waits, mut idle_since) = (Span::ZERO, vec![Span::ZERO; self.kinds.len()], Time::ZERO);
-        for StepTime { began, ended, mut cause } in busy {
+        for StepTime { began, ended, mut cause } in self.computations(rank) {
             let mut until = began;
             while let Some(step) = cause.filter(|_| until > idle_since) {
                 let (time, wait) = (self.time((rank, step)), &mut waits[self.kind((rank, step))]);
