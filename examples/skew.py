@@ -19,6 +19,13 @@ PATHS = [("ring", "star:16"), ("multitree", "torus:4x4"), ("accelerator", "tree:
 LATE_RANKS = ["5", "5,10", "2,5,10,15"]
 LATENESS_US = [5, 100, 200, 400, 600, 800, 1200]
 COLOURS = {"wait": "#555555", "two-phase": "#0072b2", "partial result": "#d55e00"}
+# So that the curves stay apart in grey: each one's dashes, and its marker as a path from its middle.
+DASHES = {"wait": "none", "two-phase": "6 3", "partial result": "2 2"}
+MARKERS = {
+    "wait": "m-3,0a3,3 0 1 0 6,0a3,3 0 1 0 -6,0z",
+    "two-phase": "m-3,-3h6v6h-6z",
+    "partial result": "m0,-4l4,7h-8z",
+}
 WIDTH, HEIGHT, LEFT, TOP, GAP = 240, 150, 70, 60, 50
 MOST_US = 2000
 
@@ -52,6 +59,13 @@ def text(x: float, y: float, words: object, anchor: str = "middle", more: str = 
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{more}>{words}</text>'
 
 
+def curve(name: str, points: list[tuple[float, float]], marked: list[tuple[float, float]]) -> list[str]:
+    line = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+    markers = "".join(f"M{x:.1f},{y:.1f}{MARKERS[name]}" for x, y in marked)
+    stroke = f'stroke="{COLOURS[name]}" stroke-width="1.5" stroke-dasharray="{DASHES[name]}"'
+    return [f'<polyline points="{line}" fill="none" {stroke}/>', f'<path d="{markers}" fill="{COLOURS[name]}"/>']
+
+
 def panel(left: int, top: int, title: str, curves: Curves) -> list[str]:
     def x(us: float) -> float:
         return left + WIDTH * us / LATENESS_US[-1]
@@ -64,8 +78,8 @@ def panel(left: int, top: int, title: str, curves: Curves) -> list[str]:
         parts += [f'<path d="M{left} {y(us):.0f}h{WIDTH}" stroke="#ddd"/>', text(left - 5, y(us) + 4, us, "end")]
     parts += [text(x(us), top + HEIGHT + 14, us) for us in range(0, LATENESS_US[-1] + 1, 400)]
     for name, times in curves.items():
-        points = " ".join(f"{x(late):.1f},{y(time):.1f}" for late, time in zip(LATENESS_US, times))
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{COLOURS[name]}" stroke-width="2"/>')
+        points = [(x(late), y(time)) for late, time in zip(LATENESS_US, times)]
+        parts += curve(name, points, points)
     return parts
 
 
@@ -78,9 +92,9 @@ def plot(results: dict[tuple[int, int], Curves]) -> str:
         text(width / 2, height - 12, "lateness (µs)"),
         text(-height / 2, 18, "time from the first arrival (µs)", more=' transform="rotate(-90)"'),
     ]
-    for index, (name, colour) in enumerate(COLOURS.items()):
-        parts.append(f'<path d="M{280 + 130 * index} 18h24" stroke="{colour}" stroke-width="2"/>')
-        parts.append(text(310 + 130 * index, 22, name, "start"))
+    for index, name in enumerate(COLOURS):
+        left = 260 + 140 * index
+        parts += [*curve(name, [(left, 18), (left + 36, 18)], [(left + 18, 18)]), text(left + 42, 22, name, "start")]
     for (row, column), curves in results.items():
         title = f"{' on '.join(PATHS[row])}, {LATE_RANKS[column].count(',') + 1} late"
         parts += panel(LEFT + column * (WIDTH + GAP), TOP + row * (HEIGHT + GAP), title, curves)

@@ -151,7 +151,9 @@ fn run(
 ) -> Result<Outcome, Failure> {
     let mut scenario = args.scenario(driver)?;
     scenario.workloads.iter_mut().for_each(|workload| workload.custom = custom.cloned());
-    let options = RunOptions { signal: Some(Default::default()), progress: Some(progress), ..RunOptions::default() };
+    // Nobody knows yet whether the report will be drawn, and a run cannot be had again.
+    let options =
+        RunOptions { signal: Some(Default::default()), progress: Some(progress), draws: true, ..RunOptions::default() };
     let (report, topology) = (args.execute(&scenario, options)?, setup::topology(&scenario)?);
     args.draw(&scenario, &report)?;
     let label = args.what.to_string_lossy().into_owned();

@@ -193,6 +193,7 @@ impl Explainer {
         self.ranks_assumed |= known.assumed && (summary.last.is_some() || !summary.absent.is_empty());
         self.members_hidden |= (known.ranks.len() as u32) < known.size;
         self.entries_hidden |= open.has_followers && open.announced.is_empty();
+        self.explanation.lacks_member_times |= !is_drawn;
         self.explanation.collectives.push(summary);
     }
 

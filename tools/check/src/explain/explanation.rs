@@ -27,6 +27,9 @@ pub struct Explanation {
     pub trees: Vec<FanInTree>,
     /// What this capture cannot show.
     pub caveats: Vec<String>,
+    /// Whether it had too many collectives to keep each member's times in them all.
+    #[serde(skip)]
+    pub lacks_member_times: bool,
 }
 
 /// One collective.

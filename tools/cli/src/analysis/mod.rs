@@ -4,4 +4,4 @@ pub mod explain;
 pub mod pictures;
 mod wording;
 
-pub use self::pictures::{PictureFlags, Pictures, SweepPoint};
+pub use self::pictures::{PictureFlags, Pictures};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use genz_lab::scenario::{Driver, Late, Workload};
 use genz_lab::{Algorithm, DataType, Error, Kind, Report, Scenario, Skew, Span, report};
-use genz_runtime::setup;
+use genz_runtime::{RunOptions, setup};
 
 use super::show;
 use crate::analysis::{PictureFlags, pictures};
@@ -88,7 +88,7 @@ fn compared(algorithm: Algorithm, skew: Option<Skew>) -> Result<Report, Error> {
     let mut workload = Workload::new(Kind::AllReduce);
     (workload.count, workload.algorithm, workload.skew) = (1 << 18, algorithm, skew.unwrap_or_default());
     workload.late.extend(skew.map(|_| Late::fixed(LATE_RANK, Span::from_us(500))));
-    genz_lab::run(&fabric().with(workload))
+    genz_lab::run_with(&fabric().with(workload), RunOptions { draws: true, ..RunOptions::default() })
 }
 
 fn comparison(out: &mut dyn Write, runs: &[(&str, &Report)]) -> io::Result<()> {

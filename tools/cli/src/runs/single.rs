@@ -67,7 +67,7 @@ impl Args {
         self.pictures.spare(&self.what, "input")?;
         scenario.capture.iter().try_for_each(|capture| self.pictures.spare(capture, "capture"))?;
         self.pictures.check()?;
-        Ok(genz_lab::run_with(scenario, options)?)
+        Ok(genz_lab::run_with(scenario, RunOptions { draws: options.draws || self.pictures.wanted(), ..options })?)
     }
 
     /// Writes the pictures that were asked for.

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use genz_check::explain::{Explanation, FanInTree, Outcome};
+use genz_check::explain::{CollectiveSummary, Explanation, FanInTree, Outcome};
 
-use super::map::{Map, MapLink, MapNode};
-use super::plot;
+use super::bars;
+use super::map::{Heat, Map, MapLink, MapNode};
 use super::set::Pictures;
 use super::svg::{size, time};
-use super::timeline::{Timeline, TimelineEntry};
+use super::timeline::{Band, Mark, Stay, Timeline, trace_critical_path};
 use crate::analysis::wording::{COLUMNS, headline, link_name, notable, row, troubles};
+use crate::output::counted;
 
 pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
     let mut pictures = Pictures::new(title);
@@ -33,7 +34,7 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
             let words = format!("{} times, {} in all", straggler.times, time(straggler.total_ns as f64));
             (straggler.member.to_string(), straggler.times as f64, words)
         });
-        pictures.plot("Who came last", plot::bars(bars));
+        pictures.plot("Who came last", bars::bars(bars));
     }
     if !listed.is_empty() {
         let has_all = listed.len() == accounts.len();
@@ -41,7 +42,7 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
         pictures.page.table(COLUMNS, listed.into_iter().map(row));
     }
     if let Some(map) = map(explanation) {
-        pictures.loads(&map);
+        pictures.loads("", &map, &Heat::of([&map]));
         let places: BTreeMap<_, _> = map.nodes.iter().map(|place| &place.name).zip(0..).collect();
         let edges = |tree: &FanInTree| {
             tree.edges.iter().filter_map(|(child, parent)| Some([*places.get(child)?, *places.get(parent)?])).collect()
@@ -50,7 +51,7 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
     } else {
         let bar = |load| (link_name(load), load.bytes as f64, size(load.bytes as f64));
         let bars = explanation.links.iter().take(MOST_BARS).map(bar);
-        pictures.page.figure("Busiest links", &plot::bars(bars));
+        pictures.page.figure("Busiest links", &bars::bars(bars));
     }
     if !explanation.caveats.is_empty() {
         pictures.page.heading("What this capture cannot show");
@@ -62,31 +63,66 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
 const MOST_LISTED: usize = 40;
 const MOST_BARS: usize = 8;
 
+/// A band for each group. Where the members' times were not kept for every collective, each band has one row.
 fn timeline(explanation: &Explanation) -> Timeline {
-    let drawn: Vec<_> = explanation.collectives.iter().filter(|account| !account.member_times.is_empty()).collect();
+    let accounts = &explanation.collectives;
+    let is_summary = explanation.lacks_member_times;
     let mut members = BTreeMap::new();
-    for member in
-        drawn.iter().flat_map(|account| account.member_times.iter().map(|stay| &stay.member).chain(&account.absent))
-    {
+    for member in accounts.iter().flat_map(|it| it.member_times.iter().map(|stay| &stay.member).chain(&it.absent)) {
         let known = members.entry(member.id).or_insert_with(|| member.clone());
         known.rank = known.rank.filter(|_| known.rank == member.rank);
     }
-    let ids: Vec<_> = members.keys().collect();
-    let mut timeline = Timeline { rows: members.values().map(ToString::to_string).collect(), ..Timeline::default() };
-    for (collective, account) in drawn.into_iter().enumerate() {
-        let kind = account.kind.map_or("collective", |kind| kind.name());
-        timeline.collectives.push(format!("{kind} {}", account.collective));
-        timeline.stays.extend(account.member_times.iter().map(|stay| TimelineEntry {
-            row: ids.partition_point(|&&id| id < stay.member.id),
-            collective,
+    let ids = Vec::from_iter(members.keys().copied());
+    let row = |id: u32| ids.partition_point(|&other| other < id);
+    let mut groups = BTreeMap::<u32, Band>::new();
+    for account in accounts {
+        let band = groups.entry(account.group).or_default();
+        let whole = whole_stay(account, band.collectives.len());
+        band.collectives.push(format!(
+            "{} {}",
+            account.kind.map_or("collective", |kind| kind.name()),
+            account.collective
+        ));
+        if is_summary {
+            band.stays.push(whole);
+            continue;
+        }
+        band.rows.extend(account.absent.iter().map(|member| row(member.id)));
+        band.stays.extend(account.member_times.iter().map(|stay| Stay {
+            row: row(stay.member.id),
             entered_ns: stay.entered_ns,
             partial_ns: stay.partial_ns,
             done_ns: stay.done_ns,
             retries: stay.retries,
-            succeeded: account.outcome == Outcome::Completed,
+            ..whole
         }));
     }
+    let label = |(group, band): (u32, Band)| {
+        let collectives = counted(band.collectives.len() as u64, "collective");
+        band.labelled(format_args!("Group {group}: {collectives}"))
+    };
+    let bands = groups.into_iter().filter(|(_, band)| !band.stays.is_empty()).map(label).collect();
+    let mut timeline = Timeline { bands, ..Timeline::default() };
+    if is_summary {
+        timeline.rows.push("all members".into());
+        timeline.notes.push("Among this many collectives, each is drawn from its first packet to its last.");
+    } else {
+        timeline.rows.extend(members.values().map(ToString::to_string));
+        trace_critical_path(&mut timeline.bands);
+    }
+    for recovery in &explanation.recoveries {
+        timeline
+            .marks
+            .extend([Mark::failure(recovery.failed_ns, format!("{} fails", recovery.cause)), Mark::recovery(recovery)]);
+    }
+    timeline.marks.sort();
     timeline
+}
+
+fn whole_stay(account: &CollectiveSummary, collective: usize) -> Stay {
+    let &CollectiveSummary { start_ns, duration_ns, retries, outcome, .. } = account;
+    let has_failed = outcome != Outcome::Completed;
+    Stay { collective, entered_ns: start_ns, done_ns: start_ns + duration_ns, retries, has_failed, ..Stay::default() }
 }
 
 /// The topology, if every link is named for its ends. Only a switch is ever named second.

@@ -1,12 +1,15 @@
 //! Pictures of runs, sweeps and captures: an HTML report, SVG plots and a Perfetto trace.
 
+mod bars;
 mod capture;
+mod curves;
 mod map;
 mod page;
-mod plot;
+mod run_timeline;
 mod runs;
 mod set;
 mod svg;
+mod tiers;
 mod timeline;
 mod trace;
 
@@ -15,11 +18,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 pub use self::capture::pictures as of_capture;
-pub use self::plot::SweepPoint;
+pub use self::curves::{Curves, SweepPoint};
 pub use self::runs::pictures as of_runs;
 pub use self::set::Pictures;
 use self::svg::Figure;
-pub(super) use self::svg::{size, time};
+pub use self::svg::{size, time};
 use crate::failure::{Failure, cannot_write};
 use crate::output::create;
 
@@ -92,16 +95,16 @@ fn save(path: &Option<PathBuf>, fill: impl FnOnce(&mut dyn Write) -> io::Result<
     written.map_err(|error| Failure::Run(cannot_write(path, &error)))
 }
 
-/// Draws time and bandwidth against size.
-pub fn of_sweep(title: &str, notes: &BTreeSet<&String>, points: &[SweepPoint]) -> Pictures {
+/// Draws time and bandwidth against the setting that was swept.
+pub fn of_sweep(title: &str, notes: &BTreeSet<&String>, curves: &Curves) -> Pictures {
     let mut pictures = Pictures::new(title);
     notes.iter().for_each(|note| pictures.page.note(format_args!("Note: {note}")));
-    pictures.plot(&format!("Time: {title}"), plot::time_curves(points));
-    pictures.plot(&format!("Bus bandwidth: {title}"), plot::bandwidth_curves(points));
-    let rows = points.iter().map(|point| {
+    pictures.plot(&format!("Time: {title}"), curves.time());
+    curves.bandwidth().into_iter().for_each(|figure| pictures.plot(&format!("Bus bandwidth: {title}"), figure));
+    let rows = curves.points.iter().map(|point| {
         let [median, p99] = [point.time_ns, point.p99_ns].map(svg::time);
-        [point.series.clone(), svg::size(point.bytes as f64), median, p99, svg::number(point.bus_bandwidth)]
+        [point.series.clone(), point.value.clone(), median, p99, svg::number(point.bus_bandwidth)]
     });
-    pictures.page.details("Figures", ["Curve", "Size", "Median", "99th percentile", "Bus GB/s"], rows);
+    pictures.page.details("Figures", ["Curve", &curves.setting, "Median", "99th percentile", "Bus GB/s"], rows);
     pictures
 }

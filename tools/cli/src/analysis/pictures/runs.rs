@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use genz_fabric::NodeId;
 use genz_fabric::topology::{NodeKind, Shape, Topology};
 use genz_lab::Report;
-use genz_lab::report::Status;
 use genz_lab::scenario::{Driver, Model};
 
-use super::map::{Map, MapLink, MapNode};
+use super::bars::bars;
+use super::map::{Heat, Map, MapLink, MapNode};
 use super::page::Page;
-use super::plot;
+use super::run_timeline::timeline;
 use super::set::Pictures;
 use super::svg::{self, Figure};
-use super::timeline::{Timeline, TimelineEntry};
 
 /// Draws runs on one topology. Several are first compared.
 pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
@@ -40,6 +38,7 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
 }
 
 const MOST_ERRORS: usize = 10;
+const MOST_LOADS: usize = 16;
 
 fn driver(report: &Report) -> String {
     format!("{}{}", report.driver, if report.model == Model::Flow { ", flow model" } else { "" })
@@ -52,7 +51,7 @@ fn comparison(runs: &[(&str, &Report)]) -> Figure {
             partial.map_or(String::new(), |time| format!("; partial result at {}", svg::time(time.mean_ns as f64)));
         (format!("{label} ({})", driver(report)), report.time_ns as f64, svg::time(report.time_ns as f64) + &partial)
     };
-    plot::bars(runs.iter().map(bar))
+    bars(runs.iter().map(bar))
 }
 
 fn summarise(page: &mut Page, report: &Report) {
@@ -112,49 +111,35 @@ fn summarise(page: &mut Page, report: &Report) {
     report.notes.iter().for_each(|note| page.note(format_args!("Note: {note}")));
 }
 
-fn timeline(report: &Report) -> Timeline {
-    let rows: BTreeMap<_, _> = report.ranks.iter().map(|rank| rank.rank).zip(0..).collect();
-    let mut timeline =
-        Timeline { rows: rows.keys().map(|rank| format!("rank {rank}")).collect(), ..Timeline::default() };
-    let mut collectives = BTreeMap::new();
-    for visit in &report.timeline {
-        let (Some(&row), Some(workload)) = (rows.get(&visit.rank), report.workloads.get(visit.workload as usize))
-        else {
-            continue;
-        };
-        let collective = *collectives.entry((visit.workload, visit.iteration)).or_insert_with(|| {
-            timeline.collectives.push(format!("{} {}", workload.name, visit.iteration));
-            timeline.collectives.len() - 1
-        });
-        timeline.stays.push(TimelineEntry {
-            row,
-            collective,
-            entered_ns: visit.entered_ns,
-            partial_ns: visit.partial_ns,
-            done_ns: visit.done_ns,
-            retries: visit.retransmissions.into(),
-            succeeded: visit.status == Status::Ok,
-        });
-    }
-    timeline
-}
-
+/// Draws the loads of each generation, all to one scale, and the trees that it used.
 fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
-    let (map, places) = map(topology, report);
-    pictures.loads(&map);
-    let mut trees = BTreeMap::new();
-    for workload in report.workloads.iter().filter(|workload| !workload.tree.is_empty()) {
-        trees.entry(&workload.group).or_insert(&workload.tree);
+    let generations = &report.history.generations;
+    let maps = Vec::from_iter(generations.iter().take(MOST_LOADS).map(|it| map(topology, &it.link_bytes)));
+    let heat = Heat::of(maps.iter().map(|(map, _)| map));
+    for (generation, (map, places)) in generations.iter().zip(&maps) {
+        let workloads = report.workloads.get(generation.workloads.clone()).unwrap_or_default();
+        let names = svg::clipped(&Vec::from_iter(workloads.iter().map(|it| &*it.name)).join(", "), 80);
+        pictures.loads(&format!(": {names}{}", if workloads.len() > 1 { " together" } else { "" }), map, &heat);
+        if workloads.len() > 1 {
+            pictures.page.note(
+                "Links count bytes, and not whose they are. With `regroup = true`, a workload gets loads of its own.",
+            );
+        }
+        let with_trees = workloads.iter().filter(|workload| !workload.tree.is_empty());
+        let trees = BTreeMap::from_iter(with_trees.rev().map(|workload| (&workload.group, &workload.tree)));
+        let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
+        let edges = |tree: &[(String, String)]| {
+            tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect()
+        };
+        pictures.trees(map, trees.into_iter().map(|(group, tree)| (group.clone(), edges(tree))));
     }
-    let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
-    let edges = |tree: &[(String, String)]| {
-        tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect()
-    };
-    pictures.trees(&map, trees.into_iter().map(|(group, tree)| (group.clone(), edges(tree))));
+    if generations.len() > MOST_LOADS {
+        pictures.page.note(format_args!("Only the loads of the first {MOST_LOADS} regroupings are drawn."));
+    }
 }
 
 /// The map, and each node's place on it. An accelerator inside its switch shares the switch's.
-fn map(topology: &Topology, report: &Report) -> (Map, Vec<usize>) {
+fn map(topology: &Topology, link_bytes: &[[u64; 2]]) -> (Map, Vec<usize>) {
     let mut map = Map::default();
     if let Some(Shape::Grid { sizes, .. }) = topology.shape() {
         map.columns = sizes.first().filter(|_| sizes.len() > 1).map(|&columns| columns as usize);
@@ -169,12 +154,8 @@ fn map(topology: &Topology, report: &Report) -> (Map, Vec<usize>) {
             map.nodes.push(MapNode { name: topology.name(node).into(), is_switch: kind == NodeKind::Switch });
         }
     }
-    let sent: BTreeMap<_, _> = report.links.iter().map(|load| ((&*load.from, &*load.to), load.bytes)).collect();
-    let bytes = |from: NodeId, to: NodeId| sent.get(&(topology.name(from), topology.name(to))).copied().unwrap_or(0);
-    for link in topology.links().iter().filter(|link| !link.internal) {
-        let [a, b] = link.ends;
-        map.links
-            .push(MapLink { ends: link.ends.map(|node| places[node.0 as usize]), bytes: [bytes(a, b), bytes(b, a)] });
+    for (link, &bytes) in topology.links().iter().zip(link_bytes).filter(|(link, _)| !link.internal) {
+        map.links.push(MapLink { ends: link.ends.map(|node| places[node.0 as usize]), bytes });
     }
     (map, places)
 }

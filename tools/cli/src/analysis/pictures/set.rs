@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::map::Map;
+use super::map::{Heat, Map};
 use super::page::Page;
 use super::svg::Figure;
 use super::timeline::Timeline;
@@ -26,8 +26,10 @@ impl Pictures {
     }
 
     pub fn timeline(&mut self, heading: &str, timeline: Timeline) {
-        if !timeline.stays.is_empty() {
-            self.plot(heading, timeline.figure());
+        if !timeline.bands.is_empty() {
+            let (ranks, levels) = timeline.figures();
+            self.plot(heading, ranks);
+            levels.into_iter().for_each(|levels| self.plot("Queues, credits and slots", levels));
             self.timelines.push((heading.into(), timeline));
         }
     }
@@ -43,10 +45,11 @@ impl Pictures {
         }
     }
 
-    pub fn loads(&mut self, map: &Map) {
+    /// `whose` follows each heading.
+    pub fn loads(&mut self, whose: &str, map: &Map, heat: &Heat) {
         if map.links.iter().any(|link| link.bytes != [0, 0]) {
-            self.page.figure("Load on each link", &map.loads());
-            self.page.figure("Busiest links", &map.busiest());
+            self.page.figure(format_args!("Load on each link{whose}"), &map.loads(heat));
+            self.page.figure(format_args!("Busiest links{whose}"), &map.busiest());
         }
     }
 }

@@ -1,45 +1,121 @@
 //! Timelines in the JSON Trace Event format, which Perfetto and Chrome's trace viewer open.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::timeline::{Timeline, TimelineEntry};
+use super::timeline::{Activity, GAUGES, Interval, Phase, Timeline};
 
-/// Writes each timeline as a process, with a thread for each rank. A collective is a slice, and its phases nest in it.
+/// A slice at the top of its thread, with the phases that nest in it.
+struct Slice {
+    name: String,
+    from_ns: u64,
+    to_ns: u64,
+    args: Value,
+    phases: Vec<Phase>,
+}
+
+/// Writes each timeline as a process, with a thread for each rank, one for the critical path, and counters.
 pub fn write(out: &mut dyn Write, timelines: &[(&str, &Timeline)]) -> io::Result<()> {
     out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
     let mut separator = "";
-    let mut emit = |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
     for (process, (name, timeline)) in (1..).zip(timelines) {
-        emit(json!({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}))?;
-        let mut stays: Vec<_> = timeline.stays.iter().zip(timeline.parts()).collect();
-        stays.sort_by_key(|(stay, _)| (stay.row, stay.entered_ns));
+        let mut emit = |mut event: Value| {
+            event["pid"] = json!(process);
+            write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","))
+        };
+        emit(json!({"ph": "M", "name": "process_name", "args": {"name": name}}))?;
         let mut threads = 0;
-        for stays in stays.chunk_by(|a, b| a.0.row == b.0.row) {
-            // Slices on one thread must nest, so collectives that are open at once get a thread each.
-            let mut busy_until: Vec<u64> = Vec::new();
-            for (stay, parts) in stays {
-                let track = busy_until.iter().position(|&until| until <= stay.entered_ns).unwrap_or(busy_until.len());
-                let thread = threads + track + 1;
-                if track == busy_until.len() {
-                    busy_until.push(0);
-                    let args = json!({"name": timeline.rows[stay.row]});
-                    emit(json!({"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": args}))?;
-                }
-                busy_until[track] = stay.done_ns;
-                let slice = |name: &str, from: u64, to: u64| {
-                    let (start_us, length_us) = (from as f64 / 1e3, to.saturating_sub(from) as f64 / 1e3);
-                    json!({"ph": "X", "name": name, "pid": process, "tid": thread, "ts": start_us, "dur": length_us})
-                };
-                let TimelineEntry { collective, entered_ns, done_ns, retries, .. } = **stay;
-                let mut whole = slice(&timeline.collectives[collective], entered_ns, done_ns);
-                whole["args"] = json!({"retries": retries});
-                emit(whole)?;
-                parts.iter().try_for_each(|&(phase, from, to)| emit(slice(phase.name(), from, to)))?;
+        for (row, slices) in slices(timeline) {
+            let name = timeline.rows.get(row).map_or("critical path", String::as_str);
+            threads += write_row(&mut emit, name, threads, slices)?;
+        }
+        for mark in &timeline.marks {
+            emit(json!({"ph": "i", "s": "p", "name": mark.words, "tid": 1, "ts": microseconds(mark.at_ns)}))?;
+        }
+        for gauge in GAUGES.iter().filter(|gauge| gauge.peak(timeline).is_some()) {
+            for (at_ns, levels) in &timeline.levels {
+                let args = json!({"value": (gauge.read)(levels)});
+                emit(json!({"ph": "C", "name": gauge.name, "ts": microseconds(*at_ns), "args": args}))?;
             }
-            threads += busy_until.len();
         }
     }
     out.write_all(b"\n]}\n")
+}
+
+/// By row. The critical path comes after the last.
+fn slices(timeline: &Timeline) -> BTreeMap<usize, Vec<Slice>> {
+    let mut rows = BTreeMap::<usize, Vec<Slice>>::new();
+    let mut add = |row, name: &str, (from_ns, to_ns), args, phases| {
+        rows.entry(row).or_default().push(Slice { name: name.into(), from_ns, to_ns, args, phases });
+    };
+    for band in &timeline.bands {
+        for (stay, phases) in band.stays.iter().zip(band.phases()) {
+            let args = json!({"retries": stay.retries});
+            add(stay.row, &band.collectives[stay.collective], (stay.entered_ns, stay.done_ns), args, phases);
+            if let Some((activity, from_ns, to_ns)) = stay.computation().filter(|_| band.summary.is_empty()) {
+                add(stay.row, activity.name(), (from_ns, to_ns), json!({}), Vec::new());
+            }
+        }
+        for &Interval { row, activity, from_ns, to_ns, share, .. } in &band.summary {
+            let name = if activity == Activity::Running { "exposed communication" } else { activity.name() };
+            add(row, name, (from_ns, to_ns), json!({"share of this time": share}), Vec::new());
+        }
+        for leg in &band.path {
+            add(timeline.rows.len(), &timeline.rows[leg.row], (leg.from_ns, leg.to_ns), json!({}), Vec::new());
+        }
+    }
+    rows
+}
+
+/// Slices on one thread must nest, so those that are open at once get a thread each. Gives how many that took.
+fn write_row(
+    emit: &mut impl FnMut(Value) -> io::Result<()>,
+    row: &str,
+    threads_before: usize,
+    mut slices: Vec<Slice>,
+) -> io::Result<usize> {
+    slices.sort_by_key(|slice| (slice.from_ns, slice.to_ns));
+    let mut busy_until: Vec<u64> = Vec::new();
+    for Slice { name, from_ns, to_ns, args, phases } in slices {
+        let track = busy_until.iter().position(|&until| until <= from_ns).unwrap_or(busy_until.len());
+        let thread = threads_before + track + 1;
+        if track == busy_until.len() {
+            busy_until.push(0);
+            emit(json!({"ph": "M", "name": "thread_name", "tid": thread, "args": {"name": row}}))?;
+        }
+        busy_until[track] = to_ns;
+        let event = |name: &str, from_ns: u64, to_ns: u64| {
+            let [start, length] = [from_ns, to_ns.saturating_sub(from_ns)].map(microseconds);
+            json!({"ph": "X", "name": name, "tid": thread, "ts": start, "dur": length})
+        };
+        let mut whole = event(&name, from_ns, to_ns);
+        whole["args"] = args;
+        emit(whole)?;
+        phases.iter().try_for_each(|&(activity, from_ns, to_ns)| emit(event(activity.name(), from_ns, to_ns)))?;
+    }
+    Ok(busy_until.len())
+}
+
+/// Perfetto multiplies `ts` and `dur` by 1,000 and truncates each. The nearest float may be just short, and so lose a
+/// nanosecond, after which a slice ends outside its parent. The next float up cannot be short.
+fn microseconds(ns: u64) -> f64 {
+    let nearest = ns as f64 / 1e3;
+    if ns.is_multiple_of(125) { nearest } else { nearest.next_up() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_survive_truncation_whether_read_whole_or_in_two_parts() {
+        for ns in (0..20_000).chain(86_400_000_000_000..86_400_000_020_000) {
+            let text = json!(microseconds(ns)).to_string();
+            let truncated = |text: &str| (text.parse::<f64>().unwrap() * 1e3) as u64;
+            let (whole, fraction) = text.split_at(text.find('.').unwrap());
+            assert_eq!([truncated(&text), truncated(whole) + truncated(fraction)], [ns; 2], "{text}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! `genz bench`: runs one collective or one job over a sweep of settings, and reports it as nccl-tests does.
 
+mod curves;
 mod row;
 mod sweep;
 mod table;
@@ -20,7 +21,7 @@ use self::row::{Row, Sample};
 use self::sweep::{Axes, OfBench, Sweep};
 use self::table::Table;
 use super::flags::Flags;
-use crate::analysis::{PictureFlags, Pictures, SweepPoint, pictures};
+use crate::analysis::{PictureFlags, Pictures, pictures};
 use crate::failure::{Failure, Status, cannot_write};
 use crate::output::{create, print};
 
@@ -135,7 +136,13 @@ impl Swept {
     }
 
     pub fn pictures(&self) -> Pictures {
-        pictures::of_sweep(&self.title, &self.rows.iter().flat_map(|row| &row.notes).collect(), &plot(&self.rows))
+        let size = self
+            .rows
+            .first()
+            .map(|row| row.size)
+            .filter(|&size| size > 0 && self.rows.iter().all(|row| row.size == size));
+        let title = size.map_or(self.title.clone(), |size| format!("{} {}", pictures::size(size as f64), self.title));
+        pictures::of_sweep(&title, &self.rows.iter().flat_map(|row| &row.notes).collect(), &curves::of(&self.rows))
     }
 }
 
@@ -199,17 +206,6 @@ fn in_parallel<T: Send>(
         ends.into_iter().for_each(|end| _ = end.map_err(std::panic::resume_unwind));
         Ok(())
     })
-}
-
-fn plot(rows: &[Row]) -> Vec<SweepPoint> {
-    let point = |row: &Row| SweepPoint {
-        series: row.series.clone(),
-        bytes: row.size,
-        time_ns: row.median_ns as f64,
-        p99_ns: row.p99_ns as f64,
-        bus_bandwidth: row.busbw,
-    };
-    rows.iter().filter(|row| row.is_good()).map(point).collect()
 }
 
 pub fn parse_driver(text: &str) -> Result<Driver, String> {

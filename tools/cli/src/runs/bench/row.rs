@@ -8,7 +8,7 @@ use genz_lab::{DataType, Error, Kind, Op, Scenario, Skew};
 use genz_runtime::RunOptions;
 use serde::Serialize;
 
-use super::sweep::{Point, Sweep};
+use super::sweep::{Point, Setting, Sweep};
 
 /// A row of the JSON and of the CSV. Times are for one collective, and bandwidths are in GB/s.
 #[derive(Debug, Default, Serialize)]
@@ -55,6 +55,8 @@ pub struct Row {
     pub exposed_ns: Option<u64>,
     #[serde(skip)]
     pub is_job: bool,
+    #[serde(skip)]
+    pub settings: Vec<Setting>,
 }
 
 /// What is kept of one run.
@@ -107,6 +109,7 @@ impl Row {
             compute_ns: of_trace(|sample| sample.workload.trace.as_ref().map_or(0, |times| times.compute_ns)),
             exposed_ns: of_trace(|sample| sample.workload.trace.as_ref().map_or(0, |times| times.exposed_ns)),
             is_job,
+            settings: series.settings.clone(),
             topology: series.scenario.topology.clone(),
             ranks: series.ranks,
             algorithm: asked.algorithm_name().into(),

@@ -78,11 +78,22 @@ pub struct Sweep {
 pub struct Series {
     /// Its values on the axes that have several.
     pub name: String,
+    /// The same, one by one.
+    pub settings: Vec<Setting>,
     pub scenario: Scenario,
     pub ranks: u64,
     pub lateness: String,
     /// Its values of `--vary`, as `key=value`.
     pub varied: String,
+}
+
+/// One value of one axis.
+#[derive(Clone, Debug)]
+pub struct Setting {
+    pub key: String,
+    pub value: String,
+    /// As it stands in a series' name.
+    pub label: String,
 }
 
 /// One row.
@@ -188,11 +199,17 @@ impl Series {
         add_lateness(&mut scenario, lateness, ranks)?;
 
         let list = |wanted: fn(&Axis) -> bool| {
-            let labels = chosen.iter().filter(|(axis, _)| wanted(axis)).map(|(axis, value)| axis.label(value));
-            labels.collect::<Vec<_>>().join(", ")
+            let kept = chosen.iter().filter(|(axis, _)| wanted(axis));
+            Vec::from_iter(kept.map(|&(axis, value)| Setting {
+                key: axis.key.clone(),
+                value: value.into(),
+                label: axis.label(value),
+            }))
         };
-        let name = list(|axis| axis.values.len() > 1 || axis.key == "algorithm");
-        Ok(Self { name, scenario, ranks, lateness: lateness.to_owned(), varied: list(|axis| axis.extra) })
+        let join = |settings: &[Setting]| Vec::from_iter(settings.iter().map(|it| &*it.label)).join(", ");
+        let settings = list(|axis| axis.values.len() > 1 || axis.key == "algorithm");
+        let (name, varied) = (join(&settings), join(&list(|axis| axis.extra)));
+        Ok(Self { name, settings, scenario, ranks, lateness: lateness.to_owned(), varied })
     }
 
     pub fn workload(&self) -> &Workload {
@@ -219,7 +236,7 @@ impl Series {
     }
 }
 
-const LATENESS: &str = "lateness";
+pub const LATENESS: &str = "lateness";
 
 struct Axis {
     key: String,
