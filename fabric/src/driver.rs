@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::levels::Step;
 use crate::switch::SwitchControl;
 use crate::topology::{LinkId, Topology};
 use crate::units::Rate;
@@ -56,6 +57,9 @@ pub trait Driver<N: Node> {
     fn sample_stats(&mut self) -> Result<Stats> {
         self.stats()
     }
+
+    /// Gives the levels that have been sampled since the last call, and samples afresh. Before the first call, none are.
+    fn take_levels(&mut self) -> Result<Vec<Step>>;
 
     /// Whether a node's process has been stopped, as by SIGSTOP or a debugger.
     fn is_stopped(&self, _node: NodeId) -> bool {
@@ -216,6 +220,9 @@ pub struct PortStats {
     pub refused: u64,
     /// Frames for this port that the kernel dropped.
     pub kernel_drops: u64,
+    /// Packets that arrived with a wrong `pcrc` or `ecrc`. Only an external node's are counted, by its neighbour.
+    #[serde(default)]
+    pub bad_crcs: u64,
 }
 
 impl<E> Event<E> {
@@ -259,6 +266,15 @@ impl Faults {
     }
 }
 
+impl PortStats {
+    /// What to say of a node whose port this is, if nothing that it sent could be used.
+    pub fn crc_warning(&self, node: &str) -> Option<String> {
+        let (packets, advice) = (self.packets, "`genz decode --tree` on a capture shows whether pcrc or ecrc is wrong");
+        (packets > 0 && self.bad_crcs == packets)
+            .then(|| format!("every packet from {node} had a bad CRC, {packets} in all; {advice}"))
+    }
+}
+
 impl Stats {
     /// The sum over all ports, with the highest of their peaks.
     pub fn total(&self) -> PortStats {
@@ -290,5 +306,6 @@ impl AddAssign for PortStats {
         self.received += other.received;
         self.refused += other.refused;
         self.kernel_drops += other.kernel_drops;
+        self.bad_crcs += other.bad_crcs;
     }
 }

@@ -5,7 +5,8 @@
 use std::io;
 use std::sync::Arc;
 
-use genz_fabric::driver::{Config, Event};
+use genz_fabric::driver::{Config, Event, PortStats};
+use genz_fabric::levels::{LevelLog, Levels};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -27,7 +28,7 @@ use crate::ports::Ports;
 use crate::relay::Relay;
 use crate::shaper::Shaper;
 use crate::wiring::Attachment;
-use crate::{Clock, process};
+use crate::{Clock, external, process};
 
 /// After sending this much, a node looks at what has come in before it sends more.
 const TURN_BYTES: usize = 512 << 10;
@@ -115,6 +116,10 @@ struct EventLoop<N> {
     shaper: Shaper,
     /// For each port, whether its peer has another supervisor, or none.
     is_foreign: Vec<bool>,
+    /// For each port whose peer is external, what that has sent.
+    external: Vec<Option<PortStats>>,
+    /// Gets a sample in each turn, once the supervisor has asked.
+    levels: Option<LevelLog>,
     /// Latest first.
     changes: Vec<(Time, FaultAction)>,
     stopped: bool,
@@ -162,6 +167,8 @@ impl<N: LinuxNode> EventLoop<N> {
             relay,
             shaper: Shaper::new(&topology, id, config, ports),
             is_foreign: ends.iter().map(is_foreign).collect(),
+            external: ends.iter().map(|port| topology.is_external(port.peer).then(PortStats::default)).collect(),
+            levels: None,
             changes: Vec::new(),
             stopped: false,
             topology,
@@ -176,6 +183,7 @@ impl<N: LinuxNode> EventLoop<N> {
         let mut now = self.clock.now();
         while !self.stopped {
             let (sent, more_at) = self.transmit(now);
+            self.sample(now);
             self.report(channel)?;
             channel.flush(&self.poller, CHANNEL)?;
             let deadline = earliest(more_at, self.deadline()).unwrap_or(Time::NEVER);
@@ -267,6 +275,9 @@ impl<N: LinuxNode> EventLoop<N> {
                 self.shaper.refuse(port, 1);
                 continue;
             };
+            if let Some(sender) = &mut self.external[port] {
+                external::count(sender, packets.clone());
+            }
             while let Some(run) = packets.next_run() {
                 self.shaper.count_received(port, run.as_ref().map_or(0, |run| run.count()));
                 match (run, &mut self.relay, &mut self.node) {
@@ -300,6 +311,18 @@ impl<N: LinuxNode> EventLoop<N> {
         let more_at = earliest(more_at, self.shaper.exchange_credits(now));
         self.shaper.ports.flush();
         (sent, more_at)
+    }
+
+    fn sample(&mut self, now: Time) {
+        let Some(log) = &mut self.levels else { return };
+        // Only switches queue. Other nodes run ahead of their links.
+        let ports = if self.relay.is_some() { self.is_foreign.len() } else { 0 };
+        let levels = Levels {
+            queue_bytes: (0..ports).map(|port| self.shaper.queued(now, port)).max().unwrap_or(0),
+            stalled_ports: self.shaper.credits.as_ref().map_or(0, |credits| credits.queues.stalled_ports()),
+            slots: self.node.as_ref().map_or(0, N::slots_in_use).into(),
+        };
+        log.add(now, levels);
     }
 
     /// Queues the node's events, and the frames that were recorded.
@@ -341,6 +364,10 @@ impl<N: LinuxNode> EventLoop<N> {
                     self.shaper.ports.recorder = on.then(|| FrameRecorder::new(self.clock, self.ends()));
                     FromNode::Done
                 }
+                ToNode::TakeLevels => {
+                    let ended = self.levels.replace(LevelLog::default());
+                    FromNode::Levels(ended.map(|log| log.steps()).unwrap_or_default())
+                }
                 ToNode::Count => FromNode::Counters(self.counters()),
             };
             // So that the answer follows the events of every message before it.
@@ -373,6 +400,8 @@ impl<N: LinuxNode> EventLoop<N> {
         if let Some(Relay { inner_port: Some(port), inner_sent, .. }) = self.relay {
             counters.push((self.ends()[port].link, 1 - self.ends()[port].side, inner_sent));
         }
+        let external = self.ends().iter().zip(&self.external);
+        counters.extend(external.filter_map(|(port, sent)| Some((port.link, 1 - port.side, (*sent)?))));
         counters
     }
 

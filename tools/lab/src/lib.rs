@@ -4,6 +4,8 @@
 
 pub mod algorithm;
 pub mod cosim;
+#[doc(hidden)]
+pub mod history;
 mod launch;
 pub mod program;
 pub mod report;

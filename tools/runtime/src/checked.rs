@@ -55,6 +55,8 @@ pub struct RunOptions<'a> {
     pub cosims: &'a [Cosim],
     /// In the simulator, who watches nodes' packets.
     pub tap: Option<Tap>,
+    /// Keep a history for pictures.
+    pub draws: bool,
 }
 
 /// One group on the fabric, and the jobs that use it.

@@ -19,4 +19,4 @@ pub use files::read_text;
 pub use scenario::*;
 pub use skew::{draw_lateness, quorum_size, slow_ranks};
 pub use values::flops::read as parse_flops;
-pub use values::{rank_list, unknown};
+pub use values::{parse_collective, rank_list, unknown};

@@ -136,11 +136,16 @@ macro_rules! words {
 }
 words!(Activate, Algorithm, DataType, Filter, Op, Skew, Transfer, Trigger);
 
+/// Reads a kind that a user may run, which a control message is not.
+pub fn parse_collective(text: &str) -> Result<Kind, String> {
+    let collectives = Kind::ALL.iter().filter(|kind| !kind.is_control()).map(|kind| kind.name());
+    let kind = text.parse().ok().filter(|kind: &Kind| !kind.is_control());
+    kind.ok_or_else(|| unknown("collective", &text.to_lowercase(), collectives))
+}
+
 impl Text for Kind {
     fn read(text: &str) -> Result<Self, String> {
-        let collectives = Self::ALL.iter().filter(|kind| !kind.is_control()).map(|kind| kind.name());
-        let kind = text.parse().ok().filter(|kind: &Self| !kind.is_control());
-        kind.ok_or_else(|| unknown("collective", &text.to_lowercase(), collectives))
+        parse_collective(text)
     }
 
     fn show(&self) -> Value {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use genz_capture::{AtomicFile, ReadError, Reader};
+use genz_check::campaign::{Coverage, Traffic};
 use genz_check::conform::capture::{Checker, MOST_REQUESTS, Options};
 use genz_check::conform::codec::{LineCodec, ShellCommand, own_decoder, own_encoder};
 use genz_check::conform::live::{Feature, TestPort};
@@ -16,6 +17,7 @@ use genz_fabric::units;
 use genz_lab::Scenario;
 use genz_runtime::cosim::Cosim;
 
+use super::coverage;
 use crate::failure::{Failure, Status, cannot_write};
 use crate::output::{create, note, print};
 use crate::packets::read_failure;
@@ -94,6 +96,9 @@ pub struct Conform {
     /// Save all that crossed the link here [default: genz-conform.pcapng, if a rule is broken]
     #[arg(long, value_name = "FILE", help_heading = "A live node", requires = "live")]
     save: Option<PathBuf>,
+    /// Add the paths that the tests reach to this file, for `genz coverage`
+    #[arg(long, value_name = "FILE", help_heading = "A live node", requires = "live")]
+    coverage: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -187,6 +192,7 @@ impl Conform {
             self.plan.as_ref().zip(self.plans()?).ok_or_else(|| Failure::usage("a live node needs --plan"))?;
         let scenario = self.scenario.as_ref().map(Scenario::load).transpose()?;
         self.save.as_deref().map(create).transpose()?;
+        coverage::prepare(self.coverage.as_deref())?;
         let mut options = live::Options {
             node,
             timeout: self.timeout_or(2),
@@ -207,6 +213,12 @@ impl Conform {
             live::Error::Plan(why) => Failure::Usage(why),
             live::Error::Link(why) => Failure::Run(why),
         })?;
+        if let Some(file) = &self.coverage {
+            let traffic = Traffic::default();
+            let frames = recording.iter().filter_map(|(_, _, frame)| genz_wire::frame::packets(frame).ok()?);
+            frames.flatten().flatten().for_each(|packet| traffic.observe(0, packet.bytes()));
+            Coverage::of_run(traffic.paths()).add_to(file)?;
+        }
         if let Some(path) =
             self.save.as_deref().or((!report.broken().is_empty()).then_some("genz-conform.pcapng".as_ref()))
         {

@@ -16,7 +16,7 @@ pub struct PacketFilter {
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = number)]
     collective: Vec<u32>,
     /// Only packets of this kind, such as all-reduce or abort
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', value_parser = parse_kind)]
     kind: Vec<Kind>,
     /// Only packets from or to this component: 5, 0x5, or 2:5 in subnet 2
     #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = component)]
@@ -78,4 +78,9 @@ fn component(text: &str) -> Result<GlobalId, String> {
         Some((sid @ 0..=0xffff, cid @ 0..=0xfff)) => Ok(GlobalId::new(sid as u16, cid as u16)),
         _ => Err("expected a component id such as 5, 0x5 or 2:5; to choose a node by its name, use --link".to_owned()),
     }
+}
+
+/// A packet's kind is a collective or a control message.
+fn parse_kind(text: &str) -> Result<Kind, String> {
+    text.parse().map_err(|_| genz_scenario::unknown("kind of packet", text, Kind::ALL.iter().map(|kind| kind.name())))
 }

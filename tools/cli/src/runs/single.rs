@@ -82,7 +82,8 @@ impl Args {
         coverage::prepare(self.coverage.as_deref())?;
         let traffic = Traffic::default();
         let tap = self.coverage.is_some().then(|| traffic.tap(&self.cosim));
-        let report = genz_lab::run_with(scenario, RunOptions { cosims: &self.cosim, tap, ..options })?;
+        let draws = options.draws || self.pictures.wanted();
+        let report = genz_lab::run_with(scenario, RunOptions { cosims: &self.cosim, tap, draws, ..options })?;
         self.coverage.iter().try_for_each(|file| Coverage::of_run(traffic.paths()).add_to(file))?;
         Ok(report)
     }

@@ -40,7 +40,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Args {
     /// The collective
-    #[arg(default_value = "all-reduce")]
+    #[arg(default_value = "all-reduce", value_parser = genz_scenario::parse_collective)]
     collective: Kind,
     /// Write every rank's schedule as GOAL text, for `genz sim`, `genz run` or LogGOPSim
     #[arg(long, conflicts_with = "json")]

@@ -103,10 +103,11 @@ fn both_pass_in_lockstep_but_not_for_what_they_do_not_offer() {
     }
     let folder = folder();
     for (node, unoffered) in [("a0", "P14"), ("a1", "P14"), ("e1", "P16")] {
-        expect(&mut in_lockstep(folder.path(), node, ""), 0);
+        expect(in_lockstep(folder.path(), node, "").args(["--coverage", "coverage.json"]), 0);
         let report = expect(in_lockstep(folder.path(), node, "").args(["--offers", "all"]), 1).0;
         assert!(broken(&report).contains(&unoffered), "{report}");
     }
+    assert!(expect(genz().args(["coverage", "coverage.json"]).current_dir(&folder), 0).0.contains("of 3 runs"));
 }
 
 #[test]
