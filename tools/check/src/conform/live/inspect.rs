@@ -79,7 +79,7 @@ impl Tester<'_> {
             self.note(&seen, Rule::W4, packet.check_ecrc().err());
         }
         let dissection = Dissection::new(packet.bytes());
-        let set = dissection.fields().map(|(field, _)| field).find(|field| field.style == Style::Reserved);
+        let set = dissection.fields().map(|(field, _)| field).find(|field| field.style == Style::Reserved).filter(|_| !self.is_lenient);
         let why = set.map(|field| seen.blame("a packet", format_args!("`{}` is reserved, and is not 0", field.name)));
         self.report.record(Rule::W8, why.map_or(Ok(()), Err));
         match Pdu::parse(packet) {
@@ -145,7 +145,7 @@ impl Tester<'_> {
         };
         self.compare(rule, &pdu.to_string(), &pdu.seen, &fields);
         let tags = [("tag", head.header.tag.into(), due.header.tag.into())];
-        self.compare(Rule::S1, &pdu.to_string(), &pdu.seen, &tags[..usize::from(self.checks_tags)]);
+        self.compare(Rule::S1, &pdu.to_string(), &pdu.seen, &tags[..usize::from(!self.is_lenient)]);
     }
 
     /// S1: it repeats what its request said.

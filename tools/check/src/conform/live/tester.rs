@@ -53,8 +53,8 @@ pub struct Tester<'a> {
     pub is_spoiled: bool,
     /// Whether the tester starts the node, and so sees all that it sends.
     pub starts_node: bool,
-    /// Unset while the node answers requests whose tags are not the usual ones.
-    pub checks_tags: bool,
+    /// Set by a test that sends odd tags or reserved bits, which the node may repeat.
+    pub is_lenient: bool,
     /// When this life of the node was first heard.
     pub heard_at: Option<Duration>,
     pub(super) rule: Rule,
@@ -142,7 +142,7 @@ impl<'a> Tester<'a> {
             answers_control: |_| true,
             is_spoiled: true,
             starts_node: true,
-            checks_tags: true,
+            is_lenient: false,
             heard_at: None,
             rule: Rule::P1,
             inbox: VecDeque::new(),
@@ -199,6 +199,7 @@ impl<'a> Tester<'a> {
             _ => test(self),
         };
         (self.rule, self.answers_control) = outer;
+        self.is_lenient = false;
         if self.heard_at.is_none() && matches!(outcome, Err(Stop::Broken(..) | Stop::Unseen(_))) {
             let (name, address) = (&self.node.node, self.node.address());
             let advice = "check the interface, and that the node has been started afresh with this plan";

@@ -240,10 +240,8 @@ pub fn matches_the_whole_identity(tester: &mut Tester<'_>, collective: u32) -> T
         tester.note_sent(request);
         tester.send_frame(&tester.encode(request, |head| head.header.tag ^= 0x555 + request.peer as u16 % 8));
     }
-    tester.checks_tags = false;
-    let summed = tester.is_summed(&requests).map(drop).map_err(|stop| stop.after("requests with other tags"));
-    tester.checks_tags = true;
-    summed
+    tester.is_lenient = true;
+    tester.is_summed(&requests).map(drop).map_err(|stop| stop.after("requests with other tags"))
 }
 
 /// Every lane has several segments open at once, and they come in no order.
@@ -279,6 +277,7 @@ pub fn ignores_damage(tester: &mut Tester<'_>, collective: u32, is_pcrc: bool) -
 
 pub fn ignores_reserved_bits(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = tester.ones(collective);
+    tester.is_lenient = true;
     for request in &requests {
         let mut packet = tester.encode(request, |_| {});
         set_reserved_bits(&mut packet);
