@@ -210,6 +210,8 @@ pub fn group_spec(
     let packets = |bytes: u64| {
         ((bytes / genz_wire::MAX_PAYLOAD as u64).max(64) << u8::from(is_lossy)).min(limits::WINDOW.max / 2) as u32
     };
+    // The first poll comes after four idle round trips. A simulated window is one round trip's packets. On namespaces
+    // it is one to four frames or, where links have a delay, as much as one poll covers.
     let polling_trip = round_trip + credit_waits(scenario, topology);
     let (window, poll) = match scenario.driver {
         // Where nothing can be lost, polls during a long flow would be most of its cost.
