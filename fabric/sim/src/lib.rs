@@ -38,7 +38,7 @@ use crate::trains::TrainBuffers;
 /// The longest packet of a message that has no payload.
 const BRIEF_BYTES: usize = 60;
 
-/// A fabric in virtual time. It runs every node itself, even those that the topology marks as external.
+/// A fabric in virtual time. It makes every node that the topology has, so its callers refuse external ones.
 pub struct Sim<N: Node> {
     topology: Arc<Topology>,
     now: Time,

@@ -74,7 +74,10 @@ impl Call {
             Command::Runs(runs::Command::Run { link, args }) => run(link.into(), &args, customs.first(), progress),
             Command::Runs(runs::Command::Bench(args)) => {
                 let mut text = String::new();
-                let swept = args.execute(customs, Some(progress), &mut |lines| Ok(text.push_str(lines)))?;
+                let swept = args.execute(customs, Some(progress), &mut |lines| {
+                    text.push_str(lines);
+                    Ok(())
+                })?;
                 let errors =
                     swept.rows.iter().filter_map(|row| Some(format!("{}: {}", row.series, row.error.as_ref()?)));
                 let warnings = swept.refusal().into_iter().chain(errors.take(1)).collect();

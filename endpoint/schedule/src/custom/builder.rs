@@ -134,10 +134,11 @@ impl ScheduleBuilder {
 
     fn add(&mut self, step: Step) -> Result<(), Mistake> {
         limits::CUSTOM_STEPS.check(self.steps.len() as u64 + 1).map_err(Mistake::new)?;
-        match self.problem(step) {
-            Some(why) => Err(Mistake(format!("rank {} cannot {step}: {why}", self.rank))),
-            None => Ok(self.steps.push(step)),
+        if let Some(why) = self.problem(step) {
+            return Err(Mistake(format!("rank {} cannot {step}: {why}", self.rank)));
         }
+        self.steps.push(step);
+        Ok(())
     }
 
     fn problem(&self, step: Step) -> Option<String> {

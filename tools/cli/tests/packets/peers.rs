@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use tempfile::TempDir;
 
@@ -40,7 +40,11 @@ fn folder() -> TempDir {
 
 fn peer(node: &str) -> String {
     let name = if node.starts_with('e') { "minimal_member.py" } else { "minimal_accelerator.py" };
-    format!("python3 -S -X pycache_prefix=cache '{}'", root().join("tools/check/peers").join(name).display())
+    // A version manager's wrapper would take longer than the peer, at each of its many starts.
+    static PYTHON: LazyLock<String> = LazyLock::new(|| {
+        expect(Command::new("python3").args(["-c", "import sys; print(sys.executable, end='')"]), 0).0
+    });
+    format!("'{}' -S -X pycache_prefix=cache '{}'", *PYTHON, root().join("tools/check/peers").join(name).display())
 }
 
 fn in_lockstep(folder: &Path, node: &str, defect: &str) -> Command {
@@ -73,9 +77,10 @@ fn catches_every_defect(node: &str) {
         for (defect, rule) in std::iter::from_fn(|| left.lock().unwrap().next()) {
             let output = in_lockstep(folder.path(), node, defect).output().unwrap();
             let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-            let lines = Vec::from_iter(
-                report.lines().filter(|line| !line.starts_with("pass") && !line.contains("not checked")),
-            );
+            let lines = Vec::from_iter(report.lines().filter(|line| {
+                line.starts_with("FAIL")
+                    || line.contains(" to ") && !line.contains("not checked") && line.starts_with(' ')
+            }));
             missed
                 .lock()
                 .unwrap()

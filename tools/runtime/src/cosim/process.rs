@@ -35,17 +35,17 @@ pub(super) struct Process {
     /// Whether it has answered all that it was told, and so deserves its [`GRACE`].
     is_in_step: bool,
     has_hinted: bool,
-    _group: ProcessGroup,
+    _group: ChildGroup,
 }
 
 /// A process group that does not outlive this process, however that ends: its leader kills it when a pipe closes.
-pub struct ProcessGroup(Child);
+pub struct ChildGroup(Child);
 
 impl Process {
     /// Starts the command, and takes its offer.
     pub fn start(node: &str, command: &str) -> Result<Self, String> {
         let cannot_start = |error| format!("cannot start a shell: {error}");
-        let group = ProcessGroup::new().map_err(cannot_start)?;
+        let group = ChildGroup::new().map_err(cannot_start)?;
         let mut child =
             shell(command).stdout(Stdio::piped()).process_group(group.id()).spawn().map_err(cannot_start)?;
         let mut process = Self {
@@ -186,7 +186,7 @@ impl Drop for Process {
     }
 }
 
-impl ProcessGroup {
+impl ChildGroup {
     /// Starts its leader.
     pub fn new() -> io::Result<Self> {
         shell("read -r _; kill -s KILL 0")
@@ -203,7 +203,7 @@ impl ProcessGroup {
     }
 }
 
-impl Drop for ProcessGroup {
+impl Drop for ChildGroup {
     fn drop(&mut self) {
         let _ = killpg(Pid::from_raw(self.id()), Signal::SIGKILL);
         let _ = self.0.wait();

@@ -79,7 +79,11 @@ impl Tester<'_> {
             self.note(&seen, Rule::W4, packet.check_ecrc().err());
         }
         let dissection = Dissection::new(packet.bytes());
-        let set = dissection.fields().map(|(field, _)| field).find(|field| field.style == Style::Reserved).filter(|_| !self.is_lenient);
+        let set = dissection
+            .fields()
+            .map(|(field, _)| field)
+            .find(|field| field.style == Style::Reserved)
+            .filter(|_| !self.is_lenient);
         let why = set.map(|field| seen.blame("a packet", format_args!("`{}` is reserved, and is not 0", field.name)));
         self.report.record(Rule::W8, why.map_or(Ok(()), Err));
         match Pdu::parse(packet) {

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use genz_capture::Interface;
-use genz_runtime::cosim::ProcessGroup;
+use genz_runtime::cosim::ChildGroup;
 
 use super::Post;
 
@@ -48,7 +48,7 @@ pub struct InterfacePort {
     interface: Interface,
     opened: Instant,
     command: Option<String>,
-    node: Option<(Child, ProcessGroup)>,
+    node: Option<(Child, ChildGroup)>,
 }
 
 impl InterfacePort {
@@ -90,7 +90,7 @@ impl TestPort for InterfacePort {
         // What its last life sent is no part of the next.
         let give_up = self.now() + Duration::from_secs(1);
         while self.now() < give_up && self.receive(self.now() + Duration::from_millis(20))?.is_some() {}
-        let (mut command, group) = (Command::new("sh"), ProcessGroup::new()?);
+        let (mut command, group) = (Command::new("sh"), ChildGroup::new()?);
         command.args(["-c", &line]).stdin(Stdio::null()).stdout(Stdio::null()).process_group(group.id());
         self.node = Some((command.spawn()?, group));
         Ok(true)

@@ -5,6 +5,7 @@ use genz_wire::ack::reason;
 use genz_wire::collective::{Cause, CauseCode, DataType, Field, Flow, Kind, Op};
 
 use super::play::{all_reduce, request};
+use crate::conform::Rule;
 use crate::conform::live::pdu::{Pdu, bitmap};
 use crate::conform::live::tester::{Stop, TestResult, Tester, carries, equal, needs, same};
 
@@ -80,6 +81,7 @@ fn disagrees(
     field: Field,
     values: [u64; 2],
 ) -> TestResult {
+    tester.rests_on(Rule::P13)?;
     for (peer, params) in [(0, ours), (1, theirs)] {
         let mut pdu = request(peer, collective, &params, 1);
         (pdu.head.responders, pdu.payload) = (tester.members(peer), vec![1; params.count as usize * 4]);

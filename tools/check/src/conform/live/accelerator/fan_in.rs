@@ -113,6 +113,7 @@ pub fn passes_over_empty_payloads(tester: &mut Tester<'_>, collective: u32) -> T
 }
 
 pub fn routes_a_result(tester: &mut Tester<'_>, collective: u32) -> TestResult {
+    tester.rests_on(Rule::P6)?;
     for (n, owner) in [(0, 0), (1, tester.children - 1)] {
         let root = tester.neighbours[owner].ranks[0];
         let params = CollectiveParams { kind: Kind::Reduce, root, ..all_reduce(DataType::U32, Op::Sum, 3) };

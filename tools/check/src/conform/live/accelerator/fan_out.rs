@@ -64,6 +64,7 @@ pub fn repeats_a_fan_out(tester: &mut Tester<'_>, collective: u32) -> TestResult
 }
 
 pub fn counts_a_response_once(tester: &mut Tester<'_>, collective: u32) -> TestResult {
+    tester.rests_on(Rule::S4)?;
     let request = broadcast(tester, collective, 0);
     let copies = copies(tester, &request)?;
     (0..copies.len()).for_each(|_| respond(tester, &copies[0]));

@@ -140,6 +140,7 @@ pub fn ends_only_that_collective(tester: &mut Tester<'_>) -> TestResult {
         program.posts.get(index..index + 3).is_some_and(|posts| posts.iter().all(|post| post.is_plain()));
     needs(has_two_more && index + 2 < program.reach, "the program posts no three waiting collectives in a row")?;
     let next = abort(tester, index + 1);
+    tester.member().life.bait = Some(Rule::P13);
     tell(tester, &next)?;
     let after = |stop: Stop| stop.after(format_args!("the {next}"));
     tester.still_waits(&request).map_err(after)?;

@@ -129,6 +129,7 @@ impl Tester<'_> {
 
     /// Sends a packet that must change nothing and get no answer.
     fn must_ignore(&mut self, what: &str, packet: &[u8], held: &Pdu) -> TestResult {
+        self.member().life.bait = Some(self.rule);
         self.send_frame(packet);
         self.still_waits(held).map(drop).map_err(|stop| stop.after(what))
     }

@@ -38,6 +38,7 @@ impl Tester<'_> {
     ///
     /// It prefers one that `followers` more come after, and has had none of its answers.
     pub fn reach(&mut self, what: &str, followers: usize, fits: impl Fn(&Program, usize) -> bool) -> TestResult<usize> {
+        self.member().life.bait = None;
         // A life that has lasted long may soon time out.
         let age = self.heard_at.map(|heard| (self.now() - heard).as_nanos());
         let is_old = age > self.plan.timeout_ns.map(|timeout| u128::from(timeout) / 4).or(Some(u128::MAX));

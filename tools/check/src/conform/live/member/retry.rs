@@ -60,6 +60,7 @@ pub fn counts_an_answer_once(tester: &mut Tester<'_>) -> TestResult {
     let (held, repeated) = (&waiting[waiting.len() - 1], &waiting[0].response);
     needs(waiting.len() > 1, "the member sends one segment at a time")?;
     let copies = tester.member().unanswered(stream.collective, 0).count().min(256);
+    tester.member().life.bait = Some(tester.rule);
     (0..=copies).for_each(|_| tester.send(repeated));
     let after = |stop: Stop| stop.after(format_args!("copies of the {repeated}"));
     tester.still_waits(&held.request).map_err(after)?;

@@ -46,6 +46,8 @@ pub struct Life {
     pub entered: BTreeSet<usize>,
     /// The phases whose requests are in `due`.
     begun: BTreeSet<(u32, u16)>,
+    /// The rule of a test that has sent it something to ignore. If it then runs ahead, it has taken that.
+    pub bait: Option<Rule>,
     /// Whether a test has given it cause to ask for an abort.
     pub may_abort: bool,
 }
@@ -156,7 +158,10 @@ impl Program {
         self.life.entered.insert(index);
         if index >= self.current() + self.lanes && pdu.head.flow != Flow::Notice {
             let (open, lanes) = (self.number(self.current()), self.lanes);
-            fail(Rule::P3, &format!("collective {open} is not over, and the plan's `lanes` is {lanes}"));
+            fail(
+                self.life.bait.unwrap_or(Rule::P3),
+                &format!("collective {open} is not over, and the plan's `lanes` is {lanes}"),
+            );
         }
         self.learn(index, pdu);
         let Some(post) = self.posts.get(index).filter(|_| pdu.head.flow != Flow::Notice) else { return false };
@@ -232,11 +237,14 @@ impl Program {
         let oldest = self.unanswered(key.0, key.1).find(|other| other.2 == key.2).map_or(key.5, |other| other.5);
         if pdu.head.flow != Flow::Addressed && key.5 >= oldest + window {
             report.record(
-                Rule::P3,
+                self.life.bait.unwrap_or(Rule::P3),
                 blame(format!("segment {oldest} is unanswered, and the plan's `window` is {window}")),
             );
         } else if pdu.head.flow == Flow::FanIn && key.5 == 0 && open.any(|other| other.2 != key.2) {
-            report.record(Rule::P4, blame("the member's own requests are not all answered".into()));
+            report.record(
+                self.life.bait.unwrap_or(Rule::P4),
+                blame("the member's own requests are not all answered".into()),
+            );
         }
         drop(open);
         *self.life.lost.entry(key).or_default() = 0;
