@@ -14,6 +14,7 @@ use slab::Slab;
 
 use crate::adaptive::MAY_MOVE;
 use crate::driver::PortStats;
+use crate::levels::Levels;
 use crate::topology::{NodeKind, Topology};
 use crate::{NodeId, Span, Time};
 
@@ -77,6 +78,8 @@ struct PortState<P> {
     peak: u64,
     stalled_since: Option<Time>,
     stalled: Span,
+    /// When its peaks were last taken: the highest `peak` until then, and `stalled`.
+    taken: (u64, Span),
 }
 
 #[derive(Debug)]
@@ -111,6 +114,7 @@ impl<P> CreditPorts<P> {
             peak: 0,
             stalled_since: None,
             stalled: Span::ZERO,
+            taken: (0, Span::ZERO),
         });
         Self { ports: ports.collect(), holds: Slab::new(), owed: VecDeque::new() }
     }
@@ -227,15 +231,29 @@ impl<P> CreditPorts<P> {
         self.ports[port].stalled_since
     }
 
-    /// How many ports are in that state.
-    pub fn stalled_ports(&self) -> u64 {
-        self.ports.iter().filter(|port| port.stalled_since.is_some()).count() as u64
+    /// Its longest queue, and how many ports are stalled.
+    pub fn levels(&self) -> Levels {
+        let queue_bytes = self.ports.iter().map(|port| port.queued).max().unwrap_or(0);
+        let stalled_ports = self.ports.iter().filter(|port| port.stalled_since.is_some()).count() as u64;
+        Levels { queue_bytes, stalled_ports, slots: 0 }
+    }
+
+    /// The longest that a queue has been since the last call, and how many ports have been stalled at all.
+    pub fn take_peaks(&mut self) -> Levels {
+        let mut peaks = Levels::default();
+        for port in &mut self.ports {
+            let (queue_bytes, (earlier_peak, stalled_before)) = (std::mem::take(&mut port.peak), port.taken);
+            let has_stalled = port.stalled > stalled_before || port.stalled_since.is_some();
+            peaks = peaks.beside(Levels { queue_bytes, stalled_ports: has_stalled.into(), slots: 0 });
+            port.taken = (earlier_peak.max(queue_bytes), port.stalled);
+        }
+        peaks
     }
 
     /// A port's counters, with what its queues add to them.
     pub fn stats(&self, port: usize, link: PortStats) -> PortStats {
-        let PortState { peak, stalled, .. } = self.ports[port];
-        PortStats { peak_queue_bytes: peak, stalled_ps: stalled.as_ps(), ..link }
+        let PortState { peak, stalled, taken: (earlier_peak, _), .. } = self.ports[port];
+        PortStats { peak_queue_bytes: peak.max(earlier_peak), stalled_ps: stalled.as_ps(), ..link }
     }
 
     fn owe(&mut self, port: usize, vc: u8) {

@@ -12,7 +12,7 @@ const FIRST_WIDTH: Span = Span::from_ns(8);
 /// How full a fabric, or a part of one, is at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Levels {
-    /// The longest queue at any port of a switch, with the packet that is leaving.
+    /// The longest queue at any port of a switch.
     pub queue_bytes: u64,
     /// The ports that have a packet to send and no credit.
     pub stalled_ports: u64,

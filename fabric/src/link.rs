@@ -31,6 +31,7 @@ pub struct Transmitter {
     marking_wait: Span,
     /// The threshold for packets that have waited in a credit queue.
     ecn_bytes: Option<u64>,
+    /// Since the peak was last taken.
     peak_wait: Span,
     cut_through: bool,
     payload_only: bool,
@@ -172,9 +173,22 @@ impl Transmitter {
 
     /// The counters, with the peak of the queue.
     pub fn stats(&self) -> PortStats {
+        PortStats { peak_queue_bytes: self.counters.peak_queue_bytes.max(self.peak_bytes()), ..self.counters }
+    }
+
+    /// The longest that the queue has been since the last call.
+    pub fn take_peak(&mut self) -> u64 {
+        if self.peak_wait == Span::ZERO {
+            return 0;
+        }
+        let peak = self.peak_bytes();
+        (self.counters.peak_queue_bytes, self.peak_wait) = (self.counters.peak_queue_bytes.max(peak), Span::ZERO);
+        peak
+    }
+
+    fn peak_bytes(&self) -> u64 {
         let byte_time = u128::from(self.byte_time.max(1));
-        let peak = ((u128::from(self.peak_wait.as_ps()) << FRACTION_BITS) + byte_time / 2) / byte_time;
-        PortStats { peak_queue_bytes: peak as u64, ..self.counters }
+        (((u128::from(self.peak_wait.as_ps()) << FRACTION_BITS) + byte_time / 2) / byte_time) as u64
     }
 
     fn shaped(topology: &Topology, port: &Port, config: &Config, rate: Option<Rate>, delay: Span) -> Self {

@@ -319,7 +319,7 @@ impl<N: LinuxNode> EventLoop<N> {
         let ports = if self.relay.is_some() { self.is_foreign.len() } else { 0 };
         let levels = Levels {
             queue_bytes: (0..ports).map(|port| self.shaper.queued(now, port)).max().unwrap_or(0),
-            stalled_ports: self.shaper.credits.as_ref().map_or(0, |credits| credits.queues.stalled_ports()),
+            stalled_ports: self.shaper.credits.as_ref().map_or(0, |credits| credits.queues.levels().stalled_ports),
             slots: self.node.as_ref().map_or(0, N::slots_in_use).into(),
         };
         log.add(now, levels);

@@ -63,8 +63,8 @@ impl CreditLayer {
         self.nodes[node.0 as usize].queued(port)
     }
 
-    pub fn stalled_ports(&self, node: NodeId) -> u64 {
-        self.nodes[node.0 as usize].stalled_ports()
+    pub fn of(&mut self, node: NodeId) -> &mut CreditPorts<u32> {
+        &mut self.nodes[node.0 as usize]
     }
 
     /// Adds what only the queues know.

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use genz_fabric::credit::HoldId;
 use genz_fabric::driver::{Config, Driver, Event, Faults, Progress, Result, Stats};
-use genz_fabric::levels::{LevelLog, Step};
+use genz_fabric::levels::Step;
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -316,6 +316,9 @@ impl<N: Node> Sim<N> {
     /// Takes from a node whatever its port has room for, its reports and its deadline.
     #[inline]
     fn serve(&mut self, index: usize) {
+        if let Some(sampler) = &mut self.sampler {
+            sampler.peak_slots = sampler.peak_slots.max(self.nodes[index].node.slots_in_use());
+        }
         if self.nodes[index].channel.is_none() {
             while self.serve_ports(index) {}
         }
@@ -502,7 +505,7 @@ impl<N: Node> Driver<N> for Sim<N> {
 
     fn take_levels(&mut self) -> Result<Vec<Step>> {
         self.sample(self.now);
-        let ended = self.sampler.replace(Sampler { log: LevelLog::default(), due: self.now });
+        let ended = self.sampler.replace(Sampler::starting(self.now));
         Ok(ended.map(|sampler| sampler.log.steps()).unwrap_or_default())
     }
 

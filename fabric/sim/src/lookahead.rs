@@ -76,6 +76,11 @@ impl Events {
         self.places.is_some()
     }
 
+    /// How far a place may run ahead of the others.
+    pub fn lookahead(&self) -> Span {
+        self.places.as_ref().map_or(Span::ZERO, |places| places.lookahead)
+    }
+
     #[inline]
     pub fn push(&mut self, at: Time, kind: EventKind, number: u32) {
         let Some(places) = &mut self.places else { return self.queue.push(at, kind, number) };

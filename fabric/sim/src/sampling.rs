@@ -1,19 +1,31 @@
 //! Samples the fabric's levels between events. It schedules none, so a run is the same with it and without.
+//!
+//! A sample gives the levels at its moment, and their peaks since the last, which ports keep for themselves.
 
 use genz_fabric::levels::{LevelLog, Levels};
-use genz_fabric::{Node, Time};
+use genz_fabric::{Node, NodeId, Span, Time};
 
 use crate::Sim;
 use crate::event_queue::Event;
 use crate::link_layer::channel_of;
 
-/// A sample looks at every port. A fabric gets as many in each bucket of the log as come to this many ports, and one
-/// at least.
-const PORTS_A_BUCKET: usize = 256;
+/// A larger fabric does not fit the processor's caches, and is slow if samples cut its nodes' turns short.
+const CACHED_CHANNELS: usize = 1024;
 
+#[derive(Default)]
 pub(crate) struct Sampler {
     pub log: LevelLog,
-    pub due: Time,
+    /// The most slots that an accelerator has had in use since the last sample.
+    pub peak_slots: u32,
+    /// The first event after the last sample, and when the next is to be taken.
+    since: Time,
+    due: Time,
+}
+
+impl Sampler {
+    pub fn starting(now: Time) -> Self {
+        Self { since: now, due: now, ..Self::default() }
+    }
 }
 
 impl<N: Node> Sim<N> {
@@ -28,29 +40,38 @@ impl<N: Node> Sim<N> {
         // Stopping here also brings every node that looks ahead to the same moment.
         self.links.events.pop(due).or_else(|| {
             self.sample(due.max(self.now));
-            let (event, sampler) = (self.links.events.pop(until)?, self.sampler.as_mut()?);
-            let samples = (PORTS_A_BUCKET / self.links.channels.len().max(1)).clamp(1, 8);
-            sampler.due = event.0 + sampler.log.width() / samples as u64;
+            let least =
+                if self.links.channels.len() > CACHED_CHANNELS { self.links.events.lookahead() } else { Span::ZERO };
+            let (event @ (at, ..), sampler) = (self.links.events.pop(until)?, self.sampler.as_mut()?);
+            (sampler.since, sampler.due) = (at, at + sampler.log.width().max(least));
             Some(event)
         })
     }
 
+    #[cold]
     pub(crate) fn sample(&mut self, at: Time) {
-        let mut levels = Levels::default();
-        for &switch in self.topology.switches().iter().filter(|&&switch| !self.is_dead(switch)) {
-            for (index, port) in self.topology.ports(switch).iter().enumerate() {
-                let link = &self.links.channels[channel_of(port) as usize].transmitter;
-                let leaving = if link.free_at() > at { link.backlog(at) } else { 0 };
-                let waiting = self.credits.as_ref().map_or(0, |credits| credits.queued(switch, index));
-                levels.queue_bytes = levels.queue_bytes.max(leaving + waiting);
+        let (mut peak, mut levels) = (Levels::default(), Levels::default());
+        let is_alive = |node: &&NodeId| self.died[node.0 as usize] == Time::NEVER;
+        if let Some(credits) = &mut self.credits {
+            for &node in self.topology.nodes().iter().filter(is_alive) {
+                let ports = credits.of(node);
+                (peak, levels) = (peak.beside(ports.take_peaks()), levels.beside(ports.levels()));
+            }
+        } else {
+            for port in self.topology.switches().iter().filter(is_alive).flat_map(|&it| self.topology.ports(it)) {
+                let link = &mut self.links.channels[channel_of(port) as usize].transmitter;
+                peak.queue_bytes = peak.queue_bytes.max(link.take_peak());
+                if link.free_at() > at {
+                    levels.queue_bytes = levels.queue_bytes.max(link.backlog(at));
+                }
             }
         }
-        if let Some(credits) = &self.credits {
-            let living = self.topology.nodes().iter().filter(|&&node| !self.is_dead(node));
-            levels.stalled_ports = living.map(|&node| credits.stalled_ports(node)).sum();
-        }
-        let accelerators = self.nodes[self.topology.endpoints().len()..].iter().filter(|it| !self.is_dead(it.id));
+        let accelerators = self.nodes[self.topology.endpoints().len()..].iter().filter(|it| is_alive(&&it.id));
         levels.slots = accelerators.map(|it| it.node.slots_in_use().into()).max().unwrap_or(0);
-        self.sampler.iter_mut().for_each(|sampler| sampler.log.add(at, levels));
+        if let Some(sampler) = &mut self.sampler {
+            peak.slots = std::mem::take(&mut sampler.peak_slots).into();
+            sampler.log.add(std::mem::replace(&mut sampler.since, at), peak.max(levels));
+            sampler.log.add(at, levels);
+        }
     }
 }

@@ -68,6 +68,23 @@ fn a_plot_shows_the_median_and_not_the_time_between_iterations() {
 }
 
 #[test]
+fn a_plot_has_the_setting_that_was_swept_on_its_axis() {
+    let plot = tempfile::NamedTempFile::new().unwrap();
+    for (flags, title, point) in [
+        ("--sizes 8..1K --vary rate=1Gb/s,2Gb/s", "Size (log scale)", "ring, rate=2Gb/s, 1 KiB: "),
+        ("--sizes 1K --vary rate=1Gb/s,2Gb/s", "Rate", "ring, 2Gb/s: "),
+        ("--sizes 1K --vary loss=0,0.0001,1%", "Loss (not to scale)", "ring, 1%: "),
+        ("--sizes 1K --lateness none,10us --skew wait,two-phase", "Lateness", "ring, two-phase, 10us: "),
+        ("--sizes 1K --topology star:2,star:4", "Topology, by its number of ranks", "ring, star:4: "),
+        ("--sizes 1K", "Algorithm", "all-reduce, ring: "),
+    ] {
+        bench(&format!("all-reduce --algorithm accelerator,ring {flags} --plot {}", plot.path().display()), 0);
+        let plot = std::fs::read_to_string(&plot).unwrap();
+        assert!(plot.contains(&format!(">{title}<")) && plot.contains(&format!("<title>{point}")), "{flags}: {plot}");
+    }
+}
+
+#[test]
 fn a_failed_run_fails_the_sweep_and_a_refused_row_spares_the_others() {
     assert_eq!(rows("barrier --kill e1@0ms --late 1=1ms --timeout 5ms", 1)[0]["status"], "failed");
     assert_eq!(rows("all-reduce --sizes 8 --algorithm dissemination,ring", 2)[0]["algorithm"], "ring");

@@ -190,9 +190,12 @@ impl MapLayout {
         let (points, radii) = (vec![(MARGIN, MARGIN); map.nodes.len()], vec![0.0; map.nodes.len()]);
         let stroke = (24.0 / (map.links.len() as f64).sqrt()).clamp(0.4, 1.6);
         let mut layout = Self { points, radii, height: 0.0, stroke, pitch: None };
+        let is_multihomed = leaves.values().map(Vec::len).sum::<usize>() > map.nodes.len() - switches.len();
         match map.columns {
             Some(columns) => layout.in_grid(&switches, &leaves, columns),
-            None if switches.len() > 2 && leaves.len() == switches.len() => layout.in_circle(&switches, &leaves),
+            None if switches.len() > 2 && leaves.len() == switches.len() && !is_multihomed => {
+                layout.in_circle(&switches, &leaves)
+            }
             None => layout.in_tiers(&map.tiers()),
         }
         layout

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use genz_lab::Report;
 use genz_lab::history::Stretch;
 use genz_lab::report::{Status, Workload};
+use genz_lab::scenario::Model;
 
 use super::timeline::{Activity, Band, Interval, Leg, Mark, Stay, Timeline, trace_critical_path};
 use crate::output::counted;
@@ -25,7 +26,8 @@ pub fn timeline(report: &Report) -> Timeline {
     }
     let named = bands.into_iter().zip(&report.workloads).map(|(band, workload)| band.labelled(describe(workload)));
     let bands = named.filter(|band| !(band.stays.is_empty() && band.summary.is_empty())).collect();
-    let mut levels = report.history.levels.clone();
+    // Flows take no room in queues or slots.
+    let mut levels = if report.model == Model::Flow { Vec::new() } else { report.history.levels.clone() };
     levels.sort_by_key(|&(at_ns, _)| at_ns);
     Timeline {
         rows: rows.keys().map(|rank| format!("rank {rank}")).collect(),

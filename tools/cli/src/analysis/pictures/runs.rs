@@ -122,7 +122,7 @@ fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
         pictures.loads(&format!(": {names}{}", if workloads.len() > 1 { " together" } else { "" }), map, &heat);
         if workloads.len() > 1 {
             pictures.page.note(
-                "Links count bytes, and not whose they are. With `regroup = true`, a workload gets loads of its own.",
+                "Links count bytes, and not whose they are. With regroup = true, a workload gets loads of its own.",
             );
         }
         let with_trees = workloads.iter().filter(|workload| !workload.tree.is_empty());

@@ -24,6 +24,8 @@ impl TimeAxis {
     pub fn new(times: impl Iterator<Item = u64>, work: impl Iterator<Item = (u64, u64)>) -> Self {
         let times: Vec<_> = times.collect::<BTreeSet<_>>().into_iter().collect();
         let (first, last) = (times.first().map_or(0, |&t| t), times.last().map_or(0, |&t| t));
+        // On namespaces the first entry is a moment after 0, which is still the better origin.
+        let first = if first < last / 20 { 0 } else { first };
         let (mut work, mut busy_until) = (work.collect::<BTreeSet<_>>().into_iter().peekable(), 0);
         let is_idle = |&(from, to): &(u64, u64)| {
             while let Some((_, end)) = work.next_if(|&(start, _)| start < to) {
@@ -50,8 +52,10 @@ impl TimeAxis {
     }
 
     pub fn x(&self, ns: u64) -> f64 {
-        let (from, to, x) = self.pieces[self.pieces.partition_point(|piece| piece.0 <= ns).saturating_sub(1)];
-        x + (ns.clamp(from, to) - from) as f64 * self.pixels_per_ns
+        let nth = self.pieces.partition_point(|piece| piece.0 <= ns).saturating_sub(1);
+        let (from, to, x) = self.pieces[nth];
+        let fold = self.pieces.get(nth + 1).map(|next| ns.saturating_sub(to) as f64 / (next.0 - to) as f64);
+        x + (ns.clamp(from, to) - from) as f64 * self.pixels_per_ns + fold.unwrap_or(0.0) * FOLD_WIDTH
     }
 
     /// The columns that a time touches, and how much of each it covers.
@@ -80,10 +84,10 @@ impl TimeAxis {
     }
 
     /// Tears the picture at each fold, and says how much is left out.
-    pub fn mark_folds(&self, figure: &mut Figure, bottom: f64) {
+    pub fn mark_folds(&self, figure: &mut Figure, (top, bottom): (f64, f64)) {
         for (&(_, from, _), &(to, _, right)) in self.pieces.iter().zip(&self.pieces[1..]) {
             let middle = right - FOLD_WIDTH / 2.0;
-            let tear: Vec<_> = (0..=bottom as u32 / 6 + 1)
+            let tear: Vec<_> = (top as u32 / 6..=bottom as u32 / 6 + 1)
                 .map(|nth| (middle + f64::from(nth % 2) * 6.0 - 3.0, f64::from(nth * 6)))
                 .collect();
             figure.line(&tear, 9.0, MUTED, "");

@@ -20,7 +20,7 @@ pub fn trace(bands: &mut [Band]) {
         let partners = by_collective[&(band, stay.collective)].iter().filter(|other| other.entered_ns < stay.done_ns);
         let last = partners.max_by_key(|other| (other.entered_ns, other.row == stay.row)).unwrap_or(&stay);
         let own = &by_row[&last.row];
-        let earlier = own.partition_point(|(_, it)| it.done_ns <= last.entered_ns && it.done_ns < stay.done_ns);
+        let earlier = own.partition_point(|(_, it)| it.done_ns <= last.began_ns() && it.done_ns < stay.done_ns);
         next = own[..earlier].last().copied();
         bands[band].path.extend([
             Leg { row: stay.row, from_ns: last.entered_ns, to_ns: stay.done_ns },

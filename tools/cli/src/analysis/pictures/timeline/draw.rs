@@ -39,7 +39,7 @@ pub fn figure(timeline: &Timeline, axis: &TimeAxis) -> Figure {
     axis.draw(&mut figure, bottom);
     layouts.iter().for_each(|layout| layout.draw(&mut figure, axis, &timeline.rows));
     marks::draw_lines(&mut figure, axis, &timeline.marks, (top, bottom));
-    axis.mark_folds(&mut figure, bottom);
+    axis.mark_folds(&mut figure, (top, bottom));
     for layout in &layouts {
         figure.heading((LEFT + 8.0, layout.top + HEADING_HEIGHT - 10.0), INK, svg::clipped(&layout.band.label, 96));
     }
@@ -94,18 +94,20 @@ impl<'a> BandLayout<'a> {
         let (mut on_path, mut retries) = (BTreeMap::<usize, u64>::new(), BTreeMap::<usize, u64>::new());
         self.band.path.iter().for_each(|leg| *on_path.entry(leg.row).or_default() += leg.to_ns - leg.from_ns);
         self.band.stays.iter().for_each(|stay| *retries.entry(stay.row).or_default() += stay.retries);
+        let start_ns = self.intervals.values().flatten().map(|it| it.from_ns).min().unwrap_or(0);
         let measures = Vec::from_iter(self.intervals.iter().map(|(row, own)| {
             let computing = own.iter().filter(|it| it.activity == Activity::Computing).map(Interval::filled_ns);
             // A rank that never entered is the latest of all.
             let began_ns = own.iter().map(|it| it.from_ns).min().unwrap_or(u64::MAX);
             let [on_path, retries] = [&on_path, &retries].map(|by_row| by_row.get(row).copied().unwrap_or(0));
-            [on_path, began_ns, computing.sum(), retries]
+            [on_path, began_ns - start_ns, computing.sum(), retries]
         }));
         let mut outliers = Vec::new();
         for measure in 0..4 {
             let mut worst = Vec::from_iter(0..rows.len());
             worst.sort_by_key(|&nth| Reverse(measures[nth][measure]));
-            let usual = measures[worst[worst.len() / 2]][measure];
+            let median = measures[worst[worst.len() / 2]][measure];
+            let usual = median.saturating_add(median / 50);
             outliers.extend(worst.into_iter().take(count).filter(|&nth| measures[nth][measure] > usual).zip(0..));
         }
         outliers.sort_by_key(|&(_, place)| place);

@@ -61,10 +61,10 @@ pub fn figure(timeline: &Timeline, axis: &TimeAxis) -> Option<Figure> {
         figure.area((LEFT, top + HEIGHT), HEIGHT, &columns, PALETTE[0], gauge.name);
     }
     marks::draw_lines(&mut figure, axis, &timeline.marks, (0.0, bottom));
-    axis.mark_folds(&mut figure, bottom);
+    axis.mark_folds(&mut figure, (0.0, bottom));
     for (nth, (gauge, _)) in panels.iter().enumerate() {
         figure.heading((LEFT, nth as f64 * (HEIGHT + 32.0) + 20.0), INK, gauge.name);
     }
-    figure.note(LEFT, "These are samples, so a brief peak may be missed.");
+    figure.note(LEFT, "Each column shows the peak in its stretch of time.");
     (!panels.is_empty()).then_some(figure)
 }
