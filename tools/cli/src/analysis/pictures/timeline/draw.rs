@@ -103,12 +103,12 @@ impl<'a> BandLayout<'a> {
             [on_path, began_ns - start_ns, computing.sum(), retries]
         }));
         let mut outliers = Vec::new();
-        for measure in 0..4 {
+        for values in (0..4).map(|measure| Vec::from_iter(measures.iter().map(|row| row[measure]))) {
             let mut worst = Vec::from_iter(0..rows.len());
-            worst.sort_by_key(|&nth| Reverse(measures[nth][measure]));
-            let median = measures[worst[worst.len() / 2]][measure];
+            worst.sort_by_key(|&nth| Reverse(values[nth]));
+            let median = values[worst[worst.len() / 2]];
             let usual = median.saturating_add(median / 50);
-            outliers.extend(worst.into_iter().take(count).filter(|&nth| measures[nth][measure] > usual).zip(0..));
+            outliers.extend(worst.into_iter().take(count).filter(|&nth| values[nth] > usual).zip(0..));
         }
         outliers.sort_by_key(|&(_, place)| place);
         let mut chosen = BTreeSet::new();
