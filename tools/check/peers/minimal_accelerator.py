@@ -151,8 +151,8 @@ class Accelerator(Peer):
         for identity, slot in self.slots.items():
             if identity[0] == control.collective and not slot.result:
                 slot.owing.clear()
-                for peer, request in slot.inputs.items() if self.defect != "refuses-nothing" else ():
-                    self.acknowledge(peer, request, PKT_EXE_ABORT)
+                for sender, request in slot.inputs.items() if self.defect != "refuses-nothing" else ():
+                    self.acknowledge(sender, request, PKT_EXE_ABORT)
         if self.defect != "goes-on-after-abort" or len(self.slot(control._replace(flow=0), 0).inputs) < 2:
             self.ended.add(control.collective)
         for child in self.children[: 1 if self.defect == "aborts-one-child" else None]:

@@ -86,6 +86,7 @@ class Member(Peer):
         self.finished = 0
         self.ended: dict[int, bytes] = {}
         self.has_failed = False
+        self.closed: int | None = None
         # The open collective: the requests of its present flow, how many have gone, and which are answered.
         self.requests: list[Message] = []
         self.sent = 0
@@ -155,7 +156,7 @@ class Member(Peer):
 
     def start(self, requests: list[Message]) -> None:
         self.requests, self.sent, self.answered = requests, 0, []
-        if self.defect == "closes-at-once" and getattr(self, "closed", None) == self.finished:
+        if self.defect == "closes-at-once" and self.closed == self.finished:
             self.sent = 1
         self.fill_window()
 

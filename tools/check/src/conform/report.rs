@@ -65,6 +65,11 @@ impl Report {
         self.findings.get(&rule)
     }
 
+    /// Whether a check of this rule has failed.
+    pub fn is_broken(&self, rule: Rule) -> bool {
+        self.finding(rule).is_some_and(|found| found.failed > 0)
+    }
+
     /// The rules that were broken.
     pub fn broken(&self) -> Vec<Rule> {
         self.findings.iter().filter(|(_, finding)| finding.failed > 0).map(|(&rule, _)| rule).collect()

@@ -108,6 +108,26 @@ fn the_rtl_pages_commands_run() {
 }
 
 #[test]
+fn the_protocol_pages_worked_exchange_has_the_bytes_that_are_sent() {
+    let folder = tempfile::tempdir().unwrap();
+    for (rank, value) in [5u32, 7].into_iter().enumerate() {
+        fs::write(folder.path().join(format!("{rank}.bin")), value.to_le_bytes()).unwrap();
+    }
+    let run = "sim all-reduce --topology star:2 --type u32 --count 1 --input . --scramble 1 --capture two.pcapng";
+    expect(genz().args(run.split(' ')).current_dir(folder.path()), 0);
+    let capture = fs::read(folder.path().join("two.pcapng")).unwrap();
+    let sent: String = capture.iter().map(|byte| format!("{byte:02x}")).collect();
+
+    let page = fs::read_to_string(root().join("docs/protocol.md")).unwrap();
+    for (heading, words) in [("| Word | Request |", 19), ("| Word | Response |", 11)] {
+        let rows = page.split_once(heading).unwrap().1.lines().skip(2).take_while(|line| line.starts_with('|'));
+        let shown: String = rows.flat_map(|row| row.split('`').nth(1).unwrap().split(' ')).collect();
+        assert_eq!(shown.len(), 8 * words);
+        assert!(sent.contains(&shown), "{heading} {shown}");
+    }
+}
+
+#[test]
 fn the_scenario_page_names_every_key() {
     let page = fs::read_to_string(root().join("docs/scenarios.md")).unwrap();
     let (out, _) = expect(genz().arg("sim").arg(root().join("examples/regroup.toml")).arg("--json"), 1);

@@ -389,10 +389,7 @@ impl<'a> Tester<'a> {
 
     /// Whether no test of a rule has failed, so that others may rest on it.
     pub fn rests_on(&self, rule: Rule) -> TestResult {
-        needs(
-            self.report.finding(rule).is_none_or(|found| found.failed == 0),
-            &format!("it rests on {rule}, which is broken"),
-        )
+        needs(!self.report.is_broken(rule), &format!("it rests on {rule}, which is broken"))
     }
 
     /// P12: times the node's polls for a request.

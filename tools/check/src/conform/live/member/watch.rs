@@ -52,6 +52,13 @@ pub struct Life {
     pub may_abort: bool,
 }
 
+impl Life {
+    /// The rule to blame when the member runs ahead of `rule`. The bait explains nothing if it does so anyway.
+    fn culprit(&self, rule: Rule, report: &Report) -> Rule {
+        self.bait.filter(|_| !report.is_broken(rule)).unwrap_or(rule)
+    }
+}
+
 impl Program {
     /// A member in virtual time gets its program through the port.
     pub fn new(
@@ -136,6 +143,7 @@ impl Program {
     /// Judges a packet of the member's. Gives whether it is a request with data, which is then in `seen`.
     pub fn observe(&mut self, pdu: &Pdu, report: &mut Report) -> bool {
         let index = pdu.head.collective.wrapping_sub(self.first) as usize;
+        let too_soon = self.life.culprit(Rule::P3, report);
         let mut fail = |rule, why: &str| report.fail(rule, pdu.seen.blame(pdu, why));
         if pdu.head.response || pdu.head.flow == Flow::Notice && pdu.head.kind != Kind::Probe {
             let is_invited = self.life.may_abort || self.asks_for_abort || !self.is_known;
@@ -158,10 +166,7 @@ impl Program {
         self.life.entered.insert(index);
         if index >= self.current() + self.lanes && pdu.head.flow != Flow::Notice {
             let (open, lanes) = (self.number(self.current()), self.lanes);
-            fail(
-                self.life.bait.unwrap_or(Rule::P3),
-                &format!("collective {open} is not over, and the plan's `lanes` is {lanes}"),
-            );
+            fail(too_soon, &format!("collective {open} is not over, and the plan's `lanes` is {lanes}"));
         }
         self.learn(index, pdu);
         let Some(post) = self.posts.get(index).filter(|_| pdu.head.flow != Flow::Notice) else { return false };
@@ -237,12 +242,12 @@ impl Program {
         let oldest = self.unanswered(key.0, key.1).find(|other| other.2 == key.2).map_or(key.5, |other| other.5);
         if pdu.head.flow != Flow::Addressed && key.5 >= oldest + window {
             report.record(
-                self.life.bait.unwrap_or(Rule::P3),
+                self.life.culprit(Rule::P3, report),
                 blame(format!("segment {oldest} is unanswered, and the plan's `window` is {window}")),
             );
         } else if pdu.head.flow == Flow::FanIn && key.5 == 0 && open.any(|other| other.2 != key.2) {
             report.record(
-                self.life.bait.unwrap_or(Rule::P4),
+                self.life.culprit(Rule::P4, report),
                 blame("the member's own requests are not all answered".into()),
             );
         }
