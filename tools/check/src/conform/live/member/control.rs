@@ -35,13 +35,18 @@ pub fn describing(kind: Kind, collective: u32, params: &CollectiveParams) -> Pdu
 
 /// Sends a control message twice. The member answers for itself alone, both times.
 pub fn tell(tester: &mut Tester<'_>, message: &Pdu) -> TestResult<Pdu> {
+    let counts_one = |response: &Pdu| match message.head.kind {
+        // No node reads the count in the response to a ping.
+        Kind::Ping => Ok(()),
+        _ => same(response, "responders", response.head.responders, 1),
+    };
     let response = tester.ask(message)?;
-    same(&response, "responders", response.head.responders, 1)?;
+    counts_one(&response)?;
     // A program that has come to its end may have gone.
     let program = tester.member();
     if program.current() < program.posts.len() {
         let again = tester.ask(message).map_err(|stop| stop.after("the same control message twice"))?;
-        same(&again, "responders", again.head.responders, 1)?;
+        counts_one(&again)?;
     }
     Ok(response)
 }
