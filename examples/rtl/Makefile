@@ -1,6 +1,6 @@
 # Builds the accelerator with Verilator, and runs it among genz's own nodes. docs/rtl.md explains it.
 #
-#     make GENZ=path/to/genz            lint, simulate and campaign
+#     make GENZ=path/to/genz            lint, simulate, conformance and campaign
 #     make GENZ=path/to/genz synth      synthesize with Yosys
 
 GENZ ?= genz
@@ -14,10 +14,10 @@ bench := $(BUILD)/bench
 # The design plays the tree root and one accelerator below it.
 run := "$(genz)" sim fabric.toml --cosim a0=$(bench) --cosim a1=$(bench)
 
-.PHONY: check lint sim campaign synth clean FORCE
+.PHONY: check lint sim conform campaign synth clean FORCE
 .DELETE_ON_ERROR:
 
-check: lint sim campaign
+check: lint sim conform campaign
 
 lint: $(sources)
 	verilator --lint-only -Wall --top-module accelerator $(sources)
@@ -28,6 +28,13 @@ sim: $(bench)
 	"$(genz)" conform --faults $(BUILD)/run.pcapng
 	$(run) --capture $(BUILD)/again.pcapng > /dev/null
 	cmp $(BUILD)/run.pcapng $(BUILD)/again.pcapng
+
+# The tester plays the design's neighbours, first at the tree root and then below it.
+conform: $(bench)
+	"$(genz)" plan --topology tree:3x3 --window 16 --retry 20us --scramble 1 > $(BUILD)/plan.json
+	for node in a0 a1; do \
+	    "$(genz)" conform --plan $(BUILD)/plan.json --cosim $$node=$(bench) --save $(BUILD)/conform.pcapng || exit; \
+	done
 
 campaign: $(bench)
 	rm -f $(BUILD)/coverage.json
