@@ -100,7 +100,7 @@ impl Files {
     /// Makes sure that a trace can be written to a folder.
     pub fn prepare(folder: &Path) -> Result<()> {
         if folder.is_file() {
-            return Err(Error::input(format_args!("{} is a file, and a trace needs a folder", folder.display())));
+            return Err(Error::input(format_args!("cannot write {}: it is a file, not a folder", folder.display())));
         }
         let tried = fs::create_dir_all(folder).and_then(|()| AtomicFile::create(folder.join("trace.0.et")));
         tried.map(drop).map_err(|error| Error::input(format_args!("cannot write {}: {error}", folder.display())))
