@@ -44,7 +44,8 @@ fn peer(node: &str) -> String {
     static PYTHON: LazyLock<String> = LazyLock::new(|| {
         expect(Command::new("python3").args(["-c", "import sys; print(sys.executable, end='')"]), 0).0
     });
-    format!("'{}' -S -X pycache_prefix=cache '{}'", *PYTHON, root().join("tools/check/peers").join(name).display())
+    // `-E` ignores variables that would turn the bytecode cache off, which makes each start five times as slow.
+    format!("'{}' -E -S -X pycache_prefix=cache '{}'", *PYTHON, root().join("tools/check/peers").join(name).display())
 }
 
 fn in_lockstep(folder: &Path, node: &str, defect: &str) -> Command {
