@@ -31,6 +31,7 @@ from peer import (
 )
 
 DEFECTS = peer.DEFECTS | {
+    "trusts-any-opclass": "W7",
     "drops-type-from-responses": "S1",
     "drops-cause-from-responses": "S1",
     "counts-for-nobody": "S2",
@@ -45,17 +46,21 @@ DEFECTS = peer.DEFECTS | {
     "numbers-from-0": "P2",
     "ignores-phase": "P2",
     "ignores-collective": "P2",
+    "stores-stragglers": "P2",
     "window-is-one-wider": "P3",
     "window-counts-answers": "P3",
     "closes-at-once": "P4",
     "counts-answers": "P5",
     "drops-ch": "P8",
+    "hides-ch-from-its-program": "P8",
+    "answers-twice": "P9",
     "never-polls": "P10",
     "resends-on-timer": "P10",
     "never-resends": "P10",
     "polls-from-segment-0": "P10",
     "ignores-polls": "P10",
     "polls-too-often": "P12",
+    "drops-early-data": "P12",
     "polls-after-abort": "P13",
     "aborts-whatever-is-open": "P13",
     "stalls-after-abort": "P13",
@@ -178,6 +183,7 @@ class Member(Peer):
 
     def take(self, peer: int, message: Message) -> None:
         is_open = bool(self.requests) and message.collective == self.requests[0].collective
+        is_early = (message.collective - self.number(self.finished)) & 0xFFFFFFFF in range(1, 1 << 31)
         if message.flow == NOTICE:
             if not message.response:
                 self.take_control(message)
@@ -189,10 +195,13 @@ class Member(Peer):
         elif message.poll:
             if self.defect != "ignores-polls":
                 self.send_up(message.answer(counted=0))
-        elif is_open:
+        elif is_early and self.defect == "drops-early-data":
+            self.send_up(message.answer(counted=1, payload=b""))
+        elif is_open or not is_early and self.defect == "stores-stragglers":
             self.result[message.segment * PIECE : message.segment * PIECE + len(message.payload)] = message.payload
             is_greedy = self.defect == "answers-fan-out-for-two"
-            self.send_up(message.answer(counted=1 + is_greedy, payload=b""))
+            for _ in range(1 + (self.defect == "answers-twice")):
+                self.send_up(message.answer(counted=1 + is_greedy, payload=b""))
 
     def take_response(self, response: Message) -> None:
         if response.flow != self.requests[0].flow or response.phase and self.defect != "ignores-phase":
@@ -244,7 +253,8 @@ class Member(Peer):
             post.output.parent.mkdir(parents=True, exist_ok=True)
             post.output.write_bytes(self.result)
         elif response and not self.link:
-            print(name, f"responders={response.counted} ch={response.ch} output={self.result.hex()}")
+            ch = int(response.ch and self.defect != "hides-ch-from-its-program")
+            print(name, f"responders={response.counted} ch={ch} output={self.result.hex()}")
         elif not self.link:
             print(name, f"cause={CAUSES[cause[0] & 15]} rank={int.from_bytes(cause[1:4], 'little')}")
         self.finished, self.requests, self.sent = self.finished + 1, [], 0

@@ -25,6 +25,7 @@ DEFECTS = {
     "sends-bad-ecrc": "W4",
     "skips-ecrc": "W4",
     "sets-a-reserved-bit": "W8",
+    "pads-with-ones": "W8",
     "one-packet-a-frame": "W12",
     "sends-tag-0": "S1",
     "swaps-contexts-in-responses": "S1",
@@ -171,7 +172,7 @@ class Peer:
         opcode, peer = first >> 24 & 3 | (second & 7) << 2, second >> 20
         if self.defect == "trusts-any-source":
             peer &= 0x7FF
-        is_collective = second >> 3 & 31 == 0x15 and opcode in (REQUEST, RESPONSE)
+        is_collective = (second >> 3 & 31 == 0x15 or self.defect == "trusts-any-opclass") and opcode in (REQUEST, RESPONSE)
         if not is_collective or third >> 17 & 3 or peer not in self.contexts:
             return
         identity = {
@@ -209,7 +210,8 @@ class Peer:
         elements = m.counted | m.type << 21 | m.op << 26 | (self.defect == "sets-a-reserved-bit") << 31
         padding = -len(m.payload) % 4
         body = struct.pack("<Q4I", ids, group, m.collective, m.segment, elements)
-        body += m.route + m.descriptor + m.cause + m.payload + bytes(padding) + bytes([padding])
+        body += m.route + m.descriptor + m.cause + m.payload
+        body += bytes([self.defect == "pads-with-ones"] * padding + [padding])
         self.transmit(peer, m, 0x15, RESPONSE if m.response else REQUEST, lead << 20, body)
 
     def acknowledge(self, peer: int, m: Message, reason: int) -> None:

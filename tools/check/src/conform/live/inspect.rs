@@ -43,7 +43,15 @@ impl Tester<'_> {
         let mut rest = match frame::packets(bytes) {
             Ok(None) => return,
             Ok(Some(packets)) => packets.rest().to_vec(),
-            Err(error) => return self.report.fail(Rule::W12, format_args!("the node sent a frame that is {error}")),
+            Err(error) => {
+                let why = format!("the node sent a frame that is {error}");
+                // If that is all that it sends, no test can be made.
+                return if self.heard_at.is_none() {
+                    self.broken = Some(why)
+                } else {
+                    self.report.fail(Rule::W12, why)
+                };
+            }
         };
         self.record(true, bytes);
         self.heard_at = self.heard_at.or(Some(self.now()));
@@ -82,9 +90,9 @@ impl Tester<'_> {
         let set = dissection
             .fields()
             .map(|(field, _)| field)
-            .find(|field| field.style == Style::Reserved)
+            .find(|field| matches!(field.style, Style::Reserved | Style::Padding))
             .filter(|_| !self.is_lenient);
-        let why = set.map(|field| seen.blame("a packet", format_args!("`{}` is reserved, and is not 0", field.name)));
+        let why = set.map(|field| seen.blame("a packet", format_args!("`{}` must be sent as 0", field.name)));
         self.report.record(Rule::W8, why.map_or(Ok(()), Err));
         match Pdu::parse(packet) {
             Ok(Some(pdu)) => self.take_pdu(Pdu { seen, ..pdu }, peer),
@@ -160,14 +168,23 @@ impl Tester<'_> {
             Some(_) => self.asked.values().find(is_its),
             None => self.asked.get(&(response.peer, response.key(), response.head.poll)),
         };
+        // The running test has sent something that was to get no answer, or else the node breaks `rule`.
+        let culprit =
+            |rule| if matches!(self.rule, Rule::P1 | Rule::P2 | Rule::W3 | Rule::W4) { self.rule } else { rule };
         let Some(request) = request.or_else(|| self.asked.values().find(is_its)) else {
-            // The running test has sent something that was to get no answer, or the node has garbled its request.
-            let rule =
-                if matches!(self.rule, Rule::P1 | Rule::P2 | Rule::W3 | Rule::W4) { self.rule } else { Rule::S1 };
-            return self
-                .report
-                .fail(rule, response.seen.blame(response, "it answers no request that was due an answer"));
+            let why = match self.forged {
+                Some(field) => format!("it answers a packet with a wrong {field}, which it should have ignored"),
+                None => "it answers no request that was due an answer".into(),
+            };
+            return self.report.fail(culprit(Rule::S1), response.seen.blame(response, why));
         };
+        if self.program.is_some() && response.reason.is_none() && !response.head.poll {
+            match self.owed.get_mut(&(response.peer, response.key())) {
+                Some(0) => self.report.fail(Rule::P9, response.seen.blame(response, "that request has had its answer")),
+                Some(owed) => *owed -= 1,
+                None => {}
+            }
+        }
         let mut due = response.clone();
         due.head.kind = request.head.kind;
         if response.reason.is_none() && !response.head.poll {

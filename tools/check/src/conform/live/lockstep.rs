@@ -23,7 +23,7 @@ pub struct LockstepPort {
     began: Duration,
     posts: Vec<cosim::Post>,
     posted: usize,
-    results: BTreeMap<u32, Vec<u8>>,
+    results: BTreeMap<u32, cosim::Completion>,
 }
 
 impl LockstepPort {
@@ -34,9 +34,13 @@ impl LockstepPort {
         Ok(Self { cosim, plan, node, is_fresh: true, now, began, posts, posted, results })
     }
 
+    fn offer(&self) -> Option<&Offer> {
+        Some(self.node.offer()).filter(|offer| **offer != Offer::default())
+    }
+
     /// What its offer comes to, if it has made one.
     pub fn features(&self) -> Option<BTreeSet<Feature>> {
-        let offer = Some(self.node.offer()).filter(|offer| **offer != Offer::default())?;
+        let offer = self.offer()?;
         let runs = |kind, data_type, op| {
             offer.lacks(&CollectiveParams { data_type, op, ..CollectiveParams::new(kind, 1) }).is_none()
         };
@@ -63,7 +67,7 @@ impl LockstepPort {
     /// The program posts each collective when the one before has ended.
     fn run_program(&mut self) -> io::Result<()> {
         while let Some((_, ended)) = self.node.poll_completion() {
-            self.results.insert(ended.collective, ended.output);
+            self.results.insert(ended.collective, ended);
         }
         let is_due = self.posted == 0 || self.results.contains_key(&self.posts[self.posted - 1].collective);
         let Some(post) = self.posts.get(self.posted).filter(|_| is_due) else { return Ok(()) };
@@ -135,7 +139,15 @@ impl TestPort for LockstepPort {
         Ok(())
     }
 
+    fn offered_kinds(&self) -> Vec<Kind> {
+        self.offer().map(|offer| offer.kinds.clone()).unwrap_or_default()
+    }
+
+    fn completion(&self, collective: u32) -> Option<(u32, bool)> {
+        self.results.get(&collective).map(|ended| (ended.responders, ended.ch))
+    }
+
     fn result(&self, collective: u32) -> Option<Vec<u8>> {
-        self.results.get(&collective).cloned()
+        Some(self.results.get(&collective)?.output.clone())
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use genz_capture::Interface;
 use genz_runtime::cosim::ChildGroup;
+use genz_wire::collective::Kind;
 
 use super::Post;
 
@@ -35,6 +36,16 @@ pub trait TestPort {
     /// Gives a member in virtual time its program: each post with its number and the length of its result.
     fn load(&mut self, _group: u32, _posts: &[(u32, Post, usize)]) -> Result<(), String> {
         Ok(())
+    }
+
+    /// The kinds of collective that such a member has said that it runs.
+    fn offered_kinds(&self) -> Vec<Kind> {
+        Vec::new()
+    }
+
+    /// The responder count and the `ch` that it has given with a result.
+    fn completion(&self, _collective: u32) -> Option<(u32, bool)> {
+        None
     }
 
     /// The result that such a member has given for a collective.

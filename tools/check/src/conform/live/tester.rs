@@ -63,6 +63,10 @@ pub struct Tester<'a> {
     pub(super) others: VecDeque<Sighting>,
     /// The requests and polls that were sent to it.
     pub(super) asked: HashMap<(usize, Key, bool), Pdu>,
+    /// How many responses each request may yet get: one for each time that it was sent, or named in a poll.
+    pub(super) owed: HashMap<(usize, Key), u32>,
+    /// The field that is wrong in the packets that the running test has sent last.
+    pub(super) forged: Option<&'static str>,
     pub(super) frames: usize,
     options: &'a Options<'a>,
     pub(super) port: &'a mut dyn TestPort,
@@ -71,7 +75,7 @@ pub struct Tester<'a> {
     pings: u32,
     recording: (Recording, usize),
     /// The link's own failure, which ends the run.
-    broken: Option<String>,
+    pub(super) broken: Option<String>,
 }
 
 pub struct Neighbour<'a> {
@@ -148,6 +152,8 @@ impl<'a> Tester<'a> {
             inbox: VecDeque::new(),
             others: VecDeque::new(),
             asked: HashMap::new(),
+            owed: HashMap::new(),
+            forged: None,
             frames: 0,
             options,
             port,
@@ -199,7 +205,7 @@ impl<'a> Tester<'a> {
             _ => test(self),
         };
         (self.rule, self.answers_control) = outer;
-        self.is_lenient = false;
+        (self.is_lenient, self.forged) = (false, None);
         if self.heard_at.is_none() && matches!(outcome, Err(Stop::Broken(..) | Stop::Unseen(_))) {
             let (name, address) = (&self.node.node, self.node.address());
             let advice = "check the interface, and that the node has been started afresh with this plan";
@@ -232,7 +238,7 @@ impl<'a> Tester<'a> {
         let started = self.port.restart().inspect_err(|error| _ = self.broken.get_or_insert(error.to_string()));
         self.starts_node = started.unwrap_or(false);
         if self.starts_node {
-            (self.inbox, self.others, self.asked, self.heard_at) = Default::default();
+            (self.inbox, self.others, self.asked, self.owed, self.heard_at) = Default::default();
         }
         self.is_spoiled &= !self.starts_node && self.frames > 0;
         self.starts_node
@@ -257,6 +263,8 @@ impl<'a> Tester<'a> {
     pub fn note_sent(&mut self, pdu: &Pdu) {
         if !pdu.head.response {
             self.asked.insert((pdu.peer, pdu.key(), pdu.head.poll), pdu.clone());
+            let keys = if pdu.head.poll { pdu.named().collect() } else { vec![pdu.key()] };
+            keys.into_iter().for_each(|key| *self.owed.entry((pdu.peer, key)).or_default() += 1);
         }
         self.program.iter_mut().for_each(|program| program.note_sent(pdu));
     }

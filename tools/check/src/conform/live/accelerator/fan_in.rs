@@ -196,6 +196,7 @@ fn ignores(tester: &mut Tester<'_>, collective: u32, forgeries: &[Forgery], what
     for (segment, &(field, forge)) in (0..).zip(forgeries) {
         let requests = at_segment(&whole, segment);
         let after = |kind: &'static str| move |stop: Stop| stop.after(format_args!("a {kind} {what} {field}"));
+        tester.forged = Some(field);
         // The other children go first, so that the slot is in use.
         tester.send_all(&requests[1..]);
         tester.send_frame(&tester.encode(&poisoned(&requests[0]), forge));
@@ -220,9 +221,11 @@ fn ignores(tester: &mut Tester<'_>, collective: u32, forgeries: &[Forgery], what
 }
 
 pub fn ignores_strangers(tester: &mut Tester<'_>, collective: u32) -> TestResult {
-    for (_, forge) in FORGERIES {
+    for (field, forge) in FORGERIES {
         let ping = tester.ping();
+        tester.forged = Some(field);
         tester.send_frame(&tester.encode(&ping, forge));
+        tester.settle();
     }
     ignores(tester, collective, &FORGERIES, "with a wrong")
 }
@@ -314,16 +317,18 @@ pub fn answers_polls(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let segments = tester.plan.window.min(12);
     let whole = tester.long_ones(collective, segments);
     let own = |segment| at_segment(&whole, segment).swap_remove(0);
-    tester.send(&own(0));
+    // The acknowledgment names the poll's segment, which need not be 0.
+    for request in [0, 3].into_iter().filter(|&segment| segment < segments).map(own) {
+        let poll = request.poll(&[0]);
+        tester.send_all(&[request, poll.clone()]);
+        let answer = tester.expect(format_args!("the answer to the {poll}"), |pdu| pdu.replies_to(&poll))?;
+        same(&answer, "reason", answer.reason, Some(reason::RESP_NOT_READY_0))?;
+    }
     let held = own(0).poll(&[0]);
-    tester.send(&held);
-    let answer = tester.expect("the answer to a poll for a segment that is held", |pdu| pdu.replies_to(&held))?;
-    same(&answer, "reason", answer.reason, Some(reason::RESP_NOT_READY_0))?;
     // Another child's request does not count for this one.
     let lost = whole[1].poll(&[0]);
     carries(&tester.ask(&lost)?, &lost.payload)?;
     if segments == 12 {
-        tester.send(&own(3));
         let poll = own(1).poll(&[0, 2, 10]);
         carries(&tester.ask(&poll)?, &poll.lost([1, 11]).payload)?;
     }

@@ -14,7 +14,8 @@ mod stream;
 mod watch;
 
 use genz_reduce::Reduction;
-use genz_wire::collective::Flow;
+use genz_wire::ack::reason;
+use genz_wire::collective::{Flow, Head};
 
 pub use self::control::describing;
 use self::parent::Style;
@@ -29,7 +30,7 @@ use crate::conform::Rule;
 type Test = fn(&mut Tester<'_>) -> TestResult;
 
 /// Those that leave a collective open come first, so that a member that has only one life gets through most of them.
-const TESTS: [(Rule, Option<Feature>, Test); 30] = [
+const TESTS: [(Rule, Option<Feature>, Test); 33] = [
     (Rule::P22, None, encapsulates_until_it_hears),
     (Rule::P3, None, keeps_within_its_window),
     (Rule::P17, None, control::answers_pings),
@@ -39,6 +40,7 @@ const TESTS: [(Rule, Option<Feature>, Test); 30] = [
     (Rule::P2, None, matches_the_whole_identity),
     (Rule::W3, None, |tester| ignores_damage(tester, 3, 0x04, "pcrc")),
     (Rule::W4, None, |tester| ignores_damage(tester, 9, 0x01, "ecrc")),
+    (Rule::W7, None, ignores_other_opcodes),
     (Rule::P14, None, control::answers_a_roll_call),
     (Rule::P16, None, control::says_whether_it_has_entered),
     (Rule::P2, None, |tester| takes_an_odd_response(tester, false)),
@@ -49,6 +51,8 @@ const TESTS: [(Rule, Option<Feature>, Test); 30] = [
     (Rule::P10, None, retry::answers_polls_and_repeats),
     (Rule::P2, None, |tester| runs_its_program(tester, Style::Backwards)),
     (Rule::W12, None, |tester| tester.needs_frames_of(4).and_then(|()| runs_its_program(tester, Style::Together))),
+    (Rule::P2, None, |tester| runs_its_program(tester, Style::AmongStragglers)),
+    (Rule::P12, None, |tester| runs_its_program(tester, Style::Early)),
     (Rule::P13, None, control::ends_only_that_collective),
     (Rule::P13, None, control::asks_for_an_abort),
     (Rule::P14, None, control::ends_at_an_all_abort),
@@ -90,7 +94,7 @@ pub fn check(tester: &mut Tester<'_>) {
     for (rule, what) in
         plans_for.into_iter().filter(|(rule, _)| tester.report.finding(*rule).is_none()).collect::<Vec<_>>()
     {
-        tester.report.skip(rule, &format!("no {what} from another member was played"));
+        tester.report.skip(rule, &format!("no {what} from another member was played; put one in --scenario"));
     }
 }
 
@@ -139,6 +143,14 @@ impl Tester<'_> {
 fn runs_its_program(tester: &mut Tester<'_>, style: Style) -> TestResult {
     needs(tester.starts_node, "a second pass through the program needs --start")?;
     let posts = tester.member().posts.clone();
+    // These styles show their own rule's breach only in the results.
+    let rule = if matches!(style, Style::Early | Style::AmongStragglers) { tester.rule } else { Rule::S8 };
+    if rule != Rule::S8 {
+        tester.rests_on(Rule::S8)?;
+        let program = tester.member();
+        let receives = (0..posts.len()).any(|at| posts[at].is_plain() && !program.stream(at).inbound().is_empty());
+        needs(receives, "data that comes at the wrong time, which needs another member's broadcast in --scenario")?;
+    }
     // They are the scenario's own outputs, which the program is about to replace.
     posts.iter().filter_map(|post| post.output.as_ref()).for_each(|stale| drop(std::fs::remove_file(stale)));
     if tester.frames > 0 {
@@ -148,26 +160,50 @@ fn runs_its_program(tester: &mut Tester<'_>, style: Style) -> TestResult {
     let (is_whole, known) = (program.reach >= posts.len(), if program.is_known { posts.len() } else { 2 });
     let reach = known.min(program.reach);
     needs(reach > 0, "the member does not finish its first collective")?;
-    (0..reach).try_for_each(|index| tester.play(index, style))?;
+    for index in 0..reach {
+        let are_plain = posts.get(index..index + 2).is_some_and(|two| two.iter().all(Post::is_plain));
+        if style == Style::Early && are_plain && index + 1 < reach {
+            tester.await_post(index)?;
+            let next = tester.member().stream(index + 1);
+            next.inbound().iter().take(2.min(next.window as usize)).for_each(|early| tester.send(&early.request));
+        }
+        tester.play(index, style)?;
+    }
     tester.is_spoiled = true;
     if reach < known {
         return tester.await_post(reach);
     }
-    for (index, post) in posts.iter().enumerate().filter(|(_, post)| is_whole && post.is_plain()) {
-        let is_copied = Reduction::new(post.params.data_type, post.params.op, None).is_ok_and(|it| it.is_plain());
-        let due = tester.member().stream(index).result().filter(|due| is_copied && !due.is_empty());
-        let (is_virtual, collective) = (tester.port.is_virtual(), tester.member().number(index));
-        let Some(due) = due.filter(|_| is_virtual || post.output.is_some()) else { continue };
+    (0..posts.len()).filter(|&at| is_whole && posts[at].is_plain()).for_each(|at| check_result(tester, at, rule));
+    Ok(())
+}
+
+/// Compares what the program got from a post with what the member was sent, if the tester can see that.
+fn check_result(tester: &mut Tester<'_>, index: usize, rule: Rule) {
+    let stream = tester.member().stream(index);
+    let Stream { post, collective, .. } = &stream;
+    let record = |tester: &mut Tester<'_>, rule, difference: Option<Difference>| {
+        let why = difference.map(|difference| format!("in the {} {collective}, {difference}", post.params.kind));
+        tester.report.record(rule, why.map_or(Ok(()), Err));
+    };
+    let is_copied = Reduction::new(post.params.data_type, post.params.op, None).is_ok_and(|it| it.is_plain());
+    let is_seen = tester.port.is_virtual() || post.output.is_some();
+    if let Some(due) = stream.result().filter(|due| is_copied && is_seen && !due.is_empty()) {
         let differs = |tester: &mut Tester<'_>| {
             let written = || std::fs::read(post.output.as_ref()?).ok();
-            Difference::of_bytes("result", &tester.port.result(collective).or_else(written).unwrap_or_default(), &due)
+            Difference::of_bytes("result", &tester.port.result(*collective).or_else(written).unwrap_or_default(), &due)
         };
-        tester
-            .until(tester.rests_on(Rule::S8).is_err().then(|| tester.poll_time()), |tester| differs(tester).is_none());
-        let why = differs(tester).map(|difference| format!("in the {} {collective}, {difference}", post.params.kind));
-        tester.report.record(Rule::S8, why.map_or(Ok(()), Err));
+        tester.until(tester.report.is_broken(rule).then(|| tester.poll_time()), |tester| differs(tester).is_none());
+        let difference = differs(tester);
+        record(tester, rule, difference);
     }
-    Ok(())
+    if let Some((responders, ch)) = tester.port.completion(*collective) {
+        let is_due_ch = stream.outbound().iter().any(|exchange| exchange.response.head.ch);
+        let fields =
+            [(Rule::S2, "responders", responders, stream.responders), (Rule::P8, "ch", ch.into(), is_due_ch.into())];
+        for (rule, field, found, due) in fields.into_iter().filter(|(.., found, due)| found != due) {
+            record(tester, rule, Some(Difference::new(field, format_args!("{found} in its `done` line"), due)));
+        }
+    }
 }
 
 fn encapsulates_until_it_hears(tester: &mut Tester<'_>) -> TestResult {
@@ -196,12 +232,23 @@ fn keeps_within_its_window(tester: &mut Tester<'_>) -> TestResult {
     needs(tester.starts_node || index > 0, "the first burst is seen only with --start")
 }
 
+/// Sends `PktExeAbort` for a request, spoiled so that it must be ignored. An acknowledgment has no contexts to spoil.
+fn refuse(tester: &mut Tester<'_>, request: &Pdu, forge: fn(&mut Head)) {
+    let refusal = request.acknowledgment(reason::PKT_EXE_ABORT);
+    let forged = tester.encode(&refusal, forge);
+    if forged != tester.encode(&refusal, |_| {}) {
+        tester.send_frame(&forged);
+    }
+}
+
 fn ignores_strangers(tester: &mut Tester<'_>) -> TestResult {
     for (what, forge) in FORGERIES {
         let (index, Exchange { request, response, .. }) = tester.hold_any(0)?;
         let (abort, ping) = (control::abort(tester, index), tester.ping());
+        tester.forged = Some(what);
         [&ping, &abort].into_iter().for_each(|control| tester.send_frame(&tester.encode(control, forge)));
-        let what = format!("a response, a ping and an abort with a wrong {what}");
+        refuse(tester, &request, forge);
+        let what = format!("a response, a refusal, a ping and an abort with a wrong {what}");
         tester.must_ignore(&what, &tester.encode(&response, forge), &request)?;
     }
     Ok(())
@@ -219,7 +266,11 @@ fn matches_the_whole_identity(tester: &mut Tester<'_>) -> TestResult {
     ];
     for (what, change) in others {
         let (_, Exchange { request, response, .. }) = tester.hold_any(0)?;
-        tester.must_ignore(&format!("a response to {what}"), &tester.encode(&response, change), &request)?;
+        // A refusal is about the whole collective, whichever segment it names.
+        if what.contains("collective") {
+            refuse(tester, &request, change);
+        }
+        tester.must_ignore(&format!("an answer to {what}"), &tester.encode(&response, change), &request)?;
     }
     Ok(())
 }
@@ -232,6 +283,17 @@ fn ignores_damage(tester: &mut Tester<'_>, byte: usize, bit: u8, crc: &str) -> T
         super::pdu::mend_ecrc(&mut damaged);
     }
     tester.must_ignore(&format!("a response with a wrong {crc}"), &damaged, &request)
+}
+
+fn ignores_other_opcodes(tester: &mut Tester<'_>) -> TestResult {
+    for (field, byte, bit) in [("opcode", 3, 0x02), ("ocl", 4, 0x08)] {
+        let (_, Exchange { request, response, .. }) = tester.hold_any(0)?;
+        let mut other = tester.encode(&response, |_| {});
+        other[byte] ^= bit;
+        super::pdu::mend_ecrc(&mut other);
+        tester.must_ignore(&format!("a response's body under another `{field}`"), &other, &request)?;
+    }
+    Ok(())
 }
 
 /// Neither a tag nor a reserved bit decides whether a response counts.

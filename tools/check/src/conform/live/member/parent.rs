@@ -18,6 +18,10 @@ pub enum Style {
     Backwards,
     /// Several in a frame, behind a damaged one.
     Together,
+    /// Other members' data comes before the program has posted, and again only if it gets no response.
+    Early,
+    /// Other members' data comes between stragglers of an earlier collective.
+    AmongStragglers,
 }
 
 impl Tester<'_> {
@@ -111,7 +115,12 @@ impl Tester<'_> {
         self.waiting(stream)?;
         let mut responses = Vec::new();
         for batch in stream.inbound().chunks(stream.window.min(32) as usize) {
-            self.deliver(batch.iter().map(|exchange| exchange.request.clone()).collect(), style);
+            let mut requests = Vec::from_iter(batch.iter().map(|exchange| exchange.request.clone()));
+            if style == Style::Early {
+                self.settle();
+                requests.retain(|request| !self.inbox.iter().any(|pdu| pdu.answers(request)));
+            }
+            self.deliver(requests, style);
             batch
                 .iter()
                 .try_for_each(|exchange| self.take_response(exchange).map(|response| responses.push(response)))?;
@@ -146,7 +155,7 @@ impl Tester<'_> {
         let first = program.unanswered(collective, phase).min_by_key(|key| key.2 == Flow::FanIn.code());
         match first.map(|key| program.life.due[key].request.clone()).filter(|_| waiting.is_empty()) {
             Some(due) => {
-                let is_closing = due.payload.is_empty() && due.head.flow == Flow::FanIn && !stream.inbound().is_empty();
+                let is_closing = due.head.flow == Flow::FanIn && stream.has_closing_fan_in();
                 let stop = Stop::from(format!("the {due} did not come (after frame {frames})"));
                 Err(self.blame_stream(stop, if is_closing { Rule::P4 } else { Rule::S7 }))
             }
@@ -172,7 +181,7 @@ impl Tester<'_> {
         let mut styles = std::iter::repeat_n(style, 4);
         while is_open(self.member()) {
             let style = styles.next().unwrap_or(Style::InOrder);
-            if style != Style::InOrder {
+            if matches!(style, Style::Backwards | Style::Together) {
                 self.waiting(stream)?;
                 self.settle();
             }
@@ -191,7 +200,12 @@ impl Tester<'_> {
     fn deliver(&mut self, pdus: Vec<Pdu>, style: Style) {
         let Some((first, rest)) = pdus.split_first() else { return };
         match style {
-            Style::InOrder => pdus.iter().for_each(|pdu| self.send(pdu)),
+            Style::AmongStragglers if !first.head.response => {
+                let mut straggler = Pdu { payload: first.payload.iter().map(|byte| !byte).collect(), ..first.clone() };
+                straggler.head.collective = first.head.collective.wrapping_sub(64 * self.plan.lanes);
+                [&straggler].into_iter().chain(&pdus).chain([&straggler]).for_each(|pdu| self.send(pdu));
+            }
+            Style::InOrder | Style::Early | Style::AmongStragglers => pdus.iter().for_each(|pdu| self.send(pdu)),
             Style::Backwards => {
                 rest.iter().rev().for_each(|pdu| self.send(pdu));
                 self.settle();

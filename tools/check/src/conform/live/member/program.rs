@@ -41,18 +41,20 @@ impl Post {
     }
 }
 
-/// Barriers, and sums of `u32` that are shorter and longer than the window.
-pub fn usual_scenario(plan: &ExportedGroup) -> Scenario {
-    let workload = |(kind, count)| {
+/// Barriers, sums of `u32` that are shorter and longer than the window, and the offered kinds that only move data.
+pub fn usual_scenario(plan: &ExportedGroup, rank: u32, offered: &[Kind]) -> Scenario {
+    let workload = |(kind, count, root)| {
         let mut workload = Workload::new(kind);
-        (workload.data_type, workload.count) = (DataType::U32, count);
+        (workload.data_type, workload.count, workload.root) = (DataType::U32, count, root);
+        workload.ch = count > 200;
         workload
     };
-    let long = (Kind::AllReduce, 64 * u64::from(plan.window) + 300);
-    [long, (Kind::Barrier, 0), (Kind::AllReduce, 200), (Kind::Barrier, 0)]
-        .map(workload)
-        .into_iter()
-        .fold(Scenario::default(), Scenario::with)
+    let sums = [(Kind::AllReduce, 64 * u64::from(plan.window) + 300, None), (Kind::Barrier, 0, None)];
+    let roots = [(rank + 1) % plan.members.len() as u32, rank];
+    let kinds = [Kind::Broadcast, Kind::Scatter, Kind::Gather].into_iter().filter(|kind| offered.contains(kind));
+    let moves = kinds.flat_map(|kind| roots.map(|root| (kind, 200, Some(root))));
+    let all = sums.into_iter().chain(moves).chain([(Kind::AllReduce, 200, None), (Kind::Barrier, 0, None)]);
+    all.map(workload).fold(Scenario::default(), Scenario::with)
 }
 
 /// The posts of the group's `member`, and whether its program asks for an abort. It may be known to take seeded data.

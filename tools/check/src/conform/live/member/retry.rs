@@ -5,6 +5,7 @@ use genz_wire::collective::Flow;
 
 use super::parent::Style;
 use super::stream::{Exchange, Stream};
+use crate::conform::Rule;
 use crate::conform::live::pdu::Pdu;
 use crate::conform::live::tester::{Stop, TestResult, Tester, carries, needs, same};
 
@@ -24,6 +25,7 @@ impl Tester<'_> {
 pub fn polls_and_resends(tester: &mut Tester<'_>) -> TestResult {
     let (_, _, waiting) = tester.hold("collective that waits", 0, |_| true)?;
     let first = &waiting[0].request;
+    tester.member().life.bait = Some(tester.rule);
     let poll = tester.still_waits(first)?;
     let owed = waiting.iter().filter(|other| other.request.key().3 == first.key().3);
     carries(&poll, &poll.lost(owed.map(|other| other.request.head.segment)).payload)?;
@@ -93,7 +95,7 @@ pub fn answers_polls_and_repeats(tester: &mut Tester<'_>) -> TestResult {
     let first = from_one[from_one.len().min(2) - 1];
     for _ in 0..2 {
         tester.send(&first.request);
-        tester.take_response(first).map_err(|stop| stop.after("the same request twice"))?;
+        tester.take_response(first).map_err(|stop| stop.after("the same request twice").under(Rule::P5))?;
     }
     let room = (from_one.len() as u32 - first.request.head.segment).min(stream.window);
     let poll = first.request.poll(&Vec::from_iter([0, 2, 9].into_iter().filter(|&distance| distance < room)));

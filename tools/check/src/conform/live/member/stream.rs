@@ -84,6 +84,11 @@ impl Stream {
         all
     }
 
+    /// P4: whether its data moves in another flow, so that the fan-in only ends it.
+    pub fn has_closing_fan_in(&self) -> bool {
+        matches!(self.pattern, Kind::Broadcast | Kind::Scatter | Kind::Gather | Kind::AllToAll)
+    }
+
     /// The other members' requests to it.
     pub fn inbound(&self) -> Vec<Exchange> {
         self.moves(|_, to| to == self.rank)

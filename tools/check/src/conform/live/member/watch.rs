@@ -67,7 +67,8 @@ impl Program {
         scenario: Option<&Scenario>,
         port: &mut dyn TestPort,
     ) -> Result<Self, String> {
-        let usual = (scenario.is_none() && port.is_virtual()).then(|| usual_scenario(plan));
+        let usual =
+            (scenario.is_none() && port.is_virtual()).then(|| usual_scenario(plan, rank, &port.offered_kinds()));
         let scenario = scenario.or(usual.as_ref());
         let (posts, asks_for_abort) =
             scenario.map(|it| posts(it, plan, rank, port.is_virtual())).transpose()?.unwrap_or_default();
@@ -143,7 +144,7 @@ impl Program {
     /// Judges a packet of the member's. Gives whether it is a request with data, which is then in `seen`.
     pub fn observe(&mut self, pdu: &Pdu, report: &mut Report) -> bool {
         let index = pdu.head.collective.wrapping_sub(self.first) as usize;
-        let too_soon = self.life.culprit(Rule::P3, report);
+        let too_soon = self.life.culprit(if self.owes_a_closing_fan_in() { Rule::P4 } else { Rule::P3 }, report);
         let mut fail = |rule, why: &str| report.fail(rule, pdu.seen.blame(pdu, why));
         if pdu.head.response || pdu.head.flow == Flow::Notice && pdu.head.kind != Kind::Probe {
             let is_invited = self.life.may_abort || self.asks_for_abort || !self.is_known;
@@ -190,6 +191,12 @@ impl Program {
             self.take_request(pdu, report);
         }
         !pdu.head.poll
+    }
+
+    fn owes_a_closing_fan_in(&self) -> bool {
+        let (index, fan_in) = (self.current(), Flow::FanIn.code());
+        let is_owed = |key: &Key| key.2 == fan_in && !self.life.seen.contains_key(key);
+        self.unanswered(self.number(index), 0).any(is_owed) && self.stream(index).has_closing_fan_in()
     }
 
     /// Without a scenario, a descriptor is all that says what was posted.
