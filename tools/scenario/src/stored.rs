@@ -12,11 +12,12 @@ const LATER_KEYS: &str = include_str!("../tests/stored/v1-trains-and-recovery.to
 const PORT_KEYS: &str = include_str!("../tests/stored/v1-ports.toml");
 const MODEL_KEY: &str = include_str!("../tests/stored/v1-model.toml");
 const TRACE_KEYS: &str = include_str!("../tests/stored/v1-trace.toml");
+const SCRAMBLE_KEY: &str = include_str!("../tests/stored/v1-scramble.toml");
 
 #[test]
 fn every_key_is_in_a_stored_file() {
-    let files =
-        [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY, TRACE_KEYS].map(|text| text.parse::<toml::Table>().unwrap());
+    let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY, TRACE_KEYS, SCRAMBLE_KEY]
+        .map(|text| text.parse::<toml::Table>().unwrap());
     let has = |table: &str, key| {
         let mut tables = files.iter().filter_map(|file| file.get(table)?.as_array()).flatten();
         tables.any(|table| table.get(key).is_some())
@@ -101,6 +102,7 @@ fn every_key_keeps_its_meaning() {
     };
     assert_eq!(Scenario::from_toml(PORT_KEYS), Ok(expected));
     assert_eq!(Scenario::from_toml(MODEL_KEY).unwrap().model, Model::Flow);
+    assert_eq!(Scenario::from_toml(SCRAMBLE_KEY).unwrap().scramble, Some(7));
     let expected = Scenario::default().with(Workload {
         trace: Some("step".into()),
         groups: Some("groups.json".into()),
