@@ -152,7 +152,8 @@ impl Tester<'_> {
         let fields: [_; 7] = std::array::from_fn(|at| (names[at], found[at], wanted[at]));
         let rule = match (pdu.seen.is_encapsulated, head.response) {
             (true, _) if (found[1], found[4]) != (wanted[1], wanted[4]) => Rule::P22,
-            (_, true) => Rule::S1,
+            // A node that answers a forgery may repeat what was wrong in it.
+            (_, true) if self.forged.is_none() || self.rule != Rule::P1 => Rule::S1,
             _ => Rule::P1,
         };
         self.compare(rule, &pdu.to_string(), &pdu.seen, &fields);

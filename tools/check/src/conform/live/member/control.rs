@@ -105,6 +105,7 @@ pub fn says_whether_it_has_entered(tester: &mut Tester<'_>) -> TestResult {
 fn end(tester: &mut Tester<'_>, index: usize, message: &Pdu) -> TestResult {
     let after = |stop: Stop| stop.after(format_args!("the {message}"));
     tester.is_spoiled |= tester.starts_node;
+    tester.member().life.bait = Some(tester.rule);
     tell(tester, message)?;
     let is_its = |pdu: &Pdu| pdu.is_poll() && pdu.head.collective == message.head.collective;
     tester.is_silent_about(is_its).map_err(after)?;

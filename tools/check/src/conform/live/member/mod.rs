@@ -146,7 +146,7 @@ fn runs_its_program(tester: &mut Tester<'_>, style: Style) -> TestResult {
     // These styles show their own rule's breach only in the results.
     let rule = if matches!(style, Style::Early | Style::AmongStragglers) { tester.rule } else { Rule::S8 };
     if rule != Rule::S8 {
-        tester.rests_on(Rule::S8)?;
+        tester.rests_on(Rule::S8).and(tester.rests_on(Rule::P2))?;
         let program = tester.member();
         let receives = (0..posts.len()).any(|at| posts[at].is_plain() && !program.stream(at).inbound().is_empty());
         needs(receives, "data that comes at the wrong time, which needs another member's broadcast in --scenario")?;

@@ -71,6 +71,7 @@ pub fn counts_an_answer_once(tester: &mut Tester<'_>) -> TestResult {
 
 /// Its bitmap counts from the poll's own segment, which here is not 0.
 pub fn polls_for_what_is_left(tester: &mut Tester<'_>) -> TestResult {
+    tester.rests_on(Rule::P10)?;
     let (index, stream, waiting) = tester.hold("fan-in of three segments", 1, has_several)?;
     needs(waiting.len() > 2, "the member sends few segments at a time")?;
     waiting.iter().step_by(2).for_each(|exchange| tester.send(&exchange.response));
