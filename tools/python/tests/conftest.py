@@ -1,10 +1,17 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import genz
 import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and a test that waits for it would then never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

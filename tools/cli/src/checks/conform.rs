@@ -224,7 +224,7 @@ impl Conform {
         {
             // The report is worth having without it.
             match AtomicFile::create(path).and_then(|file| live::write_capture(file, node, &recording)?.commit()) {
-                Ok(()) => note(format_args!("The frames that the report names are in {}.", path.display())),
+                Ok(()) => note(format_args!("The frames on the link are saved in {}.", path.display())),
                 Err(error) => note(cannot_write(path, &error)),
             }
         }
