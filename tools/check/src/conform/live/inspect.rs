@@ -150,10 +150,11 @@ impl Tester<'_> {
         let (names, found, wanted) =
             (["scid", "dcid", "akey", "reqctxid", "rspctxid", "group", "epoch"], values(head), values(&due));
         let fields: [_; 7] = std::array::from_fn(|at| (names[at], found[at], wanted[at]));
+        // A forgery explains a response's wrong field only if the node's other responses are right.
+        let may_echo_a_forgery = self.forged.is_some() && self.rule == Rule::P1 && !self.report.is_broken(Rule::S1);
         let rule = match (pdu.seen.is_encapsulated, head.response) {
             (true, _) if (found[1], found[4]) != (wanted[1], wanted[4]) => Rule::P22,
-            // A node that answers a forgery may repeat what was wrong in it.
-            (_, true) if self.forged.is_none() || self.rule != Rule::P1 => Rule::S1,
+            (_, true) if !may_echo_a_forgery => Rule::S1,
             _ => Rule::P1,
         };
         self.compare(rule, &pdu.to_string(), &pdu.seen, &fields);
