@@ -20,10 +20,9 @@ use crate::context::{Context, Traffic};
 use crate::context_table::ContextTable;
 use crate::memory::TransferId;
 use crate::messages::Direction;
-use crate::offload::{self};
+use crate::offload::{self, NO_CHANNEL};
 use crate::ports::Ports;
 use crate::shared::{Config, Shared};
-use crate::stream_flow::NO_CHANNEL;
 use crate::{Buffer, Command, Envelope, Error, Event, Post};
 
 /// One endpoint, with its contexts in any number of groups.

@@ -10,13 +10,11 @@ use genz_fabric::flow::{Edge, FlowHandle, FlowRequest, Traffic};
 use genz_wire::collective::{Head, Kind, Route};
 use genz_wire::{Header, MAX_PACKET, MAX_PAYLOAD};
 
+use crate::offload::NO_CHANNEL;
 use crate::stream::{Contribution, StreamSpec};
 
 /// A stream with no more pieces than this is cheaper, and more exact, as packets.
 const FEWEST_PIECES: usize = 4;
-
-/// The `tag` of a flow whose end needs no more than a look at the port.
-pub const NO_CHANNEL: u32 = u32::MAX;
 
 /// Takes all but one piece out of a long stream among this many `members`, and gives the flow that stands for the rest.
 /// With it come the packets that this member would have sent, and got as many of.
@@ -128,11 +126,10 @@ impl TreeTraffic<'_> {
         for peer in peers.filter(|&peer| peer != rank) {
             let (from, to) = if spec.pattern == Kind::Scatter { (peer, rank) } else { (rank, peer) };
             let data = self.bytes(spec.blocks().between(from, to).map_or(0, |(block, _)| block.len()));
-            let headers = Traffic::new(self.pieces, header, 0);
             for [from, to] in self.path(from, to) {
                 for (ends, bytes) in [([from, to], data), ([to, from], 0)] {
-                    let edge = self.edge(ends);
-                    edge.own = edge.own + headers + Traffic { bytes, packets: 0 };
+                    let (traffic, edge) = (Traffic::new(self.pieces, header, bytes), self.edge(ends));
+                    edge.own = edge.own + traffic;
                     edge.on_trip |= peer == typical;
                 }
             }

@@ -1,4 +1,4 @@
-//! In the flow model, the bytes of one channel that have left its port, or are leaving, and have yet to arrive.
+//! In the flow model, the bulk of messages: the flows that carry it, from when it leaves until it has arrived.
 //!
 //! A sender may be a window ahead of the slowest link on its path, whose queue holds the difference. It is free for its next
 //! message meanwhile, so a message is two flows that begin together. One crosses the sender's own link. The other crosses the
@@ -9,11 +9,15 @@
 
 use std::collections::VecDeque;
 
-use genz_fabric::flow::FlowHandle;
+use genz_fabric::flow::{Edges, FlowHandle, FlowRequest, Traffic};
+use genz_wire::MAX_PAYLOAD;
 
 use super::packet::{Scope, precedes};
 
-/// What is queued in the fabric, oldest first.
+/// The `tag` of a flow whose end needs no more than a look at the port.
+pub const NO_CHANNEL: u32 = u32::MAX;
+
+/// What one channel has queued in the fabric, oldest first.
 #[derive(Debug, Default)]
 pub struct InTransit {
     parts: VecDeque<Part>,
@@ -98,4 +102,14 @@ impl InTransit {
         self.parts.pop_front();
         Some((msgid, bytes))
     }
+}
+
+/// The packets that would carry so many bytes of a message, less the two headers that cross as real packets.
+pub fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
+    Traffic::new(bytes.div_ceil(MAX_PAYLOAD).saturating_sub(2) as u64, header, bytes as u64)
+}
+
+/// A flow of one node's own, which no window holds back.
+pub fn bulk_request(edges: Edges, tag: u32, handle: &FlowHandle) -> FlowRequest {
+    FlowRequest { joint: None, edges, round_trips: 0.0, weight: 1.0, head_start: 0.0, tag, watch: handle.watch() }
 }

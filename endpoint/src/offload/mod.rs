@@ -5,15 +5,18 @@
 //!
 //! - The [`executor`] starts steps when the counters of [`graph`] trigger them, and charges [`costs`], or as [`loggp`] does.
 //! - Each context's [`matcher`] pairs incoming messages with receives, through a [`match_list`].
-//! - The [`transport`] cuts messages into packets in an [`outbox`], and makes them reliable with a [`window`].
+//! - The [`transport`] has a [`channel`] to each peer, which cuts messages into packets in an [`outbox`] and makes them
+//!   reliable with a [`window`]. A [`multicast`] goes without one.
 
 mod bulk;
+mod channel;
 mod costs;
 mod executor;
 mod graph;
 mod loggp;
 mod match_list;
 mod matcher;
+mod multicast;
 mod outbox;
 #[doc(hidden)]
 pub mod packet;
@@ -37,6 +40,7 @@ use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::train::Train;
 use genz_wire::{Class, Packet};
 
+pub use self::bulk::NO_CHANNEL;
 pub use self::costs::{Costs, EAGER_LIMIT, Execute};
 use self::executor::{Executor, Request};
 pub use self::loggp::LogGp;

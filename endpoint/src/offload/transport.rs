@@ -1,4 +1,4 @@
-//! The reliable transport: a channel to each peer, which delivers packets once and in order.
+//! The transport: it finds the channel of each packet and message, and lets channels and multicasts take turns at the ports.
 //!
 //! It sends the messages that it is given, and hands on the packets that come. It does not know which receive they are for.
 
@@ -6,30 +6,22 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
-use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
-use genz_fabric::adaptive::MAY_MOVE;
-use genz_fabric::flow::{Edge, Edges, FlowHandle, FlowRequest, Links, Traffic};
+use genz_collective::{Counters, GroupPlan};
+use genz_fabric::Time;
+use genz_fabric::flow::FlowRequest;
 use genz_fabric::routes::Routes;
-use genz_fabric::{Span, Time};
-use genz_wire::ack::{Ack, reason};
+use genz_wire::ack::Ack;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 use genz_wire::train::Train;
-use genz_wire::{GlobalId, Header, MAX_PAYLOAD, Packet, patch};
+use genz_wire::{GlobalId, Header, Packet};
 use slab::Slab;
-use smallvec::smallvec;
 
-use crate::stream_flow::NO_CHANNEL;
-
-use super::bulk::InTransit;
-use super::outbox::{CREDIT, Outbox, Outgoing};
-use super::packet::{Label, MASK_24, Receipt, Role};
+use super::channel::{Addressing, Channel, PendingAck};
+use super::multicast::Multicasts;
+use super::outbox::{Outbox, Outgoing};
+use super::packet::{Label, Receipt, Role};
 use super::run::{Event, Runs};
-use super::window::{Receiver, RetransmitBuffer, Sender};
-
-/// How many unexpected messages a receiver holds for each peer before it says that it is not ready.
-///
-/// Credit lets in 8,192 at most. The others are offers, each of which keeps a send open at the peer.
-const MAX_UNEXPECTED: usize = 65_536;
+use super::window::RetransmitBuffer;
 
 #[derive(Debug, Default)]
 pub struct Transport {
@@ -42,9 +34,7 @@ pub struct Transport {
     /// For an endpoint with several links.
     routes: Option<Arc<Routes>>,
     copies: RetransmitBuffer,
-    /// With their contexts.
-    multicasts: VecDeque<(u32, Outgoing)>,
-    next_multicast: u32,
+    multicasts: Multicasts,
     /// By port, as far as any has been used.
     queues: Vec<PortQueue>,
     deadlines: BinaryHeap<Reverse<(Time, usize)>>,
@@ -63,66 +53,6 @@ struct PortQueue {
     latest: Option<usize>,
 }
 
-/// Both directions between one of this endpoint's contexts and one member of its group.
-#[derive(Debug)]
-pub struct Channel {
-    /// The peer's rank.
-    pub rank: u32,
-    pub addressing: Addressing,
-    pub outbox: Outbox,
-    pub backlog: Backlog,
-    sender: Sender,
-    receiver: Receiver,
-    owed: PendingAck,
-    /// Whether a packet has come with ECN set since the last report.
-    is_marked: bool,
-    /// Whether the peer has polled since its last numbered packet. The next may be one sent again, which cannot ask.
-    was_polled: bool,
-    port: usize,
-    /// In the flow model, the length of an empty packet.
-    header_bytes: Option<usize>,
-    is_adaptive: bool,
-    /// Whether it stands in its port's turns.
-    has_turn: bool,
-    timers: Timers,
-    poll_timer: PollTimer,
-    /// The time of its one live entry in [`Transport::deadlines`]. Packets move the timer and leave the heap alone.
-    armed: Time,
-    /// When it last sent a packet or had an answer, if only that the peer is not ready.
-    silent_since: Time,
-    /// How long a full window has held it up in all, and since when it does now.
-    blocked: (Span, Option<Time>),
-}
-
-/// What every packet of a channel carries.
-#[derive(Debug)]
-pub struct Addressing {
-    pub context: u32,
-    peer_context: u32,
-    epoch: u16,
-    path: u8,
-    header: Header,
-}
-
-/// The peer's messages that no receive has taken yet.
-#[derive(Debug, Default)]
-pub struct Backlog {
-    messages: usize,
-    credit: usize,
-    /// All the credit returned so far, as the wire has it.
-    returned: u32,
-}
-
-/// The unnumbered packets that the peer is due.
-#[derive(Debug, Default, PartialEq)]
-struct PendingAck {
-    /// The `tag` of the latest request to acknowledge.
-    ack: Option<u16>,
-    /// The stamp of the latest poll to answer.
-    report: Option<u32>,
-    poll: bool,
-}
-
 impl Transport {
     /// Forgets a context, with all that it had to send.
     pub fn leave(&mut self, context: u32) {
@@ -137,7 +67,7 @@ impl Transport {
             turns.retain(|turn| turn.is_none_or(is_open));
         }
         self.deadlines.retain(|&Reverse((_, index))| is_open(index));
-        self.multicasts.retain(|&(owner, _)| owner != context);
+        self.multicasts.leave(context);
     }
 
     /// Puts each channel on the port that these routes give it.
@@ -163,8 +93,8 @@ impl Transport {
             message.follows = self.queue(self.channels[index].port).latest.replace(index) == Some(index);
             return self.update_outbox(index, |outbox| outbox.push(message));
         }
-        self.multicasts.push_back((context, message.unasked(self.next_multicast)));
-        self.next_multicast = self.next_multicast.wrapping_add(1);
+        let (plan, rank) = &self.groups[&context];
+        self.multicasts.push(context, plan, *rank, message);
         self.wake_multicast();
     }
 
@@ -201,7 +131,7 @@ impl Transport {
 
     /// Stops sending from the buffers of a run.
     pub fn withdraw(&mut self, run: usize) {
-        self.multicasts.retain(|(_, message)| !message.is_of(run));
+        self.multicasts.withdraw(run);
         self.channels.iter_mut().for_each(|(_, channel)| channel.outbox.withdraw(run));
     }
 
@@ -223,13 +153,7 @@ impl Transport {
             }
             Role::Report | Role::Gap => {
                 self.acknowledge(now, index, label.sequence, label.word)?;
-                let poll_stamp = (label.role == Role::Report).then_some(write.msgid);
-                let Channel { sender, timers, .. } = &mut self.channels[index];
-                if sender.find_lost(&RankSet::from_bitmap(write.payload), poll_stamp) && timers.backs_off {
-                    sender.slow_down(Congestion::Loss);
-                } else if label.echo {
-                    sender.slow_down(Congestion::Mark);
-                }
+                self.channels[index].handle_report(label, &write);
                 self.wake(index);
             }
             Role::Put | Role::Offer | Role::Data | Role::Get => {
@@ -310,7 +234,12 @@ impl Transport {
         space: &mut [u8],
     ) -> Option<(usize, bool)> {
         if let Some(index) = self.queues.get_mut(port)?.urgent.pop_front() {
-            return Some((self.transmit_owed(index, space), self.channels[index].addressing.is_loopback()));
+            let channel = &mut self.channels[index];
+            let len = channel.transmit_owed(&mut self.counters, space);
+            if channel.owed.poll {
+                self.queues[port].urgent.push_back(index);
+            }
+            return Some((len, channel.addressing.is_loopback()));
         }
         // A turn comes to nothing if its message has been withdrawn, or its lost packet acknowledged.
         loop {
@@ -339,37 +268,14 @@ impl Transport {
     /// The channel from a context to a rank of its group, made on first use.
     fn channel_to(&mut self, context: u32, rank: u32, path: u8) -> usize {
         let (plan, own_rank) = &self.groups[&context];
-        let (ours, peer) = (&plan.members[*own_rank as usize], &plan.members[rank as usize]);
-        if let Some(&index) = self.directory.get(&(peer.address, context, path)) {
+        let key = (plan.vertex(rank).address, context, path);
+        if let Some(&index) = self.directory.get(&key) {
             return index;
         }
-        let port = self.port_to(context, rank, path);
-        *self.directory.entry((peer.address, context, path)).or_insert_with(|| {
-            let header = Header { akey: plan.akey, ..Header::new(ours.address, peer.address) };
-            self.channels.insert(Channel {
-                rank,
-                addressing: Addressing { context, peer_context: peer.context, epoch: plan.epoch, path, header },
-                port,
-                header_bytes: None,
-                is_adaptive: plan.messages.is_adaptive,
-                outbox: Outbox::new(
-                    plan.messages.eager_scale,
-                    self.flows.is_some().then(|| InTransit::new(queued_bytes(plan))),
-                ),
-                backlog: Backlog::default(),
-                sender: Sender::new(plan.message_window()),
-                receiver: Receiver::new(plan.message_window()),
-                is_marked: false,
-                was_polled: false,
-                owed: PendingAck::default(),
-                has_turn: false,
-                timers: plan.timers,
-                poll_timer: PollTimer::prompt(own_rank << 16 ^ rank),
-                armed: Time::NEVER,
-                silent_since: Time::ZERO,
-                blocked: (Span::ZERO, None),
-            })
-        })
+        let (port, may_flow) = (self.port_to(context, rank, path), self.flows.is_some());
+        let index = self.channels.insert(Channel::new(plan, context, [*own_rank, rank], path, port, may_flow));
+        self.directory.insert(key, index);
+        index
     }
 
     /// The best ports from a context to a rank of its group.
@@ -395,14 +301,9 @@ impl Transport {
 
     /// Gives the oldest multicast a turn at its group's port.
     fn wake_multicast(&mut self) {
-        if let Some(port) = self.multicast_port().filter(|&port| !self.queue(port).turns.contains(&None)) {
+        if let Some(port) = self.multicasts.port().filter(|&port| !self.queue(port).turns.contains(&None)) {
             self.queue(port).turns.push_back(None);
         }
-    }
-
-    fn multicast_port(&self) -> Option<usize> {
-        let (plan, rank) = &self.groups[&self.multicasts.front()?.0];
-        Some(plan.vertex(*rank).port.into())
     }
 
     /// The channel of a packet that comes from a member, with the group's contexts, access key and epoch (P1).
@@ -412,9 +313,7 @@ impl Transport {
             Some(&index) => index,
             None => self.channel_to(context, self.groups.get(&context)?.0.rank_at(header.src)?, path),
         };
-        let known = &self.channels[index].addressing;
-        let known = (known.header.src, known.header.akey, known.peer_context, known.epoch);
-        ((header.dst, header.akey, peer_context, epoch) == known).then_some(index)
+        self.channels[index].addressing.admits(header, peer_context, epoch).then_some(index)
     }
 
     fn acknowledge(&mut self, now: Time, index: usize, expected: u32, returned: u32) -> Option<()> {
@@ -456,91 +355,19 @@ impl Transport {
         add(&mut self.channels[index].owed);
     }
 
-    fn transmit_owed(&mut self, index: usize, space: &mut [u8]) -> usize {
-        let Channel { addressing, backlog, sender, receiver, owed, is_marked, port, .. } = &mut self.channels[index];
-        debug_assert_ne!(*owed, PendingAck::default(), "an urgent channel owes nothing");
-        let (tag, stamp, expected) = (owed.ack.take(), owed.report.take(), receiver.expected());
-        let echo = (tag.is_some() || stamp.is_some()) && std::mem::take(is_marked);
-        let mut unnumbered = |role, msgid, payload: &[u8]| {
-            let write = WriteMsg { unreliable: true, msgid, msgsz: 1, payload, ..WriteMsg::default() };
-            addressing.encode(Label { sequence: expected, echo, ..Label::new(role, backlog.returned) }, write, space)
-        };
-        if tag.is_none() && stamp.is_none() {
-            owed.poll = false;
-            self.counters.polls += 1;
-            return unnumbered(Role::Poll, sender.stamp(), &[]);
-        }
-        if owed.poll {
-            self.queues[*port].urgent.push_back(index);
-        }
-        // An acknowledgment has no room for the path.
-        if addressing.path > 0 && backlog.is_full() {
-            return unnumbered(Role::Gap, 0, &[]);
-        }
-        // A report would have the peer resend what a full backlog can only refuse again.
-        if !backlog.is_full() && (stamp.is_some() || receiver.has_gap() || echo || addressing.path > 0) {
-            let role = if stamp.is_some() { Role::Report } else { Role::Gap };
-            return unnumbered(role, stamp.unwrap_or(0), receiver.held().chunk(0));
-        }
-        let Addressing { context: rspctxid, peer_context: reqctxid, epoch, header, .. } = *addressing;
-        let receipt = Receipt { expected, epoch, reqctxid, rspctxid, returned: backlog.returned };
-        let reason = if backlog.is_full() { reason::RESP_NOT_READY_0 } else { reason::NO_ERROR };
-        let header = Header { tag: tag.unwrap_or(expected as u16 & 0xfff), ..header };
-        Ack { header, reason, next: Some(receipt.encode()) }.encode(space)
-    }
-
     #[inline]
     fn transmit_numbered(&mut self, now: Time, index: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
-        if self.flows.is_some() {
-            self.advance_flows(index, runs, space);
+        if let Some(flows) = &mut self.flows {
+            let channel = &mut self.channels[index];
+            let (plan, own_rank) = &self.groups[&channel.addressing.context];
+            self.counters.sent += channel.advance_flows(plan, *own_rank, index as u32, runs, flows, space);
         }
-        let may_move = self.may_move(index);
-        let Channel { addressing, outbox, sender, has_turn, .. } = &mut self.channels[index];
-        debug_assert!(*has_turn, "a channel sends out of turn");
-        let was_idle = sender.is_idle();
-        *has_turn = false;
-        let len = if let Some(len) = sender.resend(&self.copies, space) {
-            self.counters.retransmissions += 1;
-            // What has been lost once may be lost again, and a poll right behind it finds out in one round trip.
-            // In a queue so full that the window has closed, that would only keep it full.
-            if !sender.has_lost() && sender.width() > 1 {
-                self.owe(index, |owed| owed.poll = true);
-            }
-            len
-        } else if sender.has_room() && outbox.is_ready() {
-            let mut may_lead = false;
-            let size = outbox.transmit(runs, |label, write| {
-                let label = Label { sequence: sender.next_sequence(), ask: sender.asks(label.ask), ..label };
-                // 0 stands for 2,048.
-                may_lead = label.role == Role::Data && !label.ask && (write.woff + 1) & 0x7ff != write.msgsz;
-                addressing.encode(label, write, space)
-            })?;
-            sender.sent(&space[..size], &mut self.copies);
-            if may_move {
-                // Not in the copy, which may be sent again while others are in flight.
-                patch::set_vc(&mut space[..size], MAY_MOVE);
-                size
-            } else if may_lead && space.len() >= 2 * size && outbox.in_transit.is_none() && !addressing.is_loopback() {
-                let len = outbox.extend(runs, space, size, sender.room_unasked());
-                sender.sent_unasked(&space[size..len], size, &mut self.copies);
-                len
-            } else {
-                size
-            }
-        } else {
-            return None;
-        };
-        let Channel { poll_timer, timers, silent_since, blocked: (total, since), sender, outbox, .. } =
-            &mut self.channels[index];
-        if let Some(began) = std::mem::replace(since, (!sender.has_room() && outbox.is_ready()).then_some(now)) {
-            *total = *total + (now - began);
-            self.counters.blocked_ps = self.counters.blocked_ps.max(total.as_ps());
-        }
-        *silent_since = now;
-        if was_idle {
-            poll_timer.progress(now, timers, true)
-        } else {
-            poll_timer.activity(now, timers)
+        let (may_move, channel) = (self.may_move(index), &mut self.channels[index]);
+        debug_assert!(channel.has_turn, "a channel sends out of turn");
+        channel.has_turn = false;
+        let (len, wants_poll) = channel.transmit(now, may_move, runs, &mut self.copies, &mut self.counters, space)?;
+        if wants_poll {
+            self.owe(index, |owed| owed.poll = true);
         }
         self.arm(index);
         self.wake(index);
@@ -558,111 +385,20 @@ impl Transport {
             && self.directory.range(siblings).all(|(_, &other)| self.channels[other].sender.is_idle())
     }
 
-    /// Asks for the flows of a channel that are due.
-    fn advance_flows(&mut self, index: usize, runs: &mut Runs, space: &mut [u8]) {
-        let Channel { addressing, outbox, rank, port, header_bytes, .. } = &mut self.channels[index];
-        outbox.advance_flows(runs, |links, bytes, weight, handle| {
-            let (plan, own_rank) = &self.groups[&addressing.context];
-            let header = *header_bytes
-                .get_or_insert_with(|| addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space));
-            let (from, to, own) = (plan.vertex(*own_rank).node, plan.vertex(*rank).node, bulk_traffic(bytes, header));
-            let edges = smallvec![Edge { from, port: *port as u8, to, links, own, on_trip: true, ..Edge::default() }];
-            self.counters.sent += if links != Links::Rest { own.packets } else { 0 };
-            let request =
-                bulk_request(edges, own.packets as f64 / f64::from(plan.message_window()), index as u32, handle);
-            self.flows.as_mut().expect("only the flow model has flows").push_back(FlowRequest { weight, ..request });
-        });
-    }
-
     fn transmit_multicast(&mut self, port: usize, runs: &mut Runs, space: &mut [u8]) -> Option<usize> {
-        if self.multicast_port()? != port {
+        if self.multicasts.port()? != port {
             self.wake_multicast();
             return None;
         }
-        let (context, message) = self.multicasts.front_mut()?;
-        let (plan, rank) = &self.groups[context];
-        let header = Header { akey: plan.akey, ..Header::new(plan.vertex(*rank).address, plan.multicast) };
-        if let Some((bytes, handle)) = message.start_flow() {
-            let (from, write) =
-                (plan.vertex(*rank), MulticastWriteMsg { header, rcvtag: Some([0; 12]), ..Default::default() });
-            let edge = Edge {
-                from: from.node,
-                port: from.port,
-                shared: bulk_traffic(bytes, write.encode(space)),
-                ..Edge::default()
-            };
-            let request = bulk_request(
-                plan.members.iter().map(|to| Edge { to: to.node, ..edge }).collect(),
-                0.0,
-                NO_CHANNEL,
-                handle,
-            );
-            self.counters.sent += edge.shared.packets;
+        if let Some((request, packets)) = self.multicasts.start_flow(space) {
+            self.counters.sent += packets;
             self.request_flow(request);
             return None;
-        } else if message.is_flowing() {
-            return None;
         }
-        let len = message.transmit(Role::Put, runs, |label, WriteMsg { msgid, woff, msgsz, payload, next, .. }| {
-            let rcvtag = Some(Label { epoch: plan.epoch, ..label }.encode());
-            MulticastWriteMsg { header, msgid, woff, msgsz, rcvtag, payload, next, ..Default::default() }.encode(space)
-        });
-        if !message.go_on(runs) {
-            self.multicasts.pop_front();
-        }
+        let len = self.multicasts.transmit(runs, space)?;
         self.wake_multicast();
         Some(len)
     }
-}
-
-impl Channel {
-    pub fn last_progress(&self) -> Option<Time> {
-        self.poll_timer.since()
-    }
-}
-
-impl Addressing {
-    fn is_loopback(&self) -> bool {
-        self.header.src == self.header.dst
-    }
-
-    #[inline]
-    fn encode(&self, label: Label, write: WriteMsg, space: &mut [u8]) -> usize {
-        let header = Header { tag: label.sequence as u16 & 0xfff, ..self.header };
-        let rcvtag = Some(Label { epoch: self.epoch, path: self.path, ..label }.encode());
-        WriteMsg { header, reqctxid: self.context, rspctxid: self.peer_context, rcvtag, ..write }.encode(space)
-    }
-}
-
-impl Backlog {
-    pub fn hold(&mut self, credit: usize) {
-        (self.messages, self.credit) = (self.messages + 1, self.credit + credit);
-    }
-
-    pub fn release(&mut self, credit: usize) {
-        (self.messages, self.credit) = (self.messages - 1, self.credit - credit);
-        self.returned = (self.returned + credit as u32) & MASK_24;
-    }
-
-    /// Whether the peer has sent more unexpected messages than it may.
-    #[inline]
-    fn is_full(&self) -> bool {
-        self.messages >= MAX_UNEXPECTED || self.credit > CREDIT
-    }
-}
-
-/// How much of a channel's window can stand in queues. The rest is on the wires, or waits to be acknowledged.
-fn queued_bytes(plan: &GroupPlan) -> usize {
-    plan.message_window() as usize * MAX_PAYLOAD * 3 / 4
-}
-
-/// The packets that would carry so many bytes of a message, less the two headers that cross as real packets.
-fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
-    Traffic::new(bytes.div_ceil(MAX_PAYLOAD).saturating_sub(2) as u64, header, bytes as u64)
-}
-
-fn bulk_request(edges: Edges, round_trips: f64, tag: u32, handle: &FlowHandle) -> FlowRequest {
-    FlowRequest { joint: None, edges, round_trips, weight: 1.0, head_start: 0.0, tag, watch: handle.watch() }
 }
 
 #[inline(always)]
