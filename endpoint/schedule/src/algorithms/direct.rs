@@ -3,8 +3,8 @@
 //! In turn `t` every rank sends to the one `t` places on, so that no receiver has more than its share of senders at once.
 
 use super::builder::{Builder, Hop, Links, Tag};
+use super::call::{Call, Pattern, nth_part, output};
 use super::ring_order::RingOrder;
-use super::{Call, Pattern, nth_part, output};
 
 /// How far a rank's sends may run ahead of its receives: more than is in flight on a long, fast link.
 const LEAD_BYTES: usize = 256 << 10;

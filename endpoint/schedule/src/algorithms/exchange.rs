@@ -1,7 +1,7 @@
 //! Algorithms in which every rank exchanges a message in each of log₂ n rounds.
 
 use super::builder::{Builder, Tag};
-use super::{Call, output};
+use super::call::{Call, output};
 
 /// In round `r` a rank signals the one 2^r places on, having heard in all the rounds before.
 pub(super) fn dissemination(call: &Call, builder: &mut Builder) {

@@ -12,7 +12,7 @@ use genz_collective::Split;
 use genz_wire::collective::Algorithm;
 
 use super::builder::{Builder, Data, Links};
-use super::{Call, Pattern, nth_part, output};
+use super::call::{Call, Pattern, nth_part, output};
 
 /// A ring's schedule grows with its length, so a team of over twice this many is cut into even teams of at most this many.
 const TEAM: usize = 16;

@@ -14,9 +14,9 @@ use genz_fabric::topology::Topology;
 use serde::Serialize;
 
 use super::builder::{Builder, Hop, Links};
+use super::call::{Call, Pattern, cut};
 use super::network::Network;
 use super::packing::{Packing, Source};
-use super::{Call, Pattern, cut};
 
 /// The trees of a set of ranks.
 pub struct Forest {

@@ -8,7 +8,7 @@ use genz_fabric::NodeId;
 use genz_fabric::routes::Routes;
 use genz_fabric::topology::Topology;
 
-use super::ring_order::RingOrder;
+use super::ring_order::{RingOrder, ranks_of};
 
 /// Members are numbered by their position in `order`, which is in rank order.
 pub(super) struct Network {
@@ -33,7 +33,7 @@ impl Network {
     /// a tree are neighbours, and on a torus only those next door, or across a rank that is left out.
     pub fn of(topology: &Arc<Topology>, plan: &GroupPlan, members: Option<&RankSet>) -> Arc<Self> {
         plan.shared.get(members.cloned(), || {
-            let ranks: Vec<u32> = members.map_or_else(|| (0..plan.size()).collect(), |set| set.iter().collect());
+            let ranks = ranks_of(plan, members);
             let nodes: Vec<NodeId> = ranks.iter().map(|&rank| plan.members[rank as usize].node).collect();
             let mut sites: BTreeMap<NodeId, Vec<usize>> = BTreeMap::new();
             for (member, &node) in nodes.iter().enumerate() {

@@ -8,11 +8,12 @@ use genz_collective::{Phase, RankSet};
 use genz_wire::collective::Algorithm;
 
 use super::builder::{Builder, Data, Hop, Links, Tag};
+use super::call::{Call, output};
+use super::catalogue;
 use super::packing::{Packing, Source};
 use super::ring::chain_from;
 use super::ring_order::RingOrder;
 use super::trees::binomial_links;
-use super::{Call, output};
 use crate::Area;
 
 /// The flow that hands a finished vector on. It is above those of any all-reduce before it.
@@ -59,10 +60,10 @@ fn all_reduce(mut call: Call, builder: &mut Builder, phase: &Phase, holder: Opti
     let among = |ranks| Some(ranks).filter(|ranks: &&RankSet| ranks.len() < call.plan.size());
     if matches!(call.algorithm, Algorithm::Ring | Algorithm::MultiTree) {
         // Where bandwidth is the point, the other members lend their links.
-        return Call { members: among(&phase.members), givers: Some(&givers), ..call }.run(builder);
+        return catalogue::run(&Call { members: among(&phase.members), givers: Some(&givers), ..call }, builder);
     }
     if givers.contains(call.me) {
-        Call { members: among(&givers), ..call }.run(builder);
+        catalogue::run(&Call { members: among(&givers), ..call }, builder);
     }
     if givers != phase.members {
         let result = builder.join_all(output(whole));

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::builder::{Builder, Data, JOIN, Links, Tag};
+use super::call::{Call, Pattern, nth_part, output};
 use super::ring_order::RingOrder;
-use super::{Call, Pattern, nth_part, output};
 use crate::{Action, Step};
 
 /// The turns in a leg. Only one leg's steps are in memory at a time, and each boundary costs about one latency.

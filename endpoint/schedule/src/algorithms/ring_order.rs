@@ -30,7 +30,7 @@ impl RingOrder {
                 return Self::new(servers.concat());
             }
             let mut sites: BTreeMap<NodeId, Vec<u32>> = BTreeMap::new();
-            for rank in (0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))) {
+            for rank in ranks_of(plan, members) {
                 sites.entry(topology.switch_of(plan.members[rank as usize].node)).or_default().push(rank);
             }
             let tour = CycleSearch::through(topology, sites.keys().copied());
@@ -82,9 +82,14 @@ impl RingOrder {
     }
 }
 
-/// The ranks of `members`, or of the whole group, server by server. Empty unless they span servers.
+/// The ranks of `members`, or of the whole group, in rising order.
+pub(super) fn ranks_of(plan: &GroupPlan, members: Option<&RankSet>) -> Vec<u32> {
+    members.map_or_else(|| (0..plan.size()).collect(), |set| set.iter().collect())
+}
+
+/// The same, server by server. Empty unless they span servers.
 fn servers(topology: &Topology, plan: &GroupPlan, members: Option<&RankSet>) -> Vec<Vec<u32>> {
-    let ranks = Vec::from_iter((0..plan.size()).filter(|&rank| members.is_none_or(|set| set.contains(rank))));
+    let ranks = ranks_of(plan, members);
     let mut servers = topology.by_server(&Vec::from_iter(ranks.iter().map(|&rank| plan.vertex(rank).node)));
     servers.iter_mut().flatten().for_each(|place| *place = ranks[*place as usize]);
     servers

@@ -7,8 +7,8 @@ use std::ops::Range;
 use genz_wire::MAX_PAYLOAD;
 
 use super::builder::{Builder, Data, Links, Tag};
+use super::call::{Call, Pattern, output};
 use super::ring_order::RingOrder;
-use super::{Call, Pattern, output};
 use crate::Region;
 
 pub(super) fn binomial(call: &Call, builder: &mut Builder) {

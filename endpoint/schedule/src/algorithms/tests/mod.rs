@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use executor::{Rank, execute};
-use genz_collective::Timers;
+use genz_collective::{RankSet, Timers};
 use genz_fabric::Span;
 use genz_fabric::rng::Rng;
 use genz_fabric::routes::Routes;
@@ -60,10 +60,6 @@ fn groups() -> impl Iterator<Item = Placed> {
     ];
     let stars = (1..=13).map(|size| placed("star:13", Some(size), &Placement::Packed));
     stars.chain(scattered.map(|(shape, ranks)| placed(shape, Some(ranks), &Placement::Random)))
-}
-
-fn host_algorithms(kind: Kind) -> impl Iterator<Item = Algorithm> {
-    on_hosts(kind)
 }
 
 fn schedules(plan: &Placed, params: &CollectiveParams, phase: Option<&Phase>) -> Vec<Schedule> {
@@ -143,8 +139,8 @@ fn every_algorithm_gives_the_plain_result_in_any_order() {
     let mut rng = Rng::new(1);
     for plan in groups() {
         for kind in [Barrier, Broadcast, Scatter, Gather, AllGather, Reduce, AllReduce, ReduceScatter, AllToAll] {
-            assert!(host_algorithms(kind).any(|algorithm| algorithm == fallback(kind, 8, plan.size())));
-            for algorithm in host_algorithms(kind) {
+            assert!(on_hosts(kind).any(|algorithm| algorithm == fallback(kind, 8, plan.size())));
+            for algorithm in on_hosts(kind) {
                 for (count, tiles) in [(0, 0), (1, 4), (5, 0), (37, 5)] {
                     let root = rng.below(plan.size().into()) as u32;
                     let params = CollectiveParams {
@@ -173,7 +169,7 @@ fn every_algorithm_gives_the_plain_result_in_any_order() {
 fn float_sums_have_the_same_bits_at_every_rank_and_in_every_order() {
     let mut rng = Rng::new(2);
     for plan in groups() {
-        for algorithm in host_algorithms(Kind::AllReduce) {
+        for algorithm in on_hosts(Kind::AllReduce) {
             let params = CollectiveParams { algorithm, ..CollectiveParams::new(Kind::AllReduce, 600) };
             let outputs = [run(&plan, &params, &mut rng).1, run(&plan, &params, &mut rng).1].concat();
             assert!(outputs.iter().all(|output| *output == outputs[0]), "{algorithm} among {}", plan.size());
@@ -184,7 +180,7 @@ fn float_sums_have_the_same_bits_at_every_rank_and_in_every_order() {
 #[test]
 fn nobody_leaves_a_barrier_that_one_rank_has_not_entered() {
     for plan in groups().filter(|plan| plan.size() > 1) {
-        for algorithm in host_algorithms(Kind::Barrier) {
+        for algorithm in on_hosts(Kind::Barrier) {
             let schedules =
                 schedules(&plan, &CollectiveParams { algorithm, ..CollectiveParams::new(Kind::Barrier, 0) }, None);
             for absent in 0..plan.size() {
@@ -219,7 +215,7 @@ fn held_up_by(schedules: &[Schedule], absent: u32) -> RankSet {
 fn any_algorithm_runs_any_phase() {
     let mut rng = Rng::new(3);
     for plan in groups() {
-        for algorithm in host_algorithms(Kind::AllReduce) {
+        for algorithm in on_hosts(Kind::AllReduce) {
             for count in [0, 1, 3, 41, 41, 41, 41, 97] {
                 let mut some = |of: &RankSet| {
                     let chance = *rng.pick(&[0.0, 0.15, 0.5, 0.9, 1.0]);
@@ -260,7 +256,7 @@ fn check_phase(plan: &Placed, params: &CollectiveParams, phase: &Phase, rng: &mu
 #[test]
 fn a_phase_of_a_reduce_scatter_gives_everyone_the_whole_vector() {
     let (plan, all) = (group("tree:2x3"), RankSet::all(6));
-    for algorithm in host_algorithms(Kind::ReduceScatter) {
+    for algorithm in on_hosts(Kind::ReduceScatter) {
         let phase = Phase { members: all.clone(), contributors: all.clone(), ..Phase::default() };
         check_phase(
             &plan,
@@ -276,9 +272,7 @@ fn a_first_phase_with_everyone_in_it_is_the_ordinary_all_reduce() {
     let (plan, all) = (group("torus:3x3"), RankSet::all(9));
     let phase = Phase { members: all.clone(), contributors: all, last: true, ..Phase::default() };
     let kind = Kind::AllReduce;
-    for params in
-        host_algorithms(kind).map(|algorithm| CollectiveParams { algorithm, ..CollectiveParams::new(kind, 1000) })
-    {
+    for params in on_hosts(kind).map(|algorithm| CollectiveParams { algorithm, ..CollectiveParams::new(kind, 1000) }) {
         assert_eq!(schedules(&plan, &params, Some(&phase)), schedules(&plan, &params, None));
     }
 }
@@ -362,7 +356,7 @@ fn a_multitree_table_lists_what_the_schedule_sends() {
 fn every_algorithm_can_be_written_as_goal_and_read_back() {
     let plan = group("mesh:3x2");
     for &kind in Kind::ALL {
-        for algorithm in host_algorithms(kind) {
+        for algorithm in on_hosts(kind) {
             let mut text = Vec::new();
             goal::write_header(&mut text, plan.size()).unwrap();
             let written = schedules(&plan, &CollectiveParams { algorithm, ..CollectiveParams::new(kind, 2000) }, None);
