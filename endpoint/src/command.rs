@@ -6,7 +6,7 @@ use genz_collective::recovery::Progress;
 use genz_collective::{AbortReason, CollectiveParams, Counts, Diagnosis, GroupPlan, Health, RankSet};
 use genz_fabric::Time;
 use genz_schedule::Schedule;
-use genz_wire::collective::{Algorithm, Cause, Transfer};
+use genz_wire::collective::Cause;
 use serde::{Deserialize, Serialize};
 
 use crate::Buffer;
@@ -90,7 +90,7 @@ pub enum Event {
     Partial { group: u32, token: u64, at: Time, contributors: RankSet, output: Buffer },
     /// A collective has ended. Every post gets exactly one.
     Completed(Box<Completion>),
-    /// A message has been delivered, or cannot be.
+    /// A message's last packet has left, or it cannot be sent.
     Sent { group: u32, token: u64, result: Result<(), Error>, buffer: Buffer },
     /// A message has arrived, or cannot.
     Received { group: u32, token: u64, result: Result<Envelope, Error>, buffer: Buffer },
@@ -139,19 +139,6 @@ pub struct Outcome {
     pub invalid: bool,
     /// A requester set CH: the program's completion handler is to be called, once.
     pub call_handler: bool,
-}
-
-/// How a collective is carried out. Every member works out the same from the plan and the parameters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Path {
-    /// What runs it.
-    pub algorithm: Algorithm,
-    /// Whether it is one stream through the group's tree, as against a schedule.
-    pub is_stream: bool,
-    /// How its data moves.
-    pub transfer: Transfer,
-    /// Why either differs from what was asked for.
-    pub fallback: Option<&'static str>,
 }
 
 /// Why an operation gave no result.

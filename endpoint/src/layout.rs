@@ -7,7 +7,7 @@ use genz_schedule::algorithms;
 use genz_wire::MAX_PAYLOAD;
 use genz_wire::collective::{Algorithm, Kind, Skew, Transfer};
 
-use crate::{Error, Path};
+use crate::Error;
 
 /// An all-to-all with less than this from each member is bound by latency, whichever way it goes.
 const SHORT_EXCHANGE_BYTES: usize = 4 << 10;
@@ -21,6 +21,19 @@ pub struct Sizes {
     pub output: usize,
     /// How elements are combined, if they are.
     pub reduction: Option<Reduction>,
+}
+
+/// How a collective is carried out. Every member works out the same from the plan and the parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    /// What runs it.
+    pub algorithm: Algorithm,
+    /// Whether it is one stream through the group's tree, as against a schedule.
+    pub is_stream: bool,
+    /// How its data moves.
+    pub transfer: Transfer,
+    /// Why either differs from what was asked for.
+    pub fallback: Option<&'static str>,
 }
 
 impl Sizes {

@@ -22,9 +22,9 @@ mod stream;
 mod stream_flow;
 
 pub use buffer::{Buffer, Memory};
-pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Path, Post};
+pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Post};
 pub use endpoint::Endpoint;
-pub use layout::{Sizes, carried_size, slot_segments};
+pub use layout::{Path, Sizes, carried_size, slot_segments};
 #[doc(hidden)]
 pub use offload::packet as write_msg;
 pub use offload::{Costs, EAGER_LIMIT, Execute, LogGp};

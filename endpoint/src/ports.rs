@@ -35,7 +35,7 @@ impl Ports {
             let to = packet.header().dst;
             let group = || contexts.iter().find(|context| context.plan.multicast == to);
             match packet.is_multicast() {
-                true => group().map(|context| context.plan.vertex(context.rank).port.into()),
+                true => group().map(Context::tree_port),
                 false => self.routes.topology().node_at(to).map(|node| self.towards(node)),
             }
         });

@@ -20,7 +20,7 @@ use crate::{Completion, Error, Event};
 pub struct Config {
     /// What its work costs in virtual time.
     pub costs: Costs,
-    /// Whether the buffers that it makes are [`Buffer::Absent`].
+    /// Whether the buffers that it makes are [`crate::Buffer::Absent`].
     pub timing_only: bool,
     /// Whether long messages and streams go as flows. That needs `timing_only`.
     pub flows: bool,

@@ -13,8 +13,8 @@
 //!    to different peers interleave by packet. A send that waits for its receiver holds back no other.
 //! 3. A message takes the earliest started receive that it matches, and a receive the earliest message. Two messages
 //!    from one peer never overtake each other. A message that comes before its receive, or before its run, waits.
-//! 4. In a generated schedule, a message that is not as long as its receive's region is a mismatch. In a posted one
-//!    (GOAL), a longer message is cut to fit. Empty messages are sent like any other.
+//! 4. In an algorithm's schedule, a message that is not as long as its receive's region is a mismatch. In a GOAL
+//!    file's, a longer message is cut to fit. Empty messages are sent like any other.
 //! 5. A run finishes when every step that is not [`Step::optional`] has completed; the engine goes on resending
 //!    what is not yet acknowledged. A schedule without steps finishes at once.
 //!
@@ -202,12 +202,6 @@ impl Schedule {
             }
         }
         self.cycle().map_or(Ok(()), |cycle| Err(Invalid::Cycle(cycle)))
-    }
-
-    /// How many bytes of a buffer the schedule needs.
-    pub fn extent(&self, buffer: Area) -> usize {
-        let regions = self.steps.iter().flat_map(|step| [step.action.reads(), step.action.writes()]).flatten();
-        regions.filter(|region| region.buffer == buffer).map(Region::end).max().unwrap_or(0)
     }
 
     fn region_problem(&self, action: Action) -> Option<&'static str> {

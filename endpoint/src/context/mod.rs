@@ -20,8 +20,7 @@ use crate::memory::TransferId;
 use crate::offload::{Offload, Run};
 use crate::operation::{EngineState, Operation};
 use crate::queue::OperationQueue;
-use crate::shared::Shared;
-use crate::shared::{ControlRequest, OpContext};
+use crate::shared::{ControlRequest, OpContext, Shared};
 use crate::{AbortTarget, Buffer, Error, Event, Path, Post, Sizes};
 
 pub struct Context {

@@ -175,11 +175,13 @@ fn after(all: &[u32], action: Action) -> Step {
 
 /// A run whose buffers fit its steps, with a pattern as input.
 fn run(collective: u64, steps: Vec<Step>) -> Run {
-    let mut schedule = Schedule { steps, scratch_bytes: 0, is_continued: false };
-    schedule.scratch_bytes = schedule.extent(Area::Scratch);
-    let (input, output) = (pattern(schedule.extent(Area::Input)).into(), vec![0; schedule.extent(Area::Output)].into());
-    let blank = Run::single(CONTEXT, Action::Calc(Span::ZERO));
-    Run { collective, schedule: Arc::new(schedule), exact: true, input, output, ..blank }
+    let extent = |area| {
+        let regions = steps.iter().flat_map(|step| [step.action.reads(), step.action.writes()]).flatten();
+        regions.filter(|region| region.buffer == area).map(Region::end).max().unwrap_or(0)
+    };
+    let (input, output) = (pattern(extent(Area::Input)).into(), vec![0; extent(Area::Output)].into());
+    let schedule = Arc::new(Schedule { scratch_bytes: extent(Area::Scratch), steps, is_continued: false });
+    Run { context: CONTEXT, collective, schedule, exact: true, input, output, ..Run::default() }
 }
 
 fn one(collective: u64, action: Action) -> Run {

@@ -13,14 +13,12 @@ use genz_reduce::{Flags, Reduction};
 use genz_schedule::algorithms::{self, Job};
 use genz_wire::collective::{Algorithm, DataType, Kind, Op};
 
-use super::state::ProgramState;
-use super::state::{AgreedParams, EngineState, Helper, Operation, Redo, Retained, WaitTimer};
+use super::state::{AgreedParams, EngineState, Helper, Operation, ProgramState, Redo, Retained, WaitTimer};
 use super::work::{WorkSummary, run_of};
-use crate::Execute;
 use crate::offload::Run;
 use crate::shared::{ControlRequest, OpContext};
 use crate::stream::{Contribution, ReductionPart, StreamSpec};
-use crate::{Buffer, Error, Path, Post, Sizes};
+use crate::{Buffer, Error, Execute, Path, Post, Sizes};
 
 impl Operation {
     pub fn progress(&self) -> CollectiveProgress {

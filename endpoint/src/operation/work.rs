@@ -201,7 +201,7 @@ impl Operation {
         let everyone = || RankSet::all(cx.plan.size());
         let contributors = (agreed.params.skew != Skew::Wait).then(everyone);
         if let Some(post) = self.program.post().filter(|_| agreed.params.skew == Skew::TwoPhase) {
-            self.report_partial(cx, RankSet::all(cx.plan.size()), post.output.clone());
+            self.report_partial(cx, everyone(), post.output.clone());
         }
         self.succeed(cx, summary.outcome(contributors));
         self.engine = EngineState::Finished;
