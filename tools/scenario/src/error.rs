@@ -9,7 +9,7 @@ pub enum Error {
     /// A setting or a file is unusable, or past a limit.
     #[error("{0}")]
     Input(String),
-    /// This host does not allow network namespaces or the chosen kind of link.
+    /// This machine does not allow network namespaces or the chosen kind of link.
     #[error("{0}")]
     Host(String),
     /// The run began and could not be finished.

@@ -208,9 +208,13 @@ fn check_version(item: &Item) -> Result<(), Flaw> {
     }
 }
 
+fn one_or_many<'a, 'text>(item: &'a Item<'text>) -> Vec<&'a Item<'text>> {
+    item.get_ref().as_array().map_or_else(|| vec![item], |array| array.iter().collect())
+}
+
 /// `[[name]]` any number of times, or `[name]` once.
 fn tables<'a>(item: &'a Item<'a>) -> Result<Vec<&'a Item<'a>>, Flaw> {
-    let all: Vec<_> = item.get_ref().as_array().map_or_else(|| vec![item], |array| array.iter().collect());
+    let all = one_or_many(item);
     match all.iter().find(|item| !item.get_ref().is_table()) {
         Some(other) => Err((other.span(), "this must be a table, with its name in [[double brackets]]".into())),
         None => Ok(all),
@@ -245,7 +249,7 @@ fn apply<T>(setting: &Setting<T>, target: &mut T, item: &Item) -> Result<(), Fla
         });
         read.map_err(|why| (at.span(), format!("{}: {why}", setting.key)))
     };
-    let parts: Vec<_> = item.get_ref().as_array().map_or_else(|| vec![item], |array| array.iter().collect());
+    let parts = one_or_many(item);
     if setting.repeats {
         // A workload's own list replaces the one at the top of the file.
         set("none", item)?;

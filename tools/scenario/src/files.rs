@@ -28,6 +28,7 @@ fn read_bounded(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+/// The error for a file or a folder that cannot be read.
+pub fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::input(format_args!("cannot read {}: {cause}", path.display()))
 }

@@ -13,10 +13,12 @@ mod skew;
 #[cfg(test)]
 mod stored;
 mod values;
+mod workload;
 
 pub use error::{Error, Result};
-pub use files::read_text;
+pub use files::{read_text, unreadable};
 pub use scenario::*;
 pub use skew::{draw_lateness, quorum_size, slow_ranks};
 pub use values::flops::read as parse_flops;
 pub use values::{parse_collective, rank_list, unknown};
+pub use workload::*;

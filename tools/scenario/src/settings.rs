@@ -18,70 +18,86 @@ pub struct Setting<T> {
     /// What it does.
     pub help: &'static str,
     /// Reads a value as people write it.
-    pub set: fn(&mut T, &str) -> Result<(), String>,
+    pub set: Set<T>,
     /// The value in force, in a form that `set` reads. Null when it is not set.
     pub get: fn(&T) -> Value,
+}
+
+type Set<T> = fn(&mut T, &str) -> Result<(), String>;
+
+impl<T> Setting<T> {
+    const fn one(
+        key: &'static str,
+        value: &'static str,
+        help: &'static str,
+        set: Set<T>,
+        get: fn(&T) -> Value,
+    ) -> Self {
+        Self { key, value, repeats: false, last_ranks: |_| 0, help, set, get }
+    }
+
+    const fn many(
+        key: &'static str,
+        value: &'static str,
+        help: &'static str,
+        set: Set<T>,
+        get: fn(&T) -> Value,
+    ) -> Self {
+        Self { repeats: true, ..Self::one(key, value, help, set, get) }
+    }
 }
 
 /// A setting that is one field, read and shown as that field's type is unless a module of [`values`] is named.
 macro_rules! field {
     ($key:literal, $value:literal, $field:ident, $help:literal) => {
-        Setting {
-            key: $key,
-            value: $value,
-            repeats: false,
-            last_ranks: |_| 0,
-            help: $help,
-            set: |target, text| Text::read(text).map(|value| target.$field = value),
-            get: |target| target.$field.show(),
-        }
+        Setting::one(
+            $key,
+            $value,
+            $help,
+            |target, text| Text::read(text).map(|value| target.$field = value),
+            |target| target.$field.show(),
+        )
     };
     ($key:literal, $value:literal, $field:ident as $form:ident, $help:literal) => {
-        Setting {
-            key: $key,
-            value: $value,
-            repeats: false,
-            last_ranks: |_| 0,
-            help: $help,
-            set: |target, text| values::$form::read(text).map(|value| target.$field = value),
-            get: |target| values::$form::show(&target.$field),
-        }
+        Setting::one(
+            $key,
+            $value,
+            $help,
+            |target, text| values::$form::read(text).map(|value| target.$field = value),
+            |target| values::$form::show(&target.$field),
+        )
     };
 }
 
 /// A setting that adds to a list.
 macro_rules! list {
     ($key:literal, $value:literal, $field:ident, $help:literal) => {
-        Setting {
-            key: $key,
-            value: $value,
-            repeats: true,
-            last_ranks: |_| 0,
-            help: $help,
-            set: |target, text| {
+        Setting::many(
+            $key,
+            $value,
+            $help,
+            |target, text| {
                 if values::is_none(text) {
                     target.$field.clear();
                     return Ok(());
                 }
                 Text::read(text).map(|value| target.$field.push(value))
             },
-            get: |target| target.$field.iter().map(Text::show).collect(),
-        }
+            |target| target.$field.iter().map(Text::show).collect(),
+        )
     };
 }
 
 /// A chance that holds on every link throughout.
 macro_rules! everywhere {
     ($key:literal, $field:ident, $help:literal) => {
-        Setting {
-            key: $key,
-            value: "CHANCE",
-            repeats: false,
-            last_ranks: |_| 0,
-            help: $help,
-            set: |scenario, text| values::chance::read(text).map(|chance| scenario.base_fault().$field = chance),
-            get: |scenario| scenario.faults.iter().find(|fault| fault.is_base()).map_or(0.0, |f| f.$field).into(),
-        }
+        Setting::one(
+            $key,
+            "CHANCE",
+            $help,
+            |scenario, text| values::chance::read(text).map(|chance| scenario.base_fault().$field = chance),
+            |scenario| scenario.faults.iter().find(|fault| fault.is_base()).map_or(0.0, |f| f.$field).into(),
+        )
     };
 }
 
@@ -182,13 +198,11 @@ pub const FAULTS: &[Setting<Scenario>] = &[
     everywhere!("reorder", reorder, "Chance that a packet is held back for a bounded time, on each link"),
     everywhere!("corrupt", corrupt, "Chance that a bit of a packet flips, on each link"),
     list!("kill", "NODE@TIME", kills, "A node dies: e3@0ms, a1@2ms, s1@2ms"),
-    Setting {
-        key: "fail-link",
-        value: "LINK@TIME",
-        repeats: true,
-        last_ranks: |_| 0,
-        help: "A link carries nothing from then on: s0-s1@2ms",
-        set: |scenario, text| {
+    Setting::many(
+        "fail-link",
+        "LINK@TIME",
+        "A link carries nothing from then on: s0-s1@2ms",
+        |scenario, text| {
             if values::is_none(text) {
                 // An outage that ends, or one of every link, is not this setting's.
                 scenario.faults.retain(|fault| !(fault.down && fault.link.is_some() && fault.until.is_none()));
@@ -199,8 +213,8 @@ pub const FAULTS: &[Setting<Scenario>] = &[
             Ok(())
         },
         // It is shown among the `[[fault]]` tables.
-        get: |_| Value::Null,
-    },
+        |_| Value::Null,
+    ),
     field!("recover", "BOOL", recover, "Go on through the failure of a switch, an accelerator or a link"),
     field!("detect", "TIME", detect, "In the simulator, the time for a switch to report a dead link"),
     field!("replan", "TIME", replan, "In the simulator, the time for the manager to answer with new routes and plans"),
@@ -229,16 +243,14 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
     field!("count", "N", count, "Elements for each rank"),
     field!("counts", "FILE", counts, "Each rank's own count, or a matrix of them for an all-to-all, as CSV"),
     field!("ch", "BOOL", ch, "Set CH on the requests, which calls each receiver's completion handler"),
-    Setting {
-        key: "algorithm",
-        value: "NAME",
-        repeats: false,
-        last_ranks: |_| 0,
-        help: "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree, \
-               multicast-chain, rabenseifner, hierarchical, hierarchical-accelerator, nvls, or best, the fastest on hosts",
-        set: |workload, text| Text::read(text).map(|named| (workload.algorithm, workload.custom) = (named, None)),
-        get: |workload| workload.algorithm_name().into(),
-    },
+    Setting::one(
+        "algorithm",
+        "NAME",
+        "accelerator, ring, binomial, recursive-doubling, double-tree, dissemination, direct, multitree, \
+         multicast-chain, rabenseifner, hierarchical, hierarchical-accelerator, nvls, or best, the fastest on hosts",
+        |workload, text| Text::read(text).map(|named| (workload.algorithm, workload.custom) = (named, None)),
+        |workload| workload.algorithm_name().into(),
+    ),
     field!(
         "tiles",
         "N",
@@ -250,21 +262,19 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
     field!("warmup", "N", warmup, "Untimed collectives that come first [default: 3 when iterating]"),
     field!("outstanding", "N", outstanding, "How many iterations a rank keeps posted at once"),
     field!("timeout", "TIME", timeout, "The longest that a rank stays in one collective"),
-    Setting {
-        key: "compute",
-        value: "TIME",
-        repeats: false,
-        last_ranks: |_| 0,
-        help: "Computation before each iteration: 1ms, or drawn, as uniform:1ms..2ms, normal:1ms:50us or pareto:1ms:3",
-        set: |workload, text| {
+    Setting::one(
+        "compute",
+        "TIME",
+        "Computation before each iteration: 1ms, or drawn, as uniform:1ms..2ms, normal:1ms:50us or pareto:1ms:3",
+        |workload, text| {
             (workload.compute, workload.drawn_compute) = match Text::read(text)? {
                 Lateness::Fixed(span) => (span, None),
                 drawn => (genz_fabric::Span::ZERO, Some(drawn)),
             };
             Ok(())
         },
-        get: |workload| workload.drawn_compute.unwrap_or(Lateness::Fixed(workload.compute)).show(),
-    },
+        |workload| workload.drawn_compute.unwrap_or(Lateness::Fixed(workload.compute)).show(),
+    ),
     field!(
         "compute-scale",
         "X",
@@ -275,24 +285,8 @@ pub const WORKLOAD: &[Setting<Workload>] = &[
     field!("input", "DIR", input, "Rank r's data is DIR/r.bin, raw little-endian [default: seeded data]"),
     field!("output", "DIR", output, "Rank r's result goes to DIR/r.bin, and a partial one to DIR/r.partial.bin"),
     list!("dissent", "RANK:KEY=VALUE", dissent, "That rank posts it with one setting changed: 3:count=5"),
-    Setting {
-        key: "abort",
-        value: "RANK@TIME",
-        repeats: true,
-        last_ranks: |_| 0,
-        help: "That rank then aborts its collective: 2@1ms",
-        set: |workload, text| add_abort(workload, text, false),
-        get: |workload| show_aborts(workload, false),
-    },
-    Setting {
-        key: "all-abort",
-        value: "RANK@TIME",
-        repeats: true,
-        last_ranks: |_| 0,
-        help: "That rank then aborts all of its group's open collectives: 2@1ms",
-        set: |workload, text| add_abort(workload, text, true),
-        get: |workload| show_aborts(workload, true),
-    },
+    aborts::<false>("abort", "That rank then aborts its collective: 2@1ms"),
+    aborts::<true>("all-abort", "That rank then aborts all of its group's open collectives: 2@1ms"),
 ];
 
 /// More such settings, for late members.
@@ -343,7 +337,7 @@ pub const TRACE: &[Setting<Workload>] = &[
 ];
 
 /// The keys of a `[[workload]]` table that are not flags.
-pub const PLACE: &[Setting<Workload>] = &[
+const PLACE: &[Setting<Workload>] = &[
     field!("name", "NAME", name, "What the report calls it"),
     field!("collective", "NAME", collective, "What to run"),
     field!("goal", "FILE", goal, "A GOAL schedule to run in place of a collective"),
@@ -416,19 +410,26 @@ impl Fault {
     }
 }
 
-fn add_abort(workload: &mut Workload, text: &str, all: bool) -> Result<(), String> {
-    if values::is_none(text) {
-        workload.aborts.retain(|abort| abort.all != all);
-        return Ok(());
-    }
-    let (rank, at) = values::moment(text, "2@1ms")?;
-    workload.aborts.push(Abort { rank: Text::read(rank)?, at, all });
-    Ok(())
-}
-
-fn show_aborts(workload: &Workload, all: bool) -> Value {
-    let aborts = workload.aborts.iter().filter(|abort| abort.all == all);
-    aborts.map(|abort| format!("{}@{}", abort.rank, values::exact(abort.at))).collect()
+/// The setting for a workload's All-Aborts, or for its Aborts. They share one list.
+const fn aborts<const ALL: bool>(key: &'static str, help: &'static str) -> Setting<Workload> {
+    Setting::many(
+        key,
+        "RANK@TIME",
+        help,
+        |workload, text| {
+            if values::is_none(text) {
+                workload.aborts.retain(|abort| abort.all != ALL);
+                return Ok(());
+            }
+            let (rank, at) = values::moment(text, "2@1ms")?;
+            workload.aborts.push(Abort { rank: Text::read(rank)?, at, all: ALL });
+            Ok(())
+        },
+        |workload| {
+            let aborts = workload.aborts.iter().filter(|abort| abort.all == ALL);
+            aborts.map(|abort| format!("{}@{}", abort.rank, values::exact(abort.at))).collect()
+        },
+    )
 }
 
 #[cfg(test)]
@@ -437,7 +438,7 @@ mod tests {
     use genz_wire::collective::{DataType, Filter, Kind};
 
     use super::*;
-    use crate::scenario::{Late, Lateness, Quorum};
+    use crate::{Late, Quorum};
 
     fn with(settings: &[(&str, &str)]) -> Result<Scenario> {
         let mut scenario = Scenario::default().with(Workload::new(Kind::AllReduce));

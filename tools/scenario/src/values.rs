@@ -353,10 +353,7 @@ pub(super) mod rate {
     use super::*;
 
     pub fn read(text: &str) -> Result<Option<u64>, String> {
-        if is_none(text) {
-            return Ok(None);
-        }
-        units::parse_rate(text).map(|rate| Some(rate.as_bps())).map_err(|error| error.to_string())
+        if is_none(text) { Ok(None) } else { given_rate::read(text).map(Some) }
     }
 
     pub fn show(rate: &Option<u64>) -> Value {
