@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use genz_capture::AtomicFile;
-use genz_scenario::{Error, Result};
+use genz_scenario::{Error, Result, unreadable};
 
 use crate::chakra::{self, Device};
 use crate::{Graph, Linker, Trace, groups};
@@ -146,8 +146,4 @@ fn name_and_rank(path: &Path) -> Option<(String, Option<u32>)> {
 
 fn missing(sibling: &Path, name: &str, rank: u32) -> Error {
     Error::input(format_args!("{} is missing", sibling.with_file_name(format!("{name}.{rank}.et")).display()))
-}
-
-fn unreadable(path: &Path, error: std::io::Error) -> Error {
-    Error::input(format_args!("cannot read {}: {error}", path.display()))
 }

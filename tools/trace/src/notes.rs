@@ -34,7 +34,8 @@ impl Notes {
     }
 
     /// How often one was made.
-    pub fn count(&self, assumption: Assumption) -> u64 {
+    #[cfg(test)]
+    pub(crate) fn count(&self, assumption: Assumption) -> u64 {
         self.0.get(&assumption).copied().unwrap_or(0)
     }
 

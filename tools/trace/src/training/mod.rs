@@ -10,8 +10,8 @@ mod tests;
 use genz_fabric::limits;
 use genz_scenario::{Error, Result};
 
+use self::model::VALUE_BYTES;
 pub use self::model::{Model, PRESETS};
-use crate::Graph;
 
 /// How a model is spread over ranks, and how much one step does.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,16 +68,15 @@ impl TrainingStep {
         ])?;
         let step = Self { model, plan };
         let ranks = u64::from(tp).saturating_mul(u64::from(pp) * u64::from(dp));
-        let activations = step
-            .tokens()
-            .saturating_mul(u64::from(model.experts_per_token) * u64::from(model.hidden) * stage::VALUE_BYTES);
+        let activations =
+            step.tokens().saturating_mul(u64::from(model.experts_per_token) * u64::from(model.hidden) * VALUE_BYTES);
         limits::ENDPOINTS
             .check(ranks)
             .and(limits::VECTOR_BYTES.check(activations.max(bucket_bytes)))
             .map_err(Error::input)?;
         // A bound from below, so that nothing is made of a step that could not be run.
         let buckets =
-            if dp > 1 { model.parameters() / u64::from(tp * pp * ep) * stage::VALUE_BYTES / bucket_bytes } else { 0 };
+            if dp > 1 { model.parameters() / u64::from(tp * pp * ep) * VALUE_BYTES / bucket_bytes } else { 0 };
         let nodes = 4 * u64::from(layers / pp) * u64::from(micro_batches) + buckets;
         limits::TRACE_NODES.check(nodes.saturating_mul(ranks)).map_err(Error::input)?;
         Ok(step)
@@ -91,10 +90,5 @@ impl TrainingStep {
     /// The tokens in one micro-batch.
     pub fn tokens(&self) -> u64 {
         u64::from(self.model.sequence) * u64::from(self.plan.micro_batch_size)
-    }
-
-    /// One rank's part.
-    pub fn graph(&self, rank: u32) -> Graph {
-        stage::graph(self, rank)
     }
 }

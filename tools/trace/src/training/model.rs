@@ -13,6 +13,9 @@ pub const PRESETS: [(&str, &str); 3] = [
     ("mixtral-8x7b", include_str!("../../models/mixtral-8x7b.toml")),
 ];
 
+/// Activations, parameters and gradients are all `bf16`.
+pub(super) const VALUE_BYTES: u64 = 2;
+
 /// The greatest number in a model file. Products of four of them then fit in the arithmetic.
 const LARGEST: u32 = 1 << 22;
 

@@ -3,11 +3,9 @@
 use genz_fabric::Span;
 use genz_wire::collective::{DataType, Kind, Op};
 
+use super::model::VALUE_BYTES;
 use super::{Parallelism, TrainingStep};
 use crate::{Call, Graph, GroupDefinition, Message, Work};
-
-/// Activations, parameters and gradients are all `bf16`.
-pub(super) const VALUE_BYTES: u64 = 2;
 
 /// Half of a layer, or an end of the model.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,36 +52,44 @@ struct Stage<'a> {
     last: Option<u32>,
 }
 
-pub(super) fn graph(step: &TrainingStep, rank: u32) -> Graph {
-    let Parallelism { tp, pp, dp, ep, micro_batches, .. } = step.plan;
-    let (number, layers) = (rank / (tp * dp), u64::from(step.model.layers));
-    let [first, end] = [number, number + 1].map(|stage| (layers * u64::from(stage) / u64::from(pp)) as u32);
-    let mut blocks = Vec::from_iter((number == 0).then_some(Block::Embedding));
-    blocks.extend((first..end).flat_map(|layer| [Block::Attention(layer), Block::FeedForward(layer)]));
-    blocks.extend((number + 1 == pp).then_some(Block::Output));
+impl TrainingStep {
+    /// One rank's part.
+    pub fn graph(&self, rank: u32) -> Graph {
+        let Parallelism { tp, pp, dp, ep, micro_batches, .. } = self.plan;
+        let (number, layers) = (rank / (tp * dp), u64::from(self.model.layers));
+        let [first, end] = [number, number + 1].map(|stage| (layers * u64::from(stage) / u64::from(pp)) as u32);
+        let mut blocks = Vec::from_iter((number == 0).then_some(Block::Embedding));
+        blocks.extend((first..end).flat_map(|layer| [Block::Attention(layer), Block::FeedForward(layer)]));
+        blocks.extend((number + 1 == pp).then_some(Block::Output));
 
-    // ASTRA-sim wants numbers for names, and keeps 0 for everyone.
-    let shapes = [("tp", 1, tp), ("dp", tp, dp), ("ep", tp, ep), ("expert-dp", tp * ep, dp / ep)];
-    let groups = (0..).zip(shapes).map(|(axis, (kind, stride, size))| {
-        let first = rank - rank / stride % size * stride;
-        let ranks = (0..size).map(|place| first + place * stride).collect();
-        GroupDefinition { name: (1 + 4 * first + axis).to_string(), kind: Some(kind.into()), ranks }
-    });
-    let mut stage =
-        Stage { step, rank, blocks, graph: Graph { nodes: Vec::new(), groups: groups.collect() }, last: None };
+        // ASTRA-sim wants numbers for names, and keeps 0 for everyone.
+        let shapes = [("tp", 1, tp), ("dp", tp, dp), ("ep", tp, ep), ("expert-dp", tp * ep, dp / ep)];
+        let groups = (0..).zip(shapes).map(|(axis, (kind, stride, size))| {
+            let first = rank - rank / stride % size * stride;
+            let ranks = (0..size).map(|place| first + place * stride).collect();
+            GroupDefinition { name: (1 + 4 * first + axis).to_string(), kind: Some(kind.into()), ranks }
+        });
+        let mut stage = Stage {
+            step: self,
+            rank,
+            blocks,
+            graph: Graph { nodes: Vec::new(), groups: groups.collect() },
+            last: None,
+        };
 
-    // One forward, one backward, after as many forwards as there are stages to come.
-    let lead = (pp - 1 - number).min(micro_batches);
-    for turn in 0..micro_batches + lead {
-        if turn < micro_batches {
-            stage.pass(Pass::Forward, turn);
+        // One forward, one backward, after as many forwards as there are stages to come.
+        let lead = (pp - 1 - number).min(micro_batches);
+        for turn in 0..micro_batches + lead {
+            if turn < micro_batches {
+                stage.pass(Pass::Forward, turn);
+            }
+            if turn >= lead {
+                stage.pass(Pass::Backward, turn - lead);
+            }
         }
-        if turn >= lead {
-            stage.pass(Pass::Backward, turn - lead);
-        }
+        stage.graph.groups.retain(|group| group.ranks.len() > 1);
+        stage.graph
     }
-    stage.graph.groups.retain(|group| group.ranks.len() > 1);
-    stage.graph
 }
 
 impl Stage<'_> {
