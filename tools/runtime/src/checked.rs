@@ -3,24 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
-use genz_accelerator::Defect;
 use genz_collective::{CollectiveParams, GroupPlan, MessageTuning};
 use genz_endpoint::slot_segments;
-use genz_fabric::driver::Progress;
+use genz_fabric::NodeId;
 use genz_fabric::topology::{NodeKind, Topology};
-use genz_fabric::{NodeId, Time};
 use genz_manager::{GroupSpec, Planner, SplitSpec};
 use genz_scenario::{Driver, Error, Result, Scenario};
 use genz_schedule::algorithms;
 use genz_wire::collective::{Algorithm, Kind, Skew};
 
-use crate::cosim::Cosim;
-use crate::tap::Tap;
-use crate::workload::log::Observed;
 use crate::workload::{Job, JobSet, Posting};
-use crate::{FaultSchedule, Partition, ip, setup};
+use crate::{FaultSchedule, ip, setup};
 
 /// A scenario with its names looked up and its workloads checked.
 #[allow(missing_docs, reason = "the types describe the fields")]
@@ -34,29 +28,6 @@ pub struct CheckedScenario<'a> {
     pub flows: Vec<ip::Flow>,
     /// Whether someone else's code plays a node, which then expects each group to keep to its one tree.
     pub has_strangers: bool,
-}
-
-/// What the `genz` command may add to a run.
-#[derive(Default)]
-pub struct RunOptions<'a> {
-    /// A bug to plant in the accelerators.
-    pub defect: Option<Defect>,
-    /// Is shown every end of a collective.
-    pub observer: Option<&'a mut dyn FnMut(Observed)>,
-    /// Run only this machine's part, and report on its ranks.
-    pub partition: Option<&'a Partition>,
-    /// On namespaces, lets Ctrl-C and SIGTERM end the run in order, and gets the signal's number.
-    pub signal: Option<Arc<AtomicUsize>>,
-    /// In the simulator, makes it an error to be still running then.
-    pub horizon: Option<Time>,
-    /// Is told the fabric's time, many times a second.
-    pub progress: Option<Progress>,
-    /// In the simulator, who plays nodes in the place of this project's.
-    pub cosims: &'a [Cosim],
-    /// In the simulator, who watches nodes' packets.
-    pub tap: Option<Tap>,
-    /// Keep a history for pictures.
-    pub draws: bool,
 }
 
 /// One group on the fabric, and the jobs that use it.

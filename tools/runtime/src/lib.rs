@@ -10,6 +10,7 @@ pub mod daemon;
 mod faults;
 pub mod ip;
 pub mod node;
+mod options;
 mod partition;
 pub mod plan;
 pub mod process;
@@ -18,7 +19,8 @@ pub mod setup;
 pub mod tap;
 pub mod workload;
 
-pub use checked::{CheckedScenario, JobGroup, RunOptions};
+pub use checked::{CheckedScenario, JobGroup};
 pub use faults::FaultSchedule;
+pub use options::RunOptions;
 pub use partition::{Partition, linger};
 pub use runner::{Recovery, Runner};

@@ -42,8 +42,8 @@ fn vertex(topology: &Topology, plan: &GroupPlan, vertex: &Vertex, (key, value): 
     json!({
         "node": topology.name(vertex.node),
         key: value,
-        "sid": vertex.address.0 >> 12,
-        "cid": vertex.address.0 & 0xfff,
+        "sid": vertex.address.sid(),
+        "cid": vertex.address.cid(),
         "mac": mac(topology, vertex.node),
         "context": vertex.context,
         "external": topology.is_external(vertex.node),

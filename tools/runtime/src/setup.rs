@@ -146,7 +146,7 @@ pub fn linux<N: LinuxNode>(
     Linux::new(Arc::clone(topology), driver_config(scenario), options, make).map_err(linux_error)
 }
 
-/// The Linux driver's error, as one of the host, the input or the run.
+/// The Linux driver's error, as one of the machine, the input or the run.
 pub(crate) fn linux_error(error: genz_linux::Error) -> Error {
     match error {
         _ if error.is_forbidden() => Error::Host(error.to_string()),
@@ -171,7 +171,7 @@ pub fn accelerator(scenario: &Scenario, defect: Option<Defect>) -> Accelerator {
 }
 
 /// What an endpoint's work costs.
-pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
+pub(crate) fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
     let loggp = scenario.loggp.map(|LogGp { latency, gap, gap_per_byte, overhead_per_byte, eager_limit, .. }| {
         let eager_limit = eager_limit.map_or(EAGER_LIMIT, |bytes| bytes as usize);
         genz_endpoint::LogGp { latency, gap, gap_per_byte, overhead_per_byte, eager_limit }
@@ -189,7 +189,7 @@ pub fn endpoint_config(scenario: &Scenario) -> genz_endpoint::Config {
 }
 
 /// A group of these endpoints, with a window and timers that suit the fabric. `window_limit` is the driver's.
-pub fn group_spec(
+pub(crate) fn group_spec(
     scenario: &Scenario,
     topology: &Topology,
     members: Vec<NodeId>,

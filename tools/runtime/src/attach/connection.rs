@@ -21,7 +21,7 @@ pub struct Connection(pub TcpStream);
 
 /// A secret for one run.
 pub fn new_secret() -> io::Result<String> {
-    Ok(random()?.map(|byte| format!("{byte:02x}")).concat())
+    Ok(genz_capture::to_hex(&random()?))
 }
 
 impl Connection {

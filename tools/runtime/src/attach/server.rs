@@ -20,7 +20,7 @@ use super::sessions::{SessionReply, SessionTable};
 
 /// The watcher's token for the listening socket. A session's is its number.
 const LISTENER: u32 = 0;
-/// Session numbers stay below the tokens that a wrapping node may use.
+/// Session numbers stay below the token of the endpoint's TAP interface.
 const SESSION_NUMBERS: u32 = 1 << 31;
 /// Replies that a program may leave unread before it is cut off.
 const MAX_UNREAD: usize = 1 << 20;

@@ -9,13 +9,15 @@ mod lines;
 mod lockstep;
 mod node;
 mod offer;
+mod player;
 mod process;
 mod start;
 
 pub(crate) use adapter::Adapter;
 pub use join::{Join, Neighbour};
 pub use lockstep::Lockstep;
-pub use node::{Completion, Cosim, CosimNode, Input, Output, Post};
+pub use node::{Completion, CosimNode, Input, Output, Post};
 pub use offer::{Feature, Offer};
+pub use player::Cosim;
 pub use process::ChildGroup;
 pub use start::start_all;

@@ -1,5 +1,6 @@
 //! A fabric that stays up.
 
+mod client;
 mod control;
 mod folder;
 mod server;

@@ -30,7 +30,6 @@ pub struct Flow {
 
 /// What a flow's receiver has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "as in a report")]
 pub struct Progress {
     /// The flow's place in the scenario.
     pub flow: usize,

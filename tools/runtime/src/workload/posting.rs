@@ -35,11 +35,9 @@ impl Posting {
         quorum: Option<Quorum>,
         size: u32,
     ) -> Self {
-        let counts = counts
-            .map(|counts| (Arc::new(Counts::new(size as usize, &counts)), counts))
-            .map(|(table, given)| (given.into(), table));
-        let (count, digest) =
-            counts.as_ref().map_or((params.count, 0), |(_, table): &(Arc<[u32]>, Arc<Counts>)| table.summary());
+        let table = counts.as_ref().map(|given| Arc::new(Counts::new(size as usize, given)));
+        let (count, digest) = table.as_ref().map_or((params.count, 0), |table| table.summary());
+        let counts = counts.map(Arc::from).zip(table);
         let quorum = quorum_size(quorum, size);
         Self { params: CollectiveParams { quorum, count, counts: digest, ..params }.normalised(), counts }
     }

@@ -1,23 +1,24 @@
-//! The one kind of node that a driver runs: an endpoint with its host, or an accelerator.
+//! Passes a driver's calls to an endpoint and its host, or to an accelerator.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
 use genz_accelerator::Accelerator;
-use genz_collective::{Counters, GroupPlan};
+use genz_collective::Counters;
 use genz_endpoint::{Command, Endpoint};
 use genz_fabric::flow::FlowRequest;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
 use genz_linux::{LinuxNode, Watcher};
-use genz_manager::{JoinError, Request};
+use genz_manager::Request;
 use genz_scenario::Scenario;
 use genz_wire::train::Train;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use super::{Control, Event, Host, Inspection};
 use crate::cosim::{Adapter, Lockstep};
 use crate::ip::{self, Ip};
 use crate::tap::{Tapped, Watch};
@@ -37,95 +38,6 @@ pub struct NodeRuntime<H: Host> {
     /// How many polls it had sent when it last said so, and when it may say so again.
     polled: (u64, Time),
     events: VecDeque<Event<H::Event>>,
-}
-
-/// What lives in an endpoint's loop and posts its commands: a built-in workload, or the way in for programs.
-///
-/// Whatever a method makes the endpoint report comes back through [`Host::handle_event`] before the loop goes on.
-pub trait Host<N = Endpoint> {
-    /// What the supervisor tells it.
-    type Control;
-    /// What it tells the supervisor.
-    type Event;
-
-    /// Takes a message from the supervisor.
-    fn handle_control(&mut self, now: Time, control: Self::Control, endpoint: &mut N);
-
-    /// Takes the manager's answer to a [`Request::Join`].
-    fn handle_answer(&mut self, _now: Time, _ticket: u64, _result: Result<u32, JoinError>, _endpoint: &mut N) {}
-
-    /// Takes what the endpoint reports of the host's commands.
-    fn handle_event(&mut self, now: Time, event: genz_endpoint::Event, endpoint: &mut N);
-
-    /// Does whatever was due by `now`.
-    fn handle_timeout(&mut self, now: Time, endpoint: &mut N);
-
-    /// The next thing to tell the supervisor.
-    fn poll_event(&mut self) -> Option<Event<Self::Event>>;
-
-    /// When [`Host::handle_timeout`] is next needed.
-    fn poll_deadline(&self) -> Option<Time>;
-
-    /// On namespaces, called once in the node's own process.
-    fn start(&mut self, _watcher: Watcher) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// On namespaces, called when a watched descriptor is ready.
-    fn handle_ready(&mut self, _now: Time, _token: u32, _endpoint: &mut N) {}
-}
-
-/// What a node is told.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Control<C> {
-    /// Be the vertex with this number in a group. Answered by [`Event::Confirmed`].
-    Join(Arc<GroupPlan>, u32),
-    /// Forget this group. Answered by [`Event::Confirmed`].
-    Leave(u32),
-    /// From the manager to an endpoint.
-    Endpoint(Command),
-    /// For the host: the manager's answer to the request with this ticket.
-    Answer(u64, Result<u32, JoinError>),
-    /// Answer with [`Event::Inspected`].
-    Inspect,
-    /// Start the background flows' clock then, or with `None` stop them.
-    Flows(Option<Time>),
-    /// For the host.
-    Host(C),
-}
-
-/// What a node reports.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Event<E> {
-    /// It has joined or left this group.
-    Confirmed(u32),
-    /// It has been polling its peers, so a link may be losing everything.
-    Polling,
-    /// From the host or the endpoint to the manager.
-    Request(Request),
-    /// The answer to [`Control::Inspect`].
-    Inspected(Box<Inspection>),
-    /// From the host.
-    Host(E),
-    /// A co-simulated node was asked for what it cannot do, which ends the run.
-    Refused(String),
-    /// A co-simulated node has failed, which ends the run.
-    Broken(String),
-}
-
-/// A node's state at one moment.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Inspection {
-    /// What it has done so far.
-    pub counters: Counters,
-    /// Whether it holds no part of any collective.
-    pub idle: bool,
-    /// Whom each of its open collectives waits for, in words.
-    pub waits: Vec<String>,
-    /// The most memory that its process has held, if it has one of its own.
-    pub peak_bytes: Option<u64>,
-    /// What the background flows that end here have brought.
-    pub flows: Vec<ip::Progress>,
 }
 
 enum Role<H: Host> {
