@@ -14,7 +14,7 @@ pub struct Frame<'a> {
     pub link: Option<&'a str>,
     /// Whether it left the interface, or the end that is named first in the link's name.
     pub outbound: Option<bool>,
-    /// The components that sent and received it on this hop, if its Ethernet addresses say so.
+    /// The nodes that sent and received it on this hop, if its Ethernet addresses say so.
     pub hop: Option<[GlobalId; 2]>,
     /// A request and its response have the same place. It is the link's number in a capture of links.
     pub place: u32,

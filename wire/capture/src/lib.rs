@@ -16,6 +16,7 @@ mod atomic;
 mod buffer;
 mod compression;
 pub mod dissector;
+mod echo;
 mod error;
 mod frame;
 pub mod json;

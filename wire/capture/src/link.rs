@@ -1,8 +1,5 @@
 //! Link headers: Ethernet with any VLAN tags, and the "cooked" ones of `tcpdump -i any`.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use deku::{DekuContainerRead, DekuRead};
 use etherparse::{EtherType, Ethernet2HeaderSlice, SingleVlanHeaderSlice};
 use genz_wire::{Error, GlobalId, frame};
@@ -24,16 +21,6 @@ pub(crate) struct CapturePoint {
     /// Linux's packet type: to this host, to another, outgoing and so on.
     kind: u16,
     sender: [u8; 8],
-}
-
-/// Tells a frame that is seen again further on its way from one that was sent again.
-///
-/// A frame that is sent twice passes each place twice. So a sighting is an echo if some other place is already ahead
-/// in its count of those bytes.
-#[derive(Default)]
-pub(crate) struct EchoFilter {
-    recent: HashMap<u64, Vec<(CapturePoint, u32)>>,
-    older: HashMap<u64, Vec<(CapturePoint, u32)>>,
 }
 
 impl LinkType {
@@ -65,7 +52,7 @@ impl LinkType {
         matches!(content, Some((0x0800, [0x45..=0x4f, ..]) | (0x86dd, [0x60..=0x6f, ..]) | (0x0806, [0, 1, 8, 0, ..])))
     }
 
-    /// The components whose addresses are a frame's source and destination.
+    /// The nodes whose addresses are a frame's source and destination.
     pub(crate) fn hop(self, frame: &[u8]) -> Option<[GlobalId; 2]> {
         let header = Ethernet2HeaderSlice::from_slice(frame).ok().filter(|_| self == Self::Ethernet)?;
         let id = |mac @ [_, _, id @ ..]: frame::Mac| {
@@ -108,27 +95,6 @@ impl CapturePoint {
     pub(crate) fn is_outbound(self) -> bool {
         const PACKET_OUTGOING: u16 = 4;
         self.kind == PACKET_OUTGOING
-    }
-}
-
-impl EchoFilter {
-    pub(crate) fn is_echo(&mut self, sighting: CapturePoint, bytes: &[u8]) -> bool {
-        const FRAMES_KEPT: usize = 1 << 12;
-        const PLACES_KEPT: usize = 32;
-        if self.recent.len() == FRAMES_KEPT {
-            self.older = std::mem::take(&mut self.recent);
-        }
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes);
-        let counts = self.recent.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_default());
-        let furthest = counts.iter().map(|count| count.1).max().unwrap_or(0);
-        let Some((_, count)) = counts.iter_mut().find(|count| count.0 == sighting) else {
-            if counts.len() < PLACES_KEPT {
-                counts.push((sighting, 1));
-            }
-            return furthest > 0;
-        };
-        *count = count.saturating_add(1);
-        *count <= furthest
     }
 }
 

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use crate::buffer::ReadBuffer;
+use crate::echo::EchoFilter;
 use crate::error::ReadError;
 use crate::frame::{Content, Frame};
-use crate::link::{EchoFilter, LinkType};
+use crate::link::LinkType;
 use crate::pcap::{Capture, Entry, Record};
 use crate::text::{self, Hex, Lines, Trace};
 use crate::{Interface, compression, other_formats};

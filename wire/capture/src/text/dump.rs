@@ -1,6 +1,6 @@
 //! Dumps whose rows start with an offset: those of `xxd`, `hexdump -C`, `od`, tcpdump, tshark and Wireshark.
 
-use super::hex::{is_hex, pairs};
+use super::digits::{is_hex, pairs};
 use super::{LONGEST, Lines};
 use crate::error::ReadError;
 

@@ -3,6 +3,7 @@
 use genz_wire::{Error, Packet};
 
 use super::array::{self, Declaration};
+use super::digits::from_hex;
 use super::dump::{self, Row};
 use super::{LONGEST, Lines};
 use crate::error::ReadError;
@@ -33,25 +34,6 @@ struct Preamble {
 /// Whether a line holds hex.
 pub(super) fn recognises(line: &str) -> bool {
     Row::parse(line, 0).is_some() || from_hex(line).is_ok_and(|bytes| !bytes.is_empty())
-}
-
-/// Reads one line of hex, in either case, with or without `0x` and separators. A comment may follow it.
-pub fn from_hex(line: &str) -> Result<Vec<u8>, String> {
-    let end = ["#", "//", "/*", ";"].iter().filter_map(|mark| line.find(mark)).min().unwrap_or(line.len());
-    let mut bytes = Vec::new();
-    for word in line[..end].split(|c: char| c.is_whitespace() || ":,-_\"'{}[]\\".contains(c)) {
-        let digits = ["0x", "0X", "x"].iter().find_map(|prefix| word.strip_prefix(prefix));
-        let quote = || format!("{:?}", &word[..word.floor_char_boundary(24)]);
-        match (digits.unwrap_or(word), digits.is_some()) {
-            (digits, _) if !is_hex(digits) => {
-                return Err(format!("{} is not hex; give one packet a line, and start comments with #", quote()));
-            }
-            (digit, true) if digit.len() == 1 => bytes.push(value(digit.as_bytes()[0])),
-            (digits, _) if digits.len() % 2 == 1 => return Err(format!("{} has an odd number of hex digits", quote())),
-            (digits, _) => bytes.extend(pairs(digits)),
-        }
-    }
-    Ok(bytes)
 }
 
 impl<'a> Hex<'a> {
@@ -230,16 +212,4 @@ fn is_remark(line: &str) -> bool {
         || ["Data: ", "[Length: "].iter().any(|start| line.starts_with(start))
         || array::is_length(line)
         || line.is_empty()
-}
-
-pub(super) fn is_hex(digits: &str) -> bool {
-    digits.bytes().all(|digit| digit.is_ascii_hexdigit())
-}
-
-pub(super) fn pairs(digits: &str) -> impl Iterator<Item = u8> {
-    digits.as_bytes().as_chunks().0.iter().map(|&[high, low]| value(high) << 4 | value(low))
-}
-
-fn value(digit: u8) -> u8 {
-    (digit & 15) + if digit.is_ascii_digit() { 0 } else { 9 }
 }
