@@ -1,4 +1,4 @@
-//! The collective accelerator: a component beside a switch that combines fan-ins and repeats fan-outs.
+//! The collective accelerator: a node at a switch that combines fan-ins and repeats fan-outs.
 //!
 //! It knows little of the kinds of collective. Each packet says how it moves and how it is combined.
 //!
@@ -85,7 +85,8 @@ impl Accelerator {
         self.groups.values().flat_map(GroupState::waits).collect()
     }
 
-    /// Gives whether the sound train was for this accelerator's groups. Only collective packets have followers.
+    /// Gives whether the sound train was for this accelerator's groups. Of the packets that it acts on, only
+    /// collective ones have followers.
     #[inline]
     fn receive(&mut self, now: Time, train: Train<'_>) -> genz_wire::Result<bool> {
         let packet = train.run().first();

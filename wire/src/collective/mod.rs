@@ -72,7 +72,7 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Descriptor {
-    /// The root's rank, 24 bits.
+    /// The root rank, 24 bits.
     pub root: u32,
     /// The collective that is described, which in a control message differs from the packet's kind.
     pub subject: Kind,
@@ -90,7 +90,7 @@ pub struct Descriptor {
     pub skew: Skew,
     /// How data reaches the fabric.
     pub transfer: Transfer,
-    /// The pieces of a pipelined schedule, 24 bits.
+    /// The number of tiles in a pipelined schedule, 24 bits.
     pub tiles: u32,
     /// When a later phase starts.
     pub trigger: Trigger,

@@ -75,18 +75,16 @@ fn table(title: &str, sections: &[Section], origin: impl Fn(&[Slice]) -> &'stati
             };
             from_end |= word[0].width == 0;
             number += if section.option.is_none() { word[0].width.div_ceil(32) } else { 0 };
-            let fields: Vec<String> = word.iter().map(|slice| cell(slice, &slices, sections)).collect();
+            let fields: Vec<String> = word.iter().map(|slice| cell(slice, sections)).collect();
             writeln!(table, "| {place} | {} | {} |", fields.join(", "), origin(word)).unwrap();
         }
     }
     table
 }
 
-fn cell(slice: &Slice, siblings: &[Slice], sections: &[Section]) -> String {
+fn cell(slice: &Slice, sections: &[Section]) -> String {
     let Slice { name, at, width, shift, .. } = *slice;
-    let is_split = |other: &Slice| other.name == name && other.shift > 0;
-    let is_split =
-        siblings.iter().any(is_split) || sections.iter().flat_map(Section::slices).any(|other| is_split(&other));
+    let is_split = sections.iter().flat_map(Section::slices).any(|other| other.name == name && other.shift > 0);
     let name = if is_split { format!("`{name}[{}:{shift}]`", shift + width - 1) } else { format!("`{name}`") };
     match width {
         0 => format!("{name}: all that `len` leaves"),
