@@ -43,11 +43,6 @@ impl Reduction {
         Ok(Self { data_type, op, filter, kernel })
     }
 
-    /// The type of the input.
-    pub fn data_type(&self) -> DataType {
-        self.data_type
-    }
-
     /// The operator.
     pub fn op(&self) -> Op {
         self.op

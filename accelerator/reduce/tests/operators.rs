@@ -46,13 +46,15 @@ fn check(data_type: DataType, op: Op, filter: Option<(Filter, &str)>, values: &s
     }
 }
 
-fn reductions() -> impl Iterator<Item = Reduction> {
-    DataType::ALL.iter().flat_map(|&t| Op::ALL.iter().filter_map(move |&op| Reduction::new(t, op, None).ok()))
+fn reductions() -> impl Iterator<Item = (DataType, Reduction)> {
+    DataType::ALL
+        .iter()
+        .flat_map(|&t| Op::ALL.iter().filter_map(move |&op| Some((t, Reduction::new(t, op, None).ok()?))))
 }
 
-fn seeded(reduction: &Reduction, rank: usize) -> Vec<u8> {
+fn seeded(data_type: DataType, reduction: &Reduction, rank: usize) -> Vec<u8> {
     let mut input = vec![0; 300 * reduction.input_size()];
-    fill_seeded(reduction.data_type(), 7, rank as u32, &mut input);
+    fill_seeded(data_type, 7, rank as u32, &mut input);
     lifted(reduction, rank, &input)
 }
 
@@ -182,12 +184,12 @@ fn senseless_pairs_are_refused_by_name() {
 
 #[test]
 fn operators_commute_have_an_identity_and_mostly_associate() {
-    for reduction in reductions() {
-        let [a, b, c] = [0, 1, 2].map(|rank| seeded(&reduction, rank));
+    for (data_type, reduction) in reductions() {
+        let [a, b, c] = [0, 1, 2].map(|rank| seeded(data_type, &reduction, rank));
         let with = |a: &[u8], b: &[u8]| combined(&reduction, a, b);
         // An average takes no filter, and is carried as a sum.
         let op = if reduction.op() == Avg { Sum } else { reduction.op() };
-        let nonzero = Reduction::new(reduction.data_type(), op, Some((Filter::Ne, [0; 32]))).unwrap();
+        let nonzero = Reduction::new(data_type, op, Some((Filter::Ne, [0; 32]))).unwrap();
         let identity = lifted(&nonzero, 0, &vec![0; a.len() / reduction.carried_size() * reduction.input_size()]);
         assert_eq!(with(&identity, &a), a, "{reduction:?}");
         assert_eq!(with(&a, &b), with(&b, &a), "{reduction:?}");
@@ -197,7 +199,7 @@ fn operators_commute_have_an_identity_and_mostly_associate() {
 
 #[test]
 fn any_bytes_of_any_length_are_safe_to_combine() {
-    for reduction in reductions() {
+    for (_, reduction) in reductions() {
         let (mut acc, mut other) = (vec![0; 4096], vec![0; 4001]);
         fill_seeded(U8, 1, 0, &mut acc);
         fill_seeded(U8, 1, 1, &mut other);
