@@ -3,6 +3,7 @@
 
 use genz_wire::collective::{Collective, Head, Route};
 use genz_wire::frame::Packets;
+use genz_wire::message::WriteMsg;
 use genz_wire::train::{Run, Train};
 use genz_wire::{GlobalId, Header, MAX_PACKET, MAX_PAYLOAD, Packet, Result};
 
@@ -53,7 +54,14 @@ fn check_run(run: Run<'_>) {
 
 fn check_train(train: Train<'_>) {
     let run = train.run();
-    let Ok(first) = Collective::parse(run.first()) else { return assert_eq!(run.count(), 1) };
+    let Ok(first) = Collective::parse(run.first()) else {
+        // The only other packets that form trains are those of a message.
+        if run.count() > 1 {
+            let parsed = run.packets().map(|packet| WriteMsg::parse(packet).unwrap().payload);
+            assert!(train.payloads().map(|payload| &payload[..]).eq(parsed));
+        }
+        return;
+    };
     let mut parsed: Vec<_> = run.packets().map(|packet| Collective::parse(packet).unwrap()).collect();
     // A train shows its first packet's tag in every packet.
     parsed.iter_mut().for_each(|packet| packet.head.header.tag = first.head.header.tag);
