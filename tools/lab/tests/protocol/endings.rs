@@ -9,8 +9,7 @@ use genz_wire::ack::{Ack, reason};
 use genz_wire::collective::{Algorithm, DataType, Field, Kind, Op};
 use genz_wire::{Class, Packet};
 
-use crate::harness::{Bench, TIMEOUT, ended, head, params};
-use crate::streams::{KINDS, lossy};
+use crate::harness::{Bench, KINDS, TIMEOUT, ended, head, lossy, params, tree};
 
 fn abort(bench: &mut Bench, rank: u32, target: AbortTarget) {
     bench.tell(rank, Command::Abort { group: bench.plan.id, target });
@@ -50,7 +49,7 @@ fn p13_whenever_an_abort_comes_all_members_end_alike() {
         let mut outcomes = [0, 0];
         for step in 0..24 {
             let config = if step % 2 == 0 { Config::default() } else { lossy(step) };
-            let mut bench = Bench::with(Topology::parse("tree:2x3").unwrap(), config, |_| {});
+            let mut bench = Bench::with(tree(), config, |_| {});
             bench.post_all_but(&[5], params(kind, 300));
             bench.run_for(Span::from_us(3));
             if step < 2 {

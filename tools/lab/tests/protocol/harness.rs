@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use genz_accelerator::{Accelerator, Control};
 use genz_collective::{AbortReason, CollectiveParams, Counters, GroupPlan, Timers};
 use genz_endpoint::{Command, Completion, Endpoint, Error, Event, Post};
-use genz_fabric::driver::{Config, Driver};
+use genz_fabric::driver::{Config, Driver, Faults};
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
 use genz_manager::{GroupSpec, Manager, Output, Planner, Policy};
@@ -14,6 +14,18 @@ use genz_wire::Packet;
 use genz_wire::collective::{Collective, DataType, Head, Kind};
 
 pub const TIMEOUT: Span = Span::from_ms(1_000);
+
+pub const KINDS: [Kind; 9] = [
+    Kind::Barrier,
+    Kind::Broadcast,
+    Kind::Scatter,
+    Kind::Gather,
+    Kind::AllGather,
+    Kind::Reduce,
+    Kind::AllReduce,
+    Kind::ReduceScatter,
+    Kind::AllToAll,
+];
 
 pub struct Bench {
     pub sim: Sim<Part>,
@@ -27,6 +39,15 @@ pub struct Bench {
 pub enum Part {
     Endpoint(Box<Endpoint>),
     Accelerator(Box<Accelerator>),
+}
+
+macro_rules! either {
+    ($part:expr, $node:ident => $call:expr) => {
+        match $part {
+            Part::Endpoint($node) => $call,
+            Part::Accelerator($node) => $call,
+        }
+    };
 }
 
 pub enum Order {
@@ -84,10 +105,13 @@ impl Bench {
         self.sim.control(self.node(name), Order::Packet(packet.to_vec())).unwrap();
     }
 
+    pub fn submit(&mut self, rank: u32, post: Post) {
+        self.tell(rank, Command::Post(Box::new(post)));
+    }
+
     /// Posts with the rank's [`input`].
     pub fn post(&mut self, rank: u32, params: CollectiveParams) {
-        let post = self.post_of(rank, params);
-        self.tell(rank, Command::Post(Box::new(post)));
+        self.submit(rank, self.post_of(rank, params));
     }
 
     pub fn post_of(&self, rank: u32, params: CollectiveParams) -> Post {
@@ -118,10 +142,7 @@ impl Bench {
     pub fn settle(&mut self) {
         self.run_for(TIMEOUT * 3);
         for (node, part) in self.parts().filter(|&(node, _)| !self.sim.is_dead(node)) {
-            let (idle, waits) = match part {
-                Part::Endpoint(endpoint) => (endpoint.is_idle(), endpoint.waits()),
-                Part::Accelerator(accelerator) => (accelerator.is_idle(), accelerator.waits()),
-            };
+            let (idle, waits) = either!(part, node => (node.is_idle(), node.waits()));
             assert!(
                 idle && part.poll_deadline().is_none(),
                 "{} is not idle: {waits:?}",
@@ -165,10 +186,7 @@ impl Bench {
     pub fn counters(&self) -> Counters {
         let mut sum = Counters::default();
         for (_, part) in self.parts() {
-            sum += match part {
-                Part::Endpoint(endpoint) => endpoint.counters(),
-                Part::Accelerator(accelerator) => accelerator.counters(),
-            };
+            sum += either!(part, node => node.counters());
         }
         sum
     }
@@ -219,6 +237,18 @@ fn create(sim: &mut Sim<Part>, manager: &mut Manager, spec: &GroupSpec) -> Arc<G
     plan
 }
 
+pub fn lossy(seed: u64) -> Config {
+    Config {
+        seed,
+        faults: Faults { loss: 0.1, duplicate: 0.1, reorder: 0.1, corrupt: 0.05, down: false },
+        ..Config::default()
+    }
+}
+
+pub fn tree() -> Topology {
+    Topology::parse("tree:2x3").unwrap()
+}
+
 /// A collective of `u32`, rooted at rank 0.
 pub fn params(kind: Kind, count: u32) -> CollectiveParams {
     CollectiveParams { data_type: DataType::U32, ..CollectiveParams::new(kind, count) }
@@ -262,15 +292,6 @@ pub fn ended(completion: &Completion) -> (&AbortReason, String) {
         Err(error @ Error::Ended { reason, .. }) => (reason, error.to_string()),
         other => panic!("it was not ended: {other:?}"),
     }
-}
-
-macro_rules! either {
-    ($part:expr, $node:ident => $call:expr) => {
-        match $part {
-            Part::Endpoint($node) => $call,
-            Part::Accelerator($node) => $call,
-        }
-    };
 }
 
 impl Node for Part {

@@ -7,8 +7,7 @@ use genz_fabric::driver::Config;
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Kind, Skew, Trigger};
 
-use crate::harness::{Bench, bytes, ended, params, sum};
-use crate::streams::{KINDS, lossy};
+use crate::harness::{Bench, KINDS, bytes, ended, lossy, params, sum, tree};
 
 fn skewed(skew: Skew, kind: Kind, quorum: u32) -> CollectiveParams {
     CollectiveParams { skew, quorum, ..params(kind, 200) }
@@ -33,7 +32,7 @@ fn p19_each_input_counts_once_however_the_late_come() {
     for (seed, (kind, trigger)) in
         (0..).zip(kinds.into_iter().flat_map(|kind| [(kind, Trigger::All), (kind, Trigger::Any)]))
     {
-        let mut bench = Bench::with(Topology::parse("tree:2x3").unwrap(), lossy(seed), |spec| spec.window = 2);
+        let mut bench = Bench::with(tree(), lossy(seed), |spec| spec.window = 2);
         let params = CollectiveParams { trigger, ..skewed(Skew::TwoPhase, kind, 3) };
         bench.post_all_but(&[0, 3, 4], params);
         for rank in [4, 0, 3] {
@@ -99,8 +98,7 @@ fn a_solo_collective_runs_on_what_was_posted_ahead() {
         let (mut bench, params) = (Bench::new("tree:2x3"), skewed(Skew::Solo, kind, 0));
         let group = bench.plan.id;
         for rank in 0..6 {
-            let post = Post { ahead: true, ..bench.post_of(rank, params) };
-            bench.tell(rank, Command::Post(Box::new(post)));
+            bench.submit(rank, Post { ahead: true, ..bench.post_of(rank, params) });
         }
         for ranks in [&[][..], &[2, 4], &[0, 1, 3, 5]] {
             ranks.iter().for_each(|&rank| bench.tell(rank, Command::Enter { group, token: 0 }));

@@ -1,39 +1,15 @@
 //! Admission, the three movements, and retry.
 
 use genz_collective::{CollectiveParams, Peer};
-use genz_endpoint::{Command, Post};
+use genz_endpoint::Post;
 use genz_fabric::Span;
-use genz_fabric::driver::{Config, Faults};
+use genz_fabric::driver::Config;
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 use genz_wire::collective::{Collective, Flow, Head, Kind, Transfer};
 use genz_wire::{Class, GlobalId, Header, MAX_PACKET, Packet};
 
-use crate::harness::{Bench, bytes, expected, head, params};
-
-pub const KINDS: [Kind; 9] = [
-    Kind::Barrier,
-    Kind::Broadcast,
-    Kind::Scatter,
-    Kind::Gather,
-    Kind::AllGather,
-    Kind::Reduce,
-    Kind::AllReduce,
-    Kind::ReduceScatter,
-    Kind::AllToAll,
-];
-
-pub fn lossy(seed: u64) -> Config {
-    Config {
-        seed,
-        faults: Faults { loss: 0.1, duplicate: 0.1, reorder: 0.1, corrupt: 0.05, down: false },
-        ..Config::default()
-    }
-}
-
-fn tree() -> Topology {
-    Topology::parse("tree:2x3").unwrap()
-}
+use crate::harness::{Bench, KINDS, bytes, expected, head, lossy, params, tree};
 
 #[test]
 fn p1_a_request_with_one_wrong_credential_changes_nothing() {
@@ -77,8 +53,7 @@ fn p3_more_collectives_than_lanes_each_get_their_own_result() {
         .collect();
     for rank in 0..6 {
         for (token, &params) in (0..).zip(&all) {
-            let post = Post { token, ..bench.post_of(rank, params) };
-            bench.tell(rank, Command::Post(Box::new(post)));
+            bench.submit(rank, Post { token, ..bench.post_of(rank, params) });
         }
     }
     bench.settle();
@@ -135,10 +110,7 @@ fn p6_floats_are_added_in_tree_order_whoever_comes_first() {
         let mut bench = Bench::new("star:4");
         for rank in order {
             let input = values[rank as usize].to_le_bytes().to_vec().into();
-            bench.tell(
-                rank,
-                Command::Post(Box::new(Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), input))),
-            );
+            bench.submit(rank, Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), input));
             bench.run_for(Span::from_us(5));
         }
         bench.settle();
@@ -150,9 +122,8 @@ fn p6_floats_are_added_in_tree_order_whoever_comes_first() {
 fn p6_an_overflow_in_one_accelerator_reaches_every_caller() {
     let mut bench = Bench::new("tree:2x2");
     for (rank, value) in (0..).zip([f32::MAX, f32::MAX, 0.0, 0.0]) {
-        let post =
-            Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), value.to_le_bytes().to_vec().into());
-        bench.tell(rank, Command::Post(Box::new(post)));
+        let input = value.to_le_bytes().to_vec().into();
+        bench.submit(rank, Post::new(bench.plan.id, 0, CollectiveParams::new(Kind::AllReduce, 1), input));
     }
     bench.settle();
     assert!((0..4).all(|rank| bench.take_one(rank).result.unwrap().overflow));
@@ -188,8 +159,7 @@ fn p8_only_the_roots_ch_calls_a_broadcasts_handlers() {
     for with_ch in [0, 3] {
         let (mut bench, params) = (Bench::with(tree(), lossy(3), |_| {}), params(Kind::Broadcast, 999));
         for rank in 0..6 {
-            let post = Post { ch: rank == with_ch, ..bench.post_of(rank, params) };
-            bench.tell(rank, Command::Post(Box::new(post)));
+            bench.submit(rank, Post { ch: rank == with_ch, ..bench.post_of(rank, params) });
         }
         assert!(bench.expect_right(params).into_iter().all(|done| done.result.unwrap().call_handler == (with_ch == 0)));
     }

@@ -5,12 +5,7 @@ use std::fmt::Write;
 use genz_lab::{Algorithm, Kind, Report};
 use genz_schedule::algorithms::on_hosts;
 
-use crate::{FAST, FAULTS, TIMING_ONLY, run, scenario, time_ns};
-
-/// The nanoseconds that `bytes` take at 100 Gb/s. A collective packet and a message's both add 40 bytes to 256.
-fn link_time_ns(bytes: u32) -> f64 {
-    f64::from(bytes) * (256.0 + 40.0) / 256.0 * 8.0 / 100.0
-}
+use crate::{FAST, FAULTS, TIMING_ONLY, link_time_ns, run, run_goal, time_ns};
 
 #[test]
 fn every_algorithm_is_right_for_all_that_it_offers_with_and_without_faults() {
@@ -35,7 +30,7 @@ fn a_tiled_ring_broadcast_takes_the_time_that_theory_gives() {
     for (ranks, tiles) in [(8, 1), (8, 16), (5, 64)] {
         let line =
             format!("broadcast algorithm=ring topology=star:{ranks} tiles={tiles} {FAST} {TIMING_ONLY} count=262144");
-        let theory = link_time_ns(1 << 20) * f64::from(tiles + ranks - 2) / f64::from(tiles);
+        let theory = link_time_ns(1 << 20, 100) * f64::from(tiles + ranks - 2) / f64::from(tiles);
         let ratio = time_ns(&line) / theory;
         assert!((0.97..1.03).contains(&ratio), "{ratio} times the theory: {line}");
     }
@@ -59,7 +54,7 @@ fn multitree_is_three_times_a_ring_on_a_torus() {
 fn accelerators_keep_a_link_busy_and_halve_a_rings_time() {
     let time = |name| time_ns(&format!("all-reduce algorithm={name} topology=star:16 {TIMING_ONLY} count=4194304"));
     let accelerated = time("accelerator");
-    let (share, gain) = (link_time_ns(16 << 20) / accelerated, time("ring") / accelerated);
+    let (share, gain) = (link_time_ns(16 << 20, 100) / accelerated, time("ring") / accelerated);
     assert!((0.95..=1.0).contains(&share), "{share}");
     assert!(gain >= 1.75, "{gain}");
 }
@@ -123,10 +118,7 @@ fn check_goal(ranks: u32, bytes: u32, expected_ns: f64, rounds: impl Fn(u32) -> 
         }
         writeln!(text, "}}").unwrap();
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
-    let mut scenario = scenario(&format!("barrier topology=star:{ranks} loggp=L=2500,o=1500,g=1000,G=6"));
-    scenario.workloads[0].goal = Some(file.path().into());
-    let time_ns = genz_lab::run(&scenario).unwrap().time_ns as f64;
+    let line = format!("barrier topology=star:{ranks} loggp=L=2500,o=1500,g=1000,G=6");
+    let time_ns = run_goal(&line, &text).time_ns as f64;
     assert!((time_ns / expected_ns - 1.0).abs() <= 0.05, "{time_ns} ns against {expected_ns}");
 }

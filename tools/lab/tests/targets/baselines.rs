@@ -4,7 +4,7 @@ use genz_fabric::rng::mix;
 use genz_lab::{Algorithm, Kind};
 use genz_schedule::algorithms::on_hosts;
 
-use crate::{FAULTS, TIMING_ONLY, run, time_ns};
+use crate::{FAULTS, TIMING_ONLY, link_time_ns, run, time_ns};
 
 /// The endpoints in each server of a rail topology.
 const SERVER: f64 = 4.0;
@@ -52,7 +52,7 @@ fn every_algorithm_keeps_to_its_textbook_latency_and_bandwidth() {
                 let links =
                     format!("rate={gbps}Gb/s local-rate={gbps}Gb/s delay={delay_ns}ns local-delay={delay_ns}ns");
                 let line = format!("{kind} algorithm={algorithm} topology={shape} {links} count={count} {TIMING_ONLY}");
-                let vector_ns = f64::from(count) * 4.0 * 296.0 / 256.0 * 8.0 / f64::from(gbps);
+                let vector_ns = link_time_ns(4 * u64::from(count), gbps);
                 let ratio = time_ns(&line) / (trips * 2.0 * f64::from(delay_ns) + vectors * vector_ns);
                 assert!((0.9..=1.1).contains(&ratio), "{ratio} times the formula: {line}");
             };

@@ -1,9 +1,8 @@
 //! Awkward cases that show only in a whole run: a death, a disagreement, or a route that leaves the tree.
 
-use genz_lab::Scenario;
 use genz_lab::report::Status;
 
-use crate::scenario;
+use crate::{run_toml, scenario};
 
 #[test]
 fn nobody_goes_on_polling_a_member_that_died_after_its_last_message_was_sent() {
@@ -26,7 +25,7 @@ fn a_host_collective_can_be_ended_after_others_have_gone_on_to_the_accelerators(
         [[workload]]\ncollective = 'gather'\nalgorithm = 'direct'\nroot = 3\niterations = 2\nlate = '3=1ms'\n\
         dissent = '1:type=u32'\n\
         [[workload]]\ncollective = 'barrier'";
-    let errors = genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap().errors;
+    let errors = run_toml(text).errors;
     assert!(!errors.is_empty() && errors.iter().all(|error| error.contains("on the type")), "{errors:?}");
 }
 
@@ -34,16 +33,6 @@ fn a_host_collective_can_be_ended_after_others_have_gone_on_to_the_accelerators(
 fn an_encapsulated_request_keeps_to_the_tree_where_switches_do_not_replicate() {
     let text = "topology = 'torus:3x3'\nranks = 7\naccelerators = 's1,s2,s5'\nreplicate = false\ncollective = 'barrier'\n\
         [[group]]\nname = 'all'\nencapsulate = true";
-    let report = genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap();
+    let report = run_toml(text);
     assert_eq!((report.status, report.polls), (Status::Ok, 0));
-}
-
-#[test]
-fn a_stored_graph_and_the_other_spellings_still_run() {
-    let report = genz_lab::run(&Scenario::from_toml(include_str!("../stored/v1-graph.toml")).unwrap()).unwrap();
-    let workload = &report.workloads[0];
-    assert_eq!(
-        (report.status, &*workload.path, workload.checked, workload.bytes),
-        (Status::Ok, "accelerator", 2, 8192)
-    );
 }

@@ -1,9 +1,9 @@
 //! Recovery against its time bound, and what a run says when it cannot go on.
 
+use genz_lab::Report;
 use genz_lab::report::Status;
-use genz_lab::{Report, Scenario};
 
-use crate::{TIMING_ONLY, ending, run, scenario, time_ns};
+use crate::{TIMING_ONLY, ending, run, run_goal, run_toml, scenario, time_ns};
 
 /// `detect` and `replan` by default.
 const REACTION_NS: f64 = 110_000.0;
@@ -13,7 +13,7 @@ fn causes(report: &Report) -> Vec<&str> {
 }
 
 fn run_file(text: &str) -> Report {
-    let report = genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap();
+    let report = run_toml(text);
     assert_eq!((report.status, &report.leftover[..]), (Status::Ok, &[][..]), "{:?}", report.errors);
     report
 }
@@ -115,13 +115,9 @@ fn a_timeout_says_why_and_what_to_do() {
     let (words, _) = error(&format!("all-reduce topology=star:4 count=1M rate=1Mb/s timeout=5s {TIMING_ONLY}"));
     assert!(words.contains("still moving") && words.contains("longer timeout"), "{words}");
 
-    let goal = |ranks: [&str; 2]| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, format!("num_ranks 2\nrank 0 {{\n{}\n}}\nrank 1 {{\n{}\n}}\n", ranks[0], ranks[1]))
-            .unwrap();
-        let mut scenario = scenario("barrier topology=star:2 timeout=1s");
-        scenario.workloads[0].goal = Some(file.path().into());
-        genz_lab::run(&scenario).unwrap()
+    let goal = |[first, second]: [&str; 2]| {
+        let text = format!("num_ranks 2\nrank 0 {{\n{first}\n}}\nrank 1 {{\n{second}\n}}\n");
+        run_goal("barrier topology=star:2 timeout=1s", &text)
     };
     let computing = goal(["a: calc 3000000000\nb: send 8b to 1\nb requires a", "a: recv 8b from 0"]);
     assert_eq!((computing.status, computing.time_ns / 1_000_000), (Status::Ok, 3_000));
@@ -136,7 +132,7 @@ fn a_timeout_says_why_and_what_to_do() {
 fn nothing_is_left_after_two_failures_or_an_all_abort_and_a_death() {
     let text = "topology = 'mesh:3x6'\ncollective = 'gather'\nalgorithm = 'direct'\ncount = 24\nroot = 13\n\
         delay = '10ms'\nkill = ['e14@0us', 's5@4us']";
-    let report = genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap();
+    let report = run_toml(text);
     assert_eq!((report.missing, report.leftover), (vec![5, 14], vec![]));
     for at_ns in (0..6_000).step_by(500) {
         let line = format!("reduce topology=tree:3x4 timeout=40ms late=1=5us all-abort=4@500ns kill=s0@{at_ns}ns");

@@ -4,7 +4,7 @@ use genz_lab::report::Status;
 use genz_lab::scenario::{Group, Model, Workload};
 use genz_lab::{Kind, Report, Scenario};
 
-use crate::{TIMING_ONLY, ending, run, scenario, time_ns};
+use crate::{TIMING_ONLY, ending, link_time_ns, run, scenario, time_ns};
 
 #[track_caller]
 fn assert_near(flows: u64, packets: u64, tolerance: f64, what: &str) {
@@ -70,7 +70,7 @@ fn concurrent_groups_share_a_link() {
 
 #[test]
 fn sixteen_gibibytes_take_the_links_time() {
-    let link_ns = 16.0 * f64::from(1 << 30) * 296.0 / 256.0 * 8.0 / 100.0;
+    let link_ns = link_time_ns(16 << 30, 100);
     for (algorithm, vectors) in [("accelerator", 1.0), ("ring", 1.5)] {
         let time = time_ns(&format!("all-reduce topology=star:4 type=f64 count=2G model=flow algorithm={algorithm}"));
         assert!((time / link_ns / vectors - 1.0).abs() < 0.001, "{algorithm}: {time}");

@@ -1,4 +1,4 @@
-//! What the algorithms and the skew modes must achieve. Every time here is virtual, so none depends on the machine.
+//! What whole runs must achieve. Every time here is virtual, so none depends on the machine.
 
 mod algorithms;
 mod baselines;
@@ -9,8 +9,10 @@ mod fairness;
 mod flows;
 mod hardware;
 mod ports;
+mod reports;
 mod shortcuts;
 mod skew;
+mod stored;
 mod traces;
 
 use genz_lab::report::Status;
@@ -50,4 +52,24 @@ fn run(line: &str) -> Report {
 #[track_caller]
 fn time_ns(line: &str) -> f64 {
     run(line).time_ns as f64
+}
+
+/// Runs a scenario file's text, however that ends.
+#[track_caller]
+fn run_toml(text: &str) -> Report {
+    genz_lab::run(&Scenario::from_toml(text).unwrap()).unwrap()
+}
+
+/// Runs a GOAL file's text with the settings of `line`, however that ends.
+#[track_caller]
+fn run_goal(line: &str, text: &str) -> Report {
+    let (file, mut scenario) = (tempfile::NamedTempFile::new().unwrap(), scenario(line));
+    std::fs::write(&file, text).unwrap();
+    scenario.workloads[0].goal = Some(file.path().into());
+    genz_lab::run(&scenario).unwrap()
+}
+
+/// The nanoseconds that `bytes` take on a link. A collective packet and a message's both add 40 bytes to 256.
+fn link_time_ns(bytes: u64, gbps: u32) -> f64 {
+    bytes as f64 * (256.0 + 40.0) / 256.0 * 8.0 / f64::from(gbps)
 }

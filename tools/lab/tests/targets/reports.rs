@@ -1,0 +1,45 @@
+//! What a report says of a run's limits, and of its settings.
+
+use genz_lab::report::BoundKind;
+
+use crate::{TIMING_ONLY, run, run_goal, scenario};
+
+#[test]
+fn a_report_says_what_bounded_the_run() {
+    for (line, kind) in [
+        ("count=256K", BoundKind::Link),
+        ("count=2", BoundKind::Latency),
+        ("count=256K window=4", BoundKind::Window),
+        ("count=256K window=4 algorithm=ring", BoundKind::Window),
+        ("count=256K slots=4", BoundKind::Slots),
+        ("count=256K accelerator-rate=50Gb/s", BoundKind::Accelerator),
+        ("count=256K algorithm=ring host-reduce-rate=10Gb/s", BoundKind::Host),
+        ("late=2=1ms", BoundKind::Lateness),
+    ] {
+        let report = run(&format!("all-reduce topology=star:4 {line} {TIMING_ONLY}"));
+        assert_eq!(report.workloads[0].bound.kind, kind, "{line}");
+    }
+}
+
+#[test]
+fn a_report_gives_the_share_of_the_link_and_the_accelerators_memory() {
+    let workload =
+        |line| run(&format!("all-reduce topology=star:4 count=1M type=i32 {line} {TIMING_ONLY}")).workloads.remove(0);
+    let (accelerated, ring) = (workload("window=100"), workload("algorithm=ring"));
+    assert!((0.99..=1.0).contains(&(accelerated.link_share.unwrap() * 296.0 / 256.0)));
+    assert_eq!((accelerated.accelerator_bytes, ring.accelerator_bytes), (100 * 2 * 256, 0));
+}
+
+#[test]
+fn a_setting_that_changes_nothing_gets_a_note() {
+    let cases = ["mtu=9000", "local-rate=1Gb/s", "routing=adaptive", "tiles=4", "grace=1us", "trees=2"];
+    let cases = cases.map(|setting| {
+        (genz_lab::run(&scenario(&format!("reduce {setting}"))).unwrap(), setting.split('=').next().unwrap())
+    });
+    let with_goal = run_goal("barrier topology=star:1 host-reduce-rate=1Gb/s", "num_ranks 1\nrank 0 { a: calc 5 }");
+    for (report, key) in cases.into_iter().chain([(with_goal, "host-reduce-rate")]) {
+        let notes = report.notes;
+        assert!(notes.iter().any(|note| note.contains(key)), "{key}: {notes:?}");
+    }
+    assert_eq!(run("reduce").notes.len(), 1, "only the list of what was free");
+}
