@@ -21,7 +21,7 @@ pub struct ControlMessage {
     pub kind: Kind,
     pub collective: u64,
     pub phase: u16,
-    /// Which piece of a set of ranks `bitmap` is.
+    /// Which chunk of a set of ranks `bitmap` is.
     pub chunk: u32,
     pub params: Option<CollectiveParams>,
     pub cause: Option<Cause>,
@@ -112,9 +112,10 @@ impl ControlMessage {
         }
     }
 
-    /// A member that has the message's parameters.
+    /// A member that has the message's parameters. An activation names none, and its `chunk` may hold a count too.
     pub fn witness(&self) -> Option<u32> {
-        self.origin.or_else(|| Some(self.chunk * CHUNK_RANKS + self.bitmap.first()?))
+        let first = || self.bitmap.first().filter(|_| self.kind != Kind::Activate);
+        self.origin.or_else(|| first().map(|bit| self.chunk * CHUNK_RANKS + bit))
     }
 
     pub fn ping_kind(&self) -> PingKind {
@@ -273,5 +274,18 @@ impl ControlChannel {
     fn close(&mut self, peer: Peer) {
         self.neighbours.remove(&peer);
         self.deadline = self.deadline.filter(|_| !self.neighbours.is_empty());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_has_a_witness_and_an_activation_has_none() {
+        let message =
+            |kind, chunk| ControlMessage { chunk, bitmap: RankSet::all(1), ..ControlMessage::new(kind, 0, 0) };
+        assert_eq!(message(Kind::Probe, 1).witness(), Some(CHUNK_RANKS));
+        assert_eq!(message(Kind::Activate, 1 << 16).witness(), None);
     }
 }
