@@ -23,7 +23,7 @@ pub struct Counts {
 pub struct Blocks<'a> {
     /// How data moves.
     pub kind: Kind,
-    /// The root, if it has one.
+    /// The root rank, if it has one.
     pub root: u32,
     /// Elements in a block, unless there are `counts`.
     pub count: usize,

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use genz_fabric::Time;
 use genz_fabric::time::earliest;
-use genz_wire::GlobalId;
-use genz_wire::collective::{Cause, CauseCode, Collective, Field, Kind};
+use genz_wire::collective::{Cause, CauseCode, Collective, Kind};
 
+use crate::chunks::{self, Assembler};
 use crate::control::{ControlChannel, ControlMessage, MessageKey, PingKind};
 use crate::ranks::CHUNK_RANKS;
 use crate::tree_root::TreeRoot;
@@ -77,8 +77,7 @@ pub struct Coordinator {
     answered: VecDeque<(Arc<ControlMessage>, u32)>,
     /// The serial number of the latest roll call. Answers are remembered by it, so a new tree root must not repeat it.
     roll_call: u16,
-    /// Sets of ranks that are still coming in, chunk by chunk.
-    assembling: BTreeMap<MessageKey, BTreeMap<u32, RankSet>>,
+    assembler: Assembler,
     /// Each with its reason, once that has come.
     ended: BTreeMap<u64, Option<AbortReason>>,
     dead: BTreeSet<Peer>,
@@ -119,7 +118,7 @@ impl Coordinator {
             replies: BTreeMap::new(),
             answered: VecDeque::new(),
             roll_call: 0,
-            assembling: BTreeMap::new(),
+            assembler: Assembler::default(),
             ended: BTreeMap::new(),
             dead: BTreeSet::new(),
             failed: false,
@@ -201,8 +200,7 @@ impl Coordinator {
 
     /// A cause that concerns another vertex.
     pub fn cause_at(&self, code: CauseCode, vertex: u32) -> Cause {
-        let (rank, node) = self.identify(vertex);
-        Cause { code, field: Field::None, rank, node, first: 0, second: 0 }
+        self.plan.cause(code, vertex)
     }
 
     /// How two sets of parameters differ (P15). Each comes with a member that has it, where one is known.
@@ -277,7 +275,7 @@ impl Coordinator {
         // A number from before the first possible one, a parent that was given up, or ranks beyond the group: all ignored.
         let Some(collective) = self.unwrap_collective(packet.head.collective) else { return };
         let message = ControlMessage::of(packet, collective);
-        if self.dead.contains(&peer) && peer == Peer::Parent || !self.is_in_range(&message) {
+        if self.dead.contains(&peer) && peer == Peer::Parent || !chunks::is_in_range(&self.plan, &message) {
             return;
         }
         self.channel.heard(now, peer);
@@ -351,42 +349,11 @@ impl Coordinator {
         absentees.map(|(collective, absent)| self.plan.describe_wait(collective, absent.iter()))
     }
 
-    fn identify(&self, vertex: u32) -> (u32, GlobalId) {
-        (if vertex < self.plan.size() { vertex } else { NO_RANK }, self.plan.vertex(vertex).address)
-    }
-
     /// A control message whose bitmap is this member alone.
     fn own(&self, kind: Kind, collective: u64, phase: u16) -> ControlMessage {
         debug_assert!(self.vertex < self.plan.size(), "an accelerator speaks as a member");
         let bitmap = [self.vertex % CHUNK_RANKS].into_iter().collect();
         ControlMessage { chunk: self.vertex / CHUNK_RANKS, bitmap, ..ControlMessage::new(kind, collective, phase) }
-    }
-
-    fn is_in_range(&self, message: &ControlMessage) -> bool {
-        let rank = |bit: u32| u64::from(self.place(message).0) * u64::from(CHUNK_RANKS) + u64::from(bit);
-        let ranks = message.bitmap.last().map(rank).into_iter().chain(message.origin.map(u64::from));
-        ranks.max().is_none_or(|rank| rank < self.plan.size().into())
-    }
-
-    /// Packets that the bitmap of a fan-out takes. An abort or a mismatch blames no set of ranks, and takes one.
-    fn chunks(&self, cause: Option<Cause>) -> u32 {
-        match cause.map(|cause| cause.code) {
-            Some(CauseCode::Requested | CauseCode::Mismatch) => 1,
-            _ => self.plan.size().div_ceil(CHUNK_RANKS),
-        }
-    }
-
-    /// Whether a fan-out leaves out the chunks that have every rank (P18).
-    fn is_brief(&self, message: &ControlMessage) -> bool {
-        message.kind == Kind::Activate && self.plan.size() > 2 * CHUNK_RANKS
-    }
-
-    /// Which chunk a packet of a fan-out has, and how many packets there are.
-    fn place(&self, message: &ControlMessage) -> (u32, u32) {
-        match self.is_brief(message) {
-            true => (message.chunk & 0xffff, message.chunk >> 16),
-            false => (message.chunk, self.chunks(message.cause)),
-        }
     }
 
     /// Checks a ping's parameters against this member's, and against those of the last ping passed on (P15).
@@ -482,26 +449,7 @@ impl Coordinator {
 
     /// Turns an abort or an activation into a directive, once all of its bitmap is here.
     fn obey(&mut self, message: &ControlMessage) {
-        let (whole, (chunk, packets)) = (MessageKey { chunk: 0, ..message.key() }, self.place(message));
-        // Only a faulty parent sends a chunk beyond the set.
-        if chunk >= self.chunks(message.cause) {
-            return;
-        }
-        let chunks = self.assembling.entry(whole).or_default();
-        chunks.insert(chunk, message.bitmap.clone());
-        if chunks.len() < packets as usize {
-            return;
-        }
-        let (chunks, size) = (self.assembling.remove(&whole).unwrap_or_default(), self.plan.size());
-        let is_brief = self.is_brief(message);
-        let assemble = || {
-            let all = if is_brief { RankSet::all(size) } else { RankSet::new() };
-            let chunk = |index| chunks.get(&index).map_or(all.chunk(index), |chunk| chunk.chunk(0));
-            let mut ranks = RankSet::new();
-            (0..size.div_ceil(CHUNK_RANKS)).for_each(|index| _ = ranks.merge_chunk(index, chunk(index)));
-            ranks
-        };
-        let ranks = self.plan.shared_set(|| (is_brief, chunks.clone()), assemble);
+        let Some(ranks) = self.assembler.add(&self.plan, message) else { return };
         let collective = message.collective;
         match (message.kind, message.cause, message.params) {
             (Kind::Activate, _, Some(params)) if !self.is_ended(collective) => {
@@ -588,7 +536,7 @@ impl Coordinator {
             return self.send_abort(now, collective, &AbortReason { all, ..reason }, data);
         }
         // P14, P16, P17: a roll call finds who is missing, and what has been posted.
-        let (cause, chunks) = (Some(reason.cause), self.chunks(Some(reason.cause)));
+        let (cause, chunks) = (Some(reason.cause), chunks::count(&self.plan, Some(reason.cause)));
         let serial = self.tree_root().start_roll_call(collective, reason, chunks);
         let roll_call = ControlMessage { cause, ..ControlMessage::new(Kind::RollCall, collective, serial) };
         self.fan_out(now, &roll_call, &RankSet::new(), data);
@@ -637,13 +585,8 @@ impl Coordinator {
     }
 
     fn fan_out(&mut self, now: Time, message: &ControlMessage, ranks: &RankSet, data: &dyn DataPlane) {
-        let (is_brief, all) = (self.is_brief(message), RankSet::all(self.plan.size()));
-        let is_needed = |&chunk: &u32| !is_brief || chunk == 0 || ranks.chunk(chunk) != all.chunk(chunk);
-        let chunks = Vec::from_iter((0..self.chunks(message.cause)).filter(is_needed));
-        for &chunk in &chunks {
-            let bitmap = RankSet::from_bitmap(ranks.chunk(chunk));
-            let chunk = if is_brief { (chunks.len() as u32) << 16 | chunk } else { chunk };
-            self.send_down(now, ControlMessage { chunk, bitmap, ..message.clone() }, data);
+        for packet in chunks::cut(&self.plan, message, ranks) {
+            self.send_down(now, packet, data);
         }
     }
 }

@@ -3,9 +3,12 @@
 
 mod abort;
 mod blocks;
+mod chunks;
 mod congestion;
 mod control;
 mod coordinator;
+mod counters;
+mod handover;
 mod health;
 mod params;
 mod phases;
@@ -18,14 +21,14 @@ mod tree_root;
 pub use abort::{AbortReason, Diagnosis, NO_NODE, NO_RANK, STILL_MOVING};
 pub use blocks::{Blocks, Counts};
 pub use congestion::{Congestion, CongestionWindow};
-pub use control::PingKind;
 pub use coordinator::{Coordinator, DataPlane, Directive, MemberStatus};
+pub use counters::Counters;
 pub use health::Health;
 pub use params::{CollectiveParams, Phase};
 pub use phases::COLLECTED;
 pub use plan::{GroupPlan, MessageTuning, Peer, PlanCache, Split, Vertex, destination_context, unwrap_collective};
 pub use ranks::RankSet;
-pub use retry::{Counters, POLL_SPAN, PollTimer, Segments, Timers, Window};
+pub use retry::{POLL_SPAN, PollTimer, Segments, Timers, Window};
 
 /// Collectives of one group that a member may have open, as a length.
 pub const MAX_OPEN: usize = genz_fabric::limits::OPEN_COLLECTIVES.max as usize;

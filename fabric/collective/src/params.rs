@@ -45,7 +45,7 @@ pub struct CollectiveParams {
     pub activate: Activate,
 }
 
-/// One round of a skewed collective.
+/// One pass of a skewed collective.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Phase {
     /// From 0.

@@ -6,7 +6,7 @@ use genz_fabric::Time;
 use genz_wire::collective::{Kind, Skew, Trigger};
 
 use crate::control::ControlMessage;
-use crate::recovery::Activations;
+use crate::handover::Activations;
 use crate::{CollectiveParams, GroupPlan, RankSet};
 
 /// The `phase` of a Done control message that says: my program has its result, and my engine has nothing left to do.

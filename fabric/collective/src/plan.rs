@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use genz_fabric::NodeId;
 use genz_fabric::topology::Topology;
-use genz_wire::collective::{Acked, Head};
+use genz_wire::collective::{Acked, Cause, CauseCode, Head};
 use genz_wire::{GlobalId, Header};
 use serde::{Deserialize, Serialize};
 
-use crate::recovery::{Handover, Resumption};
-use crate::{RankSet, Timers};
+use crate::handover::{Handover, Resumption};
+use crate::{NO_RANK, RankSet, Timers};
 
 /// A group: its members, the tree that spans them, and what they have agreed to use.
 ///
@@ -225,6 +225,12 @@ impl GroupPlan {
             below = self.vertex(parent);
         }
         Peer::Parent
+    }
+
+    /// A cause that concerns `vertex`.
+    pub fn cause(&self, code: CauseCode, vertex: u32) -> Cause {
+        let rank = if vertex < self.size() { vertex } else { NO_RANK };
+        Cause { code, rank, node: self.vertex(vertex).address, ..Cause::default() }
     }
 
     /// One line of a status report: for which vertices `collective` waits.

@@ -1,4 +1,4 @@
-//! Sets of ranks, and the pieces in which they travel.
+//! Sets of ranks, and the chunks in which they travel.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -80,7 +80,7 @@ impl RankSet {
         }
     }
 
-    /// `rank 3`, or `ranks 0-2,5`.
+    /// `rank 3`, or `ranks 0-2, 5`.
     pub fn listed(&self) -> String {
         format!("{} {self}", if self.len() == 1 { "rank" } else { "ranks" })
     }
