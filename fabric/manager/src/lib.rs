@@ -5,12 +5,15 @@
 mod join;
 mod manager;
 mod monitor;
+mod multicast;
 mod planner;
+mod spec;
 mod split;
 mod tree;
 
 pub use join::{JoinError, Request};
 pub use manager::{Manager, Output, Recovery};
 pub use monitor::Policy;
-pub use planner::{Change, GroupSpec, PlanError, Planner};
+pub use planner::{Change, PlanError, Planner};
+pub use spec::GroupSpec;
 pub use split::SplitSpec;

@@ -72,8 +72,7 @@ impl Monitor {
     /// Looks for links that take packets and deliver none. `interval` is the time between two sweeps.
     pub fn sweep(&mut self, now: Time, topology: &Topology, stats: &Stats, interval: Span) {
         for (link, ends) in (0..).map(LinkId).zip(&stats.links).filter(|&(link, _)| !topology.link(link).internal) {
-            let is_explained = self.failed.links.contains(&link)
-                || topology.link(link).ends.iter().any(|end| self.failed.nodes.contains(end));
+            let is_explained = self.failed.links.contains(&link) || self.has_dead_end(topology, link);
             let mut was_silent = false;
             let silent_since = [0, 1].map(|side| {
                 let (sent, received) = (ends[side].packets, ends[1 - side].received);
@@ -107,9 +106,7 @@ impl Monitor {
         while let Some((since, _, report)) = self.reports.pop_front_if(|(_, due, _)| *due <= until) {
             let (element, has_failed, is_news) = match report {
                 // A dead node explains its links' silence.
-                Report::Silent(link, _)
-                    if topology.link(link).ends.iter().any(|end| self.failed.nodes.contains(end)) =>
-                {
+                Report::Silent(link, _) if self.has_dead_end(topology, link) => {
                     has_changed |= self.silent.remove(&link);
                     continue;
                 }
@@ -185,5 +182,9 @@ impl Monitor {
         failed.links.extend(&silent);
         let returned = self.returned.iter().map(|(&link, &(_, at, _))| (link, at)).collect();
         Health { serial: self.serial, failed, silent, returned, avoided, ..Health::default() }
+    }
+
+    fn has_dead_end(&self, topology: &Topology, link: LinkId) -> bool {
+        topology.link(link).ends.iter().any(|end| self.failed.nodes.contains(end))
     }
 }

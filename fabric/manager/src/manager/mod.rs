@@ -17,7 +17,8 @@ use genz_wire::collective::Cause;
 
 use crate::join::{self, JoinError, PendingJoin, Request};
 use crate::monitor::{Monitor, Policy, Report};
-use crate::planner::{Change, GroupSpec, PlanError, Planner};
+use crate::planner::{Change, PlanError, Planner};
+use crate::spec::GroupSpec;
 
 /// Makes and dissolves a fabric's groups, and keeps them and its routes off the failures that nodes report.
 pub struct Manager {

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genz_collective::recovery::{Announcement, Handover, Progress};
-use genz_collective::{AbortReason, GroupPlan, NO_RANK, RankSet, Vertex};
+use genz_collective::{AbortReason, GroupPlan, RankSet, Vertex};
 use genz_fabric::failures::{Element, Failures};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::{NodeId, Time};
-use genz_wire::collective::{Cause, CauseCode};
+use genz_wire::collective::CauseCode;
 
 use super::{Manager, Output, Recovery, Suspension};
 
@@ -201,6 +201,5 @@ fn accelerators(plan: &GroupPlan) -> impl Iterator<Item = u32> + use<> {
 
 /// The reason that blames a vertex. Each member adds what it knows of the failures.
 fn unreachable(plan: &GroupPlan, vertex: u32, missing: RankSet) -> AbortReason {
-    let (rank, node) = (if vertex < plan.size() { vertex } else { NO_RANK }, plan.vertex(vertex).address);
-    AbortReason { all: true, cause: Cause { code: CauseCode::Unreachable, rank, node, ..Cause::default() }, missing }
+    AbortReason { all: true, cause: plan.cause(CauseCode::Unreachable, vertex), missing }
 }
