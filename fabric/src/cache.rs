@@ -1,4 +1,4 @@
-//! Working with the processor's caches.
+//! Hints that make memory faster: prefetches, stores that pass the caches by, and huge pages.
 
 use genz_wire::MAX_PAYLOAD;
 

@@ -79,8 +79,8 @@ impl Failures {
 
     /// The first of them that a packet would meet on this path.
     pub fn first_on(&self, path: &[Port]) -> Option<Element> {
-        let elements = path.iter().flat_map(|port| [Element::Link(port.link), Element::Node(port.peer)]);
-        elements.into_iter().find(|&element| self.contains(element))
+        let mut elements = path.iter().flat_map(|port| [Element::Link(port.link), Element::Node(port.peer)]);
+        elements.find(|&element| self.contains(element))
     }
 
     /// The parts of the fabric that are left.

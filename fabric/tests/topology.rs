@@ -54,10 +54,10 @@ fn every_route_is_a_shortest_path_within_the_diameter() {
     for shape in SHAPES.split_whitespace() {
         for routes in [routes(shape), as_graph(routes(shape).topology())] {
             let topology = routes.topology();
-            let stations = || topology.endpoints().iter().chain(topology.accelerators()).copied();
-            for from in stations() {
+            let nodes = || topology.endpoints().iter().chain(topology.accelerators()).copied();
+            for from in nodes() {
                 let hops = distances(topology, from);
-                for to in stations().filter(|&to| to != from) {
+                for to in nodes().filter(|&to| to != from) {
                     let path = routes.path(from, to).unwrap();
                     let time = path.iter().fold(Span::ZERO, |sum, port| sum + topology.link(port.link).crossing_time());
                     assert_eq!(path.len(), hops[to.0 as usize], "{shape} ({topology}): {from:?} to {to:?}");

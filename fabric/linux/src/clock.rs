@@ -23,7 +23,7 @@ impl Clock {
 
     /// A clock that reads `now`, as one on another host has just done.
     pub fn reading(now: Time) -> Self {
-        Self { origin_ns: monotonic_ns().saturating_sub((now - Time::ZERO).as_ns()) }
+        Self { origin_ns: monotonic_ns().saturating_sub(now.as_ns()) }
     }
 
     /// The fabric's time.

@@ -10,11 +10,12 @@ use genz_fabric::{NodeId, limits};
 use genz_wire::{MAX_PACKET, frame};
 
 use crate::Error;
+use crate::device::ETHERNET_HEADER;
 
 /// The MTU of links where none is given. A system call costs far more than the bytes that it moves.
 pub const DEFAULT_MTU: u32 = 65_000;
 /// The subtype, the version and the longest packet.
-pub(crate) const LEAST_MTU: usize = frame::HEADER_LEN - 14 + MAX_PACKET;
+pub(crate) const LEAST_MTU: usize = frame::HEADER_LEN - ETHERNET_HEADER + MAX_PACKET;
 /// The most that a TAP interface takes.
 const MOST_MTU: usize = 65_521;
 

@@ -123,7 +123,8 @@ pub(crate) fn detach() {
 
 /// Makes the next child the first process of a new PID namespace, with the right to make network namespaces.
 ///
-/// A process that has that right already, and those to set them up, does without a user namespace, so root stays root in the nodes.
+/// A process that has that right already, and those to set them up, does without a user namespace, so root stays
+/// root in the nodes.
 pub(crate) fn isolate() -> Result<(), Error> {
     let (user, group, _) = (geteuid(), getegid(), *STARTED_AS_ROOT);
     if has_network_rights() && unshare(CloneFlags::CLONE_NEWPID).is_ok() {
@@ -185,6 +186,6 @@ impl AsFd for Namespace {
 /// Whether a process has been stopped by a signal or by a debugger.
 pub fn is_stopped(pid: u32) -> bool {
     // The state follows the command's name, which is in parentheses and may hold any character.
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
 }

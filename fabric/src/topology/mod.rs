@@ -1,7 +1,8 @@
 //! The graph of a fabric: its nodes, their names and addresses, and the links between them.
 //!
 //! Node ids run through the endpoints, then the switches, then the accelerators. An accelerator has one link, to
-//! its switch. An endpoint may have several, of which the first, its uplink, leads to every other endpoint. Two nodes share at most one link, so a neighbour names a port.
+//! its switch. An endpoint may have several, of which the first, its uplink, leads to every other endpoint. Two
+//! nodes share at most one link, so a neighbour names a port.
 
 mod build;
 mod placement;

@@ -40,7 +40,7 @@ pub enum Shape {
     /// Servers with a switch inside each. Every endpoint also has a link to its rail, which joins those that have the
     /// same place in their servers. The servers' switches are numbered first, then the leaves, then the spines.
     Rail {
-        /// Machines.
+        /// How many servers there are.
         servers: u32,
         /// Endpoints in each, and so rails.
         endpoints: u32,
