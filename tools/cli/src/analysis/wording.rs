@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use genz_check::explain::{CollectiveSummary, Explanation, LinkLoad, Outcome};
 use genz_wire::collective::{Algorithm, Skew};
 
-use super::pictures::time;
+use super::pictures::svg::time;
 use crate::output::counted;
 
 /// The columns of [`row`].

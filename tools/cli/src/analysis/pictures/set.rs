@@ -6,6 +6,7 @@ use super::map::{Heat, Map};
 use super::page::Page;
 use super::svg::Figure;
 use super::timeline::Timeline;
+use super::{nodes, tiers};
 
 /// What goes into each of the three files.
 pub struct Pictures {
@@ -37,8 +38,9 @@ impl Pictures {
     /// Takes each group's name, and its tree as pairs of child and parent.
     pub fn trees(&mut self, map: &Map, mut trees: impl ExactSizeIterator<Item = (String, Vec<[usize; 2]>)>) {
         const MOST_TREES: usize = 4;
+        let draw = if map.is_large() { tiers::tree } else { nodes::tree };
         for (group, edges) in trees.by_ref().take(MOST_TREES) {
-            self.page.figure(format_args!("Aggregation tree of group {group}"), &map.tree(&edges));
+            self.page.figure(format_args!("Aggregation tree of group {group}"), &draw(map, &edges));
         }
         if trees.len() > 0 {
             self.page.note(format_args!("The trees of {} more groups are left out.", trees.len()));
@@ -48,7 +50,8 @@ impl Pictures {
     /// `whose` follows each heading.
     pub fn loads(&mut self, whose: &str, map: &Map, heat: &Heat) {
         if map.links.iter().any(|link| link.bytes != [0, 0]) {
-            self.page.figure(format_args!("Load on each link{whose}"), &map.loads(heat));
+            let draw = if map.is_large() { tiers::loads } else { nodes::loads };
+            self.page.figure(format_args!("Load on each link{whose}"), &draw(map, heat));
             self.page.figure(format_args!("Busiest links{whose}"), &map.busiest());
         }
     }

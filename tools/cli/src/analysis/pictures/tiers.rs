@@ -13,9 +13,12 @@ const MOST_CELLS: usize = 256;
 /// One direction of a link: its bytes, its sender and its receiver.
 type Direction = (u64, usize, usize);
 
-/// Each direction of each link, under the tier that it reaches and above the one that it leaves.
+/// Each direction of each link, between the tiers that it joins.
 pub fn loads(map: &Map, heat: &Heat) -> Figure {
-    let (tiers, tier_of) = tiers(map);
+    let (tiers, mut tier_of) = (map.tiers(), vec![0; map.nodes.len()]);
+    for (tier, nodes) in tiers.iter().enumerate() {
+        nodes.iter().for_each(|&node| tier_of[node] = tier);
+    }
     let mut strips = BTreeMap::<_, Vec<Direction>>::new();
     for link in &map.links {
         let [a, b] = link.ends;
@@ -52,7 +55,7 @@ pub fn tree(map: &Map, edges: &[[usize; 2]]) -> Figure {
         *fan_ins.entry(parent).or_default() += 1;
     }
     let mut figure = Figure::default();
-    for (tier, nodes) in tiers(map).0.iter().enumerate().rev() {
+    for (tier, nodes) in map.tiers().iter().enumerate().rev() {
         draw_tier(&mut figure, describe(map, tier, nodes));
         draw_strip(&mut figure, "", nodes, |cell| {
             let node =
@@ -72,15 +75,6 @@ pub fn tree(map: &Map, edges: &[[usize; 2]]) -> Figure {
     }
     figure.legend(LEFT, TREE_KEYS.map(|(colour, name)| (Key::Fill(colour), name)));
     figure
-}
-
-/// The nodes of each tier, and the tier of each node.
-fn tiers(map: &Map) -> (Vec<Vec<usize>>, Vec<usize>) {
-    let (tiers, mut tier_of) = (map.tiers(), vec![0; map.nodes.len()]);
-    for (tier, nodes) in tiers.iter().enumerate() {
-        nodes.iter().for_each(|&node| tier_of[node] = tier);
-    }
-    (tiers, tier_of)
 }
 
 fn describe(map: &Map, tier: usize, nodes: &[usize]) -> String {

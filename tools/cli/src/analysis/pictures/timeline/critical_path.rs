@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Band, Leg, Stay};
+use super::model::{Band, Leg, Stay};
 
 /// Sets the path of bands that ran together. It goes back from the last to finish, each time to whoever entered last.
 pub fn trace(bands: &mut [Band]) {

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::axis::{COLUMNS, LEFT, TimeAxis};
-use super::{Activity, Band, Interval, Timeline, marks};
+use super::marks;
+use super::model::{Activity, Band, Interval, Stay, Timeline};
 use crate::analysis::pictures::svg::{self, Anchor, Figure, INK, Key, MUTED, PALETTE};
 
 const HEADING_HEIGHT: f64 = 26.0;
@@ -139,7 +140,7 @@ impl<'a> BandLayout<'a> {
         self.y(usize::MAX) + self.row_height * if self.has_other_row() { 0.5 } else { -0.5 } + 4.0
     }
 
-    fn retries(&self) -> impl Iterator<Item = &super::Stay> {
+    fn retries(&self) -> impl Iterator<Item = &Stay> {
         let stays = self.band.stays.iter().filter(|stay| stay.retries > 0 && self.band.summary.is_empty());
         stays.filter(|stay| self.shown.binary_search(&stay.row).is_ok())
     }

@@ -4,7 +4,8 @@ use genz_lab::history::Levels;
 use genz_wire::MAX_PACKET;
 
 use super::axis::{COLUMNS, LEFT, RIGHT, TimeAxis};
-use super::{Timeline, marks};
+use super::marks;
+use super::model::Timeline;
 use crate::analysis::pictures::svg::{self, Anchor, FAINT, Figure, INK, MUTED, PALETTE};
 
 const HEIGHT: f64 = 56.0;

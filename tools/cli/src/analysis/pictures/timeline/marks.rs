@@ -3,9 +3,9 @@
 use super::axis::TimeAxis;
 use crate::analysis::pictures::svg::{self, Anchor, Figure, INK, WIDTH};
 
-/// The most lines of labels. A mark that finds no room in them has its words under the pointer.
-const MOST_LANES: usize = 4;
-const LANE_HEIGHT: f64 = 16.0;
+/// The most rows of labels. A mark that finds no room in them has its words under the pointer.
+const MOST_ROWS: usize = 4;
+const ROW_HEIGHT: f64 = 16.0;
 const MOST_LINES: usize = 200;
 
 /// Something that happened at one moment.
@@ -32,19 +32,19 @@ impl Mark {
 
 /// Writes the labels at the figure's top, and gives the height that they take.
 pub fn draw_labels(figure: &mut Figure, axis: &TimeAxis, marks: &[Mark]) -> f64 {
-    let mut lanes: Vec<f64> = Vec::new();
+    let mut rows: Vec<f64> = Vec::new();
     for mark in marks {
         let (label, x) = (mark.label(), axis.x(mark.at_ns));
         let width = svg::width(&label);
         let left = (x - width / 2.0).clamp(0.0, WIDTH - width);
-        let lane = lanes.iter().position(|&taken| taken + 8.0 < left).unwrap_or(lanes.len());
-        if lane < MOST_LANES {
-            lanes.resize(lanes.len().max(lane + 1), 0.0);
-            lanes[lane] = left + width;
-            figure.text((left + width / 2.0, 8.0 + lane as f64 * LANE_HEIGHT), Anchor::Middle, INK, label);
+        let row = rows.iter().position(|&taken| taken + 8.0 < left).unwrap_or(rows.len());
+        if row < MOST_ROWS {
+            rows.resize(rows.len().max(row + 1), 0.0);
+            rows[row] = left + width;
+            figure.text((left + width / 2.0, 8.0 + row as f64 * ROW_HEIGHT), Anchor::Middle, INK, label);
         }
     }
-    lanes.len() as f64 * LANE_HEIGHT
+    rows.len() as f64 * ROW_HEIGHT
 }
 
 /// A failure is a solid line under a cross, and a recovery a dashed line under a dot.
