@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test binary uses its own part of this module")]
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -9,6 +10,19 @@ use std::sync::OnceLock;
 /// The `genz` under test.
 pub fn genz() -> Command {
     Command::new(env!("CARGO_BIN_EXE_genz"))
+}
+
+/// `genz` on the words of `line`, in `folder`.
+pub fn genz_in(folder: impl AsRef<Path>, line: &str) -> Command {
+    let mut command = genz();
+    command.current_dir(folder).args(line.split_whitespace());
+    command
+}
+
+/// Writes a file that may be run.
+pub fn write_script(path: &Path, text: &str) {
+    std::fs::write(path, text).unwrap();
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 /// The root of the checkout.

@@ -1,13 +1,12 @@
 //! A fabric split between two machines, which here are two network namespaces joined at MTU 1500.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::common::{expect, genz, have, namespaces, root};
+use crate::common::{expect, genz, have, namespaces, root, write_script};
 use crate::processes::{Running, eventually};
 
 const SPLIT: &str = "version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }";
@@ -60,9 +59,7 @@ impl Hosts {
         let script = format!(
             "#!/bin/sh\nwhile [ $1 != 192.0.2.2 ]; do shift; done\nshift\nexec {remote} \"hostname beta; $*\"\n"
         );
-        fs::write(&agent, script)
-            .and_then(|()| fs::set_permissions(&agent, fs::Permissions::from_mode(0o755)))
-            .unwrap();
+        write_script(&agent, &script);
         self.holders.iter().for_each(|host| _ = expect(inside(host).args(["ip", "link", "set", "lo", "up"]), 0));
         let own = match mpi {
             "openmpi" => {

@@ -14,7 +14,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::common::{expect, genz, have, namespaces, skip, tcpdump_captures};
+use crate::common::{expect, genz_in, have, namespaces, skip, tcpdump_captures};
 use crate::processes::{Running, await_end, descendants, eventually, lives, send};
 
 /// A runtime folder of the test's own. Whatever is up in it goes down when the test ends.
@@ -38,8 +38,7 @@ impl Site {
     }
 
     fn genz(&self, words: &str) -> Command {
-        let mut command = genz();
-        command.args(words.split_whitespace()).current_dir(self.0.path());
+        let mut command = genz_in(&self.0, words);
         command.env("GENZ_RUNTIME_DIR", self.path("run")).env_remove("GENZ_FABRIC");
         command
     }

@@ -4,11 +4,10 @@
 mod common;
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use common::{expect, genz, have, namespaces, skip};
+use common::{expect, genz, have, namespaces, skip, write_script};
 use tempfile::TempDir;
 
 /// What Open MPI needs to run many ranks as any user on any machine.
@@ -145,8 +144,7 @@ fn jobs_that_a_script_starts_have_groups_of_their_own() {
         let (script, job) = (program.folder.path().join("script"), format!("{} \"$@\"", program.launcher()));
         // Two of Open MPI's launchers can fail if they make the same session folder at once.
         let pair = |steps| format!("TMPDIR=$PWD {job} {steps} 1 &\n{job} {steps} 5000\nwait $!\n");
-        fs::write(&script, format!("#!/bin/sh -e\n{}{}", pair("first"), pair("second"))).unwrap();
-        fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+        write_script(&script, &format!("#!/bin/sh -e\n{}{}", pair("first"), pair("second")));
         let launcher = mpirun(script.to_str().unwrap(), &["--mpicc", &format!("mpicc.{}", program.mpi)]);
         let err = program.launch(launcher, "-n 2 ./program", 0);
         assert!(err.contains("480 calls offloaded and 0 not"), "{err}");
@@ -308,8 +306,7 @@ fn the_folder_of_a_killed_job_goes_with_the_next() {
             .count()
     };
     let launcher = temporary.path().join("launcher");
-    fs::write(&launcher, "#!/bin/sh\nkill -KILL $PPID\n").unwrap();
-    fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755)).unwrap();
+    write_script(&launcher, "#!/bin/sh\nkill -KILL $PPID\n");
     let mut killed = mpirun(launcher.to_str().unwrap(), &["--mpicc", "mpicc.mpich"]);
     assert!(!killed.args(["-n", "1", "true"]).env("TMPDIR", temporary.path()).status().unwrap().success());
     assert_eq!(folders(), 1);

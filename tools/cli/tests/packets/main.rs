@@ -1,4 +1,4 @@
-//! `genz decode`, `encode`, `dissector` and `conform`, and the sample captures.
+//! `genz decode`, `encode`, `dissector`, `formats` and `conform`, and the sample captures.
 
 #[path = "../common/mod.rs"]
 mod common;

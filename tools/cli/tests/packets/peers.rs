@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex};
 
 use tempfile::TempDir;
 
-use crate::common::{expect, genz, have, root};
+use crate::common::{expect, genz, genz_in, have, root};
 use crate::conform::broken;
 use crate::{can_make_links, on_a_link};
 
@@ -33,8 +33,7 @@ fn folder() -> TempDir {
     }
     fs::write(folder.path().join("posts.toml"), scenario).unwrap();
     let flags = "plan posts.toml --window 16 --retry 20ms --timeout 2s --scramble 5";
-    fs::write(folder.path().join("plan.json"), expect(genz().args(flags.split(' ')).current_dir(&folder), 0).0)
-        .unwrap();
+    fs::write(folder.path().join("plan.json"), expect(&mut genz_in(&folder, flags), 0).0).unwrap();
     folder
 }
 
@@ -49,9 +48,8 @@ fn peer(node: &str) -> String {
 }
 
 fn in_lockstep(folder: &Path, node: &str, defect: &str) -> Command {
-    let mut command = genz();
-    command.args("conform --plan plan.json --scenario posts.toml --timeout 100ms --cosim".split(' '));
-    command.arg(format!("{node}={} {defect}", peer(node))).current_dir(folder);
+    let mut command = genz_in(folder, "conform --plan plan.json --scenario posts.toml --timeout 100ms --cosim");
+    command.arg(format!("{node}={} {defect}", peer(node)));
     command
 }
 

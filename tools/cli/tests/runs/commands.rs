@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::common::{expect, genz, namespaces, report, taps};
+use crate::common::{expect, genz, genz_in, namespaces, report, taps};
 
 /// The commands that run a workload, where this host allows them.
 fn verbs() -> Vec<&'static str> {
@@ -13,7 +13,7 @@ fn verbs() -> Vec<&'static str> {
 }
 
 fn in_folder(folder: &Path, line: &str, status: i32) -> (String, String) {
-    expect(genz().current_dir(folder).args(line.split_whitespace()), status)
+    expect(&mut genz_in(folder, line), status)
 }
 
 fn of_ranks(report: &Value, key: &str) -> Vec<Value> {

@@ -1,24 +1,17 @@
 //! `--cosim`, `genz vectors` and `--coverage`. `make -C examples/rtl` runs them with real RTL.
 
 use std::fs;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::common::{expect, genz, have, root};
+use crate::common::{expect, genz_in, have, root};
 
 const LOSSY: &str =
     "all-reduce --topology tree:2x2 --type u32 --count 300 --iterations 3 --loss 5% --corrupt 1% --seed 4";
 /// The shell's way to answer one line with nothing.
 const PASS: &str = "read -r line; echo wait";
-
-fn command(folder: &Path, line: &str) -> Command {
-    let mut command = genz();
-    command.current_dir(folder).args(line.split_whitespace());
-    command
-}
 
 fn replay(node: &str) -> String {
     format!("{node}=python3 '{}' {node}.jsonl", root().join("examples/rtl/replay.py").display())
@@ -27,7 +20,7 @@ fn replay(node: &str) -> String {
 /// What a node of a barrier among two says when it is played by this command.
 #[track_caller]
 fn failure(flags: &str, cosim: &str, status: i32) -> String {
-    expect(command(&root(), &format!("sim barrier --topology star:2 {flags} --cosim")).arg(cosim), status).1
+    expect(genz_in(root(), &format!("sim barrier --topology star:2 {flags} --cosim")).arg(cosim), status).1
 }
 
 #[test]
@@ -37,16 +30,16 @@ fn a_node_that_replays_its_vectors_gives_the_same_capture_however_slow() {
     }
     let folder = tempfile::tempdir().unwrap();
     let (at, read) = (folder.path(), |name: &str| fs::read(folder.path().join(name)).unwrap());
-    let (out, _) = expect(&mut command(at, &format!("sim {LOSSY} --capture own.pcapng --json")), 0);
+    let (out, _) = expect(&mut genz_in(at, &format!("sim {LOSSY} --capture own.pcapng --json")), 0);
     assert!(serde_json::from_str::<Value>(&out).unwrap()["retransmissions"].as_u64() > Some(0));
     for node in ["a0", "a1", "e2"] {
-        expect(&mut command(at, &format!("vectors {LOSSY} --node {node} -o {node}.jsonl")), 0);
-        expect(command(at, &format!("sim {LOSSY} --capture other.pcapng --cosim")).arg(replay(node)), 0);
+        expect(&mut genz_in(at, &format!("vectors {LOSSY} --node {node} -o {node}.jsonl")), 0);
+        expect(genz_in(at, &format!("sim {LOSSY} --capture other.pcapng --cosim")).arg(replay(node)), 0);
         assert!(read("own.pcapng") == read("other.pcapng"), "{node}");
     }
     let slow = replay("a1").replacen('=', "=(sleep 1; cat) | ", 1);
     let both = ["--cosim", &slow, "--cosim", &replay("e2")];
-    expect(command(at, &format!("sim {LOSSY} --capture slow.pcapng")).args(both), 0);
+    expect(genz_in(at, &format!("sim {LOSSY} --capture slow.pcapng")).args(both), 0);
     assert!(read("own.pcapng") == read("slow.pcapng"));
 }
 
@@ -57,10 +50,10 @@ fn a_members_wrong_result_is_caught() {
     };
     let run = |done: &str, status| {
         let line = "sim all-reduce --topology star:1 --type u8 --count 1 --cosim";
-        let (out, err) = expect(command(&root(), line).arg(member(done)), status);
+        let (out, err) = expect(genz_in(root(), line).arg(member(done)), status);
         out + &err
     };
-    let (vectors, _) = expect(&mut command(&root(), "vectors --topology star:1 --type u8 --count 1 --node e0"), 0);
+    let (vectors, _) = expect(&mut genz_in(root(), "vectors --topology star:1 --type u8 --count 1 --node e0"), 0);
     let done: Value = serde_json::from_str(vectors.lines().last().unwrap()).unwrap();
     let right = u8::from_str_radix(done["output"].as_str().unwrap(), 16).unwrap();
     assert!(run(&format!("responders=1 output={right:02x}"), 0).contains("no packet reached e0"));
@@ -113,7 +106,7 @@ fn no_child_outlives_a_run_even_if_that_is_killed() {
     let soon = |holds: &dyn Fn() -> bool| (0..2000).inspect(pause).any(|_| holds());
     for (name, then) in [("failed", "exit 1"), ("killed", "wait")] {
         let script = format!("a0=sleep 60 & echo $! > {name}.new; mv {name}.new {name}; {then}");
-        let mut run = command(folder.path(), "sim barrier --cosim").arg(script).stderr(Stdio::null()).spawn().unwrap();
+        let mut run = genz_in(folder.path(), "sim barrier --cosim").arg(script).stderr(Stdio::null()).spawn().unwrap();
         assert!(soon(&|| folder.path().join(name).exists()));
         if name == "killed" {
             run.kill().unwrap();
@@ -126,7 +119,7 @@ fn no_child_outlives_a_run_even_if_that_is_killed() {
 
 #[test]
 fn both_forms_of_vectors_have_the_same_packets() {
-    let vectors = |form| expect(&mut command(&root(), &format!("vectors {LOSSY} --node e1 --as {form}")), 0).0;
+    let vectors = |form| expect(&mut genz_in(root(), &format!("vectors {LOSSY} --node e1 --as {form}")), 0).0;
     let (records, memory) = (vectors("jsonl"), vectors("readmemh"));
     let words = memory.lines().filter(|line| !line.starts_with("//")).flat_map(str::split_whitespace);
     let words = Vec::from_iter(words.map(|word| u32::from_str_radix(word, 16).unwrap()));
@@ -148,7 +141,7 @@ fn both_forms_of_vectors_have_the_same_packets() {
 #[test]
 fn coverage_adds_up_over_runs() {
     let folder = tempfile::tempdir().unwrap();
-    let run = |line: &str, status| expect(&mut command(folder.path(), line), status);
+    let run = |line: &str, status| expect(&mut genz_in(folder.path(), line), status);
     let after = |line: &str| -> Value {
         run(&format!("{line} --coverage all.json"), 0);
         serde_json::from_str(&run("coverage all.json --json", 0).0).unwrap()

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::common::{expect, genz, have, namespaces, root};
+use crate::common::{expect, genz, genz_in, have, namespaces, root};
 
 const SMALL_CLOS: &str = "--topology clos:4x4x2 --count 16K";
 
@@ -114,9 +114,9 @@ fn the_protocol_pages_worked_exchange_has_the_bytes_that_are_sent() {
         fs::write(folder.path().join(format!("{rank}.bin")), value.to_le_bytes()).unwrap();
     }
     let run = "sim all-reduce --topology star:2 --type u32 --count 1 --input . --scramble 1 --capture two.pcapng";
-    expect(genz().args(run.split(' ')).current_dir(folder.path()), 0);
+    expect(&mut genz_in(&folder, run), 0);
     let capture = fs::read(folder.path().join("two.pcapng")).unwrap();
-    let sent: String = capture.iter().map(|byte| format!("{byte:02x}")).collect();
+    let sent = genz_capture::to_hex(&capture);
 
     let page = fs::read_to_string(root().join("docs/protocol.md")).unwrap();
     for (heading, words) in [("| Word | Request |", 19), ("| Word | Response |", 11)] {

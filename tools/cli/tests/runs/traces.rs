@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::common::{expect, genz, namespaces, report, root};
+use crate::common::{expect, genz, genz_in, namespaces, report, root};
 
 const MODEL: &str = "layers = 2\nhidden = 64\nfeed-forward = 128\nheads = 4\nvocabulary = 100\nsequence = 32\n";
 
@@ -13,7 +13,7 @@ fn generated() -> (tempfile::TempDir, String) {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tiny.toml"), MODEL).unwrap();
     let line = "workload tiny.toml --tp 2 --pp 2 --dp 2 --bucket 16K --flops 100GFLOP/s --output step";
-    expect(genz().args(line.split(' ')).current_dir(folder.path()), 0);
+    expect(&mut genz_in(&folder, line), 0);
     let step = folder.path().join("step").display().to_string();
     (folder, step)
 }
@@ -74,7 +74,7 @@ fn what_cannot_run_says_why() {
         ("workload llama-7b --output x".into(), "did you mean"),
         ("workload llama-8b --output tiny.toml".into(), "cannot write"),
     ] {
-        let (_, err) = expect(genz().args(line.split(' ')).current_dir(folder.path()), 2);
+        let (_, err) = expect(&mut genz_in(&folder, &line), 2);
         assert!(err.contains(wanted), "{line}: {err}");
     }
 }
