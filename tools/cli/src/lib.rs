@@ -4,16 +4,16 @@ mod analysis;
 mod checks;
 pub mod embed;
 mod failure;
+mod invocation;
 mod live;
 mod output;
 mod packets;
 mod runs;
 mod schedules;
 
-use std::ffi::OsString;
-
 use clap::{CommandFactory, Parser, Subcommand};
 use failure::{Failure, Status};
+pub use invocation::Invocation;
 
 /// A Gen-Z fabric emulator for collective operations.
 ///
@@ -36,8 +36,7 @@ enum Command {
     Campaign(checks::campaign::Campaign),
     Conform(checks::conform::Conform),
     Coverage(checks::coverage::Args),
-    #[command(flatten)]
-    Schedules(schedules::Command),
+    Schedule(schedules::Args),
     #[command(flatten)]
     Live(live::Command),
     /// Print a completion script for a shell
@@ -46,14 +45,6 @@ enum Command {
         /// The shell that will read the script
         shell: clap_complete::Shell,
     },
-}
-
-/// How this process was started, so that a command can start it again.
-pub struct Invocation {
-    /// The words that run `genz`: the binary, or an interpreter and its arguments.
-    pub program: Vec<OsString>,
-    /// The words after them.
-    pub arguments: Vec<OsString>,
 }
 
 /// Runs a command line, and gives the exit status. The process must have one thread.
@@ -65,7 +56,7 @@ pub fn main(invocation: &Invocation) -> u8 {
         Command::Campaign(args) => args.run(),
         Command::Conform(args) => args.run(),
         Command::Coverage(args) => args.run(),
-        Command::Schedules(command) => schedules::run(command),
+        Command::Schedule(args) => schedules::run(&args),
         Command::Live(command) => live::run(command, invocation),
         Command::Completions { shell } => completions(shell),
     };

@@ -71,6 +71,11 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// A text as one word of a shell's command.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
 /// A user's name for something must not steer the terminal.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")

@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 
 use super::coverage;
 use crate::failure::{Failure, Status};
-use crate::output::{print, print_json};
+use crate::output::{print, print_json, quoted};
 
 /// Run seeded scenarios with faults in the simulator, and check every promise of the protocol
 #[derive(clap::Args)]
@@ -110,7 +110,7 @@ impl Campaign {
     fn replay(&self, seed: u64) -> String {
         let plant = self.plant.as_ref().and_then(clap::ValueEnum::to_possible_value);
         let plant = plant.map_or(String::new(), |plant| format!(" --plant {}", plant.get_name()));
-        let cosims = self.cosim.iter().map(|cosim| format!(" --cosim '{}'", cosim.to_string().replace('\'', r"'\''")));
+        let cosims = self.cosim.iter().map(|cosim| format!(" --cosim {}", quoted(&cosim.to_string())));
         format!("genz campaign --seed {seed} --seeds 1{plant}{}", String::from_iter(cosims))
     }
 }

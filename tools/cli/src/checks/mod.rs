@@ -1,4 +1,4 @@
-//! Commands that judge: conformance, and the fault campaign.
+//! Commands that judge: conformance, the fault campaign, and coverage.
 
 pub mod campaign;
 pub mod conform;

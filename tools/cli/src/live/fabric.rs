@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{self, Stdio};
 use std::sync::Arc;
@@ -13,12 +12,13 @@ use genz_lab::Scenario;
 use genz_runtime::daemon::{self, Location, Request, RuntimeDir, Supervisor};
 use genz_runtime::{Partition, RunOptions};
 
+use super::process::exit_like;
 use super::show;
-use crate::Invocation;
 use crate::failure::{Failure, Status};
+use crate::invocation::Invocation;
 use crate::output::{print, print_json};
-use crate::runs::flags::{FabricFlags, RunFlags};
-use crate::runs::{Link, single};
+use crate::runs::flags::{FabricFlags, Link, RunFlags};
+use crate::runs::{scenarios, single};
 
 /// Names the fabric that commands mean when `--name` is left out. `genz exec` sets it.
 const FABRIC_VARIABLE: &str = "GENZ_FABRIC";
@@ -303,8 +303,7 @@ fn exec(dir: &RuntimeDir, node: String, words: &[std::ffi::OsString]) -> Result<
         let hint = if error.kind() == ErrorKind::NotFound { ". Is it installed, and on the PATH?" } else { "" };
         Failure::usage(format_args!("cannot run {}: {error}{hint}", words[0].display()))
     })?;
-    // As a shell reports it.
-    process::exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+    exit_like(status)
 }
 
 fn fault(args: Fault) -> Result<(), Failure> {
@@ -342,7 +341,7 @@ fn node(args: &Node) -> Result<Status, Failure> {
         let dir = RuntimeDir::named(&args.part.replace(',', ".")).or_else(|_| RuntimeDir::named("node"))?;
         return serve_in_foreground(&dir, &scenario, &partition).map(|()| Status::Success);
     };
-    let mut scenario = single::scenario(what, &args.flags)?;
+    let mut scenario = scenarios::named(what, &args.flags)?;
     scenario.driver = args.links.link.into();
     let signal = Arc::default();
     let options =

@@ -7,7 +7,8 @@ use std::process::{Command, ExitStatus, Stdio};
 use genz_lab::Span;
 use genz_runtime::attach::JobFabric;
 
-use super::job::{Job, JobArgs, most_often_last};
+use super::job::{JobArgs, most_often_last};
+use super::process::Job;
 use crate::failure::{Failure, Status};
 
 /// Run a program on every rank of a fabric, as torchrun would

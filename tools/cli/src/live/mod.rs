@@ -1,14 +1,15 @@
-//! The live commands.
+//! The commands that put other programs on a fabric: `up` and those that act on it, `node`, `mpirun` and `launch`.
 
 mod fabric;
 mod job;
 mod launch;
 mod mpi;
+mod process;
 mod recording;
 mod show;
 
-use crate::Invocation;
 use crate::failure::{Failure, Status};
+use crate::invocation::Invocation;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -10,7 +10,7 @@ use genz_runtime::{RunOptions, setup};
 use super::show;
 use crate::analysis::{PictureFlags, pictures};
 use crate::failure::{Failure, Status};
-use crate::output::{print, table};
+use crate::output::{print, quoted, table};
 
 const LATE_RANK: u32 = 7;
 
@@ -65,7 +65,7 @@ fn fabric() -> Scenario {
     Scenario::new(format!("switches = [\"s0\", \"s1\", \"s2\"]\nendpoints = {endpoints:?}\nlinks = [{links}]\n"))
 }
 
-/// On namespaces, or in the simulator where the host forbids them.
+/// On namespaces, or in the simulator where the machine forbids them.
 fn first_run(capture: &Path) -> Result<Report, Failure> {
     let [broadcast, mut sum] = [Kind::Broadcast, Kind::AllReduce].map(|kind| {
         let mut workload = Workload::new(kind);
@@ -115,7 +115,7 @@ fn next_steps(out: &mut dyn Write, capture: &Path, page: &Path) -> io::Result<()
     )?;
     let path = capture.to_string_lossy();
     let safe = path.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    let path = if safe { path.into_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) };
+    let path = if safe { path.into_owned() } else { quoted(&path) };
     writeln!(out, "\nNext, try:\n  genz explain {path}\n  genz decode {path}")?;
     writeln!(out, "  genz sim all-reduce --topology clos:32x16x8 --count 16K --late 3=1ms --skew two-phase")?;
     writeln!(out, "  genz bench all-reduce --topology star:16")

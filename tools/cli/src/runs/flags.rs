@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use genz_lab::scenario::Workload;
+use genz_lab::scenario::{Driver, Workload};
 use genz_lab::{Kind, Scenario};
 use genz_scenario::hardware;
 use genz_scenario::settings::{COSTS, FABRIC, FAULTS, RUN, SKEW, Setting, TRACE, WORKLOAD};
@@ -22,6 +22,25 @@ pub type RunFlags = Flags<OfRun>;
 pub struct Flags<S> {
     given: Vec<(&'static str, String)>,
     set: PhantomData<S>,
+}
+
+/// What joins network namespaces.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Link {
+    /// veth pairs, with raw Ethernet sockets
+    #[default]
+    Veth,
+    /// TAP interfaces
+    Tap,
+}
+
+impl From<Link> for Driver {
+    fn from(link: Link) -> Self {
+        match link {
+            Link::Veth => Self::Veth,
+            Link::Tap => Self::Tap,
+        }
+    }
 }
 
 /// Which settings a command takes.

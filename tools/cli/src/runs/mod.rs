@@ -6,6 +6,7 @@ pub mod flags;
 mod hardware;
 mod logs;
 mod plan;
+pub mod scenarios;
 pub mod show;
 pub mod single;
 mod skew;
@@ -14,6 +15,7 @@ mod workload;
 
 use genz_lab::scenario::Driver;
 
+use self::flags::Link;
 use crate::failure::{Failure, Status};
 
 #[derive(clap::Subcommand)]
@@ -60,16 +62,6 @@ pub enum Command {
     Hardware(hardware::Args),
 }
 
-/// What joins network namespaces.
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
-pub enum Link {
-    /// veth pairs, with raw Ethernet sockets
-    #[default]
-    Veth,
-    /// TAP interfaces
-    Tap,
-}
-
 pub fn run(command: Command) -> Result<Status, Failure> {
     match command {
         Command::Demo(args) => demo::run(&args),
@@ -81,14 +73,5 @@ pub fn run(command: Command) -> Result<Status, Failure> {
         Command::Plan(args) => plan::run(&args),
         Command::Vectors(args) => vectors::run(&args),
         Command::Hardware(args) => hardware::run(&args),
-    }
-}
-
-impl From<Link> for Driver {
-    fn from(link: Link) -> Self {
-        match link {
-            Link::Veth => Self::Veth,
-            Link::Tap => Self::Tap,
-        }
     }
 }

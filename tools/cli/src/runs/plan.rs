@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use genz_lab::scenario::Driver;
 use genz_runtime::{CheckedScenario, plan};
 
-use super::flags::RunFlags;
-use super::{Link, single};
+use super::flags::{Link, RunFlags};
+use super::scenarios;
 use crate::failure::{Failure, Status};
 use crate::output::print;
 
@@ -24,7 +24,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
-    let mut scenario = single::scenario(&args.what, &args.flags)?;
+    let mut scenario = scenarios::named(&args.what, &args.flags)?;
     scenario.driver = args.link.map_or(Driver::Sim, Driver::from);
     let checked = CheckedScenario::new(&scenario)?;
     let groups = checked.plans()?.iter().map(|(name, it)| plan::group(&checked.topology, Some(name), it)).collect();

@@ -233,8 +233,8 @@ fn ending(out: &mut dyn Write, report: &Report) -> Result<()> {
     writeln!(out)?;
     report.notes.iter().try_for_each(|note| writeln!(out, "note: {}", plain(note)))?;
     report.recoveries.iter().try_for_each(|recovery| writeln!(out, "recovered: {}", plain(&recovery.to_string())))?;
-    let errors = report.errors.iter().filter(|error| !report.cut_short.contains(error));
-    errors.into_iter().try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;
+    let mut errors = report.errors.iter().filter(|error| !report.cut_short.contains(error));
+    errors.try_for_each(|error| writeln!(out, "error: {}", plain(error)))?;
     let mut facts =
         vec![time(report.time_ns), counted(report.retransmissions, "retransmission"), counted(report.polls, "poll")];
     facts.extend(report.peak_node_bytes.map(|bytes| format!("at most {:.1} MiB a node", bytes as f64 / 1048576.0)));

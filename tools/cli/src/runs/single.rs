@@ -1,6 +1,6 @@
 //! `genz run` and `genz sim`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
@@ -9,15 +9,13 @@ use genz_check::campaign::{Coverage, Traffic};
 use genz_fabric::driver::Progress;
 use genz_fabric::{Span, Time};
 use genz_lab::cosim::Cosim;
-use genz_lab::scenario::{Driver, Workload};
-use genz_lab::{Kind, Scenario, report};
+use genz_lab::scenario::Driver;
+use genz_lab::{Scenario, report};
 use genz_runtime::{RunOptions, setup};
-use genz_schedule::goal;
-use genz_trace::Files;
 use indicatif::{ProgressBar, ProgressFinish};
 
-use super::flags::{Flags, RunFlags};
-use super::{logs, show};
+use super::flags::RunFlags;
+use super::{logs, scenarios, show};
 use crate::analysis::{PictureFlags, pictures};
 use crate::checks::coverage;
 use crate::failure::{Failure, Status};
@@ -66,7 +64,7 @@ pub fn run(driver: Driver, args: &Args) -> Result<Status, Failure> {
 
 impl Args {
     pub fn scenario(&self, driver: Driver) -> Result<Scenario, Failure> {
-        let mut scenario = scenario(&self.what, &self.flags)?;
+        let mut scenario = scenarios::named(&self.what, &self.flags)?;
         scenario.driver = driver;
         Ok(scenario)
     }
@@ -106,7 +104,7 @@ fn progress() -> Option<Progress> {
         let ms = began.elapsed().as_millis() as u64;
         if ms >= next_ms.load(Ordering::Relaxed) {
             next_ms.store(ms + 200, Ordering::Relaxed);
-            let reached = Span::from_ns(now.as_ps() / 1000);
+            let reached = Span::from_ns(now.as_ns());
             bar.set_message(format!("running for {} s; the fabric's clock is at {reached}", ms / 1000));
             bar.tick();
         }
@@ -125,58 +123,4 @@ pub fn print_report(report: &report::Report, json: bool) -> Result<Status, Failu
     let printed = if json { print_json(report) } else { print(|out| show::report(out, report)) };
     report.cut_short.iter().for_each(|why| note(format_args!("error: {}", plain(why))));
     Status::of(report.status == report::Status::Ok).after(printed)
-}
-
-/// The scenario that `what` names, as the flags change it.
-pub fn scenario<S>(what: &Path, flags: &Flags<S>) -> Result<Scenario, Failure> {
-    let extension = what.extension().map(|extension| extension.to_string_lossy().to_lowercase());
-    let mut scenario = match extension.as_deref() {
-        Some("toml") => Scenario::load(what)?,
-        Some("goal") => of_schedule(what)?,
-        // A folder that has a collective's name is a trace only if it is written as a path.
-        _ if Files::is_trace(what) && what.to_string_lossy().parse::<Kind>().is_err() => of_trace(what)?,
-        _ => of_collective(what)?,
-    };
-    flags.apply(&mut scenario)?;
-    if scenario.topology.is_empty() && !flags.has("topology") {
-        scenario.topology = format!("star:{}", scenario.ranks.unwrap_or(1));
-    }
-    Ok(scenario)
-}
-
-/// With no topology, so that it runs on a star of its own size unless flags say otherwise.
-fn of_file(workload: Workload, ranks: Option<u32>) -> Scenario {
-    let mut scenario = Scenario::new("").with(workload);
-    scenario.ranks = ranks;
-    scenario
-}
-
-fn of_schedule(path: &Path) -> Result<Scenario, Failure> {
-    let goal = goal::parse(genz_scenario::read_text(path)?.as_bytes());
-    let ranks = goal.map_err(|error| Failure::usage(format_args!("{}: {error}", path.display())))?.schedules.len();
-    let mut workload = Workload::new(Kind::default());
-    workload.goal = Some(path.into());
-    Ok(of_file(workload, Some(ranks as u32)))
-}
-
-/// A single file suits any number of ranks.
-fn of_trace(path: &Path) -> Result<Scenario, Failure> {
-    let mut workload = Workload::new(Kind::default());
-    workload.trace = Some(path.into());
-    Ok(of_file(workload, Some(Files::find(path)?.ranks()).filter(|&ranks| ranks > 1)))
-}
-
-/// One collective, with every setting at its default.
-pub fn of_collective(name: &Path) -> Result<Scenario, Failure> {
-    let mut scenario = Scenario::default().with(Workload::new(Kind::default()));
-    match scenario.set("collective", &name.to_string_lossy()) {
-        Ok(()) => Ok(scenario),
-        Err(_) if name.exists() || name.extension().is_some() || name.to_string_lossy().contains('/') => {
-            let shown = name.display();
-            Err(Failure::usage(format_args!(
-                "{shown} is neither a scenario (.toml) nor a schedule (.goal), nor a folder of .et files"
-            )))
-        }
-        Err(error) => Err(Failure::usage(error.to_string().trim_start_matches("collective: "))),
-    }
 }

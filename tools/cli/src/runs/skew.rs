@@ -7,8 +7,8 @@ use genz_lab::{Report, Scenario, Span, report};
 use genz_runtime::setup;
 use serde::Serialize;
 
-use super::flags::RunFlags;
-use super::{Link, show, single};
+use super::flags::{Link, RunFlags};
+use super::{scenarios, show};
 use crate::failure::{Failure, Status};
 use crate::output::{print, print_json, table};
 
@@ -36,12 +36,12 @@ struct Measurement {
     driver: Driver,
     /// The longest `completion_ns` less the shortest.
     spread_ns: u64,
-    ranks: Vec<ModeRun>,
+    ranks: Vec<Turn>,
 }
 
 /// The barrier with one member late. Times are means from that member's arrival.
 #[derive(Serialize)]
-struct ModeRun {
+struct Turn {
     rank: u32,
     node: String,
     /// Until it left the barrier itself.
@@ -51,7 +51,7 @@ struct ModeRun {
 }
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
-    let mut scenario = single::scenario(Path::new("barrier"), &args.flags)?;
+    let mut scenario = scenarios::named(Path::new("barrier"), &args.flags)?;
     scenario.driver = args.link.map_or(Driver::Sim, Driver::from);
     if args.link.is_some() && !args.flags.has("iterations") {
         scenario.workloads[0].iterations = 5;
@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
             "A barrier of {size} ranks ({}), with each of {turns} in turn {} late\n",
             scenario.driver, args.by.0
         )?;
-        let row = |turn: &ModeRun| {
+        let row = |turn: &Turn| {
             vec![turn.rank.to_string(), turn.node.clone(), show::time(turn.completion_ns), show::time(turn.all_done_ns)]
         };
         table(out, 2, &["late rank", "node", "it left after", "all left after"], measurement.ranks.iter().map(row))?;
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<Status, Failure> {
     Ok(Status::Success)
 }
 
-fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<ModeRun, Failure> {
+fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<Turn, Failure> {
     scenario.workloads[0].late.push(Late::fixed(rank, by));
     let Report { status, errors, timeline, workloads, ranks, .. } = genz_lab::run(&scenario)?;
     if status != report::Status::Ok {
@@ -90,5 +90,5 @@ fn measure(mut scenario: Scenario, rank: u32, by: Span) -> Result<ModeRun, Failu
     let stays = || timeline.iter().filter(|visit| visit.rank == rank).map(|visit| visit.done_ns - visit.entered_ns);
     let completion_ns = stays().sum::<u64>() / stays().count().max(1) as u64;
     let node = ranks[rank as usize].node.clone();
-    Ok(ModeRun { rank, node, completion_ns, all_done_ns: workloads[0].after_last.mean_ns })
+    Ok(Turn { rank, node, completion_ns, all_done_ns: workloads[0].after_last.mean_ns })
 }

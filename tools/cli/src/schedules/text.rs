@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use genz_scenario::rank_list;
 use genz_schedule::algorithms::multitree::{Operation, Row};
 
-use super::Subject;
+use super::subject::Subject;
 use super::trees::{Description, MultiTree, Tree};
 use crate::output::counted;
 

@@ -9,7 +9,7 @@ use genz_schedule::algorithms::Tag;
 use genz_schedule::algorithms::multitree::{Forest, Row};
 use serde::Serialize;
 
-use super::Subject;
+use super::subject::Subject;
 
 /// One phase, as both outputs show it.
 #[derive(Serialize)]

@@ -28,11 +28,13 @@ static struct {
     MPI_Comm quiet;
 } job = {.fallback = NO_WORLD};
 
-static uint64_t now_ns(void) {
+static uint64_t clock_ns(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
 }
+
+static uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 /* Ends the job whatever the error handler, since the other ranks would wait for this one. */
 __attribute__((noreturn, format(printf, 1, 2))) static void abort_job(const char *format, ...) {

@@ -41,7 +41,7 @@ pub struct Library {
 }
 
 impl Library {
-    /// Puts it at a path. That is a link to the cache if this host has it, since a temporary folder may forbid running code.
+    /// Puts it at a path. That is a link to the cache if this machine has it, since a temporary folder may forbid running code.
     pub fn save(&self, path: &Path) -> io::Result<()> {
         match self.cached.as_ref().filter(|cached| fs::read(cached).is_ok_and(|bytes| bytes == self.bytes)) {
             Some(cached) => symlink(cached, path),

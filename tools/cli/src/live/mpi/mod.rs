@@ -5,28 +5,26 @@
 mod launcher;
 mod library;
 pub mod rank;
+mod shim;
 mod summary;
 
-use std::env;
 use std::ffi::OsString;
-use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
 use genz_fabric::driver::Stats;
-use genz_lab::{Algorithm, Kind, Scenario, Span};
+use genz_lab::{Scenario, Span};
 use genz_runtime::attach::{JobFabric, Machines};
-use genz_schedule::algorithms;
-use serde::{Deserialize, Serialize};
 
 use self::launcher::LaunchLine;
-use self::library::{Library, Mpi};
+use self::library::Mpi;
+use self::shim::Shim;
 use self::summary::Summary;
-use super::job::{Job, JobArgs, parse_timeout};
-use crate::Invocation;
+use super::job::{JobArgs, parse_timeout};
+use super::process::Job;
 use crate::failure::{Failure, Status};
+use crate::invocation::Invocation;
 
 /// Run an unmodified MPI program with its collectives on the fabric
 ///
@@ -58,15 +56,6 @@ pub struct Args {
     job: JobArgs,
 }
 
-/// What each rank is started with.
-#[derive(Serialize, Deserialize)]
-struct Shim {
-    library: Library,
-    /// The algorithm of each kind of collective, as a character counted from '0'.
-    algorithms: String,
-    timeout: Span,
-}
-
 /// A job that has ended, and its fabric, which has too.
 struct Ended {
     status: ExitStatus,
@@ -80,7 +69,8 @@ pub fn run(args: &Args, invocation: &Invocation) -> Result<Status, Failure> {
     let scenario = args.scenario(line.ranks(&args.mpirun))?;
     let mpi = Mpi::find(&args.mpirun, args.mpicc.as_deref())?;
     args.job.prepare()?;
-    let (shim, mut launcher) = (args.shim(&mpi)?, Command::new(&mpi.mpirun));
+    let shim = Shim::new(mpi.library(args.job.record.is_some())?, args.job.algorithm, args.timeout);
+    let mut launcher = Command::new(&mpi.mpirun);
     let Ended { status, fabric, stats, last_counts } = match args.listen {
         Some(address) => run_across(&scenario, &shim, &mut launcher, &line, address, &invocation.program),
         None => run_here(&scenario, &shim, &mut launcher, &line),
@@ -139,7 +129,7 @@ fn start(launcher: &mut Command) -> Result<Job, Failure> {
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let has_port = text.contains(':') && text.parse::<IpAddr>().is_err();
     let found = if has_port { text.to_socket_addrs() } else { (text, 0).to_socket_addrs() };
-    // A host's own name often stands for a loopback address too.
+    // A machine's own name often stands for a loopback address too.
     let best = found.map_err(|cause| cause.to_string())?.min_by_key(|it| (it.ip().is_loopback(), it.is_ipv6()));
     best.ok_or_else(|| "it has no address".into())
 }
@@ -157,37 +147,5 @@ impl Args {
         // Across machines, the manager waits for every rank that the fabric has.
         scenario.ranks = if self.listen.is_some() { processes } else { scenario.ranks.or(processes) };
         Ok(scenario)
-    }
-
-    fn shim(&self, mpi: &Mpi) -> Result<Shim, Failure> {
-        let offers = |kind: &Kind| algorithms::offers(self.job.algorithm, *kind);
-        let algorithm =
-            |code| Kind::from_code(code).filter(offers).map_or(Algorithm::Accelerator, |_| self.job.algorithm);
-        let algorithms = (0..=Kind::AllToAll.code()).map(|code| char::from(b'0' + algorithm(code).code())).collect();
-        Ok(Shim { library: mpi.library(self.job.record.is_some())?, algorithms, timeout: self.timeout })
-    }
-}
-
-impl Shim {
-    /// Puts the library and these ranks' sockets in a private folder, and has the command use them. Gives the library's path.
-    fn install<'a>(
-        &self,
-        folder: &Path,
-        sockets: impl IntoIterator<Item = (u32, &'a PathBuf)>,
-        command: &mut Command,
-    ) -> io::Result<PathBuf> {
-        sockets.into_iter().try_for_each(|(rank, socket)| symlink(socket, folder.join(format!("rank-{rank}"))))?;
-        let library = folder.join("shim.so");
-        self.library.save(&library)?;
-        // AddressSanitizer would refuse to be loaded after any other library.
-        for (name, first) in
-            [("LD_PRELOAD", library.as_os_str()), ("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref())]
-        {
-            let others = env::var_os(name).into_iter().flat_map(|others| [":".into(), others]);
-            command.env(name, OsString::from_iter([first.to_owned()].into_iter().chain(others)));
-        }
-        command.env("GENZ_MPI_FOLDER", folder).env("GENZ_MPI_ALGORITHMS", &self.algorithms);
-        command.env("GENZ_MPI_TIMEOUT_NS", self.timeout.as_ns().max(1).to_string());
-        Ok(library)
     }
 }

@@ -2,18 +2,17 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{self, Command};
+use std::process::Command;
 
 use genz_runtime::attach::RemoteRank;
 
-use super::Shim;
 use super::launcher::find_program;
+use super::shim::Shim;
 use crate::failure::{Failure, Status};
-use crate::live::job::Job;
+use crate::live::process::{Job, exit_like};
 
 /// Holds the run's secret, which a command line would show to other users. MPICH and Slurm pass the whole environment to
-/// other hosts, and Open MPI the names that begin like this.
+/// other machines, and Open MPI the names that begin like this.
 pub const SECRET_VARIABLE: &str = "OMPI_GENZ_SECRET";
 
 /// Run one rank's program for `genz mpirun --listen`
@@ -44,6 +43,5 @@ pub fn run(Args { manager, command: words }: Args) -> Result<Status, Failure> {
             .map(|()| Status::Success)
             .map_err(|cause| Failure::run(format_args!("cannot reach the manager: {cause}")));
     }
-    // As a shell reports it.
-    process::exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+    exit_like(status)
 }

@@ -40,11 +40,7 @@ static _Thread_local struct {
 } thread;
 
 /* A rank that shares its core gets no more of this than it uses. */
-static uint64_t cpu_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
-}
+static uint64_t cpu_ns(void) { return clock_ns(CLOCK_THREAD_CPUTIME_ID); }
 
 static void forget_log(void) {
     __fpurge(recorder.file);

@@ -2,7 +2,7 @@
 
 use genz_wire::format::{Codes, Part, Slice};
 
-use super::{CONSTANTS, fill, formats, outline, slice_name};
+use super::shared::{CONSTANTS, fill, formats, outline, slice_name};
 
 pub fn header() -> String {
     let mut text = String::from_iter(CONSTANTS.map(|(name, value)| define(name, format!("{value:#x}u"))));

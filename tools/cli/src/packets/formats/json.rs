@@ -4,7 +4,7 @@ use genz_wire::Operation;
 use genz_wire::format::{Codes, Format, Part, Slice};
 use serde_json::{Map, Value, json};
 
-use super::{CONSTANTS, formats};
+use super::shared::{CONSTANTS, formats};
 
 pub fn description() -> Value {
     let constants = CONSTANTS.map(|(name, value)| (name.to_lowercase(), value.into()));

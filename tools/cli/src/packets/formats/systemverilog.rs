@@ -2,7 +2,7 @@
 
 use genz_wire::format::{Codes, Part, Slice};
 
-use super::{CONSTANTS, fill, formats, outline, slice_name};
+use super::shared::{CONSTANTS, fill, formats, outline, slice_name};
 
 /// The fields whose names are keywords.
 const KEYWORDS: [&str; 4] = ["event", "program", "sequence", "type"];

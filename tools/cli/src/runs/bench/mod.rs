@@ -5,6 +5,7 @@ mod row;
 mod sweep;
 mod table;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,7 +20,6 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::row::{Row, Sample};
 use self::sweep::{Axes, OfBench, Sweep};
-use self::table::Table;
 use super::flags::Flags;
 use crate::analysis::{PictureFlags, Pictures, pictures};
 use crate::failure::{Failure, Status, cannot_write};
@@ -142,7 +142,11 @@ impl Swept {
             .map(|row| row.size)
             .filter(|&size| size > 0 && self.rows.iter().all(|row| row.size == size));
         let title = size.map_or(self.title.clone(), |size| format!("{} {}", pictures::size(size as f64), self.title));
-        pictures::of_sweep(&title, &self.rows.iter().flat_map(|row| &row.notes).collect(), &curves::of(&self.rows))
+        pictures::of_sweep(&title, &self.notes(), &curves::of(&self.rows))
+    }
+
+    fn notes(&self) -> BTreeSet<&String> {
+        self.rows.iter().flat_map(|row| &row.notes).collect()
     }
 }
 
@@ -151,7 +155,7 @@ fn measure(sweep: &Sweep, jobs: usize, progress: Option<Progress>, show: Show) -
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} runs, {elapsed}").map_err(Failure::run)?;
     let bar = if progress.is_some() { ProgressBar::hidden() } else { ProgressBar::new(sweep.runs() as u64) };
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
-    let (table, mut show) = (Table::new(sweep), |text: String| bar.suspend(|| show(&text)));
+    let mut show = |text: String| bar.suspend(|| show(&text));
 
     let mut outcome = Swept { title: sweep.title(), driver: sweep.base.driver, ..Swept::default() };
     let mut samples: Vec<Vec<Result<Sample, Error>>> = sweep.points.iter().map(|_| Vec::new()).collect();
@@ -165,7 +169,7 @@ fn measure(sweep: &Sweep, jobs: usize, progress: Option<Progress>, show: Show) -
             match std::mem::take(complete).into_iter().collect() {
                 Ok(samples) => {
                     let row = Row::new(sweep, point, samples);
-                    show(table.line(&row, outcome.rows.last()))?;
+                    show(table::line(&outcome.title, &row, outcome.rows.last()))?;
                     outcome.rows.push(row);
                 }
                 Err(Error::Input(why)) => outcome.refusals.push(format!("{}: {why}", sweep.describe(point))),
@@ -175,7 +179,7 @@ fn measure(sweep: &Sweep, jobs: usize, progress: Option<Progress>, show: Show) -
         }
         Ok(())
     })?;
-    show(table.footer(&outcome.rows))?;
+    show(table::footer(&outcome.notes()))?;
     Ok(outcome)
 }
 

@@ -15,7 +15,7 @@ use genz_schedule::algorithms;
 
 use crate::failure::Failure;
 use crate::runs::flags::{Flags, OfRun, Set};
-use crate::runs::single;
+use crate::runs::scenarios;
 
 /// The flags of `run` and `sim`, without those that a sweep has its own form of, and those that name one run's files.
 pub(super) struct OfBench;
@@ -114,7 +114,7 @@ impl Sweep {
         if what.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             return Err(Failure::usage("a sweep takes a collective, a trace or a schedule, and not a scenario file"));
         }
-        let mut base = single::scenario(what, settings)?;
+        let mut base = scenarios::named(what, settings)?;
         base.driver = driver;
         let workload = &mut base.workloads[0];
         let (is_job, own_count) = (workload.is_from_file(), workload.count);
@@ -266,7 +266,7 @@ impl Axes {
             false => vec![name.clone()],
         };
         let mut dimensions = vec![
-            axis("topology", topologies.clone()),
+            axis("topology", topologies),
             axis("algorithm", self.algorithm.iter().flat_map(expand).collect()),
             axis("skew", self.skew.clone()),
             axis(LATENESS, self.lateness.clone()),

@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 use super::row::Row;
-use super::sweep::Sweep;
 use crate::output::counted;
 
 /// Each column's name, unit and width.
@@ -35,42 +34,31 @@ const JOB_COLUMNS: [(&str, &str, usize); 6] = [
     ("link", "", 10),
 ];
 
-pub struct Table {
-    title: String,
+/// A row, under whatever headings it does not share with the one before.
+pub fn line(title: &str, row: &Row, previous: Option<&Row>) -> String {
+    let mut text = if previous.is_none() { format!("# {title}\n") } else { String::new() };
+    let in_series = previous.filter(|previous| previous.series == row.series);
+    if row.is_job && previous.is_none() {
+        text += &format!("#\n{}", headers(&JOB_COLUMNS));
+    } else if !row.is_job && in_series.is_none() {
+        text += &heading(row);
+    }
+    if let Some(why) = row.fallback.as_ref().filter(|_| in_series.is_none_or(|last| last.path != row.path)) {
+        text += &format!("# ran {}: {why}\n", row.path);
+    }
+    text += &match row.is_job {
+        true => format!("{}  {}\n", aligned(' ', &JOB_COLUMNS, job_cells(row)).trim_end(), row.series),
+        false => aligned(' ', &COLUMNS, cells(row)),
+    };
+    if !row.is_good() {
+        text += &format!("# {}: {}\n", row.status, row.error.as_deref().unwrap_or("see above").replace('\n', " "));
+    }
+    text
 }
 
-impl Table {
-    pub fn new(sweep: &Sweep) -> Self {
-        Self { title: format!("# {}\n", sweep.title()) }
-    }
-
-    /// A row, under whatever headings it does not share with the one before.
-    pub fn line(&self, row: &Row, previous: Option<&Row>) -> String {
-        let mut text = if previous.is_none() { self.title.clone() } else { String::new() };
-        let in_series = previous.filter(|previous| previous.series == row.series);
-        if row.is_job && previous.is_none() {
-            text += &format!("#\n{}", headers(&JOB_COLUMNS));
-        } else if !row.is_job && in_series.is_none() {
-            text += &heading(row);
-        }
-        if let Some(why) = row.fallback.as_ref().filter(|_| in_series.is_none_or(|last| last.path != row.path)) {
-            text += &format!("# ran {}: {why}\n", row.path);
-        }
-        text += &match row.is_job {
-            true => format!("{}  {}\n", aligned(' ', &JOB_COLUMNS, job_cells(row)).trim_end(), row.series),
-            false => aligned(' ', &COLUMNS, cells(row)),
-        };
-        if !row.is_good() {
-            text += &format!("# {}: {}\n", row.status, row.error.as_deref().unwrap_or("see above").replace('\n', " "));
-        }
-        text
-    }
-
-    pub fn footer(&self, rows: &[Row]) -> String {
-        let notes: BTreeSet<_> = rows.iter().flat_map(|row| &row.notes).collect();
-        let gap = (!notes.is_empty()).then(|| "#\n".to_owned());
-        gap.into_iter().chain(notes.into_iter().map(|note| format!("# {note}\n"))).collect()
-    }
+pub fn footer(notes: &BTreeSet<&String>) -> String {
+    let gap = (!notes.is_empty()).then(|| "#\n".to_owned());
+    gap.into_iter().chain(notes.iter().map(|note| format!("# {note}\n"))).collect()
 }
 
 /// Writes the header, even for a shard that has no rows, and then the rows.

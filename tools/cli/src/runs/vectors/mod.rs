@@ -13,7 +13,7 @@ use genz_runtime::{RunOptions, setup};
 
 use self::record::Recorder;
 use super::flags::RunFlags;
-use super::single;
+use super::scenarios;
 use crate::failure::{Failure, Status};
 use crate::output::{note, plain, print_or_write};
 
@@ -49,7 +49,7 @@ enum Form {
 }
 
 pub fn run(args: &Args) -> Result<Status, Failure> {
-    let mut scenario = single::scenario(&args.what, &args.flags)?;
+    let mut scenario = scenarios::named(&args.what, &args.flags)?;
     scenario.driver = Driver::Sim;
     let topology = setup::topology(&scenario)?;
     let node = topology.require(&args.node).map_err(|error| Failure::usage(format_args!("--node: {error}")))?;
