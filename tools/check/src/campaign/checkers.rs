@@ -16,7 +16,7 @@ use super::models::compare_models;
 use super::observation::{MemberEnd, Observation, ObservedCollective};
 use super::rule::{Rule, Violation, require};
 use super::subject::Subject;
-use super::{blame, coverage};
+use super::{blame, paths};
 
 /// One seed in this many is run twice, to see that it repeats.
 const REPEATED: u64 = 16;
@@ -41,8 +41,8 @@ pub fn check(scenario: &Scenario, subject: &Subject) -> CheckResult {
             return compare_models(scenario)
                 .map(|_| CheckResult { paths: ["model flow".into()].into(), ..CheckResult::default() });
         }
-        let run = observe(scenario, subject)?;
-        let (checked, paths) = (run.check().and_then(|()| run.check_against_others(subject)), coverage::paths(&run));
+        let run = Observation::new(scenario, subject)?;
+        let (checked, paths) = (run.check().and_then(|()| run.check_against_others(subject)), paths::reached_by(&run));
         let ends = run.collectives.values().map(|collective| collective.ends.len() as u64).sum();
         Ok(CheckResult { ends, paths, violation: checked.err() })
     };
@@ -50,16 +50,18 @@ pub fn check(scenario: &Scenario, subject: &Subject) -> CheckResult {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Violation { rule: Rule::Runs, detail: format!("it panicked: {}", message.unwrap_or("with no message")) })
     });
-    checked.unwrap_or_else(|violation| CheckResult { violation: Some(violation), ..CheckResult::default() })
+    checked.unwrap_or_else(CheckResult::from)
 }
 
-fn observe<'a>(scenario: &'a Scenario, subject: &Subject) -> Checked<Observation<'a>> {
-    Observation::new(scenario, subject).map_err(|error| Violation { rule: Rule::Runs, detail: error.to_string() })
+impl From<Violation> for CheckResult {
+    fn from(violation: Violation) -> Self {
+        Self { violation: Some(violation), ..Self::default() }
+    }
 }
 
 impl Observation<'_> {
     /// Checks the rules that need no second run.
-    pub fn check(&self) -> Checked {
+    fn check(&self) -> Checked {
         let (Self { scenario, report, .. }, damage) = (self, Damage::new(self.scenario));
         self.collectives.values().try_for_each(check_results)?;
         require!(!report.stalled, Ends, "it stalled: {}", report.errors.join("; "));
@@ -87,11 +89,11 @@ impl Observation<'_> {
     /// Whether a failure may end this workload's collectives. Groups that are made after the last failure must keep clear
     /// of it, and with recovery all must go on while their members are alive and connected.
     fn is_exposed(&self, index: usize, damage: &Damage) -> bool {
-        let regrouped = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
+        let regrouped = self.regrouped_at(index);
         let earlier = self.report.timeline.iter().filter(|visit| (visit.workload as usize) < regrouped);
         let made_ns = earlier.map(|visit| visit.done_ns).max().unwrap_or(0);
         let is_split = |plan: &GroupPlan| damage.splits(&Vec::from_iter(plan.members.iter().map(|member| member.node)));
-        let plan = self.collectives.range((index, 0)..(index + 1, 0)).next().map(|(_, collective)| &*collective.plan);
+        let plan = self.collectives_of(index).next().map(|collective| &*collective.plan);
         let may_fail = plan.is_none_or(|plan| is_split(plan) || !plan.recover);
         // A link that is up and silent is known only once something has been sent over it.
         let is_hidden = self.scenario.faults.iter().any(|fault| fault.loss == 1.0);
@@ -151,7 +153,7 @@ impl Observation<'_> {
 
     /// P13 and P15.
     fn check_agreement(&self, index: usize, damage: &Damage) -> Checked {
-        for (_, collective) in self.collectives.range((index, 0)..(index + 1, 0)) {
+        for collective in self.collectives_of(index) {
             let ObservedCollective { name, ends, params, workload, .. } = collective;
             let reasons: Vec<_> = collective.abort_reasons().map(|(_, reason)| reason).collect();
             // With another root rank, a host algorithm can leave every member with nothing to receive and compare.
@@ -173,7 +175,7 @@ impl Observation<'_> {
     /// Each member ends each collective once, unless it is dead or has been told that its group has failed.
     fn check_ends(&self, index: usize, damage: &Damage) -> Checked {
         let workload = &self.scenario.workloads[index];
-        let made = self.scenario.workloads[..=index].iter().rposition(|workload| workload.regroup).unwrap_or(0);
+        let made = self.regrouped_at(index);
         let mut stopped: BTreeSet<_> = self.dead_ranks(damage).collect();
         for (_, other) in self.collectives.range((made, 0)..(index + 1, 0)) {
             let failed = other.abort_reasons().filter(|_| other.workload.group == workload.group);
@@ -273,7 +275,7 @@ impl Observation<'_> {
     fn check_against_others(&self, subject: &Subject) -> Checked {
         if self.scenario.seed.is_multiple_of(REPEATED) {
             require!(
-                observe(self.scenario, subject)?.report == self.report,
+                Observation::new(self.scenario, subject)?.report == self.report,
                 Repeats,
                 "a second run gave another report"
             );
@@ -290,7 +292,7 @@ impl Observation<'_> {
         let mut calm = self.scenario.clone();
         (calm.faults, calm.kills) = Default::default();
         calm.workloads.iter_mut().for_each(|workload| (workload.late, workload.aborts) = Default::default());
-        let calm = observe(&calm, subject)?;
+        let calm = Observation::new(&calm, subject)?;
         // Another tree or algorithm rounds floats differently.
         let has_moved = |index: usize| {
             self.report.workloads[index].fallback != calm.report.workloads[index].fallback

@@ -9,6 +9,7 @@ mod damage;
 mod generate;
 mod models;
 mod observation;
+mod paths;
 mod rule;
 mod shrink;
 mod subject;
@@ -28,7 +29,6 @@ pub use self::checkers::{CheckResult, check};
 pub use self::coverage::Coverage;
 pub use self::generate::scenario;
 pub use self::models::{compare_models, flow_scenario};
-pub use self::observation::{MemberEnd, Observation, ObservedCollective};
 pub use self::rule::{Rule, Violation};
 pub use self::shrink::shrink;
 pub use self::subject::Subject;
@@ -88,7 +88,7 @@ pub fn run(
         if let Some((&seed, _)) = running.iter().find(|(_, since)| since.elapsed() >= HANG && subject.cosims.is_empty())
         {
             let detail = format!("it was still running after {} s", HANG.as_secs());
-            let result = CheckResult { violation: Some(Violation { rule: Rule::Ends, detail }), ..Default::default() };
+            let result = CheckResult::from(Violation { rule: Rule::Ends, detail });
             progress(seed, &result);
             findings.add(seed, result);
             return findings;
@@ -99,10 +99,7 @@ pub fn run(
 fn check_seed(seed: u64, subject: &Subject) -> CheckResult {
     match subject.scenario(seed) {
         Ok(scenario) => check(&scenario, subject),
-        Err(error) => CheckResult {
-            violation: Some(Violation { rule: Rule::Runs, detail: error.to_string() }),
-            ..Default::default()
-        },
+        Err(error) => Violation::from(error).into(),
     }
 }
 

@@ -45,8 +45,7 @@ pub fn compare_models(scenario: &Scenario) -> Result<f64, Violation> {
     let time = |model| {
         let mut scenario = scenario.clone();
         (scenario.model, scenario.timing_only) = (model, true);
-        let report =
-            genz_lab::run(&scenario).map_err(|error| Violation { rule: Rule::Runs, detail: error.to_string() })?;
+        let report = genz_lab::run(&scenario)?;
         require!(report.status == Status::Ok, Ends, "{}", report.errors.join("; "));
         require!(report.leftover.is_empty(), NoStateLeft, "{} still holds something", report.leftover[0]);
         Ok(report.time_ns as f64)

@@ -15,40 +15,38 @@ use super::subject::Subject;
 use super::traffic::Traffic;
 
 /// A scenario's report, and every member's end of every collective.
-pub struct Observation<'a> {
-    /// What was run.
+pub(super) struct Observation<'a> {
     pub scenario: &'a Scenario,
-    /// What it reported.
     pub report: Report,
     /// By workload and iteration.
     pub collectives: BTreeMap<(usize, u64), ObservedCollective<'a>>,
-    pub(super) traffic: Traffic,
+    pub traffic: Traffic,
 }
 
 /// One iteration of one workload.
-pub struct ObservedCollective<'a> {
+pub(super) struct ObservedCollective<'a> {
     /// Each member's result or error.
     pub ends: Vec<MemberEnd>,
-    pub(super) partials: Vec<MemberEnd>,
-    pub(super) name: String,
-    pub(super) workload: &'a Workload,
+    pub partials: Vec<MemberEnd>,
+    pub name: String,
+    pub workload: &'a Workload,
     /// The scenario's ranks, by their rank in the group.
-    pub(super) members: Vec<u32>,
-    pub(super) plan: Arc<GroupPlan>,
-    pub(super) params: CollectiveParams,
-    pub(super) problem: Problem,
-    pub(super) inputs: Vec<Vec<u8>>,
+    pub members: Vec<u32>,
+    pub plan: Arc<GroupPlan>,
+    pub params: CollectiveParams,
+    pub problem: Problem,
+    pub inputs: Vec<Vec<u8>>,
 }
 
 /// How a collective, or its first phase, ended at one member.
 #[derive(PartialEq)]
-pub struct MemberEnd {
+pub(super) struct MemberEnd {
     /// The member's rank in the group.
     pub member: u32,
     /// What its program got.
     pub result: Result<Vec<u8>, Error>,
-    pub(super) contributors: Option<Vec<u32>>,
-    pub(super) responders: u32,
+    pub contributors: Option<Vec<u32>>,
+    pub responders: u32,
 }
 
 impl<'a> Observation<'a> {
@@ -80,25 +78,32 @@ impl<'a> Observation<'a> {
         Ok(Self { scenario, report, collectives, traffic })
     }
 
+    /// Those of one workload, by iteration.
+    pub fn collectives_of(&self, workload: usize) -> impl Iterator<Item = &ObservedCollective<'a>> {
+        self.collectives.range((workload, 0)..(workload + 1, 0)).map(|(_, collective)| collective)
+    }
+
+    /// The workload before which the groups of this one were made.
+    pub fn regrouped_at(&self, workload: usize) -> usize {
+        self.scenario.workloads[..=workload].iter().rposition(|workload| workload.regroup).unwrap_or(0)
+    }
+
     /// Whether any member got an error in one of the first `workloads`.
-    pub(super) fn has_errors(&self, workloads: usize) -> bool {
+    pub fn has_errors(&self, workloads: usize) -> bool {
         self.collectives.range(..(workloads, 0)).any(|(_, collective)| collective.abort_reasons().next().is_some())
     }
 
     /// Whether it was one stream through the group's own tree. With several trees it ends as a host algorithm does.
-    pub(super) fn is_accelerated(&self, workload: usize) -> bool {
+    pub fn is_accelerated(&self, workload: usize) -> bool {
         let report = &self.report.workloads[workload];
-        let is_striped = self
-            .collectives
-            .range((workload, 0)..(workload + 1, 0))
-            .any(|(_, it)| !Path::of(&it.plan, &it.params).is_stream);
+        let is_striped = self.collectives_of(workload).any(|it| !Path::of(&it.plan, &it.params).is_stream);
         [Algorithm::Accelerator, Algorithm::Nvls].map(Algorithm::name).contains(&&*report.path) && !is_striped
     }
 }
 
 impl ObservedCollective<'_> {
     /// Each member that got one, by its rank in the group.
-    pub(super) fn abort_reasons(&self) -> impl Iterator<Item = (u32, &AbortReason)> {
+    pub fn abort_reasons(&self) -> impl Iterator<Item = (u32, &AbortReason)> {
         self.ends.iter().filter_map(|end| match &end.result {
             Err(Error::Ended { reason, .. }) => Some((end.member, reason)),
             _ => None,
@@ -106,7 +111,7 @@ impl ObservedCollective<'_> {
     }
 
     /// The members that got a result, each with its rank in the scenario.
-    pub(super) fn successes(&self) -> impl Iterator<Item = (u32, &MemberEnd)> {
+    pub fn successes(&self) -> impl Iterator<Item = (u32, &MemberEnd)> {
         self.ends.iter().filter(|end| end.result.is_ok()).map(|end| (self.members[end.member as usize], end))
     }
 }

@@ -55,6 +55,13 @@ macro_rules! require {
 }
 pub(super) use require;
 
+/// A scenario that is refused breaks [`Rule::Runs`].
+impl From<genz_lab::Error> for Violation {
+    fn from(error: genz_lab::Error) -> Self {
+        Self { rule: Rule::Runs, detail: error.to_string() }
+    }
+}
+
 impl std::fmt::Display for Violation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let rule = serde_json::to_value(self.rule).unwrap_or_default();

@@ -198,7 +198,7 @@ impl Generator {
             Op::ALL.iter().filter_map(|&op| Reduction::new(workload.data_type, op, filter).ok()).collect();
         let reduction = self.mostly_first(0.4, &reductions);
         workload.op = reduction.op();
-        if matches!(kind, Kind::MapReduce | Kind::AllMapReduce) {
+        if filter.is_some() {
             workload.filter = Some((self.one_of(Filter::ALL), self.one_of(&["0", "1", "100"]).into()));
         }
         let element =
