@@ -9,34 +9,9 @@ use genz_wire::multicast::Encap;
 use genz_wire::{Class, Error, GlobalId, Packet, frame};
 
 use super::pdu::{Difference, Pdu, Sighting};
-use super::tester::Tester;
+use super::tester::{Oddity, Tester};
+use crate::conform::Rule;
 use crate::conform::cases::rule_of_error;
-use crate::conform::{Report, Rule};
-
-const DESCRIPTOR: &str = "ds root subject last rv count segments quorum algorithm skew transfer tiles trigger activate grace counts reference";
-
-/// Compares every field, and blames the rule that each belongs to, or else `rule`. Gives whether `rule` was kept.
-pub fn judge(report: &mut Report, rule: Rule, found: &Pdu, due: &Pdu) -> bool {
-    let differences = found.differences(due);
-    let rule_of = |difference: &Difference| match &*difference.field {
-        _ if due.head.flow == Flow::Notice => rule,
-        "contributors" | "responders" => Rule::S2,
-        "ch" => Rule::P8,
-        field if DESCRIPTOR.split(' ').any(|own| own == field) => Rule::S6,
-        _ => rule,
-    };
-    let is_data = due.head.flow != Flow::Notice;
-    let concerned =
-        [(rule, true), (Rule::S2, is_data), (Rule::S6, is_data && due.descriptor.is_some()), (Rule::P8, due.head.ch)];
-    for (each, is_shown) in concerned {
-        match differences.iter().find(|difference| rule_of(difference) == each) {
-            Some(difference) => report.fail(each, found.seen.blame(found, difference)),
-            None if is_shown => report.record(each, Ok(())),
-            None => {}
-        }
-    }
-    differences.iter().all(|difference| rule_of(difference) != rule)
-}
 
 impl Tester<'_> {
     pub(super) fn take_frame(&mut self, bytes: &[u8]) {
@@ -91,7 +66,7 @@ impl Tester<'_> {
             .fields()
             .map(|(field, _)| field)
             .find(|field| matches!(field.style, Style::Reserved | Style::Padding))
-            .filter(|_| !self.is_lenient);
+            .filter(|_| self.oddity != Some(Oddity::Harmless));
         let why = set.map(|field| seen.blame("a packet", format_args!("`{}` must be sent as 0", field.name)));
         self.report.record(Rule::W8, why.map_or(Ok(()), Err));
         match Pdu::parse(packet) {
@@ -151,7 +126,8 @@ impl Tester<'_> {
             (["scid", "dcid", "akey", "reqctxid", "rspctxid", "group", "epoch"], values(head), values(&due));
         let fields: [_; 7] = std::array::from_fn(|at| (names[at], found[at], wanted[at]));
         // A forgery explains a response's wrong field only if the node's other responses are right.
-        let may_echo_a_forgery = self.forged.is_some() && self.rule == Rule::P1 && !self.report.is_broken(Rule::S1);
+        let may_echo_a_forgery =
+            matches!(self.oddity, Some(Oddity::Forged(_))) && self.rule == Rule::P1 && !self.report.is_broken(Rule::S1);
         let rule = match (pdu.seen.is_encapsulated, head.response) {
             (true, _) if (found[1], found[4]) != (wanted[1], wanted[4]) => Rule::P22,
             (_, true) if !may_echo_a_forgery => Rule::S1,
@@ -159,7 +135,8 @@ impl Tester<'_> {
         };
         self.compare(rule, &pdu.to_string(), &pdu.seen, &fields);
         let tags = [("tag", head.header.tag.into(), due.header.tag.into())];
-        self.compare(Rule::S1, &pdu.to_string(), &pdu.seen, &tags[..usize::from(!self.is_lenient)]);
+        let may_differ = self.oddity == Some(Oddity::Harmless);
+        self.compare(Rule::S1, &pdu.to_string(), &pdu.seen, if may_differ { &[] } else { &tags });
     }
 
     /// S1: it repeats what its request said.
@@ -170,15 +147,17 @@ impl Tester<'_> {
             Some(_) => self.asked.values().find(is_its),
             None => self.asked.get(&(response.peer, response.key(), response.head.poll)),
         };
-        // The running test has sent something that was to get no answer, or else the node breaks `rule`.
-        let culprit =
-            |rule| if matches!(self.rule, Rule::P1 | Rule::P2 | Rule::W3 | Rule::W4) { self.rule } else { rule };
         let Some(request) = request.or_else(|| self.asked.values().find(is_its)) else {
-            let why = match self.forged {
-                Some(field) => format!("it answers a packet with a wrong {field}, which it should have ignored"),
-                None => "it answers no request that was due an answer".into(),
+            let why = match self.oddity {
+                Some(Oddity::Forged(field)) => {
+                    format!("it answers a packet with a wrong {field}, which it should have ignored")
+                }
+                _ => "it answers no request that was due an answer".into(),
             };
-            return self.report.fail(culprit(Rule::S1), response.seen.blame(response, why));
+            // The tests of these rules send packets that are to get no answer.
+            let rule =
+                if matches!(self.rule, Rule::P1 | Rule::P2 | Rule::W3 | Rule::W4) { self.rule } else { Rule::S1 };
+            return self.report.fail(rule, response.seen.blame(response, why));
         };
         if self.program.is_some() && response.reason.is_none() && !response.head.poll {
             match self.owed.get_mut(&(response.peer, response.key())) {

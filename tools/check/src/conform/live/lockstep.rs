@@ -143,11 +143,7 @@ impl TestPort for LockstepPort {
         self.offer().map(|offer| offer.kinds.clone()).unwrap_or_default()
     }
 
-    fn completion(&self, collective: u32) -> Option<(u32, bool)> {
-        self.results.get(&collective).map(|ended| (ended.responders, ended.ch))
-    }
-
-    fn result(&self, collective: u32) -> Option<Vec<u8>> {
-        Some(self.results.get(&collective)?.output.clone())
+    fn completion(&self, collective: u32) -> Option<&cosim::Completion> {
+        self.results.get(&collective)
     }
 }

@@ -2,24 +2,21 @@
 
 mod accelerator;
 mod feature;
+mod forgery;
 mod inspect;
 mod lockstep;
 mod member;
+mod outcome;
 mod pdu;
 mod port;
 mod tester;
-
-use std::collections::BTreeSet;
-use std::time::Duration;
-
-use genz_lab::Scenario;
 
 pub use self::feature::Feature;
 pub use self::lockstep::LockstepPort;
 pub use self::member::Post;
 pub use self::port::{InterfacePort, TestPort};
-pub use self::tester::Recording;
 use self::tester::Tester;
+pub use self::tester::{Options, Recording};
 use super::Report;
 use super::plan::Plans;
 
@@ -32,18 +29,6 @@ pub enum Error {
     /// The link failed, or nothing is at its other end.
     #[error("{0}")]
     Link(String),
-}
-
-/// What is known of the node besides its plan.
-pub struct Options<'a> {
-    /// Its name. It has joined the first group that has it.
-    pub node: &'a str,
-    /// The longest wait for any one packet.
-    pub timeout: Duration,
-    /// What a member's program posts.
-    pub scenario: Option<&'a Scenario>,
-    /// What it does beyond the basic level. `None` leaves that to be found out.
-    pub offers: Option<BTreeSet<Feature>>,
 }
 
 /// Tests a node. Gives the report, and every frame that crossed the link.

@@ -2,9 +2,11 @@
 
 use std::fmt::{self, Display};
 
+use genz_capture::to_hex;
+use genz_collective::{CollectiveParams, RankSet};
 use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Cause, Collective, Descriptor, Flow, Head, Kind};
-use genz_wire::format::{Dissection, Style};
+use genz_wire::format::Dissection;
 use genz_wire::{Class, Header, MAX_PACKET, Packet};
 
 /// A protocol data unit: a collective packet, or the acknowledgment of one, to or from the node.
@@ -48,6 +50,13 @@ impl Pdu {
     pub fn control(peer: usize, kind: Kind, collective: u32, cause: Cause) -> Self {
         let mut pdu = Self { cause: Some(cause), ..Self::new(peer, kind, Flow::Notice, collective) };
         pdu.head.phase = cause.code.code().into();
+        pdu
+    }
+
+    /// A control message that describes a collective, to or from the first neighbour.
+    pub fn describing(kind: Kind, collective: u32, params: &CollectiveParams) -> Self {
+        let mut pdu = Self { descriptor: Some(params.descriptor()), ..Self::new(0, kind, Flow::Notice, collective) };
+        params.stamp(&mut pdu.head);
         pdu
     }
 
@@ -199,7 +208,7 @@ impl Difference {
         }
         let (word, (found, due)) =
             found.chunks(4).zip(due.chunks(4)).enumerate().find(|(_, (ours, due))| ours != due)?;
-        Some(Self::new(field, format_args!("{} from byte {}", hex(found), 4 * word), hex(due)))
+        Some(Self::new(field, format_args!("{} from byte {}", to_hex(found), 4 * word), to_hex(due)))
     }
 }
 
@@ -227,7 +236,7 @@ impl Sighting {
     /// What is wrong with the packet, and on a second line where it is and how it begins.
     pub fn blame(&self, what: impl Display, why: impl Display) -> String {
         const SHOWN_BYTES: usize = 40;
-        let words = Vec::from_iter(self.bytes.chunks(4).take(SHOWN_BYTES / 4).map(hex)).join(" ");
+        let words = Vec::from_iter(self.bytes.chunks(4).take(SHOWN_BYTES / 4).map(to_hex)).join(" ");
         let more = if self.bytes.len() > SHOWN_BYTES { " …" } else { "" };
         format!("{what} to {}: {why}\nframe {}: {words}{more}", self.to, self.frame)
     }
@@ -244,26 +253,5 @@ pub fn bitmap(bits: impl IntoIterator<Item = u32>) -> Vec<u8> {
 }
 
 fn bits(pdu: &Pdu) -> String {
-    format!("a bitmap of {{{}}}", genz_collective::RankSet::from_bitmap(&pdu.payload))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// Gives a packet that has been changed the ecrc that it should now have.
-pub fn mend_ecrc(packet: &mut [u8]) {
-    let (covered, ecrc) = packet.split_at_mut(packet.len() - 3);
-    ecrc.copy_from_slice(&genz_wire::crc::ecrc(covered).to_le_bytes()[..3]);
-}
-
-/// Sets every reserved bit of a packet.
-pub fn set_reserved_bits(packet: &mut [u8]) {
-    let copy = packet.to_vec();
-    let dissection = Dissection::new(&copy);
-    for field in dissection.format().fields().iter().filter(|field| field.style == Style::Reserved) {
-        let bits = dissection.positions(field).flat_map(|(first, count)| first..first + count);
-        bits.for_each(|bit| packet[bit / 8] |= 1 << (bit % 8));
-    }
-    mend_ecrc(packet);
+    format!("a bitmap of {{{}}}", RankSet::from_bitmap(&pdu.payload))
 }

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use genz_capture::Interface;
-use genz_runtime::cosim::ChildGroup;
+use genz_runtime::cosim::{ChildGroup, Completion};
 use genz_wire::collective::Kind;
 
 use super::Post;
@@ -43,13 +43,8 @@ pub trait TestPort {
         Vec::new()
     }
 
-    /// The responder count and the `ch` that it has given with a result.
-    fn completion(&self, _collective: u32) -> Option<(u32, bool)> {
-        None
-    }
-
-    /// The result that such a member has given for a collective.
-    fn result(&self, _collective: u32) -> Option<Vec<u8>> {
+    /// How such a member has said that a collective ended.
+    fn completion(&self, _collective: u32) -> Option<&Completion> {
         None
     }
 }

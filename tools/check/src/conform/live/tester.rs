@@ -2,30 +2,22 @@
 //!
 //! It uses the plan's JSON and the packet codec, and none of the state machines that it may be testing.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::fmt::{Debug, Display};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::fmt::Display;
 use std::time::Duration;
 
+use genz_lab::Scenario;
 use genz_wire::collective::{Cause, CauseCode, Flow, Head, Kind};
-use genz_wire::{GlobalId, Header, frame};
+use genz_wire::{Header, frame};
 
+use super::Feature;
+use super::forgery::spoil_ecrc;
 use super::member::Program;
-use super::pdu::{Difference, Key, Pdu, Sighting};
+use super::outcome::{Stop, TestResult, judge, needs};
+use super::pdu::{Key, Pdu, Sighting};
 use super::port::TestPort;
-use super::{Feature, Options};
 use crate::conform::plan::{ExportedGroup, ExportedVertex, Plans};
 use crate::conform::{Report, Rule};
-
-/// Why a test did not pass.
-pub enum Stop {
-    /// The test's own rule is broken, or the one named here.
-    Broken(Option<Rule>, String),
-    NotChecked(String),
-    /// The node has shown no sign of the test's feature, which this says.
-    Unseen(String),
-}
-
-pub type TestResult<T = ()> = Result<T, Stop>;
 
 /// The frames on the link: when each crossed, whether it came from the node, and its bytes.
 pub type Recording = Vec<(Duration, bool, Vec<u8>)>;
@@ -36,6 +28,18 @@ const MOST_RECORDED_BYTES: usize = 64 << 20;
 
 /// How long a process may take to start, and the longest wait on a wall clock for one of the node's timers.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What is known of the node besides its plan.
+pub struct Options<'a> {
+    /// Its name. It has joined the first group that has it.
+    pub node: &'a str,
+    /// The longest wait for any one packet.
+    pub timeout: Duration,
+    /// What a member's program posts.
+    pub scenario: Option<&'a Scenario>,
+    /// What it does beyond the basic level. `None` leaves that to be found out.
+    pub offers: Option<BTreeSet<Feature>>,
+}
 
 pub struct Tester<'a> {
     pub plans: &'a Plans,
@@ -53,8 +57,6 @@ pub struct Tester<'a> {
     pub is_spoiled: bool,
     /// Whether the tester starts the node, and so sees all that it sends.
     pub starts_node: bool,
-    /// Set by a test that sends odd tags or reserved bits, which the node may repeat.
-    pub is_lenient: bool,
     /// When this life of the node was first heard.
     pub heard_at: Option<Duration>,
     pub(super) rule: Rule,
@@ -65,8 +67,7 @@ pub struct Tester<'a> {
     pub(super) asked: HashMap<(usize, Key, bool), Pdu>,
     /// How many responses each request may yet get: one for each time that it was sent, or named in a poll.
     pub(super) owed: HashMap<(usize, Key), u32>,
-    /// The field that is wrong in the packets that the running test has sent last.
-    pub(super) forged: Option<&'static str>,
+    pub(super) oddity: Option<Oddity>,
     pub(super) frames: usize,
     options: &'a Options<'a>,
     pub(super) port: &'a mut dyn TestPort,
@@ -84,29 +85,14 @@ pub struct Neighbour<'a> {
     pub ranks: Vec<u32>,
 }
 
-/// One way to make a packet that the node must not take for its neighbour's.
-pub type Forgery = (&'static str, fn(&mut Head));
-
-/// Each field is wrong alone, once in its lowest bit and once in its highest.
-pub const FORGERIES: [Forgery; 14] = [
-    ("source", |head| head.header.src = GlobalId(head.header.src.0 ^ 0x800)),
-    ("source subnet", |head| head.header.src = GlobalId(head.header.src.0 ^ 0x800_0000)),
-    ("destination", |head| head.header.dst = GlobalId(head.header.dst.0 ^ 0x800)),
-    ("rspctxid", |head| head.rspctxid ^= 1),
-    ("rspctxid", |head| head.rspctxid ^= 0x80_0000),
-    ("reqctxid", |head| head.reqctxid ^= 1),
-    ("reqctxid", |head| head.reqctxid ^= 0x80_0000),
-    ("pair of contexts", |head| match head.reqctxid == head.rspctxid {
-        true => (head.reqctxid, head.rspctxid) = (head.reqctxid ^ 2, head.rspctxid ^ 2),
-        false => std::mem::swap(&mut head.reqctxid, &mut head.rspctxid),
-    }),
-    ("group", |head| head.group ^= 1),
-    ("group", |head| head.group ^= 0x8_0000),
-    ("epoch", |head| head.epoch ^= 1),
-    ("epoch", |head| head.epoch ^= 0x8000),
-    ("access key", |head| head.header.akey ^= 1),
-    ("access key", |head| head.header.akey ^= 0x20),
-];
+/// What is odd about the packets that the running test has sent last.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Oddity {
+    /// This field is wrong, so the node must ignore them.
+    Forged(&'static str),
+    /// Only their tags or reserved bits are odd, and the node may repeat those.
+    Harmless,
+}
 
 impl<'a> Tester<'a> {
     pub fn new(
@@ -146,14 +132,13 @@ impl<'a> Tester<'a> {
             answers_control: |_| true,
             is_spoiled: true,
             starts_node: true,
-            is_lenient: false,
             heard_at: None,
             rule: Rule::P1,
             inbox: VecDeque::new(),
             others: VecDeque::new(),
             asked: HashMap::new(),
             owed: HashMap::new(),
-            forged: None,
+            oddity: None,
             frames: 0,
             options,
             port,
@@ -205,7 +190,7 @@ impl<'a> Tester<'a> {
             _ => test(self),
         };
         (self.rule, self.answers_control) = outer;
-        (self.is_lenient, self.forged) = (false, None);
+        self.oddity = None;
         if self.heard_at.is_none() && matches!(outcome, Err(Stop::Broken(..) | Stop::Unseen(_))) {
             let (name, address) = (&self.node.node, self.node.address());
             let advice = "check the interface, and that the node has been started afresh with this plan";
@@ -249,14 +234,19 @@ impl<'a> Tester<'a> {
     }
 
     pub fn send(&mut self, pdu: &Pdu) {
-        self.send_together(std::slice::from_ref(pdu), &[]);
+        self.note_sent(pdu);
+        self.send_frame(&self.encode(pdu, |_| {}));
     }
 
-    /// Sends PDUs in one frame, after these bytes.
-    pub fn send_together(&mut self, pdus: &[Pdu], lead: &[u8]) {
-        pdus.iter().for_each(|pdu| self.note_sent(pdu));
-        let packets = pdus.iter().flat_map(|pdu| self.encode(pdu, |_| {}));
-        self.send_frame(&Vec::from_iter(lead.iter().copied().chain(packets)));
+    /// Sends PDUs several to a frame, each frame beginning with a packet whose ecrc is wrong.
+    pub fn send_behind_damage(&mut self, pdus: &[Pdu], per_frame: usize) {
+        let mut damaged = self.encode(&pdus[0], |head| head.group ^= 1);
+        spoil_ecrc(&mut damaged);
+        for some in pdus.chunks(per_frame) {
+            some.iter().for_each(|pdu| self.note_sent(pdu));
+            let packets = some.iter().flat_map(|pdu| self.encode(pdu, |_| {}));
+            self.send_frame(&Vec::from_iter(damaged.iter().copied().chain(packets)));
+        }
     }
 
     /// Notes that the node has been sent this, in some form that it should take.
@@ -422,7 +412,7 @@ impl<'a> Tester<'a> {
 
     /// Compares every field, and blames the rule that each belongs to, or else `rule`. The test goes on.
     pub fn judge(&mut self, rule: Rule, found: &Pdu, due: &Pdu) -> bool {
-        super::inspect::judge(&mut self.report, rule, found, due)
+        judge(&mut self.report, rule, found, due)
     }
 
     pub(super) fn addressed(&self, head: Head, from: &ExportedVertex, to: &ExportedVertex) -> Head {
@@ -439,57 +429,4 @@ impl<'a> Tester<'a> {
             self.recording.0.push((self.port.now(), is_nodes, frame.into()));
         }
     }
-}
-
-impl From<String> for Stop {
-    fn from(why: String) -> Self {
-        Self::Broken(None, why)
-    }
-}
-
-impl Stop {
-    /// Says what had been done to the node.
-    pub fn after(self, what: impl Display) -> Self {
-        match self {
-            Self::Broken(rule, why) => Self::Broken(rule, format!("after {what}, {why}")),
-            other => other,
-        }
-    }
-
-    /// Takes a failure for the absence of the test's feature.
-    pub fn unseen(self) -> Self {
-        match self {
-            Self::Broken(_, why) => Self::Unseen(why),
-            other => other,
-        }
-    }
-
-    /// Blames this rule, if no other has been.
-    pub fn under(self, rule: Rule) -> Self {
-        match self {
-            Self::Broken(None, why) => Self::Broken(Some(rule), why),
-            other => other,
-        }
-    }
-}
-
-/// Passes if a field of the packet has the value that is due.
-pub fn same<T: PartialEq + Debug>(pdu: &Pdu, field: &str, found: T, due: T) -> TestResult {
-    let difference = || Difference::new(field, format_args!("{found:?}"), format_args!("{due:?}"));
-    if found == due { Ok(()) } else { Err(pdu.seen.blame(pdu, difference()).into()) }
-}
-
-/// Passes if the packet has every field that `due` has.
-pub fn equal(found: &Pdu, due: &Pdu) -> TestResult {
-    found.differences(due).first().map_or(Ok(()), |difference| Err(found.seen.blame(found, difference).into()))
-}
-
-/// Passes if the packet has this payload.
-pub fn carries(pdu: &Pdu, payload: &[u8]) -> TestResult {
-    equal(pdu, &Pdu { payload: payload.into(), ..pdu.clone() })
-}
-
-/// Leaves a test out, with the reason, unless it can be made.
-pub fn needs(holds: bool, why: &str) -> TestResult {
-    if holds { Ok(()) } else { Err(Stop::NotChecked(why.into())) }
 }

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use genz_accelerator::{Accelerator, Control, Defect};
 use genz_collective::GroupPlan;
 use genz_endpoint::{Command, Config, Endpoint, Event};
 use genz_fabric::{Node, Time};
+use genz_lab::Scenario;
+use genz_runtime::cosim::Completion;
 use genz_runtime::{CheckedScenario, plan};
 use genz_wire::{MAX_PACKET, frame};
 
@@ -25,7 +28,7 @@ struct SimulatedPort<N> {
     sent: VecDeque<Vec<u8>>,
     program: (u32, Vec<(u32, Post, usize)>),
     posted: usize,
-    results: BTreeMap<u32, Vec<u8>>,
+    results: BTreeMap<u32, Completion>,
     can_restart: bool,
 }
 
@@ -89,15 +92,18 @@ impl<N: Node> TestPort for SimulatedPort<N> {
         Ok(())
     }
 
-    fn result(&self, collective: u32) -> Option<Vec<u8>> {
-        self.results.get(&collective).cloned()
+    fn completion(&self, collective: u32) -> Option<&Completion> {
+        self.results.get(&collective)
     }
 }
 
 fn post_in_turn(port: &mut SimulatedPort<Endpoint>) {
     while let Some(event) = port.node.poll_event() {
         if let Event::Completed(ended) = event {
-            port.results.insert(ended.token as u32, ended.output.into_vec());
+            let (outcome, mut done) = (ended.result.unwrap_or_default(), Completion::default());
+            (done.responders, done.ch, done.output) =
+                (outcome.responders, outcome.call_handler, ended.output.into_vec());
+            port.results.insert(ended.token as u32, done);
         }
     }
     if let Some((number, post, _)) = port.program.1.get(port.posted).filter(|_| port.results.len() == port.posted) {

@@ -6,8 +6,9 @@ use genz_wire::collective::{Cause, CauseCode, DataType, Field, Flow, Kind, Op};
 
 use super::play::{all_reduce, request};
 use crate::conform::Rule;
+use crate::conform::live::outcome::{Stop, TestResult, carries, equal, needs, same};
 use crate::conform::live::pdu::{Pdu, bitmap};
-use crate::conform::live::tester::{Stop, TestResult, Tester, carries, equal, needs, same};
+use crate::conform::live::tester::Tester;
 
 /// From the lowest member on the first neighbour's side.
 fn asking(tester: &Tester<'_>, kind: Kind, collective: u32, code: CauseCode) -> Pdu {
@@ -119,7 +120,7 @@ pub fn compares_every_field(tester: &mut Tester<'_>, collective: u32) -> TestRes
 }
 
 /// Takes a request up through the node, and the roll call that follows down. The last child's lowest member is missing,
-/// and each child has other collectives open. Gives the roll call's cause and that member.
+/// and each child has other collectives open. Gives that member.
 fn call_the_roll(tester: &mut Tester<'_>, asked: &Pdu) -> TestResult<u32> {
     let (collective, open) = (
         asked.head.collective,

@@ -9,8 +9,10 @@ use genz_wire::{GlobalId, Header, MAX_PACKET};
 
 use super::play::{all_reduce, at_segment, poisoned, sum};
 use crate::conform::Rule;
-use crate::conform::live::pdu::{Pdu, mend_ecrc, set_reserved_bits};
-use crate::conform::live::tester::{FORGERIES, Forgery, Stop, TestResult, Tester, carries, equal, needs, same};
+use crate::conform::live::forgery::{FORGERIES, Forgery, set_reserved_bits};
+use crate::conform::live::outcome::{Stop, TestResult, carries, equal, needs, same};
+use crate::conform::live::pdu::Pdu;
+use crate::conform::live::tester::{Oddity, Tester};
 
 pub fn counts_a_barrier(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = tester.requests(collective, &CollectiveParams::new(Kind::Barrier, 0), 1, |_| Vec::new());
@@ -196,7 +198,7 @@ fn ignores(tester: &mut Tester<'_>, collective: u32, forgeries: &[Forgery], what
     for (segment, &(field, forge)) in (0..).zip(forgeries) {
         let requests = at_segment(&whole, segment);
         let after = |kind: &'static str| move |stop: Stop| stop.after(format_args!("a {kind} {what} {field}"));
-        tester.forged = Some(field);
+        tester.oddity = Some(Oddity::Forged(field));
         // The other children go first, so that the slot is in use.
         tester.send_all(&requests[1..]);
         tester.send_frame(&tester.encode(&poisoned(&requests[0]), forge));
@@ -223,7 +225,7 @@ fn ignores(tester: &mut Tester<'_>, collective: u32, forgeries: &[Forgery], what
 pub fn ignores_strangers(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     for (field, forge) in FORGERIES {
         let ping = tester.ping();
-        tester.forged = Some(field);
+        tester.oddity = Some(Oddity::Forged(field));
         tester.send_frame(&tester.encode(&ping, forge));
         tester.settle();
     }
@@ -244,7 +246,7 @@ pub fn matches_the_whole_identity(tester: &mut Tester<'_>, collective: u32) -> T
         tester.note_sent(request);
         tester.send_frame(&tester.encode(request, |head| head.header.tag ^= 0x555 + request.peer as u16 % 8));
     }
-    tester.is_lenient = true;
+    tester.oddity = Some(Oddity::Harmless);
     tester.is_summed(&requests).map(drop).map_err(|stop| stop.after("requests with other tags"))
 }
 
@@ -264,24 +266,18 @@ pub fn keeps_segments_and_lanes_apart(tester: &mut Tester<'_>, collective: u32) 
     })
 }
 
-pub fn ignores_damage(tester: &mut Tester<'_>, collective: u32, is_pcrc: bool) -> TestResult {
+pub fn ignores_damage(tester: &mut Tester<'_>, collective: u32, crc: &str, spoil: fn(&mut [u8])) -> TestResult {
     let requests = tester.ones(collective);
     let mut damaged = tester.encode(&poisoned(&requests[0]), |_| {});
-    if is_pcrc {
-        damaged[3] ^= 0x04;
-        mend_ecrc(&mut damaged);
-    } else {
-        damaged[9] ^= 1;
-    }
+    spoil(&mut damaged);
     tester.send_frame(&damaged);
     tester.send_all(&requests);
-    let what = format!("a request with a wrong {}", if is_pcrc { "pcrc" } else { "ecrc" });
-    tester.is_summed(&requests).map(drop).map_err(|stop| stop.after(what))
+    tester.is_summed(&requests).map(drop).map_err(|stop| stop.after(format_args!("a request with a wrong {crc}")))
 }
 
 pub fn ignores_reserved_bits(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     let requests = tester.ones(collective);
-    tester.is_lenient = true;
+    tester.oddity = Some(Oddity::Harmless);
     for request in &requests {
         let mut packet = tester.encode(request, |_| {});
         set_reserved_bits(&mut packet);
@@ -294,9 +290,7 @@ pub fn ignores_reserved_bits(tester: &mut Tester<'_>, collective: u32) -> TestRe
 pub fn reads_a_bundle(tester: &mut Tester<'_>, collective: u32) -> TestResult {
     tester.needs_frames_of(3)?;
     let requests = tester.ones(collective);
-    let mut damaged = tester.encode(&requests[0], |head| head.group ^= 1);
-    damaged[9] ^= 1;
-    requests.chunks(2).for_each(|some| tester.send_together(some, &damaged));
+    tester.send_behind_damage(&requests, 2);
     tester.results(&requests).map(drop).map_err(|stop| stop.after("a damaged packet and good ones in one frame"))
 }
 
@@ -348,7 +342,9 @@ fn unanswered(tester: &mut Tester<'_>, collective: u32) -> TestResult<Pdu> {
 }
 
 pub fn polls_its_parent(tester: &mut Tester<'_>, collective: u32) -> TestResult {
-    let Some(_) = tester.parent() else { return Ok(()) };
+    if tester.parent().is_none() {
+        return Ok(());
+    }
     let upward = unanswered(tester, collective)?;
     polls_for(tester, &upward)?;
     tester.send(&upward.response(tester.size(), upward.payload.clone()));

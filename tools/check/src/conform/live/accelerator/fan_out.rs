@@ -4,10 +4,11 @@ use genz_collective::CollectiveParams;
 use genz_wire::collective::{DataType, Flow, Kind, Route};
 
 use super::fan_in::polls_for;
-use super::play::{at_segment, request};
+use super::play::request;
 use crate::conform::Rule;
+use crate::conform::live::outcome::{TestResult, equal, same};
 use crate::conform::live::pdu::Pdu;
-use crate::conform::live::tester::{TestResult, Tester, equal, same};
+use crate::conform::live::tester::Tester;
 
 fn params(tester: &Tester<'_>, kind: Kind, source: usize) -> CollectiveParams {
     let root = tester.neighbours[source].ranks.first().copied().unwrap_or(0);
@@ -89,7 +90,7 @@ pub fn relays_addressed_requests(tester: &mut Tester<'_>, collective: u32) -> Te
     let first = request(0, collective, &params, 1);
     for peer in 1..tester.neighbours.len().min(4) {
         let Some(&target) = tester.neighbours[peer].ranks.last() else { continue };
-        let mut request = at_segment(std::slice::from_ref(&first), 0).swap_remove(0);
+        let mut request = first.clone();
         (request.head.flow, request.head.route) = (Flow::Addressed, Some(Route { origin: params.root, target }));
         for (asked, answer) in [(request.poll(&[0]), vec![1]), (request, b"hello".to_vec())] {
             tester.send(&asked);

@@ -12,7 +12,9 @@ mod skew;
 use std::time::Duration;
 
 use super::Feature;
-use super::tester::{TestResult, Tester, needs};
+use super::forgery::{spoil_ecrc, spoil_pcrc};
+use super::outcome::{TestResult, needs};
+use super::tester::Tester;
 use crate::conform::Rule;
 
 /// It is given a collective's number. It may use the next `NUMBERS` times `lanes`.
@@ -41,8 +43,8 @@ const TESTS: [(Rule, Option<Feature>, [usize; 2], Test); 42] = {
         (P1, None, [1, 1], fan_in::ignores_strangers),
         (P2, None, [1, 1], fan_in::matches_the_whole_identity),
         (P2, None, [2, 2], fan_in::keeps_segments_and_lanes_apart),
-        (W3, None, [1, 1], |tester, collective| fan_in::ignores_damage(tester, collective, true)),
-        (W4, None, [1, 1], |tester, collective| fan_in::ignores_damage(tester, collective, false)),
+        (W3, None, [1, 1], |tester, collective| fan_in::ignores_damage(tester, collective, "pcrc", spoil_pcrc)),
+        (W4, None, [1, 1], |tester, collective| fan_in::ignores_damage(tester, collective, "ecrc", spoil_ecrc)),
         (W8, None, [1, 1], fan_in::ignores_reserved_bits),
         (W12, None, [1, 1], fan_in::reads_a_bundle),
         (P7, None, [1, 1], fan_in::outlasts_its_window),

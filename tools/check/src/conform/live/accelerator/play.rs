@@ -4,8 +4,9 @@ use genz_collective::CollectiveParams;
 use genz_wire::collective::{DataType, Flow, Kind, Op};
 
 use crate::conform::Rule;
+use crate::conform::live::outcome::{TestResult, carries};
 use crate::conform::live::pdu::Pdu;
-use crate::conform::live::tester::{TestResult, Tester, carries};
+use crate::conform::live::tester::Tester;
 
 /// A segment of a collective with `segments`, from a neighbour.
 pub fn request(peer: usize, collective: u32, params: &CollectiveParams, segments: u32) -> Pdu {

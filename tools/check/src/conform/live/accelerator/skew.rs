@@ -6,9 +6,9 @@ use genz_wire::collective::{DataType, Flow, Kind, Op, Skew};
 use super::control::at_children;
 use super::play::all_reduce;
 use crate::conform::Rule;
-use crate::conform::live::member::describing;
+use crate::conform::live::outcome::{TestResult, equal, needs};
 use crate::conform::live::pdu::{Pdu, bitmap};
-use crate::conform::live::tester::{TestResult, Tester, equal, needs};
+use crate::conform::live::tester::Tester;
 
 /// One two-phase sum.
 struct Phased {
@@ -33,7 +33,7 @@ impl Phased {
     fn report(&self, tester: &mut Tester<'_>, kind: Kind, phase: u16, children: std::ops::Range<usize>) -> TestResult {
         for child in children {
             let mut message = match kind {
-                Kind::Probe => describing(kind, self.collective, &self.params).with_peer(child),
+                Kind::Probe => Pdu::describing(kind, self.collective, &self.params).with_peer(child),
                 _ => Pdu::new(child, kind, Flow::Notice, self.collective),
             };
             (message.head.phase, message.payload) = (phase, bitmap(tester.neighbours[child].ranks.iter().copied()));
@@ -52,7 +52,8 @@ impl Phased {
     /// Waits for a phase to be announced to every child, and first announces it if the node is not the tree root.
     fn activation(&self, tester: &mut Tester<'_>, phase: u16) -> TestResult {
         let members = (0..tester.size()).filter(|rank| phase > 0 || !tester.neighbours[self.late].ranks.contains(rank));
-        let mut due = Pdu { payload: bitmap(members), ..describing(Kind::Activate, self.collective, &self.params) };
+        let mut due =
+            Pdu { payload: bitmap(members), ..Pdu::describing(Kind::Activate, self.collective, &self.params) };
         due.head.phase = phase;
         tester.parent().into_iter().for_each(|parent| tester.send(&due.with_peer(parent)));
         let first = tester.sign(format_args!("the {due}"), |pdu| pdu.is_copy(&due))?;

@@ -7,8 +7,9 @@ use genz_wire::collective::{Cause, CauseCode, Field, Flow, Kind};
 use super::parent::Style;
 use super::stream::Exchange;
 use crate::conform::Rule;
+use crate::conform::live::outcome::{Stop, TestResult, carries, equal, needs, same};
 use crate::conform::live::pdu::{Pdu, bitmap};
-use crate::conform::live::tester::{Stop, TestResult, Tester, carries, equal, needs, same};
+use crate::conform::live::tester::Tester;
 
 /// A cause that concerns another member, where there is one.
 fn cause(tester: &mut Tester<'_>, code: CauseCode) -> Cause {
@@ -24,13 +25,6 @@ fn own_cause(tester: &mut Tester<'_>, code: CauseCode) -> Cause {
 /// The tree root's word that a post is ended.
 pub fn abort(tester: &mut Tester<'_>, index: usize) -> Pdu {
     Pdu::control(0, Kind::Abort, tester.member().number(index), cause(tester, CauseCode::Requested))
-}
-
-/// A control message that describes a collective.
-pub fn describing(kind: Kind, collective: u32, params: &CollectiveParams) -> Pdu {
-    let mut pdu = Pdu { descriptor: Some(params.descriptor()), ..Pdu::new(0, kind, Flow::Notice, collective) };
-    params.stamp(&mut pdu.head);
-    pdu
 }
 
 /// Sends a control message twice. The member answers for itself alone, both times.
@@ -54,7 +48,7 @@ pub fn tell(tester: &mut Tester<'_>, message: &Pdu) -> TestResult<Pdu> {
 pub fn answers_pings(tester: &mut Tester<'_>) -> TestResult {
     let (index, Exchange { request, .. }) = tester.hold_any(0)?;
     let (collective, params) = (request.head.collective, tester.member().posts[index].params);
-    let mut described = describing(Kind::Ping, collective, &params);
+    let mut described = Pdu::describing(Kind::Ping, collective, &params);
     described.head.responders = cause(tester, CauseCode::Requested).rank + 1;
     let mut pings = vec![Pdu::new(0, Kind::Ping, Flow::Notice, collective.wrapping_add(7)), described, tester.ping()];
     for (phase, code) in [(1, Some(CauseCode::Timeout)), (2, None), (3, Some(CauseCode::Unreachable))] {
@@ -66,7 +60,7 @@ pub fn answers_pings(tester: &mut Tester<'_>) -> TestResult {
     pings.iter().try_for_each(|ping| tell(tester, ping).map(drop))
 }
 
-/// Asks who is missing from a post, and checks what the member says of itself. Gives the bitmap's response.
+/// Asks who is missing from a post, and checks what the member says of itself. Gives its response.
 fn call_the_roll(tester: &mut Tester<'_>, code: CauseCode, asked: usize) -> TestResult<Pdu> {
     let (index, Exchange { request, .. }) = tester.hold_any(0)?;
     let mut call = Pdu::control(0, Kind::RollCall, tester.member().number(index + asked), cause(tester, code));
@@ -142,9 +136,10 @@ pub fn ends_only_that_collective(tester: &mut Tester<'_>) -> TestResult {
     let (index, Exchange { request, .. }) = tester.hold_any(2)?;
     tester.is_spoiled |= tester.starts_node;
     let program = tester.member();
-    let has_two_more =
-        program.posts.get(index..index + 3).is_some_and(|posts| posts.iter().all(|post| post.is_plain()));
-    needs(has_two_more && index + 2 < program.reach, "the program posts no three waiting collectives in a row")?;
+    needs(
+        program.are_plain(index..index + 3) && index + 2 < program.reach,
+        "the program posts no three waiting collectives in a row",
+    )?;
     let next = abort(tester, index + 1);
     tester.member().life.bait = Some(Rule::P13);
     tell(tester, &next)?;
@@ -208,7 +203,7 @@ pub fn refuses_what_has_ended(tester: &mut Tester<'_>) -> TestResult {
 pub fn reports_a_mismatch(tester: &mut Tester<'_>) -> TestResult {
     let (index, stream, _) = tester.hold("collective with data", 0, |it| it.count > 0 && it.post.counts.is_none())?;
     let (ours, other) = (stream.post.params, cause(tester, CauseCode::Mismatch).rank);
-    let mut ping = describing(Kind::Ping, stream.collective, &CollectiveParams { count: ours.count + 1, ..ours });
+    let mut ping = Pdu::describing(Kind::Ping, stream.collective, &CollectiveParams { count: ours.count + 1, ..ours });
     ping.head.responders = other + 1;
     tester.member().life.may_abort = true;
     tester.answers_control = |pdu| !is_abort(pdu);
@@ -237,7 +232,7 @@ pub fn pings_while_it_waits(tester: &mut Tester<'_>) -> TestResult {
     let ping = tester.find(Some(interval * 2 + slack), is_ping);
     let ping =
         ping.ok_or_else(|| Stop::Unseen(format!("no ping came while the member waited for {:?}", interval * 2)))?;
-    let mut due = describing(Kind::Ping, request.head.collective, &tester.member().posts[index].params);
+    let mut due = Pdu::describing(Kind::Ping, request.head.collective, &tester.member().posts[index].params);
     due.head.responders = tester.member().rank + 1;
     let bare = Pdu::new(0, Kind::Ping, Flow::Notice, request.head.collective);
     equal(&ping, if ping.descriptor.is_some() { &due } else { &bare })?;

@@ -4,31 +4,20 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use genz_wire::ack::{Ack, reason};
-use genz_wire::collective::{Kind, Transfer};
+use genz_wire::collective::Kind;
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
 use genz_wire::{Class, GlobalId, Header, MAX_PACKET, MAX_PAYLOAD, Packet};
 
 use super::parent::Style;
 use super::stream::Stream;
 use crate::conform::Rule;
+use crate::conform::live::outcome::{Stop, TestResult, needs};
 use crate::conform::live::pdu::{Difference, Sighting};
-use crate::conform::live::tester::{Stop, TestResult, Tester, needs};
-
-const REFERENCE_BYTES: usize = 16;
+use crate::conform::live::tester::Tester;
 
 /// An address and its R-Key.
 #[derive(Clone, Copy)]
 pub struct Reference(u64, u32);
-
-/// Phase 0, which takes the references to those who need them.
-pub fn references(whole: Stream) -> Stream {
-    let pattern = match (whole.pattern, writes(&whole)) {
-        (Kind::Broadcast | Kind::Scatter, false) | (Kind::Gather, true) => Kind::Broadcast,
-        (Kind::Broadcast | Kind::Scatter | Kind::Gather, _) => Kind::Gather,
-        _ => Kind::AllGather,
-    };
-    Stream { pattern, count: REFERENCE_BYTES, unit: 1, last: false, source: None, ..whole }
-}
 
 /// Plays a post. `meanwhile` gets the member's reference, if it has given one, while its buffer is open.
 pub fn play(
@@ -37,7 +26,7 @@ pub fn play(
     meanwhile: impl FnOnce(&mut Tester<'_>, Option<Reference>) -> TestResult,
 ) -> TestResult {
     let whole = tester.member().stream(index);
-    let first = references(whole.clone());
+    let first = whole.references();
     let responses = tester.carry(&first, Style::InOrder)?;
     // It sends its own in a request or, where the root pulls them, in a response.
     let sent = tester.member().life.seen.values().filter(|pdu| pdu.head.collective == first.collective).cloned();
@@ -45,7 +34,7 @@ pub fn play(
     let barrier = Stream { phase: 1, pattern: Kind::Barrier, count: 0, ..whole.clone() };
 
     // What is left to move of each peer's buffer, by the byte.
-    let block = |peer| match writes(&whole) {
+    let block = |peer| match whole.writes() {
         true => whole.blocks().between(whole.rank, peer),
         false => whole.blocks().between(peer, whole.rank).map(|(there, here)| (here, there)),
     };
@@ -104,7 +93,7 @@ fn serve(
         _ if !is_within => {
             Some(Difference::new("addr", format_args!("{address:#x}"), format_args!("bytes {there:?} from {base:#x}")))
         }
-        _ if len > 0 && written.is_some() != writes(whole) => {
+        _ if len > 0 && written.is_some() != whole.writes() => {
             Some(Difference::new("opcode", packet.operation(), "the other way"))
         }
         Some((bytes, source)) => {
@@ -131,14 +120,14 @@ fn serve(
 pub fn guards_its_memory(tester: &mut Tester<'_>) -> TestResult {
     let index = tester.reach("collective by reference in which others reach its buffer", 1, |program, at| {
         let (stream, me) = (program.stream(at), program.rank);
-        let first = references(stream.clone());
+        let first = stream.references();
         stream.post.is_by_reference()
             && stream.count > 0
             && (0..stream.size).any(|to| to != me && first.blocks().between(me, to).is_some())
     })?;
     let stream = tester.member().stream(index);
     let (given, got) = stream.blocks().lengths(stream.rank, stream.size);
-    let (is_open_to_writes, mut opened) = (writes(&stream), None);
+    let (is_open_to_writes, mut opened) = (stream.writes(), None);
     let (len, other) = (
         if is_open_to_writes { got } else { given } as u64,
         tester.plan.members[(stream.rank as usize + 1) % stream.size as usize].address(),
@@ -225,10 +214,6 @@ fn access(
         _ => None,
     };
     wrong.map_or(Ok(()), |difference| Err(seen.blame("the answer", difference).into()))
-}
-
-fn writes(stream: &Stream) -> bool {
-    stream.post.params.transfer == Transfer::Write
 }
 
 fn reference(bytes: &[u8]) -> Option<Reference> {

@@ -8,23 +8,26 @@ mod control;
 mod memory;
 mod parent;
 mod program;
+mod progress;
 mod retry;
 mod skew;
 mod stream;
 mod watch;
 
 use genz_reduce::Reduction;
+use genz_runtime::cosim::Completion;
 use genz_wire::ack::reason;
 use genz_wire::collective::{Flow, Head};
 
-pub use self::control::describing;
 use self::parent::Style;
 pub use self::program::Post;
 use self::stream::{Exchange, Stream};
 pub use self::watch::Program;
 use super::Feature;
+use super::forgery::{FORGERIES, Forgery, mend_ecrc, set_reserved_bits, spoil_ecrc, spoil_pcrc};
+use super::outcome::{Stop, TestResult, needs};
 use super::pdu::{Difference, Pdu};
-use super::tester::{FORGERIES, Stop, TestResult, Tester, needs};
+use super::tester::{Oddity, Tester};
 use crate::conform::Rule;
 
 type Test = fn(&mut Tester<'_>) -> TestResult;
@@ -38,8 +41,8 @@ const TESTS: [(Rule, Option<Feature>, Test); 33] = [
     (Rule::P12, None, retry::paces_its_polls),
     (Rule::P1, None, ignores_strangers),
     (Rule::P2, None, matches_the_whole_identity),
-    (Rule::W3, None, |tester| ignores_damage(tester, 3, 0x04, "pcrc")),
-    (Rule::W4, None, |tester| ignores_damage(tester, 9, 0x01, "ecrc")),
+    (Rule::W3, None, |tester| ignores_damage(tester, "pcrc", spoil_pcrc)),
+    (Rule::W4, None, |tester| ignores_damage(tester, "ecrc", spoil_ecrc)),
     (Rule::W7, None, ignores_other_opcodes),
     (Rule::P14, None, control::answers_a_roll_call),
     (Rule::P16, None, control::says_whether_it_has_entered),
@@ -190,13 +193,14 @@ fn check_result(tester: &mut Tester<'_>, index: usize, rule: Rule) {
     if let Some(due) = stream.result().filter(|due| is_copied && is_seen && !due.is_empty()) {
         let differs = |tester: &mut Tester<'_>| {
             let written = || std::fs::read(post.output.as_ref()?).ok();
-            Difference::of_bytes("result", &tester.port.result(*collective).or_else(written).unwrap_or_default(), &due)
+            let given = tester.port.completion(*collective).map(|ended| ended.output.clone());
+            Difference::of_bytes("result", &given.or_else(written).unwrap_or_default(), &due)
         };
         tester.until(tester.report.is_broken(rule).then(|| tester.poll_time()), |tester| differs(tester).is_none());
         let difference = differs(tester);
         record(tester, rule, difference);
     }
-    if let Some((responders, ch)) = tester.port.completion(*collective) {
+    if let Some(&Completion { responders, ch, .. }) = tester.port.completion(*collective) {
         let is_due_ch = stream.outbound().iter().any(|exchange| exchange.response.head.ch);
         let fields =
             [(Rule::S2, "responders", responders, stream.responders), (Rule::P8, "ch", ch.into(), is_due_ch.into())];
@@ -245,7 +249,7 @@ fn ignores_strangers(tester: &mut Tester<'_>) -> TestResult {
     for (what, forge) in FORGERIES {
         let (index, Exchange { request, response, .. }) = tester.hold_any(0)?;
         let (abort, ping) = (control::abort(tester, index), tester.ping());
-        tester.forged = Some(what);
+        tester.oddity = Some(Oddity::Forged(what));
         [&ping, &abort].into_iter().for_each(|control| tester.send_frame(&tester.encode(control, forge)));
         refuse(tester, &request, forge);
         let what = format!("a response, a refusal, a ping and an abort with a wrong {what}");
@@ -255,7 +259,7 @@ fn ignores_strangers(tester: &mut Tester<'_>) -> TestResult {
 }
 
 fn matches_the_whole_identity(tester: &mut Tester<'_>) -> TestResult {
-    let others: [super::tester::Forgery; 7] = [
+    let others: [Forgery; 7] = [
         ("the collective before", |head| head.collective = head.collective.wrapping_sub(1)),
         ("an earlier collective with the same tag", |head| head.collective = head.collective.wrapping_sub(64)),
         ("a later collective with the same tag", |head| head.collective = head.collective.wrapping_add(1 << 16)),
@@ -275,13 +279,10 @@ fn matches_the_whole_identity(tester: &mut Tester<'_>) -> TestResult {
     Ok(())
 }
 
-fn ignores_damage(tester: &mut Tester<'_>, byte: usize, bit: u8, crc: &str) -> TestResult {
+fn ignores_damage(tester: &mut Tester<'_>, crc: &str, spoil: fn(&mut [u8])) -> TestResult {
     let (_, Exchange { request, response, .. }) = tester.hold_any(0)?;
     let mut damaged = tester.encode(&response, |_| {});
-    damaged[byte] ^= bit;
-    if crc == "pcrc" {
-        super::pdu::mend_ecrc(&mut damaged);
-    }
+    spoil(&mut damaged);
     tester.must_ignore(&format!("a response with a wrong {crc}"), &damaged, &request)
 }
 
@@ -290,7 +291,7 @@ fn ignores_other_opcodes(tester: &mut Tester<'_>) -> TestResult {
         let (_, Exchange { request, response, .. }) = tester.hold_any(0)?;
         let mut other = tester.encode(&response, |_| {});
         other[byte] ^= bit;
-        super::pdu::mend_ecrc(&mut other);
+        mend_ecrc(&mut other);
         tester.must_ignore(&format!("a response's body under another `{field}`"), &other, &request)?;
     }
     Ok(())
@@ -301,7 +302,7 @@ fn takes_an_odd_response(tester: &mut Tester<'_>, sets_reserved_bits: bool) -> T
     let (index, Exchange { request, response, .. }) = tester.hold_any(1)?;
     let mut odd = tester.encode(&response, |head| head.header.tag ^= if sets_reserved_bits { 0 } else { 0x555 });
     if sets_reserved_bits {
-        super::pdu::set_reserved_bits(&mut odd);
+        set_reserved_bits(&mut odd);
     }
     let stream = tester.member().stream(index);
     // A member that stayed in the collective for want of its other data would prove nothing.

@@ -6,8 +6,9 @@ use genz_wire::collective::Flow;
 use super::parent::Style;
 use super::stream::{Exchange, Stream};
 use crate::conform::Rule;
+use crate::conform::live::outcome::{Stop, TestResult, carries, needs, same};
 use crate::conform::live::pdu::Pdu;
-use crate::conform::live::tester::{Stop, TestResult, Tester, carries, needs, same};
+use crate::conform::live::tester::Tester;
 
 impl Tester<'_> {
     /// Fails if the member goes on sending what `fits`, once it has had time to stop.
@@ -20,6 +21,15 @@ impl Tester<'_> {
         self.pause(self.poll_time().max(longest.min(waited / 16)) * 3);
         self.forbid("the member should have stopped sending these", fits)
     }
+}
+
+/// Replies to a poll that a request was lost, and waits for that to come again.
+fn resends(tester: &mut Tester<'_>, poll: &Pdu, lost: &Pdu) -> TestResult {
+    tester.send(&poll.lost([lost.head.segment]));
+    if !tester.until(None, |tester| !tester.member().is_owed_again(&lost.key())) {
+        return Err(format!("the {lost} was not sent again, though a reply to a poll said that it was lost").into());
+    }
+    Ok(())
 }
 
 pub fn polls_and_resends(tester: &mut Tester<'_>) -> TestResult {
@@ -35,11 +45,7 @@ pub fn polls_and_resends(tester: &mut Tester<'_>) -> TestResult {
     // The watch finds a segment that is sent again unasked, or with a change. A second loss must be mended too.
     let last = waiting.iter().rfind(|other| other.request.key().3 == first.key().3).map_or(first, |it| &it.request);
     for lost in [first, last, last] {
-        tester.send(&poll.lost([lost.head.segment]));
-        let is_resent = tester.until(None, |tester| !tester.member().is_owed_again(&lost.key()));
-        if !is_resent {
-            return Err(format!("the {lost} was not sent again, though a reply to a poll said that it was lost").into());
-        }
+        resends(tester, &poll, lost)?;
         poll = tester.still_waits(first).map_err(|stop| stop.after("a reply to a poll"))?;
     }
     Ok(())
@@ -80,10 +86,7 @@ pub fn polls_for_what_is_left(tester: &mut Tester<'_>) -> TestResult {
     let left = Vec::from_iter(tester.member().waiting(stream.collective, 0).map(|it| it.request.head.segment));
     carries(&poll, &poll.lost(left.iter().copied()).payload)?;
     let lost = &tester.waiting(&stream)?.pop().unwrap_or_else(|| waiting[1].clone()).request;
-    tester.send(&poll.lost([lost.head.segment]));
-    if !tester.until(None, |tester| !tester.member().is_owed_again(&lost.key())) {
-        return Err(format!("the {lost} was not sent again, though a reply to a poll said that it was lost").into());
-    }
+    resends(tester, &poll, lost)?;
     tester.play(index, Style::InOrder)
 }
 
@@ -106,10 +109,8 @@ pub fn answers_polls_and_repeats(tester: &mut Tester<'_>) -> TestResult {
 
 pub fn keeps_early_requests(tester: &mut Tester<'_>) -> TestResult {
     let what = "collective with data from another member, after one that waits";
-    let before = tester.reach(what, 1, |program, at| {
-        let is_plain = program.posts.get(at..at + 2).is_some_and(|posts| posts.iter().all(|post| post.is_plain()));
-        is_plain && !program.stream(at + 1).inbound().is_empty()
-    })?;
+    let before = tester
+        .reach(what, 1, |program, at| program.are_plain(at..at + 2) && !program.stream(at + 1).inbound().is_empty())?;
     let early = tester.member().stream(before + 1).inbound().swap_remove(0);
     tester.send(&early.request);
     tester.settle();

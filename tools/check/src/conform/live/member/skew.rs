@@ -3,12 +3,13 @@
 use genz_collective::COLLECTED;
 use genz_wire::collective::{Activate, Flow, Kind, Skew};
 
-use super::control::{describing, tell};
+use super::control::tell;
 use super::parent::Style;
 use super::stream::Stream;
 use crate::conform::Rule;
+use crate::conform::live::outcome::TestResult;
 use crate::conform::live::pdu::{Pdu, bitmap};
-use crate::conform::live::tester::{TestResult, Tester};
+use crate::conform::live::tester::Tester;
 
 /// Plays a post in which this rank, if any, is too late for the first phase.
 pub fn play(tester: &mut Tester<'_>, index: usize, late: Option<u32>) -> TestResult {
@@ -18,7 +19,7 @@ pub fn play(tester: &mut Tester<'_>, index: usize, late: Option<u32>) -> TestRes
         expect(
             tester,
             Rule::P18,
-            &Pdu { payload: bitmap([me]), ..describing(Kind::Probe, whole.collective, &params) },
+            &Pdu { payload: bitmap([me]), ..Pdu::describing(Kind::Probe, whole.collective, &params) },
         )?;
     }
     // The watch finds data that comes before its activation.
@@ -61,17 +62,15 @@ pub fn play(tester: &mut Tester<'_>, index: usize, late: Option<u32>) -> TestRes
 /// Each phased post is played with another member late, and with this one late.
 pub fn runs_in_phases(tester: &mut Tester<'_>) -> TestResult {
     let (me, size) = (tester.member().rank, tester.size());
-    let mut played = Vec::new();
+    let mut has_played = false;
     for skew in [Skew::TwoPhase, Skew::Quorum] {
         let fits = |program: &super::Program, at: usize| program.posts[at].params.skew == skew && size > 1;
-        if (0..tester.member().posts.len()).any(|at| fits(tester.member(), at))
-            || played.is_empty() && skew == Skew::Quorum
-        {
+        if (0..tester.member().posts.len()).any(|at| fits(tester.member(), at)) || !has_played && skew == Skew::Quorum {
             // Leaving out the lowest other rank makes the member the one that holds the result, if it is rank 0 or 1.
             for late in [u32::from(me == 0), me, size - 1 - u32::from(me == size - 1 && size > 1)] {
                 let index = tester.reach("two-phase or quorum reduction", 0, fits)?;
                 play(tester, index, Some(late))?;
-                played.push(skew);
+                has_played = true;
             }
         }
     }
@@ -82,7 +81,7 @@ fn activate(tester: &mut Tester<'_>, stream: &Stream, members: &[u32]) -> TestRe
     if members.contains(&stream.rank) {
         tester.member().begin(stream);
     }
-    let mut message = describing(Kind::Activate, stream.collective, &stream.post.params);
+    let mut message = Pdu::describing(Kind::Activate, stream.collective, &stream.post.params);
     (message.head.phase, message.payload) = (stream.phase, bitmap(members.iter().copied()));
     tell(tester, &message).map(drop).map_err(|stop| stop.under(Rule::P18))
 }

@@ -6,10 +6,12 @@ use genz_collective::{Blocks, CollectiveParams};
 use genz_fabric::rng::mix;
 use genz_reduce::Reduction;
 use genz_wire::MAX_PAYLOAD;
-use genz_wire::collective::{Algorithm, Flow, Kind, Route};
+use genz_wire::collective::{Algorithm, Flow, Kind, Route, Transfer};
 
 use super::program::Post;
 use crate::conform::live::pdu::Pdu;
+
+const REFERENCE_BYTES: usize = 16;
 
 /// One phase of one collective.
 #[derive(Clone)]
@@ -70,6 +72,21 @@ impl Stream {
             size,
             window,
         }
+    }
+
+    /// Phase 0 of a collective by reference, which takes the references to those who need them.
+    pub fn references(&self) -> Self {
+        let pattern = match (self.pattern, self.writes()) {
+            (Kind::Broadcast | Kind::Scatter, false) | (Kind::Gather, true) => Kind::Broadcast,
+            (Kind::Broadcast | Kind::Scatter | Kind::Gather, _) => Kind::Gather,
+            _ => Kind::AllGather,
+        };
+        Self { pattern, count: REFERENCE_BYTES, unit: 1, last: false, source: None, ..self.clone() }
+    }
+
+    /// Whether its blocks move by Write, and not by a read.
+    pub fn writes(&self) -> bool {
+        self.post.params.transfer == Transfer::Write
     }
 
     /// The member's own requests, with those of its fan-in last.

@@ -1,17 +1,17 @@
 //! How far a member has come in its program, and whether each request that it sends is the one that is due.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use genz_collective::CollectiveParams;
 use genz_lab::Scenario;
 use genz_wire::Packet;
 use genz_wire::collective::{CauseCode, Collective, Flow, Kind, Skew};
 
-use super::memory;
 use super::program::{MOST_BYTES, Post, posts, usual_scenario};
 use super::stream::{Exchange, Stream};
 use crate::conform::live::TestPort;
-use crate::conform::live::inspect::judge;
+use crate::conform::live::outcome::judge;
 use crate::conform::live::pdu::{Key, Pdu};
 use crate::conform::plan::ExportedGroup;
 use crate::conform::{Report, Rule};
@@ -99,6 +99,11 @@ impl Program {
         self.first.wrapping_add(index as u32)
     }
 
+    /// Whether it has all these posts, and each is plain.
+    pub fn are_plain(&self, indices: Range<usize>) -> bool {
+        self.posts.get(indices).is_some_and(|posts| posts.iter().all(Post::is_plain))
+    }
+
     /// A post as one stream with every member in it.
     pub fn stream(&self, index: usize) -> Stream {
         Stream::new(&self.posts[index], self.number(index), self.shape)
@@ -174,7 +179,7 @@ impl Program {
         let is_skewed = post.params.skew != Skew::Wait;
         if !is_skewed && !self.life.begun.contains(&(pdu.head.collective, 0)) {
             let stream = self.stream(index);
-            self.begin(&if post.is_by_reference() { memory::references(stream) } else { stream });
+            self.begin(&if post.is_by_reference() { stream.references() } else { stream });
         }
         let stranger = if pdu.head.poll { pdu.named().find(|key| !self.life.due.contains_key(key)) } else { None };
         if let Some(key) = stranger {
