@@ -1,36 +1,16 @@
 //! Fabrics for Python programs: a simulation that takes turns with their threads, and one on namespaces.
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use genz_cli::embed;
-use genz_client::session::lock;
 use genz_runtime::attach::JobFabric;
 use pyo3::prelude::*;
 
 use crate::commands::{self, Flag};
-use crate::errors;
 use crate::group::Member;
-use crate::waiting::{self, Waiter};
-
-/// The programs of one simulation, and whether it is to end.
-#[derive(Default)]
-pub struct Simulation(Mutex<(Vec<Arc<Waiter>>, bool)>);
-
-impl Simulation {
-    /// Ends every program at its next operation. The capture goes as far as they came.
-    pub fn end(&self) {
-        let (waiters, is_ended) = &mut *lock(&self.0);
-        *is_ended = true;
-        waiters.iter().for_each(Waiter::end);
-    }
-
-    fn add(&self) -> Option<Arc<Waiter>> {
-        let ((waiters, is_ended), waiter) = (&mut *lock(&self.0), Arc::new(Waiter::simulated()));
-        waiters.push(Arc::clone(&waiter));
-        (!*is_ended).then_some(waiter)
-    }
-}
+use crate::simulation::Simulation;
+use crate::{errors, waiting};
 
 /// Calls `start` with each rank's member. It is to start a thread that calls `begin`, the program, and `end`.
 #[pyfunction]

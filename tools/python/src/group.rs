@@ -1,4 +1,4 @@
-//! Members and groups, on bytes. `genz/program.py` adds the arrays.
+//! Members and groups, on bytes. `genz/_group.py` adds the arrays.
 
 use std::borrow::Cow;
 use std::path::PathBuf;
@@ -15,9 +15,9 @@ use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
 use crate::errors;
-use crate::fabric::Simulation;
 use crate::recorder::{GroupLog, Recorder};
 use crate::request::{Operation, Request};
+use crate::simulation::Simulation;
 use crate::waiting::Waiter;
 
 /// The settings of a workload that a program may give a group.

@@ -9,6 +9,7 @@ mod fabric;
 mod group;
 mod recorder;
 mod request;
+mod simulation;
 mod waiting;
 
 #[pyo3::pymodule(name = "_native")]

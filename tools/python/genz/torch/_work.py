@@ -110,8 +110,7 @@ class Work(dist.Work):
 
     def exception(self) -> Error | None:
         try:
-            with suppress(TimeoutError):
-                self._finish(0)
+            self._ends_within(0)
         except Error as error:
             return error
         return None
