@@ -12,7 +12,8 @@ use genz_fabric::{Node, Time};
 use genz_lab::Scenario;
 use genz_runtime::cosim::Completion;
 use genz_runtime::{CheckedScenario, plan};
-use genz_wire::{MAX_PACKET, frame};
+use genz_wire::memory::Write;
+use genz_wire::{MAX_PACKET, Packet, frame};
 
 use super::*;
 use crate::conform::Rule;
@@ -129,6 +130,17 @@ fn test(
     change: fn(&mut GroupPlan),
     can_restart: bool,
 ) -> Report {
+    test_with_host(scenario, node, defect, change, can_restart, post_in_turn)
+}
+
+fn test_with_host(
+    scenario: &Scenario,
+    node: &str,
+    defect: Option<Defect>,
+    change: fn(&mut GroupPlan),
+    can_restart: bool,
+    members_host: Host<Endpoint>,
+) -> Report {
     let checked = CheckedScenario::new(scenario).unwrap();
     let mut group = Arc::into_inner(checked.plans().unwrap().remove(0).1).unwrap();
     let exported = plan::document(None, None, vec![plan::group(&checked.topology, Some("all"), &group)]);
@@ -149,7 +161,7 @@ fn test(
             let endpoint = Endpoint::new(Arc::clone(&topology), Config::default());
             joined(endpoint, now, Command::Join { plan: Arc::clone(&plan), rank: vertex })
         };
-        return run(&mut SimulatedPort { can_restart, ..SimulatedPort::new(join, post_in_turn) });
+        return run(&mut SimulatedPort { can_restart, ..SimulatedPort::new(join, members_host) });
     }
     let join =
         move |now| joined(Accelerator::with_defect(defect), now, Control::Join { plan: Arc::clone(&plan), vertex });
@@ -202,6 +214,22 @@ fn our_members_keep_every_rule_in_every_collective() {
     for node in ["e0", "e1", "e8"] {
         assert_keeps(&test(&scenario, node, None, |_| {}, true), &[Rule::W12]);
     }
+}
+
+#[test]
+fn a_write_of_no_bytes_may_have_any_address() {
+    fn with_empty_writes(port: &mut SimulatedPort<Endpoint>) {
+        post_in_turn(port);
+        let Some((header, packet)) = port.sent.back().map(|last| last.split_at(frame::HEADER_LEN)) else { return };
+        let Ok(write) = Packet::new(packet).and_then(Write::parse) else { return };
+        let mut space = [0; MAX_PACKET];
+        let length = Write { addr: write.addr ^ 1 << 40, payload: &[], next: None, ..write }.encode(&mut space);
+        let empty = [header, &space[..length]].concat();
+        port.sent.insert(port.sent.len() - 1, empty);
+    }
+    let scenario = scenario("", &["collective = 'broadcast', transfer = 'write'", "collective = 'barrier'"]);
+    let report = test_with_host(&scenario, "e0", None, |_| {}, true, with_empty_writes);
+    assert!(!report.is_broken(Rule::P21) && report.finding(Rule::P21).unwrap().passed > 0, "{report}");
 }
 
 #[test]

@@ -96,10 +96,11 @@ fn serve(
         _ if len > 0 && written.is_some() != whole.writes() => {
             Some(Difference::new("opcode", packet.operation(), "the other way"))
         }
-        Some((bytes, source)) => {
+        // A request for no bytes may have any address.
+        Some((bytes, source)) if len > 0 => {
             Difference::of_bytes("payload", bytes, &source[here.start + start - there.start..][..len])
         }
-        None => None,
+        _ => None,
     };
     wrong.map_or(Ok(()), |difference| Err(difference.to_string()))?;
     tester.report.record(Rule::P21, Ok(()));
