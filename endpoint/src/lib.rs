@@ -11,6 +11,7 @@ mod context;
 mod context_table;
 mod endpoint;
 mod layout;
+mod mark;
 mod memory;
 mod messages;
 mod offload;
@@ -25,6 +26,7 @@ pub use buffer::{Buffer, Memory};
 pub use command::{AbortTarget, Command, Completion, Envelope, Error, Event, Outcome, Post};
 pub use endpoint::Endpoint;
 pub use layout::{Path, Sizes, carried_size, slot_segments};
+pub use mark::mark;
 #[doc(hidden)]
 pub use offload::packet as write_msg;
 pub use offload::{Costs, EAGER_LIMIT, Execute, LogGp};

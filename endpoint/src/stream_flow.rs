@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use genz_collective::GroupPlan;
 use genz_fabric::flow::{Edge, FlowHandle, FlowRequest, Traffic};
+use genz_fabric::meter::Mark;
 use genz_wire::collective::{Head, Kind, Route};
 use genz_wire::{Header, MAX_PACKET, MAX_PAYLOAD};
 
@@ -35,6 +36,7 @@ pub fn take_flow(
     };
     let (edges, handle) = (tree.edges.into_values().collect(), FlowHandle::default());
     let joint = Some(((plan.id, plan.epoch, spec.collective, spec.phase), members));
+    let mark = Mark::Collective(plan.id as u16, spec.collective as u32);
     (spec.block, spec.counts) = (stride, None);
     let round_trips = (segments / u64::from(window)) as f64;
     // A root's first window of requests waits at the members that are late.
@@ -46,7 +48,16 @@ pub fn take_flow(
         _ => segments,
     };
     Some((
-        FlowRequest { joint, edges, round_trips, weight: 1.0, head_start, tag: NO_CHANNEL, watch: handle.watch() },
+        FlowRequest {
+            joint,
+            edges,
+            round_trips,
+            weight: 1.0,
+            head_start,
+            mark,
+            tag: NO_CHANNEL,
+            watch: handle.watch(),
+        },
         handle,
         packets,
     ))

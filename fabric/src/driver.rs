@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::levels::Step;
+use crate::meter::{Accounts, Reading};
 use crate::switch::SwitchControl;
 use crate::topology::{LinkId, Topology};
 use crate::units::Rate;
@@ -60,6 +61,9 @@ pub trait Driver<N: Node> {
 
     /// Gives the levels that have been sampled since the last call, and samples afresh. Before the first call, none are.
     fn take_levels(&mut self) -> Result<Vec<Step>>;
+
+    /// Gives what has been metered since the last call, and divides traffic among these accounts from now on.
+    fn meter(&mut self, accounts: Accounts) -> Result<Vec<Reading>>;
 
     /// Whether a node's process has been stopped, as by SIGSTOP or a debugger.
     fn is_stopped(&self, _node: NodeId) -> bool {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use crate::NodeId;
+use crate::meter::Mark;
 
 /// A node's part in a flow.
 #[derive(Debug)]
@@ -24,6 +25,8 @@ pub struct FlowRequest {
     pub weight: f64,
     /// The part of a joint flow that this node can move while others have yet to ask for it.
     pub head_start: f64,
+    /// What its packets would have said of themselves.
+    pub mark: Mark,
     /// Comes back with the flow's end.
     pub tag: u32,
     /// The other side of the node's [`FlowHandle`].

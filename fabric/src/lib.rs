@@ -11,6 +11,7 @@ pub mod flow;
 pub mod levels;
 pub mod limits;
 pub mod link;
+pub mod meter;
 pub mod node;
 pub mod rng;
 pub mod routes;

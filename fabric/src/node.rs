@@ -1,10 +1,12 @@
 //! What a driver needs of the state machines that it runs.
 
+use genz_wire::Packet;
 use genz_wire::train::Train;
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
 use crate::flow::FlowRequest;
+use crate::meter::Mark;
 
 /// A node's index in its topology.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -67,6 +69,14 @@ pub trait Node {
     /// How many of an accelerator's slots are taken. A driver asks only while it samples [levels](crate::levels).
     fn slots_in_use(&self) -> u32 {
         0
+    }
+
+    /// Reads a packet of such nodes for a [meter](crate::meter).
+    fn mark(_packet: Packet<'_>) -> Option<Mark>
+    where
+        Self: Sized,
+    {
+        None
     }
 
     /// The next thing to report.

@@ -10,6 +10,7 @@
 use std::collections::VecDeque;
 
 use genz_fabric::flow::{Edges, FlowHandle, FlowRequest, Traffic};
+use genz_fabric::meter::Mark;
 use genz_wire::MAX_PAYLOAD;
 
 use super::packet::{Scope, precedes};
@@ -32,7 +33,8 @@ pub struct InTransit {
 
 #[derive(Clone, Copy, Debug)]
 enum Part {
-    Bytes(usize),
+    /// A message's `msgid`, and some of its bytes.
+    Bytes(u32, usize),
     /// A message's `msgid`, and how many of its bytes have arrived by now.
     Arrival(u32, usize),
 }
@@ -43,9 +45,10 @@ impl InTransit {
     }
 
     /// Queues bytes, with an end of a flow at the point from which their sender may go on.
-    pub fn push_bytes(&mut self, bytes: usize) {
+    pub fn push_bytes(&mut self, msgid: u32, bytes: usize) {
         let head = bytes.saturating_sub(self.allowance);
-        self.parts.extend([head, bytes - head].into_iter().filter(|&bytes| bytes > 0).map(Part::Bytes));
+        let parts = [head, bytes - head].into_iter().filter(|&bytes| bytes > 0);
+        self.parts.extend(parts.map(|bytes| Part::Bytes(msgid, bytes)));
         self.bytes += bytes;
     }
 
@@ -84,16 +87,16 @@ impl InTransit {
     /// Forgets the first part if its flow has ended.
     pub fn collect(&mut self) {
         if self.flow.take_if(|flow| flow.has_ended()).is_some()
-            && let Some(Part::Bytes(bytes)) = self.parts.pop_front()
+            && let Some(Part::Bytes(_, bytes)) = self.parts.pop_front()
         {
             self.bytes -= bytes;
         }
     }
 
-    /// The bytes of the next flow and its handle, if one may begin.
-    pub fn start_flow(&mut self) -> Option<(usize, &FlowHandle)> {
-        let (Some(&Part::Bytes(bytes)), None) = (self.parts.front(), &self.flow) else { return None };
-        Some((bytes, self.flow.insert(FlowHandle::default())))
+    /// The `msgid`, the bytes and the handle of the next flow, if one may begin.
+    pub fn start_flow(&mut self) -> Option<(u32, usize, &FlowHandle)> {
+        let (Some(&Part::Bytes(msgid, bytes)), None) = (self.parts.front(), &self.flow) else { return None };
+        Some((msgid, bytes, self.flow.insert(FlowHandle::default())))
     }
 
     /// The next message to tell the receiver of, and how much of it has arrived.
@@ -110,6 +113,6 @@ pub fn bulk_traffic(bytes: usize, header: usize) -> Traffic {
 }
 
 /// A flow of one node's own, which no window holds back.
-pub fn bulk_request(edges: Edges, tag: u32, handle: &FlowHandle) -> FlowRequest {
-    FlowRequest { joint: None, edges, round_trips: 0.0, weight: 1.0, head_start: 0.0, tag, watch: handle.watch() }
+pub fn bulk_request(edges: Edges, mark: Mark, tag: u32, handle: &FlowHandle) -> FlowRequest {
+    FlowRequest { joint: None, edges, round_trips: 0.0, weight: 1.0, head_start: 0.0, mark, tag, watch: handle.watch() }
 }

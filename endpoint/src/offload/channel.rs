@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use genz_collective::{Congestion, Counters, GroupPlan, PollTimer, RankSet, Timers};
 use genz_fabric::adaptive::MAY_MOVE;
 use genz_fabric::flow::{Edge, FlowRequest, Links};
+use genz_fabric::meter::{Mark, MessageId};
 use genz_fabric::{Span, Time};
 use genz_wire::ack::{Ack, reason};
 use genz_wire::message::WriteMsg;
@@ -13,7 +14,7 @@ use smallvec::smallvec;
 
 use super::bulk::{InTransit, bulk_request, bulk_traffic};
 use super::outbox::{CREDIT, Outbox};
-use super::packet::{Label, MASK_24, Receipt, Role};
+use super::packet::{Label, MASK_24, Receipt, Role, pair};
 use super::run::Runs;
 use super::window::{Receiver, RetransmitBuffer, Sender};
 
@@ -226,14 +227,16 @@ impl Channel {
         space: &mut [u8],
     ) -> u64 {
         let (Self { addressing, outbox, rank, port, header_bytes, .. }, mut sent) = (self, 0);
-        outbox.advance_flows(runs, |links, bytes, weight, handle| {
+        outbox.advance_flows(runs, |links, number, bytes, weight, handle| {
             let header = *header_bytes
                 .get_or_insert_with(|| addressing.encode(Label::new(Role::Data, 0), WriteMsg::default(), space));
             let (from, to, own) = (plan.vertex(own_rank).node, plan.vertex(*rank).node, bulk_traffic(bytes, header));
             let edges = smallvec![Edge { from, port: *port as u8, to, links, own, on_trip: true, ..Edge::default() }];
             sent += if links != Links::Rest { own.packets } else { 0 };
             let round_trips = own.packets as f64 / f64::from(plan.message_window());
-            flows.push_back(FlowRequest { round_trips, weight, ..bulk_request(edges, tag, handle) });
+            let message = MessageId { series: (addressing.epoch, addressing.path), number };
+            let mark = Mark::Follows(pair(plan.id, &addressing.header), message);
+            flows.push_back(FlowRequest { round_trips, weight, ..bulk_request(edges, mark, tag, handle) });
         });
         sent
     }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use genz_collective::GroupPlan;
 use genz_fabric::flow::{Edge, FlowRequest};
+use genz_fabric::meter::{Mark, MessageId};
 use genz_wire::Header;
 use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 
 use super::bulk::{NO_CHANNEL, bulk_request, bulk_traffic};
 use super::outbox::Outgoing;
-use super::packet::{Label, Role};
+use super::packet::{Label, Role, pair};
 use super::run::Runs;
 
 #[derive(Debug, Default)]
@@ -54,12 +55,13 @@ impl Multicasts {
     /// In the flow model, begins the oldest's flow if that is due. With it come the packets that it stands for.
     pub fn start_flow(&mut self, space: &mut [u8]) -> Option<(FlowRequest, u64)> {
         let &mut Multicast { ref plan, rank, header, ref mut message, .. } = self.queue.front_mut()?;
-        let (from, (bytes, handle)) = (plan.vertex(rank), message.start_flow()?);
+        let (from, (number, bytes, handle)) = (plan.vertex(rank), message.start_flow()?);
         let empty = MulticastWriteMsg { header, rcvtag: Some([0; 12]), ..Default::default() };
         let shared = bulk_traffic(bytes, empty.encode(space));
         let edge = Edge { from: from.node, port: from.port, shared, ..Edge::default() };
         let edges = plan.members.iter().map(|to| Edge { to: to.node, ..edge }).collect();
-        Some((bulk_request(edges, NO_CHANNEL, handle), shared.packets))
+        let mark = Mark::Follows(pair(plan.id, &header), MessageId { series: (plan.epoch, 0), number });
+        Some((bulk_request(edges, mark, NO_CHANNEL, handle), shared.packets))
     }
 
     /// Encodes the oldest's next packet, unless that waits for a flow.

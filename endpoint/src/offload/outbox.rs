@@ -168,14 +168,14 @@ impl Outbox {
     }
 
     /// In the flow model, lets messages leave as far as their flows have come, and gives `start` the flows that are due:
-    /// their links, bytes and weight.
-    pub fn advance_flows(&mut self, runs: &mut Runs, mut start: impl FnMut(Links, usize, f64, &FlowHandle)) {
+    /// their links, `msgid`, bytes and weight.
+    pub fn advance_flows(&mut self, runs: &mut Runs, mut start: impl FnMut(Links, u32, usize, f64, &FlowHandle)) {
         let Some(in_transit) = &mut self.in_transit else { return };
         in_transit.collect();
         while let Some(message) = self.queue.front_mut().filter(|message| message.is_bulk() && !message.is_flowing()) {
-            if let Some((bytes, handle)) = message.start_flow() {
-                in_transit.push_bytes(bytes);
-                start(Links::First, bytes, 1.0, handle);
+            if let Some((msgid, bytes, handle)) = message.start_flow() {
+                in_transit.push_bytes(msgid, bytes);
+                start(Links::First, msgid, bytes, 1.0, handle);
             } else if in_transit.holds_up_sender() {
                 break;
             } else {
@@ -195,11 +195,13 @@ impl Outbox {
             envelope.has_flowed = true;
             if in_transit.is_empty() {
                 bulk.end = envelope.length;
-                start(Links::All, bulk.end, 1.0, bulk.flow.insert(FlowHandle::default()));
+                start(Links::All, *id, bulk.end, 1.0, bulk.flow.insert(FlowHandle::default()));
             }
         }
         let weight = in_transit.weight();
-        in_transit.start_flow().into_iter().for_each(|(bytes, handle)| start(Links::Rest, bytes, weight, handle));
+        if let Some((msgid, bytes, handle)) = in_transit.start_flow() {
+            start(Links::Rest, msgid, bytes, weight, handle);
+        }
     }
 
     /// Gives `encode` the next packet, unnumbered and unaddressed. Its label has `ask` set if no other can follow it.
@@ -349,13 +351,13 @@ impl Outgoing {
         self.bulk.as_ref().and_then(|bulk| bulk.flow.as_ref()).is_some_and(|flow| !flow.has_ended())
     }
 
-    /// Begins a flow of the bytes that are due, if any are. Gives how many cross the links, and the flow's handle.
-    pub fn start_flow(&mut self) -> Option<(usize, &FlowHandle)> {
+    /// Begins a flow of the bytes that are due, if any are. Gives its `msgid`, how many cross the links, and a handle.
+    pub fn start_flow(&mut self) -> Option<(u32, usize, &FlowHandle)> {
         let (end, is_due) = (self.end(), self.has_bulk_due() && !self.is_flowing());
         let bulk = self.bulk.as_mut().filter(|_| is_due)?;
         let bytes = end - std::mem::replace(&mut bulk.end, end);
         // A LogGOPS machine pays for them in its endpoints.
-        Some((if self.place.is_some() { 0 } else { bytes }, bulk.flow.insert(FlowHandle::default())))
+        Some((self.id, if self.place.is_some() { 0 } else { bytes }, bulk.flow.insert(FlowHandle::default())))
     }
 
     pub fn is_of(&self, run: usize) -> bool {

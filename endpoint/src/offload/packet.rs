@@ -2,10 +2,11 @@
 
 use std::ops::RangeInclusive;
 
+use genz_fabric::meter::Pair;
 use genz_reduce::Flags;
-use genz_wire::MAX_PAYLOAD;
 use genz_wire::format::inset::{ENVELOPE, ENVELOPE_WORD, LABEL, RECEIPT, RECEIPT_MARK};
 use genz_wire::format::section::{bytes, get, pack, words};
+use genz_wire::{Header, MAX_PAYLOAD};
 
 /// The most payload that one Write MSG can have: `msgsz` counts up to 2,048 packets.
 pub const MAX_WRITE_BYTES: usize = 2048 * MAX_PAYLOAD;
@@ -197,6 +198,11 @@ impl Receipt {
             "other" = RECEIPT_MARK,
         ))
     }
+}
+
+/// A group's contexts and its multicast address all end in the low bits of its id, so `group` may be any of them.
+pub fn pair(group: u32, header: &Header) -> Pair {
+    (group as u16, header.src, header.dst)
 }
 
 /// Whether `a` comes before `b`, among numbers that wrap.

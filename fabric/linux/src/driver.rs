@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use genz_fabric::driver::{self, Config, Driver, Event, Faults, Stats};
 use genz_fabric::levels::{self, Step};
+use genz_fabric::meter::{Accounts, Reading};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::{LinkId, Topology};
@@ -52,8 +53,9 @@ pub struct Linux<N: LinuxNode> {
     /// Why the fabric as a whole could not start or go on.
     failure: Option<Error>,
     stats: Stats,
-    /// What processes have sent of their levels, until it is taken.
+    /// What processes have sent of their levels and their meters, until it is taken.
     levels: Vec<Vec<Step>>,
+    readings: Vec<Reading>,
     merger: Option<CaptureMerger>,
     buffer_bytes: usize,
     packet_cost_bytes: usize,
@@ -141,6 +143,7 @@ impl<N: LinuxNode> Linux<N> {
             failure: None,
             stats: Stats { links: vec![Default::default(); topology.links().len()] },
             levels: Vec::new(),
+            readings: Vec::new(),
             merger: None,
             buffer_bytes: usize::MAX,
             packet_cost_bytes: packet_cost_bytes(&topology, &layout),
@@ -280,7 +283,7 @@ impl<N: LinuxNode> Linux<N> {
 
     fn handle_message(&mut self, index: usize, message: FromNode<N::Event>) {
         let process = &mut self.processes[index];
-        if matches!(message, FromNode::Ready { .. } | FromNode::Done | FromNode::Counters(_) | FromNode::Levels(_)) {
+        if message.is_answer() {
             debug_assert!(process.unanswered > 0, "a process answers only what it was asked");
             process.unanswered -= 1;
             process.silent = false;
@@ -303,6 +306,7 @@ impl<N: LinuxNode> Linux<N> {
             FromNode::Done => {}
             FromNode::Counters(counters) => self.store_counters(counters),
             FromNode::Levels(steps) => self.levels.push(steps),
+            FromNode::Readings(readings) => self.readings.extend(readings),
             FromNode::Stopped(counters) => {
                 process.accounted_for = true;
                 self.store_counters(counters);
@@ -426,6 +430,11 @@ impl<N: LinuxNode> Driver<N> for Linux<N> {
     fn take_levels(&mut self) -> driver::Result<Vec<Step>> {
         self.ask_all(&ToNode::TakeLevels)?;
         Ok(levels::combine(&std::mem::take(&mut self.levels)))
+    }
+
+    fn meter(&mut self, accounts: Accounts) -> driver::Result<Vec<Reading>> {
+        self.ask_all(&ToNode::Meter(accounts))?;
+        Ok(std::mem::take(&mut self.readings))
     }
 
     fn is_stopped(&self, node: NodeId) -> bool {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use genz_fabric::driver::{Config, Event, PortStats};
 use genz_fabric::levels::{LevelLog, Levels};
+use genz_fabric::meter::Meter;
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -23,6 +24,7 @@ use crate::ipc::IpcChannel;
 use crate::launch::ProcessTree;
 use crate::layout::HostLayout;
 use crate::message::{FaultAction, FromNode, PortCounters, ToNode};
+use crate::meter::FrameMeter;
 use crate::poller::{LinuxNode, Poller, Wakeup};
 use crate::ports::Ports;
 use crate::relay::Relay;
@@ -271,6 +273,7 @@ impl<N: LinuxNode> EventLoop<N> {
             if let Some(recorder) = self.shaper.ports.recorder.as_mut().filter(|_| self.is_foreign[port]) {
                 recorder.received(port, frame);
             }
+            self.shaper.ports.meter.iter_mut().for_each(|meter| meter.received(port, frame));
             let Ok(Some(mut packets)) = frame::packets(frame) else {
                 self.shaper.refuse(port, 1);
                 continue;
@@ -367,6 +370,12 @@ impl<N: LinuxNode> EventLoop<N> {
                 ToNode::TakeLevels => {
                     let ended = self.levels.replace(LevelLog::default());
                     FromNode::Levels(ended.map(|log| log.steps()).unwrap_or_default())
+                }
+                ToNode::Meter(accounts) => {
+                    let meter = Meter::new(accounts, N::mark).filter(|_| self.relay.is_some());
+                    let meter = meter.map(|meter| Box::new(FrameMeter::new(meter, &self.topology, self.id)));
+                    let ended = std::mem::replace(&mut self.shaper.ports.meter, meter);
+                    FromNode::Readings(ended.map(|ended| ended.meter.readings()).unwrap_or_default())
                 }
                 ToNode::Count => FromNode::Counters(self.counters()),
             };

@@ -20,6 +20,7 @@ mod ipc;
 mod launch;
 mod layout;
 mod message;
+mod meter;
 mod netlink;
 mod poller;
 mod ports;

@@ -2,6 +2,7 @@
 
 use genz_fabric::driver::{Event, Faults, PortStats};
 use genz_fabric::levels::Step;
+use genz_fabric::meter::{Accounts, Reading};
 use genz_fabric::switch::SwitchControl;
 use genz_fabric::topology::LinkId;
 use genz_fabric::{NodeId, Time};
@@ -24,6 +25,8 @@ pub(crate) enum ToNode<C> {
     Count,
     /// Answered by [`FromNode::Levels`]. The first starts the sampling.
     TakeLevels,
+    /// Answered by [`FromNode::Readings`], which are those of the accounts before.
+    Meter(Accounts),
 }
 
 /// Something that is to happen at a given time.
@@ -49,6 +52,14 @@ pub(crate) enum FromNode<E> {
     Levels(Vec<Step>),
     /// Its last message when it was told to stop.
     Stopped(PortCounters),
+    Readings(Vec<Reading>),
+}
+
+impl<E> FromNode<E> {
+    /// Whether the supervisor waits for it.
+    pub fn is_answer(&self) -> bool {
+        matches!(self, Self::Ready { .. } | Self::Done | Self::Counters(_) | Self::Levels(_) | Self::Readings(_))
+    }
 }
 
 /// For each port: its link, which end of it, and what it has counted.

@@ -18,6 +18,7 @@ use crate::device::{
 };
 use crate::error::{Error, Explain};
 use crate::layout::LEAST_MTU;
+use crate::meter::FrameMeter;
 use crate::netlink::Netlink;
 use crate::poller::{Poller, Wakeup};
 use crate::wiring::{Attachment, LinkAccess};
@@ -57,6 +58,7 @@ pub(crate) struct Ports {
     messages: SendBatch,
     /// Gets a copy of each frame sent.
     pub recorder: Option<FrameRecorder>,
+    pub meter: Option<Box<FrameMeter>>,
 }
 
 enum Device {
@@ -138,6 +140,7 @@ impl Ports {
             closed_bytes: 0,
             messages: SendBatch::new(),
             recorder: None,
+            meter: None,
         };
         let inside = attachments.iter().filter(|end| matches!(end.access, LinkAccess::Interface { .. })).count();
         let shared = this.share_socket(inside).context("open a raw socket")?;
@@ -332,6 +335,9 @@ impl Ports {
         if let Some(recorder) = &mut self.recorder {
             let of_packets = self.closed.iter().filter(|frame| bytes(frame)[ETHERNET_HEADER] == SUBTYPE);
             of_packets.for_each(|frame| recorder.sent(frame.port, bytes(frame)));
+        }
+        if let Some(meter) = &mut self.meter {
+            self.closed.iter().for_each(|frame| meter.sent(frame.port, bytes(frame)));
         }
         for run in self.closed.chunk_by(|a, b| a.device == b.device) {
             match &self.devices[run[0].device] {

@@ -46,6 +46,8 @@ struct Flow {
     parties: Parties,
     round_trips: f64,
     weight: f64,
+    /// If there is a meter.
+    account: Option<u32>,
     /// Until it begins: the part that could move before it did, and from when.
     head_start: Option<(f64, Time)>,
     /// What the whole flow puts on each channel, and its share of them. It has neither while a failure is in its way.
@@ -78,12 +80,13 @@ impl FlowLayer {
     }
 
     pub fn request(&mut self, network: &mut Network, node: NodeId, request: FlowRequest) {
-        let FlowRequest { joint, edges, round_trips, weight, head_start, tag, watch } = request;
+        let FlowRequest { joint, edges, round_trips, weight, head_start, mark, tag, watch } = request;
+        let account = network.links.meter.as_mut().and_then(|meter| meter.account(mark));
         let party = Party { node, tag, watch, edges };
         let flow = if let Some((key, parties)) = joint {
             let flow = self.gathering.entry(key).or_default();
             flow.parties.push(party);
-            flow.weight = weight;
+            (flow.weight, flow.account) = (weight, account);
             flow.round_trips = flow.round_trips.max(round_trips);
             flow.head_start = flow.head_start.or((head_start > 0.0).then_some((head_start, network.now)));
             if flow.parties.len() < parties as usize {
@@ -91,7 +94,7 @@ impl FlowLayer {
             }
             self.gathering.remove(&key).unwrap_or_default()
         } else {
-            Flow { parties: smallvec![party], round_trips, weight, ..Flow::default() }
+            Flow { parties: smallvec![party], round_trips, weight, account, ..Flow::default() }
         };
         let number = self.flows.insert(flow);
         self.place(network, number);
@@ -179,6 +182,7 @@ impl FlowLayer {
         flow.advance(network.now);
         let part = |whole: u64| (whole as f64 * (flow.done - flow.counted)).round() as u64;
         for (channel, Traffic { bytes, packets }) in flow.traffic.drain(..) {
+            network.links.charge(flow.account, channel, part(bytes));
             let channel = &mut network.links.channels[channel as usize];
             channel.transmitter.counters.bytes += part(bytes);
             channel.transmitter.counters.packets += part(packets);

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use genz_fabric::credit::HoldId;
 use genz_fabric::driver::{Config, Driver, Event, Faults, Progress, Result, Stats};
 use genz_fabric::levels::Step;
+use genz_fabric::meter::{Accounts, Meter, Reading};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::{Decision, Switch, SwitchControl};
 use genz_fabric::topology::{LinkId, NodeKind, Topology};
@@ -507,6 +508,11 @@ impl<N: Node> Driver<N> for Sim<N> {
         self.sample(self.now);
         let ended = self.sampler.replace(Sampler::starting(self.now));
         Ok(ended.map(|sampler| sampler.log.steps()).unwrap_or_default())
+    }
+
+    fn meter(&mut self, accounts: Accounts) -> Result<Vec<Reading>> {
+        let ended = std::mem::replace(&mut self.links.meter, Meter::new(accounts, N::mark).map(Box::new));
+        Ok(ended.map(|meter| meter.readings()).unwrap_or_default())
     }
 
     fn finish(&mut self) -> Result<Stats> {

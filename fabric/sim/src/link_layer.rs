@@ -6,7 +6,8 @@ use genz_fabric::cache::prefetch;
 use genz_fabric::credit::Departure;
 use genz_fabric::driver::{Config, PortStats, Stats};
 use genz_fabric::link::{Delivery, Transmitter};
-use genz_fabric::topology::{Port, Topology};
+use genz_fabric::meter::{Meter, Reading};
+use genz_fabric::topology::{LinkId, Port, Topology};
 use genz_fabric::{NodeId, Time};
 use genz_wire::ack::Ack;
 use genz_wire::collective::Acked;
@@ -34,6 +35,7 @@ pub(crate) struct LinkLayer {
     pub events: Events,
     /// Indexed by [`channel_of`].
     pub channels: Vec<Channel>,
+    pub meter: Option<Box<Meter>>,
     buffers: Vec<PacketBuffer>,
     /// Reused last in, first out, so that the buffers in use stay in the cache.
     free: Vec<u32>,
@@ -78,6 +80,7 @@ impl LinkLayer {
         Self {
             events,
             channels,
+            meter: None,
             buffers: Vec::new(),
             free: Vec::new(),
             instant: config.costs.loggp.then(VecDeque::new),
@@ -121,8 +124,7 @@ impl LinkLayer {
         if self.instant.is_some() && is_of_message(self.packet(buffer)) {
             return self.send_at_once(now, channel, buffer);
         }
-        let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
-        match self.channels[channel as usize].transmitter.send(now, &mut bytes[..*len as usize]) {
+        match self.offer(channel, buffer, |link, packet| link.send(now, packet)) {
             Some(Delivery { at, held: false, twice: false }) => self.line_up(at, channel, buffer),
             Some(delivery) => self.schedule(delivery, channel, buffer),
             None => self.release(buffer),
@@ -131,10 +133,8 @@ impl LinkLayer {
 
     /// Puts a packet from a credit queue on its channel, and says how many times it will arrive.
     pub fn send_queued(&mut self, now: Time, channel: u32, departure: &Departure<u32>) -> u64 {
-        let PacketBuffer { bytes, len, vc, .. } = &mut self.buffers[departure.packet as usize];
-        *vc = departure.vc;
-        let delivery =
-            self.channels[channel as usize].transmitter.send_queued(now, departure, &mut bytes[..*len as usize]);
+        self.buffers[departure.packet as usize].vc = departure.vc;
+        let delivery = self.offer(channel, departure.packet, |link, packet| link.send_queued(now, departure, packet));
         match delivery {
             Some(delivery) => self.schedule(delivery, channel, departure.packet),
             None => self.release(departure.packet),
@@ -161,8 +161,7 @@ impl LinkLayer {
 
     #[cold]
     fn send_at_once(&mut self, now: Time, channel: u32, buffer: u32) {
-        let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
-        match self.channels[channel as usize].transmitter.send_at_once(now, &mut bytes[..*len as usize]) {
+        match self.offer(channel, buffer, |link, packet| link.send_at_once(now, packet)) {
             Some(Delivery { held: false, twice: false, .. }) => {
                 self.instant.get_or_insert_default().push_back((channel, buffer));
                 self.events.push(now, EventKind::Instant, 0);
@@ -189,11 +188,10 @@ impl LinkLayer {
         let mut sent = Vec::new();
         for packet in train {
             let buffer = self.allocate();
-            let (PacketBuffer { bytes, len, .. }, port) =
-                (&mut self.buffers[buffer as usize], &mut self.channels[channel as usize].transmitter);
+            let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
             bytes[..packet.len()].copy_from_slice(packet);
             *len = packet.len() as u16;
-            match port.send(offered_at(port.free_at()), &mut bytes[..packet.len()]) {
+            match self.offer(channel, buffer, |link, packet| link.send(offered_at(link.free_at()), packet)) {
                 Some(delivery) => sent.push((delivery, buffer)),
                 None => self.release(buffer),
             }
@@ -238,6 +236,32 @@ impl LinkLayer {
         let port = |out: &Channel, back: &Channel| PortStats { received: back.delivered, ..out.transmitter.stats() };
         let both = |pair: &[Channel]| [port(&pair[0], &pair[1]), port(&pair[1], &pair[0])];
         Stats { links: self.channels.chunks_exact(2).map(both).collect() }
+    }
+
+    /// Tells the meter of bytes that a channel has counted.
+    pub fn charge(&mut self, account: Option<u32>, channel: u32, bytes: u64) {
+        if let Some((meter, account)) = self.meter.as_mut().zip(account) {
+            meter.add(Reading { account, link: LinkId(channel >> 1), side: channel as u8 & 1, bytes });
+        }
+    }
+
+    /// Passes a packet through a channel's model by way of `send`.
+    #[inline(always)]
+    fn offer(
+        &mut self,
+        channel: u32,
+        buffer: u32,
+        send: impl FnOnce(&mut Transmitter, &mut [u8]) -> Option<Delivery>,
+    ) -> Option<Delivery> {
+        let PacketBuffer { bytes, len, .. } = &mut self.buffers[buffer as usize];
+        let (link, packet) = (&mut self.channels[channel as usize].transmitter, &mut bytes[..*len as usize]);
+        let account = self.meter.as_mut().and_then(|meter| meter.account_of(Packet::new(packet).ok()?));
+        let (before, delivery) = (link.counters.bytes, send(link, packet));
+        if account.is_some() {
+            let counted = link.counters.bytes - before;
+            self.charge(account, channel, counted);
+        }
+        delivery
     }
 
     #[inline]

@@ -7,11 +7,16 @@ use std::ops::Range;
 
 pub use genz_fabric::levels::Levels;
 
+/// How many workloads have their loads kept.
+pub const MOST_LOADS: usize = 16;
+
 /// A run over time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
-    /// In the order in which they ran.
-    pub generations: Vec<Generation>,
+    /// The workloads from one `regroup` to the next, as indexes into the report's.
+    pub generations: Vec<Range<usize>>,
+    /// Those of the first [`MOST_LOADS`] workloads, and of each generation of them in which traffic ran at once.
+    pub loads: Vec<Loads>,
     /// By workload and rank, for traces, and for workloads that have more collectives than the report's timeline holds.
     pub stretches: BTreeMap<(u32, u32), Stretches>,
     /// When a node was killed, a link went down, or a workload first ended without a result, and that in words.
@@ -20,12 +25,14 @@ pub struct History {
     pub levels: Vec<(u64, Levels)>,
 }
 
-/// The workloads from one `regroup` to the next.
+/// What some workloads put on the links.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Generation {
+pub struct Loads {
     /// Indexes into the report's.
-    pub workloads: Range<usize>,
-    /// By link, what each of its ends sent meanwhile.
+    pub workloads: Vec<usize>,
+    /// Whether this is all that the links carried meanwhile, and the workloads have loads of their own too.
+    pub is_total: bool,
+    /// By link, what each of its ends sent.
     pub link_bytes: Vec<[u64; 2]>,
 }
 

@@ -38,7 +38,8 @@ pub(super) struct ReportBuilder<'a> {
     /// The first group's window and retry timer, once it has been made.
     pub tuning: Option<(u32, Span)>,
     observer: Option<&'a mut dyn FnMut(Observed)>,
-    recorder: Option<Recorder<'a>>,
+    /// If the run is to be drawn.
+    pub recorder: Option<Recorder<'a>>,
     /// Each error's job and words, and who had it.
     errors: BTreeMap<(u32, String), BTreeSet<u32>>,
     /// For each rank, whom its first failure blamed.
@@ -81,10 +82,7 @@ impl<'a> ReportBuilder<'a> {
 
     /// Marks where a generation begins or the last ends, if the run is to be drawn.
     pub fn turn<N: Node>(&mut self, driver: &mut impl driver::Driver<N>) -> Result<()> {
-        if let Some(recorder) = &mut self.recorder {
-            recorder.turn(self.origin, driver.stats()?, driver.take_levels()?);
-        }
-        Ok(())
+        Ok(self.recorder.iter_mut().try_for_each(|recorder| recorder.turn(self.origin, driver))?)
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {

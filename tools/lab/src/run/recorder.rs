@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use genz_fabric::Time;
-use genz_fabric::driver::{PortStats, Stats};
-use genz_fabric::levels::Step;
+use genz_collective::GroupPlan;
+use genz_fabric::driver::{Driver, Result};
+use genz_fabric::{Node, Time};
 use genz_runtime::CheckedScenario;
 use genz_runtime::workload::log::{Record, Status};
 
-use crate::history::{Generation, History, Stretch};
+use super::loads::LoadLog;
+use crate::history::{History, Stretch};
 
 /// About how many visits are kept, and how many stretches. A rank has no more of each in one workload than a picture
 /// has pixels.
@@ -20,8 +21,7 @@ pub(super) struct Recorder<'a> {
     checked: &'a CheckedScenario<'a>,
     /// How many visits, and how many stretches, a rank may have in one workload.
     pub entries_a_rank: u64,
-    /// The links' counters when the running generation began.
-    before: Option<Stats>,
+    loads: LoadLog<'a>,
     failed_jobs: BTreeSet<u32>,
     history: History,
 }
@@ -30,21 +30,22 @@ impl<'a> Recorder<'a> {
     pub fn new(checked: &'a CheckedScenario) -> Self {
         let rows = u64::from(checked.job_set.ranks) * checked.job_set.jobs.len() as u64;
         let entries_a_rank = (ENTRIES / rows.max(1)).clamp(FEWEST_A_RANK, MOST_A_RANK);
-        Self { checked, entries_a_rank, before: None, failed_jobs: BTreeSet::new(), history: History::default() }
+        let (loads, failed_jobs, history) = (LoadLog::new(checked), BTreeSet::new(), History::default());
+        Self { checked, entries_a_rank, loads, failed_jobs, history }
     }
 
-    /// Ends the running generation, if there is one, with these counters and levels. The next begins with them.
-    pub fn turn(&mut self, origin: Time, stats: Stats, levels: Vec<Step>) {
-        if let Some(before) = &self.before {
-            let grown = |(after, before): (&[PortStats; 2], &[PortStats; 2])| {
-                [0, 1].map(|side| after[side].bytes.saturating_sub(before[side].bytes))
-            };
-            let link_bytes = stats.links.iter().zip(&before.links).map(grown).collect();
-            let workloads = self.checked.generations().swap_remove(self.history.generations.len());
-            self.history.generations.push(Generation { workloads, link_bytes });
-            self.history.levels.extend(levels.into_iter().map(|(at, levels)| ((at - origin).as_ns(), levels)));
-        }
-        self.before = Some(stats);
+    /// Takes a group of the next generation, and the jobs that will use it.
+    pub fn note_group(&mut self, jobs: &[usize], plan: &GroupPlan) {
+        self.loads.note_group(jobs, plan);
+    }
+
+    /// Ends the running generation, if there is one, and begins the one whose groups have been made since.
+    pub fn turn<N: Node>(&mut self, origin: Time, driver: &mut impl Driver<N>) -> Result<()> {
+        let ended = self.loads.turn(driver, &mut self.history.loads)?;
+        self.history.generations.extend(ended);
+        let levels = driver.take_levels()?;
+        self.history.levels.extend(levels.into_iter().map(|(at, levels)| ((at - origin).as_ns(), levels)));
+        Ok(())
     }
 
     pub fn record(&mut self, origin: Time, rank: u32, record: &Record) {

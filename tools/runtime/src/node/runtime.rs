@@ -8,12 +8,14 @@ use genz_accelerator::Accelerator;
 use genz_collective::Counters;
 use genz_endpoint::{Command, Endpoint};
 use genz_fabric::flow::FlowRequest;
+use genz_fabric::meter::Mark;
 use genz_fabric::time::earliest;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_fabric::{Node, NodeId, Span, Time};
 use genz_linux::{LinuxNode, Watcher};
 use genz_manager::Request;
 use genz_scenario::Scenario;
+use genz_wire::Packet;
 use genz_wire::train::Train;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -157,6 +159,10 @@ impl<H: Host> NodeRuntime<H> {
 impl<H: Host> Node for NodeRuntime<H> {
     type Control = Control<H::Control>;
     type Event = Event<H::Event>;
+
+    fn mark(packet: Packet<'_>) -> Option<Mark> {
+        genz_endpoint::mark(packet)
+    }
 
     #[inline]
     fn handle_packet(&mut self, now: Time, packet: &[u8]) {

@@ -14,10 +14,10 @@ pub fn timeline(report: &Report) -> Timeline {
     let rows = BTreeMap::from_iter(report.ranks.iter().map(|rank| rank.rank).zip(0..));
     let (mut bands, mut notes) = (bands(report, &rows), Vec::new());
     for generation in &report.history.generations {
-        let Some(together) = bands.get_mut(generation.workloads.clone()) else { continue };
+        let Some(together) = bands.get_mut(generation.clone()) else { continue };
         if together.iter().all(|band| band.summary.is_empty()) {
             trace_critical_path(together);
-        } else if report.workloads[generation.workloads.clone()].iter().any(|it| it.collective != "trace") {
+        } else if report.workloads[generation.clone()].iter().any(|it| it.collective != "trace") {
             notes = vec!["Among this many collectives, or beside a trace, the critical path is not worked out."];
         }
     }

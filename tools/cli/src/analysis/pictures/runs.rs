@@ -1,9 +1,10 @@
 //! The page for `run` and `sim`, made from their reports.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use genz_fabric::topology::{NodeKind, Shape, Topology};
 use genz_lab::Report;
+use genz_lab::history::MOST_LOADS;
 use genz_lab::scenario::{Driver, Model};
 
 use super::bars::bars;
@@ -38,7 +39,6 @@ pub fn pictures(topology: &Topology, runs: &[(&str, &Report)]) -> Pictures {
 }
 
 const MOST_ERRORS: usize = 10;
-const MOST_LOADS: usize = 16;
 
 fn driver(report: &Report) -> String {
     format!("{}{}", report.driver, if report.model == Model::Flow { ", flow model" } else { "" })
@@ -111,30 +111,24 @@ fn summarise(page: &mut Page, report: &Report) {
     report.notes.iter().for_each(|note| page.note(format_args!("Note: {note}")));
 }
 
-/// Draws the loads of each generation, all to one scale, and the trees that it used.
+/// Draws the loads of each workload, all to one scale, and the trees that it used.
 fn draw_fabric(pictures: &mut Pictures, topology: &Topology, report: &Report) {
-    let generations = &report.history.generations;
-    let maps = Vec::from_iter(generations.iter().take(MOST_LOADS).map(|it| map(topology, &it.link_bytes)));
-    let heat = Heat::of(maps.iter().map(|(map, _)| map));
-    for (generation, (map, places)) in generations.iter().zip(&maps) {
-        let workloads = report.workloads.get(generation.workloads.clone()).unwrap_or_default();
-        let names = svg::clipped(&Vec::from_iter(workloads.iter().map(|it| &*it.name)).join(", "), 80);
-        pictures.loads(&format!(": {names}{}", if workloads.len() > 1 { " together" } else { "" }), map, &heat);
-        if workloads.len() > 1 {
-            pictures.page.note(
-                "Links count bytes, and not whose they are. With regroup = true, a workload gets loads of its own.",
-            );
-        }
-        let with_trees = workloads.iter().filter(|workload| !workload.tree.is_empty());
-        let trees = BTreeMap::from_iter(with_trees.rev().map(|workload| (&workload.group, &workload.tree)));
+    let maps = Vec::from_iter(report.history.loads.iter().map(|loads| map(topology, &loads.link_bytes)));
+    let (heat, mut drawn) = (Heat::of(maps.iter().map(|(map, _)| map)), BTreeSet::new());
+    for (loads, (map, places)) in report.history.loads.iter().zip(&maps) {
+        let workloads = || loads.workloads.iter().filter_map(|&index| report.workloads.get(index));
+        let names = svg::clipped(&Vec::from_iter(workloads().map(|it| &*it.name)).join(", "), 80);
+        pictures.loads(&format!(": {}{names}", if loads.is_total { "all traffic during " } else { "" }), map, &heat);
         let place = |name: &str| topology.find(name).map(|node| places[node.0 as usize]);
         let edges = |tree: &[(String, String)]| {
             tree.iter().filter_map(|(child, parent)| Some([place(child)?, place(parent)?])).collect()
         };
-        pictures.trees(map, trees.into_iter().map(|(group, tree)| (group.clone(), edges(tree))));
+        let trees =
+            workloads().filter(|it| !loads.is_total && !it.tree.is_empty() && drawn.insert((&it.group, &it.tree)));
+        pictures.trees(map, Vec::from_iter(trees.map(|it| (it.group.clone(), edges(&it.tree)))).into_iter());
     }
-    if generations.len() > MOST_LOADS {
-        pictures.page.note(format_args!("Only the loads of the first {MOST_LOADS} regroupings are drawn."));
+    if report.workloads.len() > MOST_LOADS {
+        pictures.page.note(format_args!("Only the first {MOST_LOADS} workloads have their own loads drawn."));
     }
 }
 
