@@ -23,6 +23,8 @@ pub struct Request<T> {
     session: Arc<Session>,
     pending: Pending<Result<T, Error>>,
     result: Option<Box<Result<T, Error>>>,
+    /// Its result may since have been awaited through a reference.
+    has_ended: bool,
     collective: Option<Collective<T>>,
 }
 
@@ -47,12 +49,8 @@ impl<T: Send + 'static> Request<T> {
 
     /// Whether the operation has ended, so that waiting for it would take no time.
     pub fn is_done(&mut self) -> bool {
-        if self.result.is_none()
-            && let Poll::Ready(result) = self.pending.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        {
-            self.result = Some(Box::new(result));
-        }
-        self.result.is_some()
+        self.advance(&mut Context::from_waker(Waker::noop()));
+        self.has_ended
     }
 
     /// Calls `handler` once, when the operation ends. It runs on the thread that hears from the endpoint, or on this
@@ -62,7 +60,13 @@ impl<T: Send + 'static> Request<T> {
     }
 
     pub(crate) fn new(session: &Arc<Session>, result: impl Future<Output = Result<T, Error>> + Send + 'static) -> Self {
-        Self { session: Arc::clone(session), pending: Box::pin(result), result: None, collective: None }
+        Self {
+            session: Arc::clone(session),
+            pending: Box::pin(result),
+            result: None,
+            has_ended: false,
+            collective: None,
+        }
     }
 
     pub(crate) fn of_collective(self, collective: Collective<T>) -> Self {
@@ -76,9 +80,8 @@ impl<T: Send + 'static> Request<Output<T>> {
     pub async fn partial(&mut self) -> Option<Output<T>> {
         let Collective { ticket, decode, .. } = self.collective.as_ref()?;
         let (decode, ticket) = (*decode, Arc::clone(ticket));
-        let has_ended = self.result.is_some();
         let answer =
-            if has_ended { ticket.take_partial() } else { poll_fn(|context| ticket.poll_partial(context)).await };
+            if self.has_ended { ticket.take_partial() } else { poll_fn(|context| ticket.poll_partial(context)).await };
         decode(answer?).ok()
     }
 
@@ -111,9 +114,18 @@ impl<T> Future for Request<T> {
     type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Self::Output> {
-        match self.result.take() {
-            Some(result) => Poll::Ready(*result),
-            None => self.pending.as_mut().poll(context),
+        assert!(!self.has_ended || self.result.is_some(), "a request gives its result once");
+        self.advance(context);
+        self.result.take().map_or(Poll::Pending, |result| Poll::Ready(*result))
+    }
+}
+
+impl<T> Request<T> {
+    fn advance(&mut self, context: &mut Context) {
+        if !self.has_ended
+            && let Poll::Ready(result) = self.pending.as_mut().poll(context)
+        {
+            (self.result, self.has_ended) = (Some(Box::new(result)), true);
         }
     }
 }

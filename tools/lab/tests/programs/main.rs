@@ -117,8 +117,9 @@ fn a_late_member_leaves_the_others_a_partial_result_or_is_left_out() {
             let partial = request.partial().await.map(|partial| (partial.data, partial.contributors));
             let is_due = skew == Skew::TwoPhase && world.rank() != 2;
             assert_eq!(partial, is_due.then(|| (vec![11], Some(vec![0, 1, 3]))));
-            let output = request.await?;
+            let output = (&mut request).await?;
             assert_eq!((output[0], output.contributors), (sum, Some(vec![0, 1, 3])));
+            assert!(request.is_done() && request.partial().await.is_none());
         }
         Ok(())
     });
