@@ -15,6 +15,13 @@ const TRACE_KEYS: &str = include_str!("../tests/stored/v1-trace.toml");
 const SCRAMBLE_KEY: &str = include_str!("../tests/stored/v1-scramble.toml");
 
 #[test]
+fn a_slow_share_of_some_ranks_is_written_whole() {
+    let slow = vec![Slow { ranks: vec![0, 1, 2], ..Slow::share(50.0, 2.0) }];
+    let scenario = Scenario::default().with(Workload { slow, ..Workload::new(Kind::Barrier) });
+    assert_eq!(Scenario::from_toml(&scenario.to_toml()), Ok(scenario));
+}
+
+#[test]
 fn every_key_is_in_a_stored_file() {
     let files = [EVERY_KEY, LATER_KEYS, PORT_KEYS, MODEL_KEY, TRACE_KEYS, SCRAMBLE_KEY]
         .map(|text| text.parse::<toml::Table>().unwrap());

@@ -260,14 +260,22 @@ impl Text for Slow {
     fn read(text: &str) -> Result<Self, String> {
         let (who, by) =
             text.split_once('=').ok_or_else(|| format!("{text:?} is not ranks and a factor, as 3=1.05 or 1%=1.2"))?;
-        match who.contains('%').then(|| Quorum::read(who)).transpose()? {
-            Some(Quorum::Percent(share)) => Ok(Self::share(share, factor::read(by)?)),
-            _ => Ok(Self::new(ranks::read(who)?, factor::read(by)?)),
+        let (who, among) = who.split_once(" of ").map_or((who, None), |(share, among)| (share, Some(among)));
+        match (who.contains('%').then(|| Quorum::read(who)).transpose()?, among.map(ranks::read).transpose()?) {
+            (Some(Quorum::Percent(share)), among) => {
+                Ok(Self { ranks: among.unwrap_or_default(), ..Self::share(share, factor::read(by)?) })
+            }
+            (_, None) => Ok(Self::new(ranks::read(who)?, factor::read(by)?)),
+            (_, Some(_)) => Err(format!("{who:?} is not a share, as in 25% of 0-15=1.2")),
         }
     }
 
     fn show(&self) -> Value {
-        let who = if self.percent < 100.0 { format!("{}%", self.percent) } else { ranks::text(&self.ranks) };
+        let who = match (self.percent < 100.0, self.ranks.is_empty()) {
+            (true, true) => format!("{}%", self.percent),
+            (true, false) => format!("{}% of {}", self.percent, ranks::text(&self.ranks)),
+            (false, _) => ranks::text(&self.ranks),
+        };
         format!("{who}={}", self.factor).into()
     }
 }
