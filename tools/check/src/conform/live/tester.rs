@@ -293,11 +293,15 @@ impl<'a> Tester<'a> {
         ))
     }
 
+    /// For a packet. A wait for a poll must outlast the node's own timer.
+    pub fn longest_wait(&self) -> Duration {
+        self.options.timeout + self.poll_time() * 2
+    }
+
     /// Listens until `holds`, and says whether it came to. `None` is the longest wait for a packet.
     pub fn until(&mut self, longest: Option<Duration>, mut holds: impl FnMut(&mut Self) -> bool) -> bool {
-        // A wait for a poll must outlast the node's own timer.
         let starting = if self.heard_at.is_none() && self.starts_node { PATIENCE } else { Duration::ZERO };
-        let end = self.now() + longest.unwrap_or(self.options.timeout + self.poll_time() * 2 + starting);
+        let end = self.now() + longest.unwrap_or(self.longest_wait() + starting);
         while !holds(self) {
             if self.now() >= end || self.broken.is_some() || self.heard_at.is_none() && self.port.ending().is_some() {
                 return false;

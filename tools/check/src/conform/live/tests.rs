@@ -217,7 +217,7 @@ fn our_members_keep_every_rule_in_every_collective() {
 }
 
 #[test]
-fn a_write_of_no_bytes_may_have_any_address() {
+fn endless_writes_of_no_bytes_to_any_address_end_in_a_verdict() {
     fn with_empty_writes(port: &mut SimulatedPort<Endpoint>) {
         post_in_turn(port);
         let Some((header, packet)) = port.sent.back().map(|last| last.split_at(frame::HEADER_LEN)) else { return };
@@ -229,7 +229,7 @@ fn a_write_of_no_bytes_may_have_any_address() {
     }
     let scenario = scenario("", &["collective = 'broadcast', transfer = 'write'", "collective = 'barrier'"]);
     let report = test_with_host(&scenario, "e0", None, |_| {}, true, with_empty_writes);
-    assert!(!report.is_broken(Rule::P21) && report.finding(Rule::P21).unwrap().passed > 0, "{report}");
+    assert!(report.is_broken(Rule::P21) && report.to_string().contains("was never asked for"), "{report}");
 }
 
 #[test]

@@ -19,6 +19,9 @@ use crate::conform::live::tester::Tester;
 #[derive(Clone, Copy)]
 pub struct Reference(u64, u32);
 
+/// A member that asks this often in a row for nothing new will never finish. In virtual time no clock would say so.
+const MOST_FRUITLESS: u32 = 4096;
+
 /// Plays a post. `meanwhile` gets the member's reference, if it has given one, while its buffer is open.
 pub fn play(
     tester: &mut Tester<'_>,
@@ -43,8 +46,11 @@ pub fn play(
     let mut left = BTreeSet::from_iter(
         peers.iter().flat_map(|&peer| block(peer).into_iter().flat_map(|(_, there)| there).map(move |at| (peer, at))),
     );
+    let (mut progress_at, mut fruitless) = (tester.now(), 0);
     while !left.is_empty() {
-        if !tester.until(None, |tester| !tester.others.is_empty()) {
+        let is_stuck =
+            fruitless > MOST_FRUITLESS || fruitless > 0 && tester.now() > progress_at + tester.longest_wait();
+        if is_stuck || !tester.until(None, |tester| !tester.others.is_empty()) {
             let (peer, at) = left.first().copied().unwrap_or_default();
             return Err(Stop::Broken(
                 Some(Rule::P21),
@@ -55,7 +61,8 @@ pub fn play(
         let served = serve(tester, &whole, &first, &seen, &block);
         let (peer, bytes) =
             served.map_err(|why| Stop::Broken(Some(Rule::P21), seen.blame("a request for memory", why)))?;
-        bytes.for_each(|at| _ = left.remove(&(peer, at)));
+        let is_progress = bytes.filter(|&at| left.remove(&(peer, at))).count() > 0;
+        (progress_at, fruitless) = if is_progress { (tester.now(), 0) } else { (progress_at, fruitless + 1) };
     }
     tester.member().begin(&barrier);
     tester.waiting(&barrier)?;
