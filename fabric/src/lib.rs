@@ -4,10 +4,12 @@
 
 pub mod adaptive;
 pub mod cache;
+mod config;
 pub mod credit;
 pub mod driver;
 pub mod failures;
 pub mod flow;
+mod id;
 pub mod levels;
 pub mod limits;
 pub mod link;
@@ -21,5 +23,6 @@ pub mod time;
 pub mod topology;
 pub mod units;
 
-pub use node::{Node, NodeId};
+pub use id::NodeId;
+pub use node::Node;
 pub use time::{Span, Time};

@@ -17,7 +17,7 @@ use crate::units::Rate;
 use crate::{Span, Time};
 
 /// The unit of a packet's `deadline`, which queues count down. A deadline of 0 never runs out.
-pub const DEADLINE_TICK: Span = Span::from_us(1);
+const DEADLINE_TICK: Span = Span::from_us(1);
 
 /// The sending side of one port.
 #[derive(Clone, Debug)]
@@ -37,7 +37,7 @@ pub struct Transmitter {
     payload_only: bool,
     internal: bool,
     faulty: bool,
-    /// The counters. The driver adds what only it can see: `refused` and `kernel_drops`.
+    /// The counters. The driver adds what only it can see, such as flows and refused packets.
     pub counters: PortStats,
     faults: Faults,
     rng: Rng,
@@ -145,7 +145,7 @@ impl Transmitter {
 
     /// Its rate.
     pub fn bytes_per_ps(&self) -> f64 {
-        65_536.0 / self.byte_time.max(1) as f64
+        (1 << FRACTION_BITS) as f64 / self.byte_time.max(1) as f64
     }
 
     /// Whether every packet arrives at once, unchanged.

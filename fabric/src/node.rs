@@ -2,15 +2,10 @@
 
 use genz_wire::Packet;
 use genz_wire::train::Train;
-use serde::{Deserialize, Serialize};
 
 use crate::Time;
 use crate::flow::FlowRequest;
 use crate::meter::Mark;
-
-/// A node's index in its topology.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u32);
 
 /// A component that makes and consumes packets: an endpoint or an accelerator.
 ///

@@ -7,7 +7,7 @@ use genz_wire::{Class, GlobalId, Header, Packet};
 use serde::{Deserialize, Serialize};
 
 use crate::adaptive::AdaptiveRouter;
-use crate::driver::Config;
+use crate::config::Config;
 use crate::failures::Failures;
 use crate::routes::Routes;
 use crate::topology::NodeKind;

@@ -359,7 +359,9 @@ impl<N: LinuxNode> EventLoop<N> {
                 }
                 ToNode::Configure(control) => {
                     debug_assert!(self.relay.is_some(), "only a switch has tables");
-                    self.relay.iter_mut().zip([control]).for_each(|(relay, control)| relay.switch.configure(control));
+                    if let Some(relay) = &mut self.relay {
+                        relay.switch.configure(control);
+                    }
                     FromNode::Done
                 }
                 ToNode::Record(on) => {

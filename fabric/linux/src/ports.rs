@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use genz_fabric::driver::PortStats;
 use genz_wire::MAX_PACKET;
-use genz_wire::frame::SUBTYPE;
+use genz_wire::frame::{HEADER_LEN, SUBTYPE};
 use genz_wire::train::{self, Run};
 
 use crate::capture::FrameRecorder;
@@ -31,7 +31,7 @@ const MOST_SOCKETS: usize = 32;
 const SEND_BYTES: usize = 48 << 10;
 
 /// What starts every frame of a port.
-pub(crate) type FrameHeader = [u8; 16];
+pub(crate) type FrameHeader = [u8; HEADER_LEN];
 
 /// An amount of traffic.
 #[derive(Clone, Copy)]

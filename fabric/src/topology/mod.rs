@@ -197,6 +197,11 @@ impl Topology {
         self.accelerator_of(node).filter(|&accelerator| self.link(self.uplink(accelerator).link).internal)
     }
 
+    /// The switch that this node is part of, if it is an accelerator inside one.
+    pub fn switch_around(&self, node: NodeId) -> Option<NodeId> {
+        Some(self.switch_of(node)).filter(|&switch| self.accelerator_inside(switch) == Some(node))
+    }
+
     /// The switch at the uplink of an endpoint or an accelerator. A switch is its own.
     #[inline]
     pub fn switch_of(&self, node: NodeId) -> NodeId {

@@ -255,10 +255,7 @@ impl<H: Host, D: Driver<NodeRuntime<H>>> Runner<H, D> {
                     |node| since.get(node).zip(self.patience).is_some_and(|(&at, patience)| now - at >= patience);
                 if let Some(&node) = waiting.first().filter(|_| waiting.iter().all(is_overdue)) {
                     *next_look = now;
-                    let topology = self.driver.topology();
-                    let switch = Some(topology.switch_of(node))
-                        .filter(|&switch| topology.accelerator_inside(switch) == Some(node));
-                    let node = switch.unwrap_or(node);
+                    let node = self.driver.topology().switch_around(node).unwrap_or(node);
                     let event = self.lose(node, "was stopped, as by SIGSTOP, and given up");
                     self.manager.handle_unreachable(now, node);
                     return Ok(Some(event));

@@ -179,8 +179,7 @@ impl Supervisor {
     /// Whether a node has ended, and how if it crashed.
     fn end_of(&self, node: NodeId) -> Option<Option<&str>> {
         let how = |node| self.runner.casualties.as_ref()?.get(&node)?.strip_prefix("crashed: ");
-        let switch = Some(self.topology.switch_of(node))
-            .filter(|&switch| self.topology.accelerator_inside(switch) == Some(node));
+        let switch = self.topology.switch_around(node);
         self.runner.manager.is_dead(node).then(|| how(node).or_else(|| how(switch?)))
     }
 
