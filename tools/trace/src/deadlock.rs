@@ -82,11 +82,6 @@ impl Rehearsal<'_> {
         self.trace.programs[rank as usize].steps[step as usize].action
     }
 
-    fn members(&self, group: u32, serial: usize) -> Vec<Place> {
-        let group = &self.trace.groups[group as usize];
-        group.ranks.iter().zip(&group.steps).map(|(&rank, steps)| (rank, steps[serial])).collect()
-    }
-
     fn begin(&mut self, place: Place) {
         self.steps[place.0 as usize][place.1 as usize].has_begun = true;
         let now = self.at(place).ready;
@@ -113,7 +108,7 @@ impl Rehearsal<'_> {
                 while let (next, ref entered) = self.groups[group as usize]
                     && entered.get(next) == Some(&size)
                 {
-                    let members = self.members(group, next);
+                    let members = self.trace.groups[group as usize].members(next);
                     let last = members.iter().map(|&member| self.at(member).ready).fold(now, Time::max);
                     members.into_iter().for_each(|member| self.end(member, last));
                     self.groups[group as usize].0 += 1;
@@ -162,7 +157,7 @@ impl Rehearsal<'_> {
             }
             Action::Receive { from, send, .. } => (from, send),
             Action::Collective { group, .. } => {
-                let mut members = self.members(group, self.groups[group as usize].0).into_iter();
+                let mut members = self.trace.groups[group as usize].members(self.groups[group as usize].0).into_iter();
                 members.find(|&member| !self.at(member).has_begun).expect("a collective that all have entered ends")
             }
             other => unreachable!("{other:?} waits for nothing"),

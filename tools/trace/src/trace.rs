@@ -75,6 +75,13 @@ pub struct ProcessGroup {
     pub steps: Vec<Vec<StepId>>,
 }
 
+impl ProcessGroup {
+    /// Each member's rank, and its step in the collective with this serial number.
+    pub fn members(&self, serial: usize) -> Vec<(u32, StepId)> {
+        self.ranks.iter().zip(&self.steps).map(|(&rank, steps)| (rank, steps[serial])).collect()
+    }
+}
+
 /// A collective on which the members agree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Collective {

@@ -14,6 +14,7 @@ use genz_scenario::{Driver, Group, Scenario, Workload};
 use genz_schedule::algorithms;
 use genz_wire::collective::Algorithm;
 
+use super::start;
 use crate::report::Status;
 
 /// MultiTree takes long to plan for more ranks than this, and gains only where endpoints have wide links.
@@ -96,8 +97,8 @@ fn race(mut trial: Scenario, candidates: &[Algorithm], progress: Option<&Progres
     for &algorithm in candidates {
         trial.workloads[0].algorithm = algorithm;
         let horizon = best.1.map(|ns| Time::ZERO + Span::from_ns(ns));
-        if let Ok(report) =
-            super::run_with(&trial, RunOptions { horizon, progress: progress.cloned(), ..RunOptions::default() })
+        let options = RunOptions { horizon, progress: progress.cloned(), ..RunOptions::default() };
+        if let Ok(report) = CheckedScenario::new(&trial).and_then(|checked| start::run(checked, options))
             && report.status == Status::Ok
             && best.1.is_none_or(|ns| report.time_ns < ns)
         {

@@ -216,10 +216,7 @@ impl<'a> TraceLog<'a> {
     /// Those who took part in a step: all members of a collective, or both ends of a message.
     fn partners(&self, place: Place) -> Vec<Place> {
         match self.action(place) {
-            Action::Collective { group, serial } => {
-                let group = &self.job.trace.groups[group as usize];
-                group.ranks.iter().zip(&group.steps).map(|(&rank, steps)| (rank, steps[serial as usize])).collect()
-            }
+            Action::Collective { group, serial } => self.job.trace.groups[group as usize].members(serial as usize),
             Action::Send { to: rank, receive: step, is_buffered: false, .. }
             | Action::Receive { from: rank, send: step, .. } => {
                 vec![place, (rank, step)]
