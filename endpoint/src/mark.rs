@@ -9,7 +9,7 @@ use genz_wire::multicast::Encap;
 use genz_wire::{Class, Packet};
 
 use crate::memory::TransferId;
-use crate::offload::packet::{Envelope, Label, Receipt, Role, Scope, pair};
+use crate::offload::packet::{Envelope, Label, Receipt, Role, Scope, multicast_pair, pair};
 
 /// The mark of an endpoint's or an accelerator's packet. IP traffic has none.
 pub fn mark(packet: Packet<'_>) -> Option<Mark> {
@@ -22,7 +22,7 @@ pub fn mark(packet: Packet<'_>) -> Option<Mark> {
         }
         Class::MulticastWriteMsg => {
             let MulticastWriteMsg { header, msgid, rcvtag, next, .. } = MulticastWriteMsg::parse(packet).ok()?;
-            of_message(packet, pair(header.dst.0, &header), msgid, Label::parse(rcvtag?)?, next)
+            of_message(packet, multicast_pair(&header), msgid, Label::parse(rcvtag?)?, next)
         }
         Class::Ack => {
             let Ack { header, next, .. } = Ack::parse(packet).ok()?;

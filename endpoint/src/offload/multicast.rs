@@ -11,7 +11,7 @@ use genz_wire::message::{MulticastWriteMsg, WriteMsg};
 
 use super::bulk::{NO_CHANNEL, bulk_request, bulk_traffic};
 use super::outbox::Outgoing;
-use super::packet::{Label, Role, pair};
+use super::packet::{Label, Role, multicast_pair};
 use super::run::Runs;
 
 #[derive(Debug, Default)]
@@ -60,7 +60,7 @@ impl Multicasts {
         let shared = bulk_traffic(bytes, empty.encode(space));
         let edge = Edge { from: from.node, port: from.port, shared, ..Edge::default() };
         let edges = plan.members.iter().map(|to| Edge { to: to.node, ..edge }).collect();
-        let mark = Mark::Follows(pair(plan.id, &header), MessageId { series: (plan.epoch, 0), number });
+        let mark = Mark::Follows(multicast_pair(&header), MessageId { series: (plan.epoch, 0), number });
         Some((bulk_request(edges, mark, NO_CHANNEL, handle), shared.packets))
     }
 

@@ -6,7 +6,7 @@ use genz_fabric::meter::Pair;
 use genz_reduce::Flags;
 use genz_wire::format::inset::{ENVELOPE, ENVELOPE_WORD, LABEL, RECEIPT, RECEIPT_MARK};
 use genz_wire::format::section::{bytes, get, pack, words};
-use genz_wire::{Header, MAX_PAYLOAD};
+use genz_wire::{GlobalId, Header, MAX_PAYLOAD};
 
 /// The most payload that one Write MSG can have: `msgsz` counts up to 2,048 packets.
 pub const MAX_WRITE_BYTES: usize = 2048 * MAX_PAYLOAD;
@@ -200,9 +200,14 @@ impl Receipt {
     }
 }
 
-/// A group's contexts and its multicast address all end in the low bits of its id, so `group` may be any of them.
+/// A group's contexts end in the low bits of its id, so `group` may be one of them.
 pub fn pair(group: u32, header: &Header) -> Pair {
     (group as u16, header.src, header.dst)
+}
+
+/// A group's multicast address is its id. Some node may have that address too, so it cannot stand for the receiver.
+pub fn multicast_pair(header: &Header) -> Pair {
+    (header.dst.0 as u16, header.src, GlobalId(u32::MAX))
 }
 
 /// Whether `a` comes before `b`, among numbers that wrap.

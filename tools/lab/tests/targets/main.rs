@@ -8,6 +8,7 @@ mod failures;
 mod fairness;
 mod flows;
 mod hardware;
+mod loads;
 mod ports;
 mod reports;
 mod shortcuts;

@@ -38,7 +38,7 @@ fn three_steps(after: u64, overlaps: bool) -> TempDir {
 }
 
 /// A small transformer on 16 ranks, with every kind of parallelism.
-fn training_step(is_sharded: bool) -> TempDir {
+pub fn training_step(is_sharded: bool) -> TempDir {
     let mixtral = Model::load(Path::new("mixtral-8x7b")).unwrap();
     let model = Model { layers: 2, hidden: 64, feed_forward: 64, vocabulary: 64, sequence: 32, experts: 2, ..mixtral };
     let (micro_batches, micro_batch_size, bucket_bytes, imbalance, flops) = (3, 1, 8 << 10, 1.5, 100_000_000_000);
