@@ -157,7 +157,7 @@ def decode(rig: Rig) -> Iterator[Row]:
     frames = sum(link["packets"] for link in report["links"] if "a0" not in link["link"])
     tcpdump = ["tcpdump", "-nnq", "-r", "big.pcapng"] + (["-Z", "root"] if os.geteuid() == 0 else [])
     ours, theirs = rig.compare(
-        lambda: rig.genz("decode big.pcapng").seconds, lambda: execute(tcpdump, rig.scratch, False).seconds
+        rig.timer("decode big.pcapng"), lambda: execute(tcpdump, rig.scratch, False).seconds
     )
     yield faster(f"`genz decode` of {frames:,} full packets to text", ours, "`tcpdump -nnq`", theirs, 1)
 
@@ -236,7 +236,7 @@ def graph_file(switches: int) -> str:
 
 def scale(rig: Rig) -> Iterator[Row]:
     small, large = (f"sim all-reduce --count 2 --topology tree:{shape}" for shape in ("16x16x16", "64x32x32"))
-    few, many = rig.compare(lambda: rig.genz(small).seconds, lambda: rig.genz(large).seconds)
+    few, many = rig.compare(rig.timer(small), rig.timer(large))
     work = "Simulator, 8 B all-reduce on 65,536 endpoints"
     yield Row(work, f"{duration(many)}; on 4,096, {duration(few)}", many / few, "× the time", at_most=32)
     yield Row(work, "Peak memory, set-up included", rig.genz(large).peak_bytes / MIB, " MiB", at_most=1024)
@@ -244,7 +244,7 @@ def scale(rig: Rig) -> Iterator[Row]:
 
 def start(rig: Rig) -> Iterator[Row]:
     small, large = (f"run barrier --topology tree:{shape}" for shape in ("2x16", "16x16"))
-    few, many = rig.compare(lambda: rig.genz(small).seconds, lambda: rig.genz(large).seconds)
+    few, many = rig.compare(rig.timer(small), rig.timer(large))
     work = "`genz run` of a barrier on 256 endpoints"
     yield Row(work, f"{duration(many)}, start to exit; on 32, {duration(few)}", many / few, "× the time", at_most=12)
     yield Row(work, "Memory of the largest node", rig.report(large)["peak_node_bytes"] / MIB, " MiB", at_most=8)
@@ -252,7 +252,7 @@ def start(rig: Rig) -> Iterator[Row]:
 
 def length(rig: Rig) -> Iterator[Row]:
     short, long = (f"sim all-reduce --topology star:4 --no-verify --count {count}" for count in ("4M", "40M"))
-    few, many = rig.compare(lambda: rig.genz(short).seconds, lambda: rig.genz(long).seconds)
+    few, many = rig.compare(rig.timer(short), rig.timer(long))
     work = "Simulator, 160 MiB all-reduce on `star:4`"
     yield Row(work, f"{duration(many)}; 16 MiB, {duration(few)}", many / few, "× the time", at_most=12)
     # Without payloads the members hold no vectors, so whatever grew with the length would be the fabric's.
