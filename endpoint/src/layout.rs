@@ -42,7 +42,7 @@ impl Sizes {
     /// The refusal does not depend on the rank, so members that agree are all refused or all accepted.
     pub fn of(params: &CollectiveParams, counts: Option<&Counts>, rank: u32, size: u32) -> Result<Self, Error> {
         let CollectiveParams { kind, root, quorum, skew, .. } = *params;
-        let filtered = matches!(kind, Kind::MapReduce | Kind::AllMapReduce);
+        let filtered = kind.is_filtered();
         algorithms::check(params.algorithm, kind, size, params.count).map_err(refused)?;
         if root >= size {
             return Err(refused(format!("the root is rank {root}, but the group's ranks end at {}", size - 1)));
@@ -108,7 +108,7 @@ impl Path {
         let on_hosts = |why| (algorithms::fallback(params.kind, bytes, plan.size()), false, why);
         let is_long_exchange = (params.kind, params.transfer) == (Kind::AllToAll, Transfer::Inline)
             && bytes * plan.size() as usize > SHORT_EXCHANGE_BYTES;
-        let is_all_reduce = matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce);
+        let is_all_reduce = params.kind.is_all_reduce();
         let reduction = Reduction::new(params.data_type, params.op, params.filter).ok();
         let can_split = is_all_reduce && !params.is_phased() && reduction.is_some_and(|it| it.as_plain().is_some());
         match (asked, plan.split.as_ref().map(|split| split.striped_bytes)) {

@@ -245,5 +245,5 @@ impl Operation {
 
 /// Whether every member gets the same reduced vector.
 fn is_shared(params: &CollectiveParams) -> bool {
-    matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce)
+    params.kind.is_all_reduce()
 }

@@ -53,8 +53,7 @@ impl Operation {
         } else if agreed.path.transfer == Transfer::Inline {
             let contribution = Contribution::Input;
             let part = reduction.map(|reduction| ReductionPart { reduction, contribution, keeps_carried: false });
-            let in_two_passes = agreed.path.algorithm == Algorithm::Nvls
-                && matches!(agreed.params.kind, Kind::AllReduce | Kind::AllMapReduce);
+            let in_two_passes = agreed.path.algorithm == Algorithm::Nvls && agreed.params.kind.is_all_reduce();
             self.run_stream(
                 cx,
                 StreamSpec { part, in_two_passes, source: input, sink: output, ..self.spec(cx, agreed) },

@@ -52,15 +52,10 @@ impl Counts {
         }
     }
 
-    /// Whether a collective may have counts.
-    pub fn suit(kind: Kind) -> bool {
-        matches!(kind, Kind::Scatter | Kind::Gather | Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll)
-    }
-
     /// Whether there are as many as this collective needs, in a group of `size`.
     pub fn fit(&self, kind: Kind, size: u32) -> bool {
         let rows = if kind == Kind::AllToAll { self.ranks } else { 1 };
-        Self::suit(kind) && self.ranks == size as usize && self.rows.len() == rows * (self.ranks + 1)
+        kind.has_blocks() && self.ranks == size as usize && self.rows.len() == rows * (self.ranks + 1)
     }
 
     /// The parameters' `count` and `counts`: the greatest, and a digest of all that is never 0.

@@ -71,6 +71,11 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// What must come before a text in a CSV file, lest a spreadsheet run it as a formula.
+pub fn formula_guard(text: &str) -> &'static str {
+    if text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" }
+}
+
 /// A text as one word of a shell's command.
 pub fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))

@@ -135,7 +135,7 @@ pub struct Workload {
     pub aborted: u64,
     /// Ended by another error.
     pub failed: u64,
-    /// Results checked against the model.
+    /// Results checked against the plain model.
     pub checked: u64,
     /// Results that differed from it, or from another member's.
     pub wrong: u64,
@@ -147,6 +147,10 @@ pub struct Workload {
     pub contributors: Vec<u32>,
     /// The first few elements of the lowest rank's last result, as text.
     pub result: Vec<String>,
+    /// Whether that result has more elements.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub result_goes_on: bool,
     /// From an iteration's first entry to its last completion.
     pub duration: Summary,
     /// From its first entry to its last entry.

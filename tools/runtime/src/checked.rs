@@ -11,7 +11,7 @@ use genz_fabric::topology::{NodeKind, Topology};
 use genz_manager::{GroupSpec, Planner, SplitSpec};
 use genz_scenario::{Driver, Error, Result, Scenario};
 use genz_schedule::algorithms;
-use genz_wire::collective::{Algorithm, Kind, Skew};
+use genz_wire::collective::{Algorithm, Skew};
 
 use crate::workload::{Job, JobSet, Posting};
 use crate::{FaultSchedule, ip, setup};
@@ -135,7 +135,7 @@ impl<'a> CheckedScenario<'a> {
         let may_spread =
             !self.has_strangers && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
         let carries_all_to_all = may_spread && self.topology.has_many_paths(&spec.members);
-        let all_reduces = || accelerated().filter(|params| matches!(params.kind, Kind::AllReduce | Kind::AllMapReduce));
+        let all_reduces = || accelerated().filter(|params| params.kind.is_all_reduce());
         let has_long = all_reduces().any(|params| {
             params.algorithm == Algorithm::Accelerator
                 && slot_segments(params, 1) as usize * genz_wire::MAX_PAYLOAD >= spec.split.least_bytes

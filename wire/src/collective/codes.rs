@@ -299,6 +299,24 @@ impl Kind {
     pub const fn is_control(self) -> bool {
         self.code() >= Self::Abort.code()
     }
+
+    /// Whether its data has a block for each rank.
+    #[doc(hidden)]
+    pub const fn has_blocks(self) -> bool {
+        matches!(self, Self::Scatter | Self::Gather | Self::AllGather | Self::ReduceScatter | Self::AllToAll)
+    }
+
+    /// Whether it reduces, and every member gets the whole result.
+    #[doc(hidden)]
+    pub const fn is_all_reduce(self) -> bool {
+        matches!(self, Self::AllReduce | Self::AllMapReduce)
+    }
+
+    /// Whether it takes a filter.
+    #[doc(hidden)]
+    pub const fn is_filtered(self) -> bool {
+        matches!(self, Self::MapReduce | Self::AllMapReduce)
+    }
 }
 
 impl DataType {

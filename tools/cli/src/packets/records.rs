@@ -7,6 +7,7 @@ use genz_capture::json::{format_name, push_decimal, push_packet, push_value};
 
 use super::decoded::Decoded;
 use super::values::Values;
+use crate::output::formula_guard;
 
 /// Columns that are fields of the same name. `responders` also shows a request's `contributors`.
 const FIELD_COLUMNS: [&str; 6] = ["tag", "type", "op", "responders", "reason", "addr"];
@@ -106,8 +107,8 @@ fn number_cells<const N: usize>(out: &mut Vec<u8>, numbers: [Option<u64>; N]) {
 
 fn text_cells<const N: usize>(out: &mut Vec<u8>, texts: [Option<&str>; N]) {
     for text in texts.map(Option::unwrap_or_default) {
-        // A link's name comes from the capture, and a spreadsheet would run one that looks like a formula.
-        let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+        // A link's name comes from the capture.
+        let guard = formula_guard(text);
         let _ = match text.contains([',', '"', ';']) {
             true => write!(out, "\"{guard}{}\",", text.replace('"', "\"\"")),
             false => write!(out, "{guard}{text},"),

@@ -89,10 +89,7 @@ fn workload(out: &mut dyn Write, report: &Report, index: usize) -> Result<()> {
         )?;
     }
     if !workload.result.is_empty() {
-        let gathers = matches!(workload.collective.as_str(), "gather" | "all-gather" | "all-to-all");
-        let elements = settings["count"].as_u64().unwrap_or(0) * if gathers { u64::from(workload.members) } else { 1 };
-        let more = if elements > workload.result.len() as u64 { ", ..." } else { "" };
-        line("result", workload.result.join(", ") + more)?;
+        line("result", workload.result.join(", ") + if workload.result_goes_on { ", ..." } else { "" })?;
     }
     for (raised, what) in [(workload.overflow, "a float overflowed"), (workload.invalid, "an operation was invalid")] {
         if raised {

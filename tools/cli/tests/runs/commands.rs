@@ -100,8 +100,10 @@ fn one_seed_gives_one_run_to_the_byte() {
 
 #[test]
 fn a_result_that_is_cut_short_says_so() {
-    let is_cut = |what| expect(genz().args(["sim", what, "--count", "1"]), 0).0.contains(", ...");
-    assert!(is_cut("all-gather") && !is_cut("all-reduce"));
+    let is_cut = |line| expect(genz().args(format!("sim {line}").split(' ')), 0).0.contains(", ...");
+    assert!(is_cut("all-gather --count 1") && !is_cut("all-reduce --count 1"));
+    assert!(is_cut("all-gather --topology star:2 --count 1 --counts 50,50"));
+    assert!(!is_cut("all-gather --topology star:2 --counts 1,1"));
 }
 
 #[test]

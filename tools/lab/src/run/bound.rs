@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use genz_collective::{CollectiveParams, GroupPlan};
+use genz_collective::{CollectiveParams, GroupPlan, Vertex};
 use genz_endpoint::slot_segments;
 use genz_fabric::routes::Routes;
 use genz_fabric::topology::{LinkId, NodeKind};
@@ -16,7 +16,6 @@ use genz_runtime::CheckedScenario;
 use genz_scenario::Driver;
 use genz_schedule::algorithms::needs_accelerators;
 use genz_wire::MAX_PAYLOAD;
-use genz_wire::collective::Kind;
 
 use super::counting::Snapshot;
 use super::verifier::{Verifier, plans_used};
@@ -118,7 +117,6 @@ impl<'a> Busiest<'a> {
         }
         report.accelerator_bytes = memory.into_values().max().unwrap_or(0);
 
-        let is_shaped = scenario.driver == Driver::Sim || topology.spec().rate.is_some();
         let (kind, at) = match limits.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((busy, kind, at)) if busy >= time / 2.0 && busy > 0.0 => (kind, at),
             _ if scenario.driver != Driver::Sim => (BoundKind::Host, "this machine".into()),
@@ -126,17 +124,13 @@ impl<'a> Busiest<'a> {
         };
         report.bound = Bound { kind, at };
 
-        let rate = |member: &genz_collective::Vertex| {
-            topology.ports(member.node).iter().map(|port| topology.link(port.link).rate.as_bps()).sum()
-        };
-        let rate: u64 = plan.members.iter().map(rate).max().unwrap_or(1);
+        let links = |member: &Vertex| topology.ports(member.node).iter().map(|port| topology.link(port.link));
+        let is_shaped =
+            scenario.driver == Driver::Sim || plan.members.iter().flat_map(links).all(|link| link.rate_given);
+        let rate: u64 = plan.members.iter().map(|it| links(it).map(|link| link.rate.as_bps()).sum()).max().unwrap_or(1);
         // A rank's own block crosses no link.
-        let has_blocks = matches!(
-            params.kind,
-            Kind::Scatter | Kind::Gather | Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll
-        );
-        let crossing =
-            job.bytes as f64 * if has_blocks || plan.size() == 1 { 1.0 - 1.0 / f64::from(plan.size()) } else { 1.0 };
+        let crossing = job.bytes as f64
+            * if params.kind.has_blocks() || plan.size() == 1 { 1.0 - 1.0 / f64::from(plan.size()) } else { 1.0 };
         let is_known = is_shaped && !job.workload.is_from_file() && report.completed > 0 && time > 0.0;
         report.link_share = is_known.then(|| crossing * 8e9 / time / rate as f64);
     }

@@ -1,4 +1,4 @@
-//! One workload's results: checked against the model, counted, and written to files.
+//! One workload's results: checked against the plain model, counted, and written to files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use genz_runtime::workload::log::{Observed, Record, Sample, Totals};
 use genz_runtime::workload::{JobSet, Posting};
 use genz_scenario::{Error, Result};
 use genz_schedule::algorithms;
-use genz_wire::collective::{Kind, Skew};
+use genz_wire::collective::Skew;
 
 use super::timing::Timing;
 use crate::report::{self, Status};
@@ -159,7 +159,7 @@ impl<'a> Verifier<'a> {
         mut self,
         judge: impl FnOnce(&mut report::Workload, usize, &GroupPlan, &CollectiveParams),
     ) -> (report::Workload, Vec<String>) {
-        let all_get_one = self.verifies() && matches!(self.posting.params.kind, Kind::AllReduce | Kind::AllMapReduce);
+        let all_get_one = self.verifies() && self.posting.params.kind.is_all_reduce();
         let everyone_finished = self.report.completed == self.report.iterations * self.members.len() as u64;
         let mut ranks = self.histories.values().copied();
         if let Some((one, other)) = ranks.next().zip(ranks.next()).filter(|_| all_get_one && everyone_finished) {
@@ -237,6 +237,7 @@ impl<'a> Verifier<'a> {
             let problem = self.posting.problem();
             self.report.result =
                 bytes.chunks_exact(problem.output_size()).take(SHOWN).map(|element| problem.format(element)).collect();
+            self.report.result_goes_on = bytes.len() > SHOWN * problem.output_size();
             self.shown = Some(rank);
         }
         let Some(folder) = &self.folder else { return Ok(()) };

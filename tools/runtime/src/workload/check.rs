@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use genz_collective::{CollectiveParams, Counts};
+use genz_collective::CollectiveParams;
 use genz_endpoint::{Sizes, carried_size};
 use genz_fabric::rng::Rng;
 use genz_fabric::text::plain_key;
@@ -286,7 +286,7 @@ fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
     }
     require("collective", !kind.is_control(), format_args!("{kind} is not a collective that a workload can run"))?;
     limits::ELEMENTS.check(workload.count).map_err(blame("count"))?;
-    let maps = matches!(kind, Kind::MapReduce | Kind::AllMapReduce);
+    let maps = kind.is_filtered();
     require("collective", !maps || workload.filter.is_some(), format_args!("{kind} needs a filter, such as gt:5"))?;
     let filter = workload.filter.as_ref().map(|(filter, value)| {
         let value = genz_reduce::parse_value(data_type, value);
@@ -297,7 +297,7 @@ fn posting(workload: &Workload, members: &[u32]) -> Result<Posting, Refusal> {
     let filtered = maps || !params.reduces() || params.filter.is_none();
     require("filter", filtered, format_args!("{kind} takes no filter; map-reduce and all-map-reduce do"))?;
     let why = format_args!("{kind} has no counts; scatter, gather, all-gather, reduce-scatter and all-to-all do");
-    require("counts", workload.counts.is_none() || Counts::suit(kind), why)?;
+    require("counts", workload.counts.is_none() || kind.has_blocks(), why)?;
     let counts = workload.counts.as_ref().map(|given| super::counts::load(workload, given, members.len()));
     let posting = Posting::new(params, counts.transpose().map_err(blame("counts"))?, workload, members);
     let (params, size) = (posting.params, members.len() as u32);

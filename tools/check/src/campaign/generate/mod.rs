@@ -3,7 +3,7 @@
 //! Fabrics and vectors are small, and windows are often tiny, so that a few milliseconds reach slot reuse, wrap-around
 //! and every race. Heavy link faults stop long before any timeout, after which everything must finish.
 
-use genz_collective::{CollectiveParams, Counts};
+use genz_collective::CollectiveParams;
 use genz_fabric::rng::Rng;
 use genz_fabric::topology::Topology;
 use genz_lab::scenario::{Execute, FlowControl, Group, Late, Lateness, Quorum, Routing, Workload};
@@ -177,7 +177,7 @@ impl Generator {
         workload.iterations = self.one_of(if group.ranks.len() > 16 { &[1, 2] } else { &[1, 1, 2, 3, 6] });
         workload.outstanding = self.one_of(&[1, 1, 2, 5]);
         self.skew(&mut workload, group);
-        if Counts::suit(kind) && workload.skew == Skew::Wait && self.chance(0.3) {
+        if kind.has_blocks() && workload.skew == Skew::Wait && self.chance(0.3) {
             let (size, most) = (group.ranks.len(), workload.count as u32);
             let mut row = || {
                 Vec::from_iter((0..size).map(|_| (self.within(0, most) * u32::from(self.chance(0.8))).to_string()))
@@ -193,7 +193,7 @@ impl Generator {
         let kind = workload.collective;
         workload.data_type =
             if self.chance(0.3) { self.one_of(&[DataType::F32, DataType::F64]) } else { self.one_of(DataType::ALL) };
-        let filter = matches!(kind, Kind::MapReduce | Kind::AllMapReduce).then_some((Filter::Eq, [0; 32]));
+        let filter = kind.is_filtered().then_some((Filter::Eq, [0; 32]));
         let reductions: Vec<_> =
             Op::ALL.iter().filter_map(|&op| Reduction::new(workload.data_type, op, filter).ok()).collect();
         let reduction = self.mostly_first(0.4, &reductions);

@@ -5,7 +5,7 @@ use genz_fabric::rng::Rng;
 use genz_fabric::topology::{NodeKind, Topology};
 use genz_lab::cosim::{Feature, Offer};
 use genz_lab::scenario::{Group, Lateness, Model, Workload};
-use genz_lab::{Algorithm, Error, Kind, Result, Scenario, Skew, Transfer};
+use genz_lab::{Algorithm, Error, Result, Scenario, Skew, Transfer};
 use genz_reduce::Reduction;
 use genz_runtime::CheckedScenario;
 
@@ -111,7 +111,7 @@ impl Generator {
         if !offer.kinds.contains(&collective) {
             workload.collective = self.one_of(&offer.kinds);
         }
-        let is_filtered = matches!(workload.collective, Kind::MapReduce | Kind::AllMapReduce);
+        let is_filtered = workload.collective.is_filtered();
         workload.filter = workload.filter.take().filter(|_| is_filtered);
         let pairs = offer.types.iter().flat_map(|&data_type| offer.ops.iter().map(move |&op| (data_type, op)));
         let pairs = Vec::from_iter(pairs.filter(|&(data_type, op)| Reduction::new(data_type, op, None).is_ok()));

@@ -31,7 +31,7 @@ pub fn pictures(title: &str, explanation: &Explanation) -> Pictures {
     pictures.timeline("Timeline, as the packets show it", timeline(explanation));
     if accounts.len() > 1 && !explanation.stragglers.is_empty() {
         let bars = explanation.stragglers.iter().take(MOST_BARS).map(|straggler| {
-            let words = format!("{} times, {} in all", straggler.times, time(straggler.total_ns as f64));
+            let words = format!("{}, {} in all", counted(straggler.times, "time"), time(straggler.total_ns as f64));
             (straggler.member.to_string(), straggler.times as f64, words)
         });
         pictures.plot("Who came last", bars::bars(bars));
@@ -111,9 +111,7 @@ fn timeline(explanation: &Explanation) -> Timeline {
         trace_critical_path(&mut timeline.bands);
     }
     for recovery in &explanation.recoveries {
-        timeline
-            .marks
-            .extend([Mark::failure(recovery.failed_ns, format!("{} fails", recovery.cause)), Mark::recovery(recovery)]);
+        timeline.marks.extend([Mark::cause_of(recovery), Mark::recovery(recovery)]);
     }
     timeline.marks.sort();
     timeline

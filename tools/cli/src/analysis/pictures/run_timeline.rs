@@ -102,7 +102,7 @@ fn marks(report: &Report) -> Vec<Mark> {
     let mut marks =
         Vec::from_iter(report.history.failures.iter().map(|(at_ns, words)| Mark::failure(*at_ns, words.clone())));
     for recovery in &report.recoveries {
-        let found = Mark::failure(recovery.failed_ns, format!("{} fails", recovery.cause));
+        let found = Mark::cause_of(recovery);
         if !marks.iter().any(|mark| mark.words == found.words && mark.at_ns <= found.at_ns) {
             marks.push(found);
         }

@@ -23,7 +23,7 @@ use self::sweep::{Axes, OfBench, Sweep};
 use super::flags::Flags;
 use crate::analysis::{PictureFlags, Pictures, pictures};
 use crate::failure::{Failure, Status, cannot_write};
-use crate::output::{create, print};
+use crate::output::{counted, create, print};
 
 const AFTER_HELP: &str = "\
 Each row is one setting, over all its seeds. `time` is the mean for one collective. `median` is the median of the \
@@ -132,7 +132,9 @@ impl Swept {
     }
 
     pub fn refusal(&self) -> Option<String> {
-        self.refusals.first().map(|first| format!("{} rows could not run, the first {first}", self.refusals.len()))
+        self.refusals
+            .first()
+            .map(|first| format!("{} could not run, the first {first}", counted(self.refusals.len() as u64, "row")))
     }
 
     pub fn pictures(&self) -> Pictures {

@@ -155,8 +155,8 @@ impl Row {
 /// put on a rank's link. Accelerators put less, so their bus bandwidth can exceed the link's rate.
 fn bus_factor(kind: Kind, ranks: f64) -> f64 {
     match kind {
-        Kind::AllReduce | Kind::AllMapReduce => 2.0 * (ranks - 1.0) / ranks,
-        Kind::Scatter | Kind::Gather | Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll => (ranks - 1.0) / ranks,
+        _ if kind.is_all_reduce() => 2.0 * (ranks - 1.0) / ranks,
+        _ if kind.has_blocks() => (ranks - 1.0) / ranks,
         _ => 1.0,
     }
 }

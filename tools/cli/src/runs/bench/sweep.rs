@@ -221,7 +221,7 @@ impl Series {
         let shares = match self.workload().collective {
             _ if self.workload().is_from_file() => 0,
             Kind::Barrier => 0,
-            Kind::Scatter | Kind::Gather | Kind::AllGather | Kind::ReduceScatter | Kind::AllToAll => self.ranks,
+            kind if kind.has_blocks() => self.ranks,
             _ => 1,
         };
         count.saturating_mul(shares * self.workload().data_type.size() as u64)

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde_json::Value;
 
 use super::row::Row;
-use crate::output::counted;
+use crate::output::{counted, formula_guard};
 
 /// Each column's name, unit and width.
 const COLUMNS: [(&str, &str, usize); 12] = [
@@ -117,12 +117,11 @@ fn aligned<const N: usize>(lead: char, columns: &[(&str, &str, usize); N], cells
     format!("{lead}{}\n", cells.collect::<Vec<_>>().join(" ").trim_end())
 }
 
-/// A spreadsheet would run text that starts like a formula, and node and file names come from users.
+/// Names of nodes and files come from users.
 fn csv_cell(value: Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => format!("'{text}"),
-        Value::String(text) => text,
+        Value::String(text) => format!("{}{text}", formula_guard(&text)),
         number => number.to_string(),
     }
 }

@@ -141,9 +141,7 @@ impl Stream {
 
     fn has_two_passes(&self) -> bool {
         let is_whole = self.phase == 0 && self.responders == self.size;
-        self.post.params.algorithm == Algorithm::Nvls
-            && is_whole
-            && matches!(self.pattern, Kind::AllReduce | Kind::AllMapReduce)
+        self.post.params.algorithm == Algorithm::Nvls && is_whole && self.pattern.is_all_reduce()
     }
 
     /// The bytes of a full segment. Only a reduction keeps its elements whole.

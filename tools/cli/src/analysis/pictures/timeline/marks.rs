@@ -21,6 +21,10 @@ impl Mark {
         Self { at_ns, is_recovery: false, words }
     }
 
+    pub fn cause_of(recovery: &genz_lab::report::Recovery) -> Self {
+        Self::failure(recovery.failed_ns, format!("{} fails", recovery.cause))
+    }
+
     pub fn recovery(recovery: &genz_lab::report::Recovery) -> Self {
         Self { at_ns: recovery.resumed_ns, is_recovery: true, words: format!("recovered from {}", recovery.cause) }
     }
