@@ -246,12 +246,12 @@ impl GrowingTree {
         // Within a step links only fill up, so a parent that fails once is not tried again.
         while let Some(&parent) = self.parents.front().filter(|_| !self.missing.is_empty()) {
             let edges = &network.edges[parent];
-            let can_send = free[edges[0].lanes[0] as usize] > 0;
+            let can_send = free[edges[0].ports[0] as usize] > 0;
             let mut outside = edges.iter().filter(|edge| !self.joined[edge.to]).peekable();
             let has_work = !can_send || outside.peek().is_some();
-            if can_send && let Some(edge) = outside.find(|edge| edge.lanes.iter().all(|&lane| free[lane as usize] > 0))
+            if can_send && let Some(edge) = outside.find(|edge| edge.ports.iter().all(|&port| free[port as usize] > 0))
             {
-                edge.lanes.iter().for_each(|&lane| free[lane as usize] -= 1);
+                edge.ports.iter().for_each(|&port| free[port as usize] -= 1);
                 self.join(&network.order.ranks, parent, edge.to, step);
                 return true;
             }

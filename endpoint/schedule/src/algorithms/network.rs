@@ -15,7 +15,7 @@ pub(super) struct Network {
     pub order: RingOrder,
     /// Each member's neighbours, the nearest first and otherwise in the order of the ports.
     pub edges: Vec<Vec<Edge>>,
-    /// For each lane, how many links it counts as. A lane is one direction of a link.
+    /// For each port, how many links it counts as. Ports are numbered by link, and then by side.
     pub widths: Vec<u32>,
     nodes: Vec<NodeId>,
     routes: Arc<Routes>,
@@ -25,7 +25,7 @@ pub(super) struct Network {
 pub(super) struct Edge {
     pub to: usize,
     /// As the switches really route it. The first is the sender's own.
-    pub lanes: Box<[u32]>,
+    pub ports: Box<[u32]>,
 }
 
 impl Network {
@@ -50,7 +50,7 @@ impl Network {
                 let near = reachable(topology, switch, &sites);
                 for &from in locals {
                     let others = near.iter().filter(|&&to| to != from);
-                    network.edges[from] = others.map(|&to| Edge { to, lanes: network.route(from, to) }).collect();
+                    network.edges[from] = others.map(|&to| Edge { to, ports: network.route(from, to) }).collect();
                 }
             }
             network
@@ -61,7 +61,7 @@ impl Network {
         self.nodes.len()
     }
 
-    /// The lanes from one member to any other.
+    /// The ports that a packet leaves by, from one member to any other.
     pub fn route(&self, from: usize, to: usize) -> Box<[u32]> {
         let ports = self.routes.path(self.nodes[from], self.nodes[to]).unwrap_or_default();
         ports.iter().map(|port| 2 * port.link.0 + u32::from(port.side)).collect()

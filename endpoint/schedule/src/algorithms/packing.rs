@@ -42,7 +42,7 @@ struct Tree {
     /// Parents and children, each parent having come before as a child.
     branches: Vec<(usize, usize)>,
     /// Each as often as it is used.
-    lanes: Vec<u32>,
+    ports: Vec<u32>,
     depth: usize,
 }
 
@@ -97,7 +97,7 @@ impl Packing {
         let mut best = Self { network: Arc::clone(network), trees: Vec::new(), depth: 0, load: f64::INFINITY };
         for _ in 0..(regrowths / count).clamp(1, 64) {
             for tree in &mut trees {
-                tree.lanes.iter().for_each(|&lane| traffic.uses[lane as usize] -= 1);
+                tree.ports.iter().for_each(|&port| traffic.uses[port as usize] -= 1);
                 *tree = traffic.grow(feeds);
             }
             let (load, depth) = (traffic.peak() / count as f64, trees.iter().map(|tree| tree.depth).max().unwrap_or(0));
@@ -118,7 +118,7 @@ fn narrowest(network: &Network) -> f64 {
     (0..network.len()).map(|member| network.width(member)).min().map_or(1.0, f64::from)
 }
 
-/// How many trees use each lane.
+/// How many trees use each port.
 struct Traffic<'a> {
     network: &'a Network,
     uses: Vec<u32>,
@@ -132,20 +132,20 @@ impl Traffic<'_> {
         loads.fold(0.0, f64::max)
     }
 
-    /// What one more use of `lanes` adds to the sum of every load's eighth power, which the busiest lanes dominate.
-    fn cost(&self, lanes: &[u32]) -> f64 {
+    /// What one more use of `ports` adds to the sum of every load's eighth power, which the busiest ports dominate.
+    fn cost(&self, ports: &[u32]) -> f64 {
         // Plain products give the same bits on every machine, which `powi` does not promise; all ranks must agree.
         let eighth = |load: f64| (0..3).fold(load, |power, _| power * power);
-        let rise = |&lane: &u32| {
-            let (uses, width) = (f64::from(self.uses[lane as usize]), f64::from(self.network.widths[lane as usize]));
+        let rise = |&port: &u32| {
+            let (uses, width) = (f64::from(self.uses[port as usize]), f64::from(self.network.widths[port as usize]));
             eighth((uses + 1.0) / width) - eighth(uses / width)
         };
-        lanes.iter().map(rise).sum()
+        ports.iter().map(rise).sum()
     }
 
-    fn take(&mut self, tree: &mut Tree, lanes: &[u32]) {
-        lanes.iter().for_each(|&lane| self.uses[lane as usize] += 1);
-        tree.lanes.extend(lanes);
+    fn take(&mut self, tree: &mut Tree, ports: &[u32]) {
+        ports.iter().for_each(|&port| self.uses[port as usize] += 1);
+        tree.ports.extend(ports);
     }
 
     /// Prim's algorithm, from the root that is cheapest to feed.
@@ -165,7 +165,7 @@ impl Traffic<'_> {
             tree.depth = tree.depth.max(depth);
             for (index, edge) in network.edges[member].iter().enumerate().filter(|(_, edge)| depths[edge.to].is_none())
             {
-                offers.push(Reverse((self.cost(&edge.lanes).to_bits(), depth, self.rng.next_u64(), member, index)));
+                offers.push(Reverse((self.cost(&edge.ports).to_bits(), depth, self.rng.next_u64(), member, index)));
             }
             while newest.is_none() && tree.branches.len() + 1 < network.len() {
                 let Some(Reverse((quoted, depth, luck, parent, index))) = offers.pop() else { break };
@@ -174,12 +174,12 @@ impl Traffic<'_> {
                     continue;
                 }
                 // The tree's own growth may have made the edge dearer since it was offered.
-                let cost = self.cost(&edge.lanes).to_bits();
+                let cost = self.cost(&edge.ports).to_bits();
                 if cost > quoted {
                     offers.push(Reverse((cost, depth, luck, parent, index)));
                     continue;
                 }
-                self.take(&mut tree, &edge.lanes);
+                self.take(&mut tree, &edge.ports);
                 tree.branches.push((parent, edge.to));
                 newest = Some((edge.to, depth + 1));
             }

@@ -308,9 +308,9 @@ fn a_ring_uses_no_link_twice_wherever_the_ranks_are() {
         let (ring, routes) = (RingOrder::ring(&plan.topology, &plan, None), Routes::new(Arc::clone(&plan.topology)));
         let node = |rank: u32| plan.members[rank as usize].node;
         let hops = ring.ranks.iter().flat_map(|&rank| routes.path(node(rank), node(ring.after(rank, 1))).unwrap());
-        let mut lanes: Vec<_> = hops.map(|port| (port.link, port.side)).collect();
-        lanes.sort_unstable();
-        assert!(lanes.windows(2).all(|pair| pair[0] != pair[1]), "{shape}");
+        let mut ports: Vec<_> = hops.map(|port| (port.link, port.side)).collect();
+        ports.sort_unstable();
+        assert!(ports.windows(2).all(|pair| pair[0] != pair[1]), "{shape}");
     }
 }
 
