@@ -22,7 +22,7 @@ pub trait Driver<N: Node> {
     /// The topology that is running.
     fn topology(&self) -> &Arc<Topology>;
 
-    /// Whether a node runs under this driver, and not on another host or under someone else's implementation.
+    /// Whether a node runs under this driver, and not on another machine or under someone else's implementation.
     fn runs(&self, _node: NodeId) -> bool {
         true
     }

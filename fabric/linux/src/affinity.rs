@@ -30,7 +30,7 @@ pub(crate) struct CpuAffinity {
 }
 
 impl CpuAffinity {
-    /// The affinity of `node`, which is one of the `nodes` that have a process on this host.
+    /// The affinity of `node`, which is one of the `nodes` that have a process on this machine.
     pub fn of(node: NodeId, nodes: &[NodeId], topology: &Topology) -> Self {
         let allowed = sched_getaffinity(THIS).unwrap_or_default();
         let all: Vec<usize> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();

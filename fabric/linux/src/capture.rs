@@ -45,7 +45,7 @@ impl FrameRecorder {
         self.add(port, self.ports[port].side, frame);
     }
 
-    /// Only for a link whose other end is on another host, and so is not recorded there for us.
+    /// Only for a link whose other end is on another machine, and so is not recorded there for us.
     pub fn received(&mut self, port: usize, frame: &[u8]) {
         self.add(port, 1 - self.ports[port].side, frame);
     }

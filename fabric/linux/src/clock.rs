@@ -9,7 +9,7 @@ use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// The host's monotonic clock, counted from the fabric's start. A copy reads the same in any process of the host.
+/// The machine's monotonic clock, counted from the fabric's start. A copy reads the same in any process of the machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock {
     origin_ns: u64,
@@ -21,7 +21,7 @@ impl Clock {
         Self { origin_ns: monotonic_ns() }
     }
 
-    /// A clock that reads `now`, as one on another host has just done.
+    /// A clock that reads `now`, as one on another machine has just done.
     pub fn reading(now: Time) -> Self {
         Self { origin_ns: monotonic_ns().saturating_sub(now.as_ns()) }
     }

@@ -94,7 +94,7 @@ impl PacketSocket {
     /// Binding a socket that already receives would make the kernel wait out an RCU grace period.
     pub fn open(buffer_bytes: usize) -> io::Result<Self> {
         let fd = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
-        // The kernel doubles what it is asked for, and lets only the host's root pass net.core.rmem_max.
+        // The kernel doubles what it is asked for, and lets only the machine's root pass net.core.rmem_max.
         let half = buffer_bytes.min(i32::MAX as usize) / 2;
         setsockopt(&fd, sockopt::RcvBufForce, &half).or_else(|_| setsockopt(&fd, sockopt::RcvBuf, &half))?;
         setsockopt(&fd, sockopt::SndBufForce, &half).or_else(|_| setsockopt(&fd, sockopt::SndBuf, &half))?;

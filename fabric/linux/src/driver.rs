@@ -22,7 +22,7 @@ use crate::error::{Error, Explain};
 use crate::event_loop::ProcessSetup;
 use crate::ipc::IpcChannel;
 use crate::launch::{self, ProcessTree};
-use crate::layout::{HostLayout, Options};
+use crate::layout::{Layout, Options};
 use crate::message::{FaultAction, FromInit, FromNode, PortCounters, ToNode};
 use crate::poller::{LinuxNode, Poller, Wakeup};
 use crate::{Clock, LinkKind, process};
@@ -41,7 +41,7 @@ pub struct Linux<N: LinuxNode> {
     kind: LinkKind,
     clock: Clock,
     poller: Poller,
-    /// `None` once the fabric has ended, or if its processes are [other hosts'](crate::RemotePart).
+    /// `None` once the fabric has ended, or if its processes are [other machines'](crate::RemotePart).
     tree: Option<ProcessTree>,
     is_running: bool,
     processes: Vec<Process>,
@@ -86,7 +86,7 @@ impl<N: LinuxNode> Linux<N> {
         options: Options,
         make: impl FnMut(NodeId) -> N,
     ) -> Result<Self, Error> {
-        let (layout, clock) = (HostLayout::new(&topology, &config, &options)?, Clock::start());
+        let (layout, clock) = (Layout::new(&topology, &config, &options)?, Clock::start());
         process::raise_file_limit();
         let (near, far) = layout.nodes.iter().map(|_| launch::pair()).collect::<Result<_, _>>()?;
         let routes = Routes::new(topology.clone());
@@ -104,8 +104,8 @@ impl<N: LinuxNode> Linux<N> {
         clock: Clock,
         mut accept: impl FnMut() -> io::Result<(NodeId, TcpStream)>,
     ) -> Result<Self, Error> {
-        let mut layout = HostLayout::new(&topology, &config, &options)?;
-        // Windows must suit the links between hosts, whose frames may be Ethernet's usual ones less VXLAN's headers.
+        let mut layout = Layout::new(&topology, &config, &options)?;
+        // Windows must suit the links between machines, whose frames may be Ethernet's usual ones less VXLAN's headers.
         layout.mtu = layout.mtu.min(1450);
         process::raise_file_limit();
         let mut channels = BTreeMap::new();
@@ -120,7 +120,7 @@ impl<N: LinuxNode> Linux<N> {
     fn supervise(
         topology: Arc<Topology>,
         config: &Config,
-        layout: HostLayout,
+        layout: Layout,
         clock: Clock,
         tree: Option<ProcessTree>,
         channels: Vec<IpcChannel>,
@@ -162,7 +162,7 @@ impl<N: LinuxNode> Linux<N> {
         self.clock
     }
 
-    /// The process that runs a node, as `ps` shows it, if it is on this host and has not ended.
+    /// The process that runs a node, as `ps` shows it, if it is on this machine and has not ended.
     pub fn pid(&self, node: NodeId) -> Option<u32> {
         let process = &self.processes[self.process_of[node.0 as usize]?];
         process.pid.filter(|_| process.channel.is_some() && self.tree.is_some())
@@ -273,7 +273,7 @@ impl<N: LinuxNode> Linux<N> {
         let process = &mut self.processes[index];
         if let Some(channel) = process.channel.take_if(|_| !open) {
             self.poller.remove(channel)?;
-            // No init reports how a process of another host has ended.
+            // No init reports how a process of another machine has ended.
             if self.tree.is_none() {
                 self.crashed(index, "its connection to the manager has closed".to_owned());
             }
@@ -475,7 +475,7 @@ fn ipc_error(cause: io::Error) -> driver::Error {
 }
 
 /// What a waiting packet takes of a receive buffer. Shaped links let packets go a few at a time.
-fn packet_cost_bytes(topology: &Topology, layout: &HostLayout) -> usize {
+fn packet_cost_bytes(topology: &Topology, layout: &Layout) -> usize {
     let shaped = topology.links().iter().any(|link| link.rate_given || link.delay_given);
     let most = if shaped { 1 } else { layout.packets_per_frame };
     MAX_PACKET + FRAME_OVERHEAD / (layout.mtu / MAX_PACKET).clamp(1, most)

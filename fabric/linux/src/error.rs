@@ -1,4 +1,4 @@
-//! What can go wrong on a Linux host, with what the user can do about it.
+//! What can go wrong on a Linux machine, with what the user can do about it.
 
 use std::fmt::Display;
 use std::io;
@@ -16,18 +16,18 @@ pub struct Error {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Category {
-    Host,
+    Machine,
     Settings,
     Other,
 }
 
 impl Error {
-    /// Whether the host does not allow or support what was asked, so that trying again will not help.
+    /// Whether the machine does not allow or support what was asked, so that trying again will not help.
     pub fn is_forbidden(&self) -> bool {
-        self.category == Category::Host
+        self.category == Category::Machine
     }
 
-    /// Whether the settings could not run on any host.
+    /// Whether the settings could not run on any machine.
     pub fn is_bad_input(&self) -> bool {
         self.category == Category::Settings
     }
@@ -45,7 +45,7 @@ impl Error {
     }
 
     fn forbidden(message: String) -> Self {
-        Self { message, category: Category::Host }
+        Self { message, category: Category::Machine }
     }
 }
 
@@ -57,7 +57,7 @@ pub(crate) enum Needs {
     Veth,
     Tap,
     /// A link that leaves the fabric's own namespaces.
-    HostNetwork,
+    Uplink,
 }
 
 /// Turns a system call's error into ours.
@@ -108,7 +108,7 @@ fn explain(
     let switched_off = || {
         let (name, off, on) =
             SWITCHES.into_iter().find(|(name, off, _)| setting(name).is_some_and(|v| v.trim() == *off))?;
-        Some(format!("This host has {name} = {off}: `sudo sysctl -w {name}={on}` allows namespaces; {SIMULATOR}"))
+        Some(format!("This machine has {name} = {off}: `sudo sysctl -w {name}={on}` allows namespaces; {SIMULATOR}"))
     };
     match (needs, error.raw_os_error().unwrap_or(0)) {
         (_, EMFILE) => Error::new(format!("{cause}. Raise the hard limit of `ulimit -n`, or use a smaller topology")),
@@ -118,7 +118,9 @@ fn explain(
         })),
         (Needs::Namespaces | Needs::Veth, EPERM | EACCES | EINVAL | ENOSYS) => {
             forbidden(&switched_off().unwrap_or_else(|| {
-                format!("This host forbids namespaces: {or_be_root}start the container with --privileged; {SIMULATOR}")
+                format!(
+                    "This machine forbids namespaces: {or_be_root}start the container with --privileged; {SIMULATOR}"
+                )
             }))
         }
         (Needs::Veth, EOPNOTSUPP) => forbidden(&format!("Load the driver with `sudo modprobe veth`; {SIMULATOR}")),
@@ -126,15 +128,15 @@ fn explain(
             "TAP needs to read and write /dev/net/tun: `sudo modprobe tun; sudo chmod 666 /dev/net/tun`. \
              Links of `--link veth` do not need it",
         ),
-        (Needs::HostNetwork, EPERM | EACCES) => forbidden(&format!(
-            "A link that leaves this host needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: {or_be_root}grant them"
+        (Needs::Uplink, EPERM | EACCES) => forbidden(&format!(
+            "A link that leaves this machine needs CAP_NET_RAW, and for VXLAN CAP_NET_ADMIN: {or_be_root}grant them"
         )),
-        (Needs::HostNetwork, libc::EEXIST | libc::EADDRINUSE) => forbidden(
-            "Another fabric or tunnel has that port: give both hosts another, as in --vxlan NAME=ADDRESS:4790",
+        (Needs::Uplink, libc::EEXIST | libc::EADDRINUSE) => forbidden(
+            "Another fabric or tunnel has that port: give both machines another, as in --vxlan NAME=ADDRESS:4790",
         ),
-        (Needs::HostNetwork, ENODEV) => forbidden("`ip link` lists the interfaces of this host"),
-        (Needs::HostNetwork, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
-        (Needs::HostNetwork, _) => Error::forbidden(cause),
+        (Needs::Uplink, ENODEV) => forbidden("`ip link` lists the interfaces of this machine"),
+        (Needs::Uplink, EOPNOTSUPP) => forbidden("Load the driver with `sudo modprobe vxlan`"),
+        (Needs::Uplink, _) => Error::forbidden(cause),
         _ => Error::new(cause),
     }
 }

@@ -22,7 +22,7 @@ use crate::device::ReceiveBatch;
 use crate::error::{Error, Explain};
 use crate::ipc::IpcChannel;
 use crate::launch::ProcessTree;
-use crate::layout::HostLayout;
+use crate::layout::Layout;
 use crate::message::{FaultAction, FromNode, PortCounters, ToNode};
 use crate::meter::FrameMeter;
 use crate::poller::{LinuxNode, Poller, Wakeup};
@@ -47,8 +47,8 @@ pub(crate) struct ProcessSetup<'a> {
     pub routes: Arc<Routes>,
     pub config: &'a Config,
     pub clock: Clock,
-    pub layout: &'a HostLayout,
-    /// Whether the nodes on other hosts have the same supervisor, and so record their own frames.
+    pub layout: &'a Layout,
+    /// Whether the nodes on other machines have the same supervisor, and so record their own frames.
     pub shares_supervisor: bool,
 }
 

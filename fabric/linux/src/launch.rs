@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use crate::error::{Error, Explain};
 use crate::ipc::IpcChannel;
-use crate::layout::HostLayout;
+use crate::layout::Layout;
 use crate::message::FromInit;
 use crate::poller::{Poller, Wakeup};
 use crate::wiring::{Attachment, Wiring};
@@ -31,7 +31,7 @@ impl ProcessTree {
     ///
     /// `body` runs in each process, and is told which. This returns before they have started.
     pub fn launch(
-        layout: &HostLayout,
+        layout: &Layout,
         names: &[&str],
         far: Vec<IpcChannel>,
         mut body: impl FnMut(usize, Vec<Attachment>, IpcChannel),

@@ -1,4 +1,4 @@
-//! From a topology to this host's share of it: which nodes get a process, and which links get an interface.
+//! From a topology to this machine's share of it: which nodes get a process, and which links get an interface.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -22,16 +22,16 @@ const MOST_MTU: usize = 65_521;
 /// What only the Linux driver needs to be told.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// What links between this host's nodes are made of.
+    /// What links between this machine's nodes are made of.
     pub link: LinkKind,
-    /// Nodes that this host does not run, besides those that the topology marks external.
+    /// Nodes that this machine does not run, besides those that the topology marks external.
     /// An accelerator inside a switch goes where its switch does.
     pub elsewhere: BTreeSet<NodeId>,
     /// What carries each link between a node here and one that is not.
     pub uplinks: BTreeMap<LinkId, Uplink>,
 }
 
-/// What the links between this host's nodes are made of.
+/// What the links between this machine's nodes are made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkKind {
     /// A veth pair, with a raw socket at each end.
@@ -51,16 +51,16 @@ impl LinkKind {
     }
 }
 
-/// What carries a link to a node that is not on this host.
+/// What carries a link to a node that is not on this machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Uplink {
-    /// An Ethernet interface of the host, used at its own MTU and left as it was.
+    /// An Ethernet interface of the machine, used at its own MTU and left as it was.
     Interface(String),
     /// The kernel's VXLAN. The interface lives in the node's namespace, so it goes when the node does.
     Vxlan {
-        /// The other host, and the UDP port that both use.
+        /// The other machine, and the UDP port that both use.
         remote: SocketAddr,
-        /// Tells this link from others between the same hosts.
+        /// Tells this link from others between the same machines.
         vni: u32,
     },
 }
@@ -84,10 +84,10 @@ pub fn interface_name(topology: &Topology, link: LinkId) -> String {
 }
 
 /// The processes and interfaces to make. Processes are known by their index.
-pub(crate) struct HostLayout {
+pub(crate) struct Layout {
     /// The node that each process is named for.
     pub nodes: Vec<NodeId>,
-    /// For each node, the process that runs it, if it is on this host.
+    /// For each node, the process that runs it, if it is on this machine.
     pub process_of: Vec<Option<usize>>,
     pub kind: LinkKind,
     pub mtu: usize,
@@ -117,7 +117,7 @@ pub(crate) enum FarEnd {
     Elsewhere(Uplink),
 }
 
-impl HostLayout {
+impl Layout {
     pub fn new(topology: &Topology, config: &Config, options: &Options) -> Result<Self, Error> {
         let mtu = config.mtu.unwrap_or(DEFAULT_MTU) as usize;
         if !(LEAST_MTU..=MOST_MTU).contains(&mtu) {
@@ -168,13 +168,13 @@ mod tests {
     use super::*;
 
     fn refusal(shape: &str, config: &Config, options: &Options) -> String {
-        HostLayout::new(&Topology::parse(shape).unwrap(), config, options).err().unwrap().to_string()
+        Layout::new(&Topology::parse(shape).unwrap(), config, options).err().unwrap().to_string()
     }
 
     #[test]
     fn an_accelerator_inside_a_switch_gets_no_process_and_no_link() {
         let topology = Topology::parse("tree:2x3").unwrap();
-        let layout = HostLayout::new(&topology, &Config::default(), &Options::default()).unwrap();
+        let layout = Layout::new(&topology, &Config::default(), &Options::default()).unwrap();
         assert_eq!((layout.nodes.len(), layout.cables.len()), (9, 8));
         let process = |name| layout.process_of[topology.find(name).unwrap().0 as usize];
         assert_eq!(process("a1"), process("s1"));

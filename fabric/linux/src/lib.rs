@@ -46,7 +46,7 @@ pub use poller::{LinuxNode, Watcher};
 pub use process::is_stopped;
 pub use remote::RemotePart;
 
-/// Finds out whether this host can run a fabric, by running the smallest one.
+/// Finds out whether this machine can run a fabric, by running the smallest one.
 ///
 /// Nothing less will do: Ubuntu lets a user namespace be made, and then denies the rights that it should bring.
 pub fn probe(link: LinkKind) -> Result<(), Error> {

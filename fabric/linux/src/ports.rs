@@ -378,7 +378,7 @@ impl Ports {
                 self.add_device(port, Device::File(tap, port));
                 return Ok(());
             }
-            LinkAccess::Host { socket, interface } => (Some(socket), interface),
+            LinkAccess::Uplink { socket, interface } => (Some(socket), interface),
             LinkAccess::Interface { name, is_tap } => {
                 let interface = self.await_running(&name)?;
                 self.ports[port].tap = is_tap.then_some(name);

@@ -1,4 +1,4 @@
-//! One host's part of a fabric whose supervisor is on another.
+//! One machine's part of a fabric whose supervisor is on another.
 //!
 //! Each node's channel is a TCP connection straight to the supervisor, so nothing here stands between them.
 
@@ -15,15 +15,15 @@ use crate::error::{Error, Explain};
 use crate::event_loop::ProcessSetup;
 use crate::ipc::IpcChannel;
 use crate::launch::ProcessTree;
-use crate::layout::{HostLayout, Options};
+use crate::layout::{Layout, Options};
 use crate::message::FromInit;
 use crate::{Clock, LinuxNode, process};
 
-/// The processes of this host's nodes. Dropping it ends them.
+/// The processes of this machine's nodes. Dropping it ends them.
 pub struct RemotePart(ProcessTree);
 
 impl RemotePart {
-    /// Starts the nodes that `options` leaves to this host. `connect` gives each its connection to the supervisor.
+    /// Starts the nodes that `options` leaves to this machine. `connect` gives each its connection to the supervisor.
     pub fn start<N: LinuxNode>(
         topology: Arc<Topology>,
         config: &Config,
@@ -32,7 +32,7 @@ impl RemotePart {
         mut connect: impl FnMut(NodeId) -> io::Result<TcpStream>,
         make: impl FnMut(NodeId) -> N,
     ) -> Result<Self, Error> {
-        let layout = HostLayout::new(&topology, config, options)?;
+        let layout = Layout::new(&topology, config, options)?;
         process::raise_file_limit();
         let channels = layout.nodes.iter().map(|&node| IpcChannel::new(connect(node)?)).collect::<io::Result<_>>();
         let setup =

@@ -1,4 +1,4 @@
-//! Making the namespaces, and the interfaces that join them to each other and to other hosts.
+//! Making the namespaces, and the interfaces that join them to each other and to other machines.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -8,7 +8,7 @@ use nix::errno::Errno;
 
 use crate::device::{PORT_BUFFER_BYTES, PacketSocket, Tap};
 use crate::error::{Error, Explain, Needs};
-use crate::layout::{CableEnd, FarEnd, HostLayout, LinkKind, Uplink};
+use crate::layout::{CableEnd, FarEnd, Layout, LinkKind, Uplink};
 use crate::netlink::{Netlink, VethEnd};
 use crate::process::Namespace;
 
@@ -24,8 +24,8 @@ pub(crate) enum LinkAccess {
     Interface { name: String, is_tap: bool },
     /// The file end of a TAP interface.
     File(Tap),
-    /// A socket that was opened in the host's namespace.
-    Host { socket: PacketSocket, interface: i32 },
+    /// A socket that was opened in the machine's namespace.
+    Uplink { socket: PacketSocket, interface: i32 },
 }
 
 impl Attachment {
@@ -34,35 +34,35 @@ impl Attachment {
         match &self.access {
             LinkAccess::Interface { .. } => None,
             LinkAccess::File(tap) => Some(tap.as_fd().as_raw_fd()),
-            LinkAccess::Host { socket, .. } => Some(socket.as_fd().as_raw_fd()),
+            LinkAccess::Uplink { socket, .. } => Some(socket.as_fd().as_raw_fd()),
         }
     }
 }
 
-/// The wiring, part done: what needs the host's own namespace and rights.
+/// The wiring, part done: what needs the machine's own namespace and rights.
 pub(crate) struct Wiring<'a> {
-    layout: &'a HostLayout,
-    host: Netlink,
+    layout: &'a Layout,
+    machine: Netlink,
     attachments: Vec<Vec<Attachment>>,
 }
 
 impl<'a> Wiring<'a> {
-    /// To be called before leaving the host's namespaces.
-    pub fn begin(layout: &'a HostLayout) -> Result<Self, Error> {
-        let host = Netlink::open().needing(Needs::Namespaces, "open a netlink socket")?;
+    /// To be called before leaving the machine's namespaces.
+    pub fn begin(layout: &'a Layout) -> Result<Self, Error> {
+        let machine = Netlink::open().needing(Needs::Namespaces, "open a netlink socket")?;
         let mut attachments: Vec<_> = layout.nodes.iter().map(|_| Vec::new()).collect();
         for cable in &layout.cables {
             let FarEnd::Elsewhere(uplink) = &cable.far else { continue };
             let opened = match uplink {
-                Uplink::Interface(name) => open_host_interface(&host, name),
+                Uplink::Interface(name) => open_uplink(&machine, name),
                 Uplink::Vxlan { remote, .. } => vxlan_mtu(*remote)
                     .map(|mtu| (mtu, LinkAccess::Interface { name: cable.name.clone(), is_tap: false })),
             };
-            let (mtu, access) = opened.needing(Needs::HostNetwork, format_args!("use {uplink} for {}", cable.name))?;
+            let (mtu, access) = opened.needing(Needs::Uplink, format_args!("use {uplink} for {}", cable.name))?;
             let CableEnd { process, port, .. } = cable.near;
             attachments[process].push(Attachment { port, mtu: mtu.min(layout.mtu), access });
         }
-        Ok(Self { layout, host, attachments })
+        Ok(Self { layout, machine, attachments })
     }
 
     /// Makes a namespace for each process, with its interfaces up.
@@ -77,10 +77,10 @@ impl<'a> Wiring<'a> {
                 (FarEnd::Elsewhere(uplink @ Uplink::Vxlan { remote, vni }), _) => {
                     // Its own address must differ from the node's: VXLAN takes a frame from itself for a loop.
                     let mac = [0x06, 0, 0, 0, 0, 1];
-                    self.host
+                    self.machine
                         .add_vxlan(name, near.as_fd(), *remote, *vni)
                         .and_then(|()| near.netlink.configure(name, MAX_VXLAN_MTU, mac))
-                        .needing(Needs::HostNetwork, format_args!("make {uplink} for {name}"))?;
+                        .needing(Needs::Uplink, format_args!("make {uplink} for {name}"))?;
                 }
             }
         }
@@ -118,14 +118,14 @@ impl<'a> Wiring<'a> {
 /// What a VXLAN interface will take. What we send is held to the path's MTU.
 const MAX_VXLAN_MTU: usize = 65_000;
 
-fn open_host_interface(host: &Netlink, name: &str) -> io::Result<(usize, LinkAccess)> {
-    let interface = host.interface(name)?;
+fn open_uplink(machine: &Netlink, name: &str) -> io::Result<(usize, LinkAccess)> {
+    let interface = machine.interface(name)?;
     if !interface.up {
         return Err(io::Error::other(format!("it is down. `ip link set {name} up` brings it up")));
     }
     let socket = PacketSocket::open(PORT_BUFFER_BYTES)?;
     socket.bind_shared(interface.index)?;
-    Ok((interface.mtu, LinkAccess::Host { socket, interface: interface.index }))
+    Ok((interface.mtu, LinkAccess::Uplink { socket, interface: interface.index }))
 }
 
 /// The largest inner MTU that crosses the route to `remote` in one piece. Nothing is sent to find it.

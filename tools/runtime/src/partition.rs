@@ -84,7 +84,7 @@ impl Partition {
                 uplinks.insert(link, vxlan(link, address)?);
             }
         }
-        // The same command line goes to every host, so what it says of other hosts' links is no mistake.
+        // The same command line goes to every machine, so what it says of other machines' links is no mistake.
         uplinks.retain(|link, _| leaving.contains_key(link));
         check_unshared(topology, &uplinks)?;
         for (&link, &peer) in &leaving {

@@ -67,7 +67,7 @@ pub fn tcpdump_captures() -> bool {
     is_root && have("tcpdump")
 }
 
-/// Whether this host lets `genz run` make namespaces. If not, this has already called [`skip`].
+/// Whether this machine lets `genz run` make namespaces. If not, this has already called [`skip`].
 #[track_caller]
 pub fn namespaces() -> bool {
     static REFUSAL: OnceLock<Option<String>> = OnceLock::new();

@@ -11,7 +11,7 @@ use crate::processes::{Running, eventually};
 
 const SPLIT: &str = "version = 1\nshape = 'tree:2x2'\nhosts = { alpha = ['s0', 's1'], beta = ['s2'] }";
 
-/// Each host has `eth0`, with the address 192.0.2.1 or 192.0.2.2.
+/// Each machine has `eth0`, with the address 192.0.2.1 or 192.0.2.2.
 struct Hosts {
     holders: [Running; 2],
     folder: TempDir,
@@ -74,7 +74,7 @@ impl Hosts {
         expect(&mut command, status).1
     }
 
-    /// Runs a command on each host at once, and gives their reports.
+    /// Runs a command on each machine at once, and gives their reports.
     fn run(&self, words: [&str; 2]) -> [Value; 2] {
         let started =
             [0, 1].map(|host| Running::start(self.node(host, words[host]).args(["--json", "--timeout", "20s"])));

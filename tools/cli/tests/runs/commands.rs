@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::common::{expect, genz, genz_in, namespaces, report, taps};
 
-/// The commands that run a workload, where this host allows them.
+/// The commands that run a workload, where this machine allows them.
 fn verbs() -> Vec<&'static str> {
     if namespaces() { vec!["sim", "run"] } else { vec!["sim"] }
 }

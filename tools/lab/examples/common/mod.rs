@@ -21,11 +21,11 @@ pub fn main(example: Example) -> ExitCode {
 #[cfg(test)]
 pub fn test(example: Example) {
     example(Driver::Sim).unwrap();
-    if host::has_namespaces() {
+    if machine::has_namespaces() {
         example(Driver::Veth).unwrap();
     }
 }
 
 #[cfg(test)]
-#[path = "../../tests/host/mod.rs"]
-mod host;
+#[path = "../../tests/machine/mod.rs"]
+mod machine;

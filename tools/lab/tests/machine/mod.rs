@@ -1,4 +1,4 @@
-//! What this host allows.
+//! What this machine allows.
 
 use std::io::Write;
 

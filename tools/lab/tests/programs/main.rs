@@ -1,7 +1,7 @@
 //! The Rust API, with each program run in virtual time and on namespaces.
 
-#[path = "../host/mod.rs"]
-mod host;
+#[path = "../machine/mod.rs"]
+mod machine;
 mod records;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -18,7 +18,7 @@ fn check_under<F>(drivers: &[Driver], settings: &[(&str, &str)], program: impl F
 where
     F: Future<Output = Result<(), Error>>,
 {
-    for &driver in drivers.iter().filter(|&&driver| driver == Driver::Sim || host::has_namespaces()) {
+    for &driver in drivers.iter().filter(|&&driver| driver == Driver::Sim || machine::has_namespaces()) {
         let mut scenario = Scenario::new("tree:2x2");
         scenario.driver = driver;
         settings.iter().for_each(|(key, value)| scenario.set(key, value).unwrap());

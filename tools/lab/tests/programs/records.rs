@@ -17,7 +17,7 @@ use crate::host;
 
 #[test]
 fn an_endpoint_refuses_bad_records_and_goes_on_serving() {
-    if !host::has_namespaces() {
+    if !machine::has_namespaces() {
         return;
     }
     let mut scenario = Scenario::new("star:1");

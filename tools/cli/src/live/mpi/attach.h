@@ -19,7 +19,7 @@
 #include <unistd.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "records and elements are little-endian, and this host is not"
+#error "records and elements are little-endian, and this machine is not"
 #endif
 
 enum { VERSION = 1, MAX_RECORD_WORDS = 8192 };

@@ -46,7 +46,7 @@ pub struct Args {
     /// The longest that a rank stays in one collective
     #[arg(long, value_name = "TIME", default_value = "1440min", value_parser = parse_timeout)]
     timeout: Span,
-    /// Let the ranks be on other hosts, which reach the manager at this address of this one
+    /// Let the ranks be on other machines, which reach the manager at this address of this one
     #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = parse_address)]
     listen: Option<SocketAddr>,
     /// The arguments of mpirun

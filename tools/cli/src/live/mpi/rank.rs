@@ -30,7 +30,7 @@ pub fn run(Args { manager, command: words }: Args) -> Result<Status, Failure> {
         .map_err(|_| Failure::usage(format_args!("the launcher must pass {SECRET_VARIABLE} on to the ranks")))?;
     let name = words[0].display();
     let program =
-        find_program(&words[0]).ok_or_else(|| Failure::usage(format_args!("cannot find {name} on this host")))?;
+        find_program(&words[0]).ok_or_else(|| Failure::usage(format_args!("cannot find {name} on this machine")))?;
     let (rank, shim): (_, Shim) = RemoteRank::join(manager, &secret)?;
     let mut command = Command::new(program);
     command.args(&words[1..]).env_remove(SECRET_VARIABLE).env("GENZ_MPI_SPANS", "1").env("GENZ_SOCKET", &rank.socket);
