@@ -69,6 +69,11 @@ impl<'a> CheckedScenario<'a> {
         self.groups(self.generations().swap_remove(0), &|_| true, None).into_iter().map(plan).collect()
     }
 
+    /// Whether links take time to send: all do in the simulator, and on namespaces those that were given a rate.
+    pub fn has_rates(&self) -> bool {
+        self.scenario.driver == Driver::Sim || self.topology.links().iter().any(|link| link.rate_given)
+    }
+
     /// The runs of jobs between one making of the groups and the next.
     pub fn generations(&self) -> Vec<Range<usize>> {
         let mut generations = Vec::<Range<usize>>::new();
@@ -132,8 +137,7 @@ impl<'a> CheckedScenario<'a> {
         // Lanes cost slots. A skewed collective also needs them to let the punctual run ahead of the late.
         let lanes = if all_params().any(|params| params.skew != Skew::Wait) { spec.lanes } else { 1 };
         // Only a simulation or a shaped link gains by more paths.
-        let may_spread =
-            !self.has_strangers && (self.scenario.driver == Driver::Sim || self.topology.spec().rate.is_some());
+        let may_spread = !self.has_strangers && self.has_rates();
         let carries_all_to_all = may_spread && self.topology.has_many_paths(&spec.members);
         let all_reduces = || accelerated().filter(|params| params.kind.is_all_reduce());
         let has_long = all_reduces().any(|params| {

@@ -8,85 +8,30 @@ use std::collections::BTreeMap;
 use genz_collective::{CollectiveParams, GroupPlan, Vertex};
 use genz_endpoint::slot_segments;
 use genz_fabric::routes::Routes;
-use genz_fabric::topology::{LinkId, NodeKind};
-use genz_fabric::units::Rate;
 use genz_fabric::{NodeId, Span};
 use genz_reduce::Reduction;
 use genz_runtime::CheckedScenario;
 use genz_scenario::Driver;
-use genz_schedule::algorithms::needs_accelerators;
 use genz_wire::MAX_PAYLOAD;
 
-use super::counting::Snapshot;
-use super::verifier::{Verifier, plans_used};
+use super::busiest::Busiest;
+use super::verifier::plans_used;
 use crate::report::{self, Bound, BoundKind};
 
-/// The busiest part of each kind over a whole run, with its time in nanoseconds.
-pub(super) struct Busiest<'a> {
-    checked: &'a CheckedScenario<'a>,
-    parts: Vec<(f64, BoundKind, String)>,
-    /// What the members of each stage's workloads sent. The parts' time is shared out among the stages by it.
-    packets: BTreeMap<u32, u64>,
-    /// The same, of those workloads that use accelerators.
-    accelerated: BTreeMap<u32, u64>,
+/// Judges the workloads of a run that has ended.
+pub(super) struct Bounds<'a> {
+    pub checked: &'a CheckedScenario<'a>,
+    pub busiest: Busiest<'a>,
 }
 
-impl<'a> Busiest<'a> {
-    pub fn new(checked: &'a CheckedScenario<'a>, verifiers: &[Verifier], before: &Snapshot, after: &Snapshot) -> Self {
-        let (topology, mut busiest) = (&checked.topology, BTreeMap::<_, (Span, _)>::new());
-        let mut note = |kind, time, place| {
-            let worst = busiest.entry(kind).or_insert((time, place));
-            *worst = if time > worst.0 { (time, place) } else { *worst };
-        };
-        // A sender that waits behind a full link is not the cause, so this wins only if no link is nearly full.
-        let blocked = |ps: u64| Span::from_ps(ps / 10 * 8);
-        for (index, (link, ports)) in topology.links().iter().zip(&after.links.links).enumerate() {
-            for (side, port) in ports.iter().enumerate() {
-                let earlier = before.links.links.get(index).map(|ports| ports[side]).unwrap_or_default();
-                let (bytes, place) = (port.bytes.saturating_sub(earlier.bytes), Ok(LinkId(index as u32)));
-                let to = link.ends[1 - side];
-                if let Some(rate) =
-                    checked.scenario.accelerator_rate.filter(|_| topology.kind(to) == NodeKind::Accelerator)
-                {
-                    note(BoundKind::Accelerator, Rate::from_bps(rate).time_for(bytes), Err(to));
-                }
-                if !link.internal && (checked.scenario.driver == Driver::Sim || link.rate_given) {
-                    note(BoundKind::Link, link.rate.time_for(bytes), place);
-                    note(BoundKind::Window, blocked(port.stalled_ps.saturating_sub(earlier.stalled_ps)), place);
-                }
-            }
-        }
-        for (&node, state) in &after.nodes {
-            let (now, earlier) =
-                (state.counters, before.nodes.get(&node).map(|state| state.counters).unwrap_or_default());
-            note(BoundKind::Host, Span::from_ps(now.busy_ps.saturating_sub(earlier.busy_ps)), Err(node));
-            note(BoundKind::Window, blocked(now.blocked_ps.saturating_sub(earlier.blocked_ps)), Err(node));
-        }
-        let name = |place: Result<LinkId, NodeId>| {
-            place.map_or_else(|node| topology.name(node).to_owned(), |link| topology.link_name(link))
-        };
-        let parts = busiest.into_iter().map(|(kind, (time, place))| (time.as_ns() as f64, kind, name(place))).collect();
-        let (mut packets, mut accelerated) = (BTreeMap::new(), BTreeMap::new());
-        for (verifier, job) in verifiers.iter().zip(&checked.job_set.jobs) {
-            *packets.entry(job.stage).or_default() += verifier.packets;
-            if needs_accelerators(job.posting.params.algorithm) || job.trace.is_some() {
-                *accelerated.entry(job.stage).or_default() += verifier.packets;
-            }
-        }
-        Self { checked, parts, packets, accelerated }
-    }
-
+impl Bounds<'_> {
     /// Fills in a workload whose times are known. `plan` is its group's, and `index` its job's.
     pub fn judge(&self, report: &mut report::Workload, index: usize, plan: &GroupPlan, params: &CollectiveParams) {
         let CheckedScenario { scenario, topology, job_set, .. } = self.checked;
         let (job, time) = (&job_set.jobs[index], report.time_ns as f64);
         let iterations = (report.completed + report.aborted + report.failed) as f64 / f64::from(report.members.max(1));
-        let share = |(busy, kind, at): &(f64, BoundKind, String)| {
-            let packets = if *kind == BoundKind::Accelerator { &self.accelerated } else { &self.packets };
-            let (own, all) = (packets.get(&job.stage).copied().unwrap_or(0), packets.values().sum::<u64>());
-            (busy * own as f64 / all.max(1) as f64 / iterations.max(1.0), *kind, at.clone())
-        };
-        let mut limits = Vec::from_iter(self.parts.iter().map(share));
+        let mut limits = self.busiest.during(index);
+        limits.iter_mut().for_each(|(busy, ..)| *busy /= iterations.max(1.0));
         limits.extend(
             report
                 .last

@@ -12,8 +12,10 @@ use genz_runtime::workload::log::{Log, Observed, Record, Sample, status};
 use genz_scenario::{Driver, Quorum, Result, Scenario, rank_list};
 use genz_wire::collective::CauseCode;
 
-use super::bound::Busiest;
+use super::bound::Bounds;
+use super::busiest::Busiest;
 use super::counting::{Snapshot, count};
+use super::loads::LoadLog;
 use super::notes::{external_nodes, notes};
 use super::recorder::Recorder;
 use super::trace_times::TraceLog;
@@ -39,7 +41,9 @@ pub(super) struct ReportBuilder<'a> {
     pub tuning: Option<(u32, Span)>,
     observer: Option<&'a mut dyn FnMut(Observed)>,
     /// If the run is to be drawn.
-    pub recorder: Option<Recorder<'a>>,
+    recorder: Option<Recorder<'a>>,
+    /// If it is to be drawn, or its workloads' bounds must be told apart.
+    pub loads: Option<LoadLog<'a>>,
     /// Each error's job and words, and who had it.
     errors: BTreeMap<(u32, String), BTreeSet<u32>>,
     /// For each rank, whom its first failure blamed.
@@ -64,6 +68,7 @@ impl<'a> ReportBuilder<'a> {
         };
         let traces = checked.job_set.jobs.iter().enumerate().filter_map(log).collect();
         let recorder = draws.then(|| Recorder::new(checked));
+        let loads = (draws || Busiest::needs_loads(checked)).then(|| LoadLog::new(checked));
         Self {
             checked,
             verifiers,
@@ -72,6 +77,7 @@ impl<'a> ReportBuilder<'a> {
             tuning,
             observer,
             recorder,
+            loads,
             errors,
             blames,
             waits,
@@ -80,9 +86,11 @@ impl<'a> ReportBuilder<'a> {
         }
     }
 
-    /// Marks where a generation begins or the last ends, if the run is to be drawn.
+    /// Marks where a generation begins or the last ends.
     pub fn turn<N: Node>(&mut self, driver: &mut impl driver::Driver<N>) -> Result<()> {
-        Ok(self.recorder.iter_mut().try_for_each(|recorder| recorder.turn(self.origin, driver))?)
+        let Some(log) = &mut self.loads else { return Ok(()) };
+        let ended = log.turn(driver)?;
+        Ok(self.recorder.as_mut().map_or(Ok(()), |recorder| recorder.turn(self.origin, ended, driver))?)
     }
 
     pub fn take(&mut self, rank: u32, log: Log) -> Result<()> {
@@ -143,10 +151,12 @@ impl<'a> ReportBuilder<'a> {
             .filter_map(|verifier| verifier.timing.span())
             .map(|(_, last)| last - self.origin)
             .max();
-        self.finish_workloads(&Busiest::new(self.checked, &self.verifiers, before, after));
+        let loads = self.loads.take().map(|log| log.loads).unwrap_or_default();
+        let busiest = Busiest::new(self.checked, &self.verifiers, &loads, [before, after]);
+        self.finish_workloads(&Bounds { checked: self.checked, busiest });
         self.finish_traces();
         let lasted_ns = end.map_or(u64::MAX, Span::as_ns);
-        self.report.history = self.recorder.map(|recorder| recorder.finish(lasted_ns)).unwrap_or_default();
+        self.report.history = self.recorder.map(|recorder| recorder.finish(lasted_ns, loads)).unwrap_or_default();
         count(&mut self.report, self.checked, [before, after], end.unwrap_or_default());
         let in_force = in_force(self.checked, self.tuning);
         self.report.notes =
@@ -280,10 +290,10 @@ impl<'a> ReportBuilder<'a> {
         }
     }
 
-    fn finish_workloads(&mut self, busiest: &Busiest) {
+    fn finish_workloads(&mut self, bounds: &Bounds) {
         for verifier in std::mem::take(&mut self.verifiers) {
             let (workload, complaints) =
-                verifier.finish(|report, job, plan, params| busiest.judge(report, job, plan, params));
+                verifier.finish(|report, job, plan, params| bounds.judge(report, job, plan, params));
             self.report.errors.extend(complaints.iter().map(|complaint| format!("{}: {complaint}", workload.name)));
             self.report.status = self.report.status.max(workload.status);
             if !workload.contributors.is_empty() {

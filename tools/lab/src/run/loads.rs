@@ -23,12 +23,21 @@ pub(super) struct LoadLog<'a> {
     groups: BTreeMap<u16, Turns>,
     /// By job. It is the job's own index, except that traces whose messages share a group have the first one's.
     accounts: Vec<u32>,
+    /// Of the generations that have ended.
+    pub loads: Vec<Loads>,
 }
 
 impl<'a> LoadLog<'a> {
     pub fn new(checked: &'a CheckedScenario) -> Self {
         let (generations, accounts) = (checked.generations().into_iter(), 0..checked.job_set.jobs.len() as u32);
-        Self { checked, generations, running: None, groups: BTreeMap::new(), accounts: accounts.collect() }
+        Self {
+            checked,
+            generations,
+            running: None,
+            groups: BTreeMap::new(),
+            accounts: accounts.collect(),
+            loads: Vec::new(),
+        }
     }
 
     /// A trace's own group, which carries its messages, comes before its process groups.
@@ -52,12 +61,8 @@ impl<'a> LoadLog<'a> {
         self.groups.extend(ids.map(|id| (id as u16, turns.clone())));
     }
 
-    /// Begins the next generation. Gives the one that this ends, whose loads it adds to `loads`.
-    pub fn turn<N: Node>(
-        &mut self,
-        driver: &mut impl Driver<N>,
-        loads: &mut Vec<Loads>,
-    ) -> Result<Option<Range<usize>>> {
+    /// Begins the next generation. Gives the one that this ends.
+    pub fn turn<N: Node>(&mut self, driver: &mut impl Driver<N>) -> Result<Option<Range<usize>>> {
         let (next, mut groups) = (self.generations.next(), std::mem::take(&mut self.groups));
         if next.as_ref().is_none_or(|next| next.len() == 1 || next.start >= MOST_LOADS) {
             groups.clear();
@@ -65,14 +70,14 @@ impl<'a> LoadLog<'a> {
         let readings = driver.meter(Accounts { groups, counted: MOST_LOADS as u32 })?;
         let after = driver.stats()?;
         let ended = self.running.take().map(|(jobs, before)| {
-            loads.extend(self.loads(jobs.clone(), &readings, [&before, &after]));
+            self.loads.extend(self.divide(jobs.clone(), &readings, [&before, &after]));
             jobs
         });
         self.running = next.map(|next| (next, after));
         Ok(ended)
     }
 
-    fn loads(&self, jobs: Range<usize>, readings: &[Reading], [before, after]: [&Stats; 2]) -> Vec<Loads> {
+    fn divide(&self, jobs: Range<usize>, readings: &[Reading], [before, after]: [&Stats; 2]) -> Vec<Loads> {
         let grown = |(after, before): (&[PortStats; 2], &[PortStats; 2])| {
             [0, 1].map(|side| after[side].bytes.saturating_sub(before[side].bytes))
         };

@@ -3,6 +3,7 @@
 mod best;
 mod bound;
 mod builder;
+mod busiest;
 mod counting;
 mod loads;
 mod memory;

@@ -77,7 +77,7 @@ pub(super) fn external_nodes(topology: &Topology, stats: &Stats) -> Vec<String> 
 fn of_fabric(checked: &CheckedScenario, report: &Report) -> [(bool, &'static str); 14] {
     let (CheckedScenario { scenario, topology, nodes, .. }, usual) = (checked, Scenario::default());
     let (is_simulated, has_credits) = (scenario.driver == Driver::Sim, scenario.flow_control == FlowControl::Credit);
-    let is_shaped = is_simulated || topology.links().iter().any(|link| link.rate_given);
+    let is_shaped = checked.has_rates();
     let has_servers = topology.endpoints().iter().any(|&endpoint| topology.server_of(endpoint).is_some());
     let is_local_given = topology.spec().local_rate.is_some() || topology.spec().local_delay.is_some();
     let has_trees = report.workloads.iter().any(|workload| workload.trees > 0);

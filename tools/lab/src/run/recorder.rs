@@ -1,15 +1,14 @@
 //! Keeps a run's [`History`], if it is to be drawn.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
-use genz_collective::GroupPlan;
 use genz_fabric::driver::{Driver, Result};
 use genz_fabric::{Node, Time};
 use genz_runtime::CheckedScenario;
 use genz_runtime::workload::log::{Record, Status};
 
-use super::loads::LoadLog;
-use crate::history::{History, Stretch};
+use crate::history::{History, Loads, Stretch};
 
 /// About how many visits are kept, and how many stretches. A rank has no more of each in one workload than a picture
 /// has pixels.
@@ -21,7 +20,6 @@ pub(super) struct Recorder<'a> {
     checked: &'a CheckedScenario<'a>,
     /// How many visits, and how many stretches, a rank may have in one workload.
     pub entries_a_rank: u64,
-    loads: LoadLog<'a>,
     failed_jobs: BTreeSet<u32>,
     history: History,
 }
@@ -30,18 +28,16 @@ impl<'a> Recorder<'a> {
     pub fn new(checked: &'a CheckedScenario) -> Self {
         let rows = u64::from(checked.job_set.ranks) * checked.job_set.jobs.len() as u64;
         let entries_a_rank = (ENTRIES / rows.max(1)).clamp(FEWEST_A_RANK, MOST_A_RANK);
-        let (loads, failed_jobs, history) = (LoadLog::new(checked), BTreeSet::new(), History::default());
-        Self { checked, entries_a_rank, loads, failed_jobs, history }
+        Self { checked, entries_a_rank, failed_jobs: BTreeSet::new(), history: History::default() }
     }
 
-    /// Takes a group of the next generation, and the jobs that will use it.
-    pub fn note_group(&mut self, jobs: &[usize], plan: &GroupPlan) {
-        self.loads.note_group(jobs, plan);
-    }
-
-    /// Ends the running generation, if there is one, and begins the one whose groups have been made since.
-    pub fn turn<N: Node>(&mut self, origin: Time, driver: &mut impl Driver<N>) -> Result<()> {
-        let ended = self.loads.turn(driver, &mut self.history.loads)?;
+    /// Marks where a generation begins, and where the one before it has `ended`.
+    pub fn turn<N: Node>(
+        &mut self,
+        origin: Time,
+        ended: Option<Range<usize>>,
+        driver: &mut impl Driver<N>,
+    ) -> Result<()> {
         self.history.generations.extend(ended);
         let levels = driver.take_levels()?;
         self.history.levels.extend(levels.into_iter().map(|(at, levels)| ((at - origin).as_ns(), levels)));
@@ -71,11 +67,11 @@ impl<'a> Recorder<'a> {
     }
 
     /// Failures that were due after the run had `lasted_ns` are left out.
-    pub fn finish(mut self, lasted_ns: u64) -> History {
+    pub fn finish(mut self, lasted_ns: u64, loads: Vec<Loads>) -> History {
         let failures = self.checked.faults.failures(&self.checked.topology);
         let timed = failures.map(|(at, name)| (at.as_ns(), format!("{name} fails")));
         self.history.failures.extend(timed.filter(|&(at_ns, _)| at_ns <= lasted_ns));
         self.history.failures.sort();
-        self.history
+        History { loads, ..self.history }
     }
 }

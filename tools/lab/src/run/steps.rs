@@ -148,7 +148,7 @@ impl<'a, D: Driver<NodeRuntime<WorkloadDriver>>> ScenarioRun<'a, D> {
             let (members, window, lanes) = (plan.size(), plan.window, plan.lanes);
             tracing::info!(group = plan.id, members, window, lanes, "group made");
             self.report.tuning.get_or_insert((window, plan.timers.poll));
-            self.report.recorder.iter_mut().for_each(|recorder| recorder.note_group(&group.jobs, &plan));
+            self.report.loads.iter_mut().for_each(|log| log.note_group(&group.jobs, &plan));
             if let Some(number) = group.process_group {
                 self.report.traces.get_mut(&group.jobs[0]).expect("only a trace has them").note_plan(number, &plan);
                 for (member, vertex) in (0..).zip(&plan.members) {

@@ -1,5 +1,6 @@
 //! What a report says of a run's limits, and of its settings.
 
+use genz_lab::Scenario;
 use genz_lab::report::BoundKind;
 
 use crate::{TIMING_ONLY, run, run_goal, scenario};
@@ -42,4 +43,30 @@ fn a_setting_that_changes_nothing_gets_a_note() {
         assert!(notes.iter().any(|note| note.contains(key)), "{key}: {notes:?}");
     }
     assert_eq!(run("reduce").notes.len(), 1, "only the list of what was free");
+}
+
+#[test]
+fn a_workload_among_others_has_the_bound_that_it_would_have_alone() {
+    let bounds = |settings: &str, workloads: &[&str]| {
+        let groups = "[[group]]; name = 'left'; ranks = '0-3'; [[group]]; name = 'right'; ranks = '4-7'";
+        let workloads = String::from_iter(workloads.iter().map(|keys| format!("[[workload]]; {keys}; ")));
+        let text = format!(
+            "version = 1; topology = 'tree:2x4'; collective = 'all-reduce'; count = '128K'; timing-only = true; \
+             {settings}; {groups}; {workloads}"
+        );
+        let report = genz_lab::run(&Scenario::from_toml(&text.replace("; ", "\n")).unwrap()).unwrap();
+        Vec::from_iter(report.workloads.into_iter().map(|workload| (workload.bound.kind, workload.bound.at)))
+    };
+    let (left, ring) = ("group = 'left'", "group = 'right'; algorithm = 'ring'");
+    for (settings, workloads, kinds) in [
+        ("", [left, "group = 'right'"], [BoundKind::Link, BoundKind::Link]),
+        ("model = 'flow'", [left, ring], [BoundKind::Link, BoundKind::Link]),
+        ("", [left, "group = 'right'; count = 2; concurrent = true"], [BoundKind::Link, BoundKind::Latency]),
+        ("accelerator-rate = '50Gb/s'", [left, ring], [BoundKind::Accelerator, BoundKind::Link]),
+        ("host-reduce-rate = '10Gb/s'", [left, ring], [BoundKind::Link, BoundKind::Host]),
+    ] {
+        let among = bounds(settings, &workloads);
+        assert_eq!(among, workloads.map(|workload| bounds(settings, &[workload]).remove(0)), "{settings}");
+        assert_eq!([among[0].0, among[1].0], kinds, "{settings}");
+    }
 }
