@@ -17,7 +17,7 @@ pub fn main(example: Example) -> ExitCode {
     outcome.inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// Runs an example in virtual time, and on namespaces where the host allows them.
+/// Runs an example in virtual time, and on namespaces where the machine allows them.
 #[cfg(test)]
 pub fn test(example: Example) {
     example(Driver::Sim).unwrap();

@@ -13,7 +13,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr};
 
-use crate::host;
+use crate::machine;
 
 #[test]
 fn an_endpoint_refuses_bad_records_and_goes_on_serving() {
