@@ -18,6 +18,7 @@ const SCRAMBLE_KEY: &str = include_str!("../tests/stored/v1-scramble.toml");
 fn a_slow_share_of_some_ranks_is_written_whole() {
     let slow = vec![Slow { ranks: vec![0, 1, 2], ..Slow::share(50.0, 2.0) }];
     let scenario = Scenario::default().with(Workload { slow, ..Workload::new(Kind::Barrier) });
+    assert_eq!(Scenario::from_toml(&scenario.to_toml().replace("% of", "% Of")).as_ref(), Ok(&scenario));
     assert_eq!(Scenario::from_toml(&scenario.to_toml()), Ok(scenario));
 }
 

@@ -260,6 +260,7 @@ impl Text for Slow {
     fn read(text: &str) -> Result<Self, String> {
         let (who, by) =
             text.split_once('=').ok_or_else(|| format!("{text:?} is not ranks and a factor, as 3=1.05 or 1%=1.2"))?;
+        let who = &*who.to_lowercase();
         let (who, among) = who.split_once(" of ").map_or((who, None), |(share, among)| (share, Some(among)));
         match (who.contains('%').then(|| Quorum::read(who)).transpose()?, among.map(ranks::read).transpose()?) {
             (Some(Quorum::Percent(share)), among) => {
