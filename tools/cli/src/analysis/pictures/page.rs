@@ -24,6 +24,7 @@ const STYLE: &str = "
 .genz dd { margin: 0; font-size: 20px }
 .genz table { border-collapse: collapse; font-size: 13px; margin: 12px 0; font-variant-numeric: tabular-nums }
 .genz th, .genz td { text-align: left; padding: 3px 18px 3px 0; border-bottom: 1px solid #e1e5ea; vertical-align: top }
+.genz th { overflow-wrap: normal }
 .genz summary { cursor: pointer; margin-top: 24px; font-weight: bold }
 .genz .note { color: #616e7c; margin: 4px 0 }
 .genz .error { border-left: 4px solid #d55e00; background: #fdf0e7; padding: 6px 12px; margin: 6px 0 }
