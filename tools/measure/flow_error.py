@@ -68,7 +68,7 @@ def error(binary: Path, case: Case) -> float:
 def row(name: str, errors: list[float]) -> str:
     sizes = [abs(error) for error in errors]
     over = " | ".join(str(sum(size > limit for size in sizes)) for limit in (0.05, 0.15))
-    return f"| {name} | {statistics.median(sizes):.1%} | {over} | {min(errors):+.1%} to {max(errors):+.1%} |"
+    return f"| {name} | {statistics.median(sizes):.1%} | {over} | {min(errors):+z.1%} to {max(errors):+z.1%} |"
 
 
 def main() -> int:
