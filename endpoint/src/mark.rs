@@ -1,6 +1,6 @@
 //! What a packet on any link says of the collective that it serves.
 
-use genz_fabric::meter::{Mark, MessageId, Pair};
+use genz_fabric::meter::{Mark, MessageId, Pair, reversed};
 use genz_wire::ack::Ack;
 use genz_wire::collective::{Acked, Collective};
 use genz_wire::memory::{LdmRead, LdmReadResponse, Read, ReadResponse, Write};
@@ -39,10 +39,6 @@ pub fn mark(packet: Packet<'_>) -> Option<Mark> {
     }
 }
 
-fn reversed((group, from, to): Pair) -> Pair {
-    (group, to, from)
-}
-
 fn of_collective(packet: Packet<'_>) -> Option<Mark> {
     Collective::parse(packet).ok().map(|it| Mark::Collective(it.head.group as u16, it.head.collective))
 }
@@ -63,7 +59,7 @@ fn of_message(packet: Packet<'_>, pair: Pair, number: u32, label: Label, next: O
             }
         }
         Role::Data => Mark::Follows(pair, message),
-        Role::Get => Mark::Follows(reversed(pair), message),
+        Role::Get => Mark::Fetches(pair, message),
         Role::Poll => Mark::Recent(pair),
         Role::Report | Role::Gap => Mark::Recent(reversed(pair)),
     })

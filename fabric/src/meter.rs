@@ -42,12 +42,19 @@ pub enum Mark {
     Begins(Pair, MessageId, Option<u32>),
     /// It concerns a message that has begun.
     Follows(Pair, MessageId),
-    /// It concerns the latest messages, as an acknowledgment does.
+    /// It asks for a message that has begun. The pair is the asker's, so the message goes the other way.
+    Fetches(Pair, MessageId),
+    /// It concerns what the pair's sender last began or fetched, as an acknowledgment does.
     Recent(Pair),
 }
 
 /// A group, the sender of messages in it, and their receiver.
 pub type Pair = (u16, GlobalId, GlobalId);
+
+/// The pair that sends the other way.
+pub fn reversed((group, from, to): Pair) -> Pair {
+    (group, to, from)
+}
 
 /// One of a pair's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +81,8 @@ pub struct Meter {
     mark: fn(Packet<'_>) -> Option<Mark>,
     /// The messages with which each pair went over to another account, oldest first.
     changes: HashMap<Pair, VecDeque<(MessageId, u32)>>,
+    /// The account of what each pair's sender last began or fetched.
+    recent: HashMap<Pair, u32>,
     /// By account, link and side. They grow as traffic comes.
     bytes: Vec<Vec<[u64; 2]>>,
 }
@@ -82,7 +91,7 @@ impl Meter {
     /// A meter that reads packets with `mark`, or none if there is nothing to divide.
     pub fn new(Accounts { groups, counted }: Accounts, mark: fn(Packet<'_>) -> Option<Mark>) -> Option<Self> {
         let bytes = vec![Vec::new(); counted as usize];
-        (!groups.is_empty()).then(|| Self { groups, mark, changes: HashMap::new(), bytes })
+        (!groups.is_empty()).then(|| Self { groups, mark, changes: HashMap::new(), recent: HashMap::new(), bytes })
     }
 
     /// The account of a packet that is about to cross a link.
@@ -104,12 +113,18 @@ impl Meter {
                     changes.drain(..changes.len().saturating_sub(CHANGES - 1));
                     changes.push_back((message, account));
                 }
+                self.recent.insert(pair, changes.back()?.1);
                 Some(account)
             }
             Mark::Follows(pair, message) => {
                 self.changes.get(&pair)?.iter().rfind(|&&(first, _)| message.is_from(first)).map(|change| change.1)
             }
-            Mark::Recent(pair) => self.changes.get(&pair)?.back().map(|change| change.1),
+            Mark::Fetches(pair, message) => {
+                let account = self.account(Mark::Follows(reversed(pair), message))?;
+                self.recent.insert(pair, account);
+                Some(account)
+            }
+            Mark::Recent(pair) => self.recent.get(&pair).copied(),
         }
     }
 

@@ -307,8 +307,9 @@ impl<N: LinuxNode> Linux<N> {
             FromNode::Counters(counters) => self.store_counters(counters),
             FromNode::Levels(steps) => self.levels.push(steps),
             FromNode::Readings(readings) => self.readings.extend(readings),
-            FromNode::Stopped(counters) => {
+            FromNode::Stopped(counters, readings) => {
                 process.accounted_for = true;
+                self.readings.extend(readings);
                 self.store_counters(counters);
             }
         }

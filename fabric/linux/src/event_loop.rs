@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use genz_fabric::driver::{Config, Event, PortStats};
 use genz_fabric::levels::{LevelLog, Levels};
-use genz_fabric::meter::Meter;
+use genz_fabric::meter::{Meter, Reading};
 use genz_fabric::routes::Routes;
 use genz_fabric::switch::Switch;
 use genz_fabric::time::earliest;
@@ -77,7 +77,7 @@ fn run<N: LinuxNode>(
 ) {
     let last_message = match EventLoop::new(setup, id, attachments, &channel, make) {
         Ok(mut event_loop) => match event_loop.serve(&mut channel) {
-            Ok(()) => FromNode::<N::Event>::Stopped(event_loop.counters()),
+            Ok(()) => FromNode::<N::Event>::Stopped(event_loop.counters(), event_loop.take_readings()),
             Err(error) => FromNode::Failed(Error::new(error)),
         },
         Err(error) => FromNode::Failed(error),
@@ -375,9 +375,10 @@ impl<N: LinuxNode> EventLoop<N> {
                 }
                 ToNode::Meter(accounts) => {
                     let meter = Meter::new(accounts, N::mark).filter(|_| self.relay.is_some());
-                    let meter = meter.map(|meter| Box::new(FrameMeter::new(meter, &self.topology, self.id)));
-                    let ended = std::mem::replace(&mut self.shaper.ports.meter, meter);
-                    FromNode::Readings(ended.map(|ended| ended.meter.readings()).unwrap_or_default())
+                    let readings = self.take_readings();
+                    self.shaper.ports.meter =
+                        meter.map(|meter| Box::new(FrameMeter::new(meter, &self.topology, self.id)));
+                    FromNode::Readings(readings)
                 }
                 ToNode::Count => FromNode::Counters(self.counters()),
             };
@@ -404,6 +405,10 @@ impl<N: LinuxNode> EventLoop<N> {
             }
         }
         events.into_iter().try_for_each(|event| channel.push(&FromNode::Event(event)))
+    }
+
+    fn take_readings(&mut self) -> Vec<Reading> {
+        self.shaper.ports.meter.take().map(|ended| ended.meter.readings()).unwrap_or_default()
     }
 
     fn counters(&mut self) -> PortCounters {

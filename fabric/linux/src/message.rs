@@ -51,7 +51,7 @@ pub(crate) enum FromNode<E> {
     Counters(PortCounters),
     Levels(Vec<Step>),
     /// Its last message when it was told to stop.
-    Stopped(PortCounters),
+    Stopped(PortCounters, Vec<Reading>),
     Readings(Vec<Reading>),
 }
 

@@ -108,9 +108,12 @@ fn each_workload_has_its_own_band_and_its_own_loads() {
                     [[workload]]\nname = 'one'\n[[workload]]\nname = 'two'\nalgorithm = 'ring'\n";
     fs::write(folder.path().join("two.toml"), scenario).unwrap();
     fs::write(folder.path().join("regroup.toml"), format!("{scenario}regroup = true\n")).unwrap();
-    let namespaces = common::namespaces().then_some("run two.toml --retry 1s");
-    for line in ["sim two.toml", "sim regroup.toml"].into_iter().chain(namespaces) {
-        run(&folder, &format!("{line} --report it.html"), 0);
+    // A switch that dies afterwards does not take its counts with it.
+    fs::write(folder.path().join("kill.toml"), format!("{scenario}[[workload]]\ncompute = '1500ms'\n")).unwrap();
+    let killing = "run kill.toml --retry 1s --timeout 2s --kill s0@1s --kill s1@1s --kill s2@1s";
+    let live = [("run two.toml --retry 1s", 0), (killing, 1)].into_iter().filter(|_| common::namespaces());
+    for (line, status) in [("sim two.toml", 0), ("sim regroup.toml", 0)].into_iter().chain(live) {
+        run(&folder, &format!("{line} --report it.html"), status);
         let page = read(&folder, "it.html");
         for (name, algorithm) in [("one", "accelerator"), ("two", "ring")] {
             assert!(page.contains(&format!(">{name}: all-reduce by {algorithm}, 4 ranks, ")), "{name}");

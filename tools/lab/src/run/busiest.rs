@@ -52,7 +52,7 @@ impl<'a> Busiest<'a> {
         loads: &'a [Loads],
         readings: [&'a Snapshot; 2],
     ) -> Self {
-        let own = loads.iter().filter(|loads| loads.workloads.len() == 1);
+        let own = loads.iter().filter(|loads| !loads.is_total && loads.workloads.len() == 1);
         let own = BTreeMap::from_iter(own.map(|loads| (loads.workloads[0], loads.link_bytes.as_slice())));
         if Self::needs_loads(checked) && own.len() == verifiers.len() {
             return Self { checked, readings, division: Division::Measured(own) };

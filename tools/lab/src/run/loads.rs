@@ -1,6 +1,6 @@
 //! Finds what each workload puts on the links.
 //!
-//! One that is alone between two regroupings has all that the ports count. Others are told apart by the driver's meter.
+//! One that has the fabric to itself between two regroupings has all that the ports count. Others need the meter.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,6 +10,7 @@ use genz_fabric::Node;
 use genz_fabric::driver::{Driver, PortStats, Result, Stats};
 use genz_fabric::meter::{Accounts, Reading, Turns};
 use genz_runtime::CheckedScenario;
+use genz_runtime::workload::Job;
 
 use crate::history::{Loads, MOST_LOADS};
 
@@ -64,7 +65,7 @@ impl<'a> LoadLog<'a> {
     /// Begins the next generation. Gives the one that this ends.
     pub fn turn<N: Node>(&mut self, driver: &mut impl Driver<N>) -> Result<Option<Range<usize>>> {
         let (next, mut groups) = (self.generations.next(), std::mem::take(&mut self.groups));
-        if next.as_ref().is_none_or(|next| next.len() == 1 || next.start >= MOST_LOADS) {
+        if next.as_ref().is_none_or(|next| !self.is_shared(next) || next.start >= MOST_LOADS) {
             groups.clear();
         }
         let readings = driver.meter(Accounts { groups, counted: MOST_LOADS as u32 })?;
@@ -77,12 +78,16 @@ impl<'a> LoadLog<'a> {
         Ok(ended)
     }
 
+    fn is_shared(&self, jobs: &Range<usize>) -> bool {
+        jobs.len() > 1 || !self.checked.flows.is_empty()
+    }
+
     fn divide(&self, jobs: Range<usize>, readings: &[Reading], [before, after]: [&Stats; 2]) -> Vec<Loads> {
         let grown = |(after, before): (&[PortStats; 2], &[PortStats; 2])| {
             [0, 1].map(|side| after[side].bytes.saturating_sub(before[side].bytes))
         };
         let link_bytes = after.links.iter().zip(&before.links).map(grown).collect();
-        let total = Loads { workloads: jobs.clone().collect(), is_total: jobs.len() > 1, link_bytes };
+        let total = Loads { workloads: jobs.clone().collect(), is_total: self.is_shared(&jobs), link_bytes };
         if jobs.start >= MOST_LOADS {
             return Vec::new();
         } else if !total.is_total {
@@ -96,8 +101,9 @@ impl<'a> LoadLog<'a> {
         for &Reading { account, link, side, bytes } in readings {
             own.entry(account).and_modify(|loads| loads.link_bytes[link.0 as usize][usize::from(side)] += bytes);
         }
-        let stages = &self.checked.job_set.jobs[jobs];
-        let is_at_once = !self.checked.flows.is_empty() || stages.windows(2).any(|pair| pair[0].stage == pair[1].stage);
+        // A rank that is in only one of two groups does not wait for the other's workload.
+        let overlaps = |pair: &[Job]| pair[0].stage == pair[1].stage || pair[0].group != pair[1].group;
+        let is_at_once = !self.checked.flows.is_empty() || self.checked.job_set.jobs[jobs].windows(2).any(overlaps);
         own.into_values().chain(is_at_once.then_some(total)).collect()
     }
 }

@@ -75,3 +75,28 @@ fn a_trace_has_the_loads_of_all_its_groups_and_its_messages() {
     let maps = drawn(fabric, &[trace, "", trace]).history.loads.into_iter().map(|loads| loads.workloads);
     assert_eq!(Vec::from_iter(maps), [vec![0, 2], vec![1]], "two traces' messages look alike");
 }
+
+#[test]
+fn the_acknowledgment_of_a_fetch_goes_with_the_fetched_message() {
+    let short = "collective = 'reduce'; algorithm = 'binomial'; count = 1";
+    let long = "collective = 'broadcast'; algorithm = 'binomial'; count = '64K'; iterations = 10";
+    for model in ["packet", "flow"] {
+        check(&format!("topology = 'star:2'; model = '{model}'"), &[short, long]);
+    }
+}
+
+#[test]
+fn a_background_flow_is_only_in_the_map_of_all_traffic() {
+    let fabric = |flow| format!("topology = 'tree:2x4'; count = '16K'; {flow}; [[group]]; name = 'g'; ranks = '1-3'");
+    let report = drawn(&fabric("flow = 'e4:e5'"), &["group = 'g'"]);
+    let [own, total] = &report.history.loads[..] else { panic!("{:?}", report.history.loads) };
+    assert_eq!(own, &drawn(&fabric(""), &["group = 'g'"]).history.loads[0]);
+    assert!(total.is_total && bytes(total).sum::<u64>() > bytes(own).sum());
+}
+
+#[test]
+fn workloads_of_two_groups_may_overlap_and_so_have_a_total() {
+    let groups = "[[group]]; name = 'left'; ranks = '0-3'; [[group]]; name = 'right'; ranks = '4-7'";
+    let report = check(&format!("topology = 'tree:2x4'; {groups}"), &["group = 'left'", "group = 'right'"]);
+    assert!(report.history.loads[2].is_total);
+}
