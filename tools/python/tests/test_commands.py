@@ -83,7 +83,7 @@ def test_a_sweep_is_rows_for_pandas(command):
     flags = "--sizes 8,1K --algorithm accelerator,ring --vary loss=0,0.01 --json"
     assert rows == json.loads(command("bench", "all-reduce", *flags.split()).stdout)["rows"]
     assert pd.DataFrame(rows).groupby("algorithm").time_ns.count().to_dict() == {"accelerator": 4, "ring": 4}
-    with pytest.warns(genz.GenzWarning, match="1 rows could not run"):
+    with pytest.warns(genz.GenzWarning, match="1 row could not run"):
         rows = genz.bench("all-reduce", sizes=8, algorithm=["dissemination", "ring"])
     assert ([row.algorithm for row in rows], len(rows.refused)) == (["ring"], 1)
 
