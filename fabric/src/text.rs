@@ -33,7 +33,15 @@ pub fn decode(file: &[u8]) -> String {
 
 /// Parses a TOML document, and puts its keys in their [plain](plain_key) form.
 pub fn parse_toml(text: &str) -> Result<Spanned<DeTable<'_>>, Flaw> {
-    let mut document = DeTable::parse(text).map_err(flaw)?;
+    let mut document = DeTable::parse(text).map_err(|error| {
+        let (span, why) = flaw(error);
+        // Text pasted from a web page may have no-break spaces, and then the line looks right.
+        let line = text.lines().nth(line_at(text, span.start) - 1).unwrap_or_default();
+        match line.chars().find(|letter| letter.is_whitespace() && !letter.is_ascii()) {
+            Some(space) => (span, format!("{why}; this line has U+{:04X}, which is not a plain space", space as u32)),
+            None => (span, why),
+        }
+    })?;
     fold_keys(document.get_mut()).map(|()| document)
 }
 

@@ -368,5 +368,9 @@ down = true
             let message = Scenario::from_toml(text).unwrap_err().to_string();
             assert!(message.starts_with(expected), "{message}");
         }
+        for pasted in ["seed = 1\nloss =\u{a0}0.1", "seed = 1\nloss\u{a0}= 0.1", "seed = 1\n\u{a0}loss = 0.1"] {
+            let message = Scenario::from_toml(pasted).unwrap_err().to_string();
+            assert!(message.starts_with("scenario:2: ") && message.contains("has U+00A0"), "{message}");
+        }
     }
 }
