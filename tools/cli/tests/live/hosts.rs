@@ -71,7 +71,8 @@ impl Hosts {
         let line = format!("mpirun --mpirun mpirun.{mpi} --listen 192.0.2.1 --timeout 60s {flags} -- {own}");
         command.arg(genz().get_program()).args(line.split(' ')).arg(agent).args(["-host", "192.0.2.1:2,192.0.2.2:2"]);
         command.args(program.split(' ')).current_dir(self.folder.path()).env("XDG_CACHE_HOME", self.folder.path());
-        expect(&mut command, status).1
+        // In a user namespace Open MPI takes anyone for root, and would want the real root's temporary folder.
+        expect(command.env("TMPDIR", self.folder.path()), status).1
     }
 
     /// Runs a command on each machine at once, and gives their reports.

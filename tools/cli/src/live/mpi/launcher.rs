@@ -14,6 +14,8 @@ const TWO_VALUES: [&str; 7] = ["mca", "gmca", "omca", "pmixmca", "prtemca", "env
 const ONE_VALUE: &str = "x H host hosts w nodelist p partition J job-name o output e error f hostfile machinefile wd wdir \
     launcher launcher-exec bootstrap bootstrap-exec launch-agent prolog epilog task-prolog task-epilog";
 
+pub const NO_PROGRAM: &str = "the launcher's arguments name no program";
+
 /// A launcher's arguments: for each program of the job, the launcher's own words and then the program's.
 pub struct LaunchLine(Vec<(Vec<OsString>, Vec<OsString>)>);
 
@@ -24,13 +26,18 @@ impl LaunchLine {
     }
 
     /// How many ranks it starts. Unless each program has a count, the launcher is asked to start that many of `echo`.
-    pub fn ranks(&self, launcher: &Path) -> Option<u32> {
+    pub fn ranks(&self, launcher: &Path) -> Result<u32, String> {
         const MARK: &str = "a-rank-of-genz";
-        self.counted_ranks().or_else(|| {
-            let arguments = self.with_commands(|_| vec!["echo".into(), MARK.into()])?;
-            let output = Command::new(launcher).args(arguments).stdin(Stdio::null()).output().ok()?;
-            Some(String::from_utf8_lossy(&output.stdout).matches(MARK).count() as u32).filter(|&ranks| ranks > 0)
-        })
+        if let Some(ranks) = self.counted_ranks() {
+            return Ok(ranks);
+        }
+        let arguments = self.with_commands(|_| vec!["echo".into(), MARK.into()]).ok_or(NO_PROGRAM)?;
+        let output = Command::new(launcher).args(arguments).stdin(Stdio::null()).output();
+        let output = output.map_err(|error| format!("cannot run {}: {error}", launcher.display()))?;
+        match String::from_utf8_lossy(&output.stdout).matches(MARK).count() as u32 {
+            0 => Err(format!("the launcher started no rank\n{}", String::from_utf8_lossy(&output.stderr).trim_end())),
+            ranks => Ok(ranks),
+        }
     }
 
     fn counted_ranks(&self) -> Option<u32> {
@@ -107,6 +114,12 @@ mod tests {
         for uncounted in ["./a -n 100", "--mca btl self ./a -n 100", "--oversubscribe sh -n 100", "-np four ./a"] {
             assert_eq!(line(uncounted).counted_ranks(), None, "{uncounted}");
         }
+    }
+
+    #[test]
+    fn a_launcher_that_cannot_count_its_ranks_is_heard() {
+        let why = line("--no-such-flag ./a").ranks(Path::new("env")).unwrap_err();
+        assert!(why.starts_with("the launcher started no rank") && why.contains("no-such-flag"), "{why}");
     }
 
     #[test]

@@ -66,7 +66,12 @@ struct Ended {
 
 pub fn run(args: &Args, invocation: &Invocation) -> Result<Status, Failure> {
     let line = LaunchLine::parse(&args.arguments);
-    let scenario = args.scenario(line.ranks(&args.mpirun))?;
+    let scenario = match line.ranks(&args.mpirun) {
+        Err(why) if args.listen.is_some() => {
+            return Err(Failure::usage(format_args!("--listen cannot count the ranks: {why}")));
+        }
+        ranks => args.scenario(ranks.ok())?,
+    };
     let mpi = Mpi::find(&args.mpirun, args.mpicc.as_deref())?;
     args.job.prepare()?;
     let shim = Shim::new(mpi.library(args.job.record.is_some())?, args.job.algorithm, args.timeout);
@@ -104,9 +109,8 @@ fn run_across(
     let mut machines = Machines::listen(address)?;
     let (address, secret) = machines.invitation();
     let prefix = [genz, &["rank".into(), address.to_string().into(), "--".into()]].concat();
-    let arguments = line.with_commands(|command| [&prefix, command].concat()).filter(|_| scenario.ranks.is_some());
-    let arguments = arguments
-        .ok_or_else(|| Failure::usage("--listen needs the launcher's arguments to name a program, and its ranks"))?;
+    let arguments = line.with_commands(|command| [&prefix, command].concat());
+    let arguments = arguments.ok_or_else(|| Failure::usage(format_args!("--listen: {}", launcher::NO_PROGRAM)))?;
     let mut job = start(launcher.args(arguments).env(rank::SECRET_VARIABLE, secret))?;
     let closed = JobFabric::across(scenario, &mut machines, || job.is_over()).and_then(|mut fabric| {
         machines.start_ranks(shim, fabric.folder())?;
