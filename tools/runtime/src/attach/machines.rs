@@ -70,7 +70,7 @@ impl Machines {
     pub fn listen(address: SocketAddr) -> Result<Self> {
         Error::refuse_first([(
             address.ip().is_unspecified(),
-            "--listen needs the one address by which the hosts reach this one",
+            "--listen needs the one address by which the machines reach this one",
         )])?;
         let open = || {
             let listener = TcpListener::bind(address)?;
