@@ -12,7 +12,7 @@ use genz_runtime::workload::log::{Log, Observed, Record, Sample, status};
 use genz_scenario::{Driver, Quorum, Result, Scenario, rank_list};
 use genz_wire::collective::CauseCode;
 
-use super::bound::Bounds;
+use super::bound::judge;
 use super::busiest::Busiest;
 use super::counting::{Snapshot, count};
 use super::loads::LoadLog;
@@ -152,8 +152,7 @@ impl<'a> ReportBuilder<'a> {
             .map(|(_, last)| last - self.origin)
             .max();
         let loads = self.loads.take().map(|log| log.loads).unwrap_or_default();
-        let busiest = Busiest::new(self.checked, &self.verifiers, &loads, [before, after]);
-        self.finish_workloads(&Bounds { checked: self.checked, busiest });
+        self.finish_workloads(&Busiest::new(self.checked, &self.verifiers, &loads, [before, after]));
         self.finish_traces();
         let lasted_ns = end.map_or(u64::MAX, Span::as_ns);
         self.report.history = self.recorder.map(|recorder| recorder.finish(lasted_ns, loads)).unwrap_or_default();
@@ -290,10 +289,10 @@ impl<'a> ReportBuilder<'a> {
         }
     }
 
-    fn finish_workloads(&mut self, bounds: &Bounds) {
+    fn finish_workloads(&mut self, busiest: &Busiest) {
         for verifier in std::mem::take(&mut self.verifiers) {
             let (workload, complaints) =
-                verifier.finish(|report, job, plan, params| bounds.judge(report, job, plan, params));
+                verifier.finish(|report, job, plan, params| judge(self.checked, busiest, report, job, plan, params));
             self.report.errors.extend(complaints.iter().map(|complaint| format!("{}: {complaint}", workload.name)));
             self.report.status = self.report.status.max(workload.status);
             if !workload.contributors.is_empty() {

@@ -83,14 +83,15 @@ impl<'a> LoadLog<'a> {
     }
 
     fn divide(&self, jobs: Range<usize>, readings: &[Reading], [before, after]: [&Stats; 2]) -> Vec<Loads> {
+        if jobs.start >= MOST_LOADS {
+            return Vec::new();
+        }
         let grown = |(after, before): (&[PortStats; 2], &[PortStats; 2])| {
             [0, 1].map(|side| after[side].bytes.saturating_sub(before[side].bytes))
         };
         let link_bytes = after.links.iter().zip(&before.links).map(grown).collect();
         let total = Loads { workloads: jobs.clone().collect(), is_total: self.is_shared(&jobs), link_bytes };
-        if jobs.start >= MOST_LOADS {
-            return Vec::new();
-        } else if !total.is_total {
+        if !total.is_total {
             return vec![total];
         }
         let mut own = BTreeMap::new();
