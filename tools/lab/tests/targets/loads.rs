@@ -1,18 +1,17 @@
 //! Each workload's link loads, when several share the fabric with no regroup between them.
 
+use genz_lab::Report;
 use genz_lab::history::Loads;
 use genz_lab::report::Status;
-use genz_lab::{Report, Scenario};
 use genz_runtime::RunOptions;
 
 use crate::traces::training_step;
+use crate::{HALVES, scenario_of};
 
 fn drawn(settings: &str, workloads: &[&str]) -> Report {
-    let workloads = String::from_iter(workloads.iter().map(|keys| format!("[[workload]]\n{keys}\n")));
-    let text = format!("version = 1\ncollective = 'all-reduce'\n{settings}\n{workloads}").replace("; ", "\n");
     let options = RunOptions { draws: true, ..RunOptions::default() };
-    let report = genz_lab::run_with(&Scenario::from_toml(&text).unwrap(), options).unwrap();
-    assert_eq!(report.status, Status::Ok, "{text}: {:?}", report.errors);
+    let report = genz_lab::run_with(&scenario_of(settings, workloads), options).unwrap();
+    assert_eq!(report.status, Status::Ok, "{settings}; {workloads:?}: {:?}", report.errors);
     report
 }
 
@@ -96,7 +95,6 @@ fn a_background_flow_is_only_in_the_map_of_all_traffic() {
 
 #[test]
 fn workloads_of_two_groups_may_overlap_and_so_have_a_total() {
-    let groups = "[[group]]; name = 'left'; ranks = '0-3'; [[group]]; name = 'right'; ranks = '4-7'";
-    let report = check(&format!("topology = 'tree:2x4'; {groups}"), &["group = 'left'", "group = 'right'"]);
+    let report = check(&format!("topology = 'tree:2x4'; {HALVES}"), &["group = 'left'", "group = 'right'"]);
     assert!(report.history.loads[2].is_total);
 }

@@ -55,6 +55,16 @@ fn time_ns(line: &str) -> f64 {
     run(line).time_ns as f64
 }
 
+/// Two groups, each of which has a switch of `tree:2x4` to itself.
+const HALVES: &str = "[[group]]; name = 'left'; ranks = '0-3'; [[group]]; name = 'right'; ranks = '4-7'";
+
+/// A scenario of these workloads, which are all-reduces unless they say otherwise. `; ` separates lines of TOML.
+fn scenario_of(settings: &str, workloads: &[&str]) -> Scenario {
+    let workloads = String::from_iter(workloads.iter().map(|keys| format!("[[workload]]; {keys}; ")));
+    let text = format!("version = 1; collective = 'all-reduce'; {settings}; {workloads}");
+    Scenario::from_toml(&text.replace("; ", "\n")).unwrap()
+}
+
 /// Runs a scenario file's text, however that ends.
 #[track_caller]
 fn run_toml(text: &str) -> Report {

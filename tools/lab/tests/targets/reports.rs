@@ -1,9 +1,8 @@
 //! What a report says of a run's limits, and of its settings.
 
-use genz_lab::Scenario;
 use genz_lab::report::BoundKind;
 
-use crate::{TIMING_ONLY, run, run_goal, scenario};
+use crate::{HALVES, TIMING_ONLY, run, run_goal, scenario, scenario_of};
 
 #[test]
 fn a_report_says_what_bounded_the_run() {
@@ -48,13 +47,8 @@ fn a_setting_that_changes_nothing_gets_a_note() {
 #[test]
 fn a_workload_among_others_has_the_bound_that_it_would_have_alone() {
     let bounds = |settings: &str, workloads: &[&str]| {
-        let groups = "[[group]]; name = 'left'; ranks = '0-3'; [[group]]; name = 'right'; ranks = '4-7'";
-        let workloads = String::from_iter(workloads.iter().map(|keys| format!("[[workload]]; {keys}; ")));
-        let text = format!(
-            "version = 1; topology = 'tree:2x4'; collective = 'all-reduce'; count = '128K'; timing-only = true; \
-             {settings}; {groups}; {workloads}"
-        );
-        let report = genz_lab::run(&Scenario::from_toml(&text.replace("; ", "\n")).unwrap()).unwrap();
+        let settings = format!("topology = 'tree:2x4'; count = '128K'; timing-only = true; {settings}; {HALVES}");
+        let report = genz_lab::run(&scenario_of(&settings, workloads)).unwrap();
         Vec::from_iter(report.workloads.into_iter().map(|workload| (workload.bound.kind, workload.bound.at)))
     };
     let (left, ring) = ("group = 'left'", "group = 'right'; algorithm = 'ring'");
