@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs random collectives as flows and as packets, and prints the tables of docs/flows.md."""
+"""Runs random collectives as flows and as packets, and prints the table of docs/flows.md and the worst cases."""
 
 import argparse
 import json
