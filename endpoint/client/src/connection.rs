@@ -151,8 +151,18 @@ fn greet(path: &Path) -> io::Result<(OwnedFd, SharedMemory, Reply)> {
     Ok((socket, memory, welcome))
 }
 
+/// Reads one record at either end of an attach socket, and gives its length, or 0 once all that was sent has been read.
+pub fn read_record(socket: &OwnedFd, record: &mut [u8]) -> nix::Result<usize> {
+    let mut read = || retry(|| socket::recv(socket.as_raw_fd(), record, MsgFlags::empty()));
+    match read() {
+        // The peer has closed with records unread. Linux says so once, ahead of the records that the peer had sent.
+        Err(Errno::ECONNRESET) => read(),
+        other => other,
+    }
+}
+
 fn receive(socket: &OwnedFd, record: &mut [u8]) -> io::Result<(u64, Reply)> {
-    let len = retry(|| socket::recv(socket.as_raw_fd(), record, MsgFlags::empty()))?;
+    let len = read_record(socket, record)?;
     Reply::parse(&record[..len]).ok_or_else(|| io::Error::other("the endpoint hung up"))
 }
 

@@ -13,6 +13,7 @@ pub mod protocol;
 mod request;
 pub mod session;
 
+pub use connection::read_record;
 pub use element::{Bf16, Count, Element, F16, F128, I256, Located, MaxLoc, MinLoc, Operator, U256};
 pub use error::{Error, ErrorKind};
 pub use group::{Group, Options};

@@ -7,9 +7,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use genz_client::Error;
 use genz_client::memory::SharedMemory;
 use genz_client::protocol::{BufferRange, Call, MAX_RECORD_BYTES, Reply, VERSION, Verb};
+use genz_client::{Error, read_record};
 use genz_endpoint::Buffer;
 use genz_fabric::Time;
 use genz_linux::Watcher;
@@ -107,7 +107,7 @@ impl Server {
             client.send(reply.encode(0), &self.watcher, session);
             return client.memory.as_ref().map(drop).ok_or(Errno::EPROTO);
         }
-        let len = socket::recv(client.socket.as_raw_fd(), &mut self.record, MsgFlags::empty())?;
+        let len = read_record(&client.socket, &mut self.record)?;
         let record = &self.record[..len];
         // An empty record is the end of the connection.
         let token =
@@ -181,10 +181,12 @@ impl Client {
     fn flush(&mut self, watcher: &Watcher, session: u32) -> nix::Result<()> {
         while let Some(record) = self.unsent.front() {
             match socket::send(self.socket.as_raw_fd(), record, MsgFlags::MSG_NOSIGNAL) {
+                Ok(_) => drop(self.unsent.pop_front()),
                 Err(Errno::EAGAIN) => return Ok(()),
-                other => other?,
-            };
-            self.unsent.pop_front();
+                // The program has gone, and its last calls are still to be read.
+                Err(Errno::EPIPE | Errno::ECONNRESET) => self.unsent.clear(),
+                Err(other) => return Err(other),
+            }
         }
         watcher.watch_writes(&self.socket, session, false).map_err(|_| Errno::EIO)
     }
