@@ -149,11 +149,17 @@ static void finish_marker(struct task *task) {
     if (task->operation.outcome == MISMATCH) abort_for_paths(task);
 }
 
+static void finish_leaving(struct task *task) {
+    if (task->operation.outcome != MISMATCH) return;
+    abort_job("ranks took different paths in collective %llu of a communicator: rank %d has reached %s without making that call",
+              (unsigned long long)task->number, job.rank, task->name);
+}
+
 /* For a call that has gone to the real MPI without waiting to hear that the others do. */
 static void post_marker(struct membership *member, enum marker marker, const char *name, enum route route) {
     struct task *task = new_marker(marker, 0);
     task->name = name, task->route = route;
-    begin_task(task, member, 1, finish_marker);
+    begin_task(task, member, 1, marker == LEAVING ? finish_leaving : finish_marker);
     send_marker(task, marker, IS_UNCOUNTED);
 }
 
