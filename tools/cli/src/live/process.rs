@@ -14,6 +14,9 @@ use nix::unistd::Pid;
 /// one to mean that it should not clean up.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// How long it gets to act on SIGTERM before it is killed.
+const CLEAN_UP: Duration = Duration::from_secs(10);
+
 const POLL: Duration = Duration::from_millis(20);
 
 /// A running launcher, or a rank's program. While it runs, signals that would end this process end it instead, so that the
@@ -69,6 +72,8 @@ impl Job {
         }
         if self.child.try_wait()?.is_none() {
             kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM)?;
+            Self::wait_for_all(std::slice::from_mut(self), CLEAN_UP);
+            self.child.kill()?;
         }
         self.child.wait()
     }
@@ -78,12 +83,16 @@ impl Job {
         // A group that has no process left is no error.
         let signal = |job: &Self, signal| _ = killpg(Pid::from_raw(job.child.id().cast_signed()), signal);
         jobs.iter().for_each(|job| signal(job, Signal::SIGTERM));
-        let deadline = Instant::now() + GRACE;
+        Self::wait_for_all(jobs, GRACE);
+        jobs.iter().for_each(|job| signal(job, Signal::SIGKILL));
+        jobs.iter_mut().try_for_each(|job| job.child.wait().map(drop))
+    }
+
+    fn wait_for_all(jobs: &mut [Self], longest: Duration) {
+        let deadline = Instant::now() + longest;
         while Instant::now() < deadline && jobs.iter_mut().any(|job| job.status().is_none()) {
             std::thread::sleep(POLL);
         }
-        jobs.iter().for_each(|job| signal(job, Signal::SIGKILL));
-        jobs.iter_mut().try_for_each(|job| job.child.wait().map(drop))
     }
 }
 

@@ -315,6 +315,18 @@ fn the_folder_of_a_killed_job_goes_with_the_next() {
 }
 
 #[test]
+fn a_launcher_that_is_deaf_to_sigterm_is_killed() {
+    if have("mpirun.mpich") && namespaces() {
+        let folder = tempfile::tempdir().unwrap();
+        let launcher = folder.path().join("launcher");
+        write_script(&launcher, "#!/bin/sh\ntrap '' TERM\nkill -TERM $PPID\nexec sleep 120\n");
+        let (_, err) =
+            expect(mpirun(launcher.to_str().unwrap(), &["--mpicc", "mpicc.mpich"]).args(["-n", "1", "true"]), 1);
+        assert!(err.contains("mpirun failed (signal: 9"), "{err}");
+    }
+}
+
+#[test]
 fn a_failing_program_gives_status_1() {
     if have("mpirun.mpich") && namespaces() {
         let (_, err) = expect(mpirun("mpirun.mpich", &[]).args(["-n", "1", "false"]), 1);
