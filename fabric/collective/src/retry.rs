@@ -32,6 +32,9 @@ pub struct Timers {
     /// Whether only a death can lose a packet. Control messages find that, so polls about data thin out at once (P12).
     #[serde(default)]
     pub is_lossless: bool,
+    /// Whether so many requesters share real processors that their polls alone could keep those busy (P12).
+    #[serde(default)]
+    pub is_crowded: bool,
 }
 
 /// The poll timer of one requester: a stream, a slot bank, a reader of memory, or a channel of either kind.
@@ -85,6 +88,7 @@ impl Timers {
             timeout,
             backs_off: false,
             is_lossless: false,
+            is_crowded: false,
         }
     }
 
@@ -166,6 +170,9 @@ impl PollTimer {
     fn pause(&self, now: Time, timers: &Timers) -> Span {
         if timers.is_lossless && self.is_patient {
             return ((now - self.since) * 7).max(timers.poll);
+        } else if timers.is_crowded && self.is_patient {
+            // Only control messages give a peer up, so these polls need not leave it many chances.
+            return ((now - self.since) / 2).min(timers.give_up / 8).max(timers.poll);
         } else if !timers.backs_off {
             return timers.backoff(now - self.since);
         }
@@ -388,14 +395,26 @@ mod tests {
         assert_eq!((window.next_lost(), window.next_lost()), (Some(1), None));
     }
 
+    fn polls_in(wait: Span, timers: Timers, mut poll_timer: PollTimer) -> u32 {
+        let mut polls = 0;
+        poll_timer.arm(Time::ZERO, &timers);
+        while let Some(now) = poll_timer.deadline().filter(|&now| now < Time::ZERO + wait) {
+            polls += u32::from(poll_timer.expired(now, &timers));
+        }
+        polls
+    }
+
     #[test]
     fn a_second_of_lateness_costs_few_polls() {
         let timers = Timers::new(Span::from_us(50), Span::from_ms(30_000));
-        let (mut poll_timer, mut polls) = (PollTimer::patient(0), 0);
-        poll_timer.arm(Time::ZERO, &timers);
-        while let Some(now) = poll_timer.deadline().filter(|&now| now < Time::ZERO + Span::from_ms(1_000)) {
-            polls += u32::from(poll_timer.expired(now, &timers));
-        }
+        let polls = polls_in(Span::from_ms(1_000), timers, PollTimer::patient(0));
         assert!((100..200).contains(&polls), "{polls}");
+    }
+
+    #[test]
+    fn in_a_crowd_polls_thin_out_unless_their_silence_means_death() {
+        let timers = Timers { is_crowded: true, ..Timers::new(Span::from_ms(25), Span::from_ms(30_000)) };
+        let polls = |poll_timer| polls_in(Span::from_ms(5_000), timers, poll_timer);
+        assert_eq!((polls(PollTimer::patient(0)), polls(PollTimer::prompt(0))), (15, 199));
     }
 }

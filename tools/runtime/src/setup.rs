@@ -18,6 +18,8 @@ use genz_wire::collective::Transfer;
 const FRAME_PACKETS: usize = 219;
 /// Frames in flight from all of a group's members, on namespaces. More only spill out of the caches.
 const GROUP_FRAMES: usize = 16;
+/// With more open collectives than this, added up over their members, polls at the usual pace can swamp a busy machine.
+const CROWD: u64 = 256;
 
 /// Builds the scenario's topology, with its link settings. Every fabric starts here, whatever is to run on it.
 pub fn topology(scenario: &Scenario) -> Result<Arc<Topology>> {
@@ -259,7 +261,8 @@ pub(crate) fn group_spec(
     let backs_off = !is_roomy && topology.links().iter().any(|link| link.buffer.is_some());
     let is_lossless =
         is_simulated && !backs_off && scenario.faults.is_empty() && (scenario.kills.is_empty() || !scenario.recover);
-    let timers = Timers { backs_off, is_lossless, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
+    let is_crowded = !is_simulated && open_at_once(scenario, topology) > CROWD;
+    let timers = Timers { backs_off, is_lossless, is_crowded, ..Timers::new(scenario.retry.unwrap_or(poll), timeout) };
     let Scenario { recover, slot_fallback, .. } = *scenario;
     let accelerator_rate = scenario.accelerator_rate.map(Rate::from_bps);
     // A vector that fills half a window or less is bound by latency. Loss widens the window, and must not change the tree.
