@@ -171,14 +171,15 @@ static int copy_membership(MPI_Comm comm, int key, void *extra, void *parent, vo
  * and the second when they try to retreat from it.
  *
  * The rank stays until the markers have ended, because Open MPI 4.1's launcher can hang or crash if a job is aborted
- * while a rank waits in the rest of MPI_Finalize. After a failure, the others may never post theirs. */
+ * while a rank waits in the rest of MPI_Finalize. After a failure, the others may never post theirs. Its pauses are
+ * short, since it may have buffered messages left to send. */
 static void leave_world(void) {
     struct membership *world = membership_of(MPI_COMM_WORLD);
     advance();
     join_communicator(world, MPI_COMM_WORLD);
     world->calls++;
     for (int markers = 0; markers < 2; markers++) post_marker(world, LEAVING, "MPI_Finalize", NOT_TAKEN);
-    while (!world->has_failed && advance() && world->users > 1) make_progress(), doze();
+    while (!world->has_failed && advance() && world->users > 1) make_progress(), usleep(100);
     job.fallback = NO_WORLD;
 }
 
