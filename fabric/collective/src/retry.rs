@@ -168,20 +168,22 @@ impl PollTimer {
     }
 
     fn pause(&self, now: Time, timers: &Timers) -> Span {
-        if timers.is_lossless && self.is_patient {
-            return ((now - self.since) * 7).max(timers.poll);
-        } else if timers.is_crowded && self.is_patient {
+        let waited = now - self.since;
+        let usual = if timers.is_crowded && self.is_patient {
             // Only control messages give a peer up, so these polls need not leave it many chances.
-            return ((now - self.since) / 2).min(timers.give_up / 8).max(timers.poll);
+            (waited / 2).min(timers.give_up / 8).max(timers.poll)
+        } else {
+            timers.backoff(waited)
+        };
+        if timers.is_lossless && self.is_patient {
+            return (waited * 7).max(timers.poll);
         } else if !timers.backs_off {
-            return timers.backoff(now - self.since);
+            return usual;
         }
         // Polls share the queue that lost the data, so they must thin out quickly, and not all come at once.
         // A peer that has long been silent must have many chances to answer before it is given up.
         let is_eager = self.is_patient || now - self.active > timers.give_up / 4;
-        let waited = now - self.since;
-        let pause =
-            if is_eager { timers.backoff(waited) } else { (waited / 4).min(timers.give_up / 8).max(timers.poll) };
+        let pause = if is_eager { usual } else { (waited / 4).min(timers.give_up / 8).max(timers.poll) };
         let pause = pause.as_ps();
         Span::from_ps(pause / 2 + 1 + mix(now.as_ps() ^ mix(self.salt.into())) % pause)
     }
