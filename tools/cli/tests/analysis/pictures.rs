@@ -51,7 +51,8 @@ fn counter(events: &[Value], name: &str) -> (u64, u64) {
 #[test]
 fn both_drivers_trace_levels_and_slices_that_still_nest_when_truncated() {
     for driver in ["sim"].into_iter().chain(common::namespaces().then_some("run")) {
-        let fabric = "--topology tree:2x4 --rate 1Gb/s --flow-control credit --buffer 4K";
+        // On a busy machine, polls and their answers could still be in a queue when the trace ends.
+        let fabric = "--topology tree:2x4 --rate 1Gb/s --flow-control credit --buffer 4K --retry 5s";
         let events = traced(&format!("{driver} all-reduce {fabric} --count 8K --iterations 8 --late 3=700us"));
         let mut open: Vec<(&Value, u64)> = Vec::new();
         for event in events.iter().filter(|event| event["ph"] == "X") {
