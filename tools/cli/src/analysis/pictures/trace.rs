@@ -99,10 +99,11 @@ fn write_row(
 }
 
 /// Perfetto multiplies `ts` and `dur` by 1,000 and truncates each. The nearest float may be just short, and so lose a
-/// nanosecond, after which a slice ends outside its parent. The next float up cannot be short.
+/// nanosecond, after which a slice ends outside its parent. Two floats further up it cannot be short, even for
+/// a JSON reader that does not round exactly.
 fn microseconds(ns: u64) -> f64 {
     let nearest = ns as f64 / 1e3;
-    if ns.is_multiple_of(125) { nearest } else { nearest.next_up() }
+    if ns.is_multiple_of(125) { nearest } else { f64::from_bits(nearest.to_bits() + 2) }
 }
 
 #[cfg(test)]
@@ -110,12 +111,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn times_survive_truncation_whether_read_whole_or_in_two_parts() {
-        for ns in (0..20_000).chain(86_400_000_000_000..86_400_000_020_000) {
+    fn times_survive_truncation_whether_read_whole_in_two_parts_or_roughly() {
+        for ns in [0, 133_380_000, 86_400_000_000_000].into_iter().flat_map(|from| from..from + 20_000) {
             let text = json!(microseconds(ns)).to_string();
             let truncated = |text: &str| (text.parse::<f64>().unwrap() * 1e3) as u64;
             let (whole, fraction) = text.split_at(text.find('.').unwrap());
-            assert_eq!([truncated(&text), truncated(whole) + truncated(fraction)], [ns; 2], "{text}");
+            let roughly = (serde_json::from_str::<f64>(&text).unwrap() * 1e3) as u64;
+            assert_eq!([truncated(&text), truncated(whole) + truncated(fraction), roughly], [ns; 3], "{text}");
         }
     }
 }
